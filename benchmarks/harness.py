@@ -1,0 +1,85 @@
+"""What every suite shares: a result type, and timing that is fair on a noisy machine.
+
+A suite is a module of this package with a docstring that states its method, and a function `run()`
+that yields `Comparison`s.
+"""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+
+@dataclass
+class Comparison:
+    """One measurement of ours beside a rival's, from the same run.
+
+    `ratio` says how many times better ours is; `target` is the least that it should be. A cap such
+    as "at most 3 Adam steps" is a target of 1/3 against the rival "Adam step".
+    """
+
+    name: str
+    rival: str
+    ours: float
+    theirs: float
+    target: float | None = None
+    unit: str = "s"  # "s" and "B" are shown with prefixes.
+    higher_is_better: bool = False
+
+    @property
+    def ratio(self):
+        better, worse = (self.ours, self.theirs)[:: 1 if self.higher_is_better else -1]
+        return better / worse if worse else float("inf")
+
+    @property
+    def met(self):
+        return self.target is None or self.ratio >= self.target
+
+
+def race(*functions, seconds=1.0, rounds=7):
+    """Each function's seconds a call: the median of `rounds` turns, taken in alternation.
+
+    Each is called once first, to compile. The pause before a turn lets the previous library's
+    threads stop spinning.
+    """
+    repeats = []
+    for function in functions:
+        function()
+        start = time.perf_counter()
+        function()
+        repeats.append(max(1, int(seconds / rounds / max(time.perf_counter() - start, 1e-6))))
+    times = [[] for _ in functions]
+    for _ in range(rounds):
+        for function, count, record in zip(functions, repeats, times):
+            time.sleep(0.05)
+            start = time.perf_counter()
+            for _ in range(count):
+                function()
+            record.append((time.perf_counter() - start) / count)
+    return [statistics.median(record) for record in times]
+
+
+def once(function):
+    """The seconds that one call takes."""
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def quantity(value, unit):
+    """A value with its unit, such as `12.3 µs`."""
+    steps = {
+        "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
+        "B": [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")],
+    }.get(unit, [(1, unit)])
+    scale, name = next((step for step in steps if abs(value) >= step[0]), steps[-1])
+    value /= scale
+    return f"{value:,.0f} {name}" if abs(value) >= 1000 else f"{value:.3g} {name}"
+
+
+def line(c):
+    """One result, for a terminal."""
+    verdict = (
+        "" if c.target is None else f" (target {c.target:.3g}x: {'met' if c.met else 'MISSED'})"
+    )
+    ours, theirs = quantity(c.ours, c.unit), quantity(c.theirs, c.unit)
+    return f"{c.name}: {ours} against {theirs} for {c.rival}: {c.ratio:.2f}x{verdict}"

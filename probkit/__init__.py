@@ -1,0 +1,66 @@
+"""Probabilistic modelling and optimisation on a compiled, differentiable tensor engine."""
+
+import importlib as _importlib
+import typing as _typing
+
+from probkit.compiler import jit
+from probkit.core import ops as _ops
+from probkit.core.batching import vmap
+from probkit.core.control import callback, cond, custom_vjp, scan, while_loop
+from probkit.core.derivatives import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+from probkit.core.devices import devices
+from probkit.core.dtypes import bool_ as bool
+from probkit.core.dtypes import (
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from probkit.core.ops import *  # noqa: F403
+from probkit.core.sparse import IndexedSlices
+from probkit.core.tape import GradientTape, implicit_grad, implicit_value_and_grad
+from probkit.core.tensor import Tensor
+from probkit.core.variable import Variable
+
+__version__ = "0.1.0"
+
+# fmt: off
+__all__ = [
+    "Tensor", "Variable", "IndexedSlices", "devices",
+    "GradientTape", "implicit_grad", "implicit_value_and_grad",
+    "grad", "value_and_grad", "jvp", "vjp", "jacobian", "hessian", "hvp", "vmap", "custom_vjp",
+    "jit", "cond", "while_loop", "scan", "callback",
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "float16", "float32", "float64", "complex64", "complex128",
+]
+# fmt: on
+__all__ += _ops.__all__
+
+# Imported on first use, so that `import probkit` stays quick.
+_MODULES = ("cluster", "curvature", "distributions", "nn", "optim")
+_MODULES += ("linalg", "random", "special", "testing")
+_ELSEWHERE = {
+    "compiler.profiling": ("profile",),
+    "infer": ("Model", "Fit", "FitWarning", "regression", "fit_distribution"),
+    "infer.sampling": ("Posterior", "SamplingWarning"),
+    "storage": ("save", "load"),
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _MODULES:
+        return _importlib.import_module(f"probkit.{name}")
+    for module, names in _ELSEWHERE.items():
+        if name in names:
+            globals()[name] = getattr(_importlib.import_module(f"probkit.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'probkit' has no attribute {name!r}")

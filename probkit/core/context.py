@@ -1,0 +1,65 @@
+"""What is watching the operations that run now: at most one trace, and the tapes inside it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from probkit.core.recording import Recording
+    from probkit.core.tracing import Trace
+
+
+class Context(NamedTuple):
+    """The top of the stack. A trace remembers the context that it suspended."""
+
+    trace: Trace | None = None
+    tapes: tuple[Recording, ...] = ()
+    tolerant: bool = False
+
+
+PLAIN = Context()
+_context: ContextVar[Context] = ContextVar("probkit", default=PLAIN)
+current = _context.get
+
+
+def change(**fields: Any) -> None:
+    """Replace fields of the current context until they are changed again."""
+    context = current()._replace(**fields)
+    _context.set(PLAIN if context == PLAIN else context)
+
+
+@contextmanager
+def using(**fields: Any) -> Iterator[None]:
+    """Replace fields of the current context for the length of a block."""
+    before = current()
+    change(**fields)
+    try:
+        yield
+    finally:
+        _context.set(before)
+
+
+def eagerly() -> AbstractContextManager[None]:
+    """Step outside every trace and tape, say to create state that outlives a compiled call."""
+    return using(trace=None, tapes=())
+
+
+def tolerating_failures() -> AbstractContextManager[None]:
+    """Let a failed factorisation give NaN instead of raising, so a search can reject the point."""
+    return using(tolerant=True)
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def user_frame() -> tuple[str, int]:
+    """The innermost caller outside probkit: its `file:line`, and its stacklevel for a warning."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}", level

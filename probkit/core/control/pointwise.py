@@ -1,0 +1,90 @@
+"""Elementwise primitives written as scalar algorithms, with branches and loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from probkit.core import native, ops
+from probkit.core.autodiff import or_zeros, pushforward
+from probkit.core.devices import Array, device_of
+from probkit.core.dtypes import DType, accumulator_dtype
+from probkit.core.graph import Graph
+from probkit.core.ops.elementwise import FLOAT, Elementwise
+from probkit.core.primitive import Rule
+from probkit.core.tensor import Tensor
+from probkit.core.tracing import Spec, trace_graph
+
+AUTOMATIC: Any = object()
+_BLOCKS = (16, 8192)  # Eager calls share code compiled for these lengths, whatever their shape.
+
+
+def pointwise(
+    name: str,
+    doc: str,
+    function: Callable[..., Tensor],
+    *partials: Rule | int | None,
+    evaluate: Rule | None = None,
+    **options: Any,
+) -> Elementwise:
+    """An elementwise primitive from `function`, which maps scalars to a scalar of the same dtype.
+
+    It may use `cond` and `while_loop`. Native code runs it on all lanes of a vector at once, and
+    skips a branch that no lane takes. A partial given as `AUTOMATIC` is the forward derivative of
+    `function` itself, and so on to any order. With no `evaluate`, eager calls run it natively too.
+    """
+
+    def automatic(i: int) -> Rule:
+        def slope(*args: Tensor, **params: Any) -> Tensor:
+            seeds = [ops.ones_like(x) if j == i else None for j, x in enumerate(args)]
+            (y,), (tangent,) = pushforward(lambda *xs: [function(*xs, **params)], args, seeds)
+            return or_zeros(tangent, y)
+
+        @cache
+        def derivative() -> Elementwise:
+            rules = [None if partial is None else AUTOMATIC for partial in partials]
+            return pointwise(f"{name}_d{i}", doc, slope, *rules, **{**options, "register": False})
+
+        return lambda out, *args, **params: derivative().bind(*args, **params)
+
+    rules = [automatic(i) if rule is AUTOMATIC else rule for i, rule in enumerate(partials)]
+    options.setdefault("kinds", FLOAT)
+    run = evaluate or (lambda *arrays, **params: _evaluate(primitive, arrays, params))
+    primitive = Elementwise(name, doc, run, *rules, expand=function, **options)
+    return primitive
+
+
+@cache
+def scalar_graph(primitive: Elementwise, dtypes: tuple[DType, ...], params: Any) -> Graph:
+    """The graph of a primitive's `expand` on scalars. `params` is a tuple of its items."""
+    expand: Any = primitive.expand
+    graph = trace_graph(lambda *xs: [expand(*xs, **dict(params))], [Spec((), d) for d in dtypes])
+    return graph.pruned()
+
+
+@cache
+def _block_graph(primitive: Elementwise, specs: tuple[Spec, ...], params: Any) -> Graph:
+    return trace_graph(lambda *xs: [primitive.bind(*xs, **dict(params))], specs)
+
+
+def _evaluate(primitive: Elementwise, arrays: tuple[Array, ...], params: dict[str, Any]) -> Array:
+    shape = np.broadcast_shapes(*[x.shape for x in arrays])
+    size, device, key = math.prod(shape), device_of(arrays[0]), tuple(params.items())
+    flat = [np.broadcast_to(x.astype(accumulator_dtype(x.dtype)), shape).ravel() for x in arrays]
+    out = np.empty_like(flat[0], dtype=primitive.result or arrays[-1].dtype)
+    if not native.enabled():
+        graph = scalar_graph(primitive, tuple(x.dtype for x in flat), key)
+        for i in range(size):
+            out[i] = graph.interpret(*[x[i, ...] for x in flat])[0]
+        return out.reshape(shape)
+    block = _BLOCKS[size > 32 * _BLOCKS[0]]
+    specs = tuple(Spec((block,), x.dtype, device) for x in flat)
+    for start in range(0, size, block):
+        run = native.runner(_block_graph(primitive, specs, key))
+        pieces = [np.resize(x[start : start + block], block) for x in flat]
+        out[start : start + block] = run(*pieces)[0][: size - start]
+    return out.reshape(shape)

@@ -1,0 +1,195 @@
+"""The operators and methods that tensors and variables share."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import probkit.core as core
+from probkit.core.dtypes import DType, Shape
+
+if TYPE_CHECKING:
+    from probkit.core.ops.indexing import Updater
+    from probkit.core.tensor import Tensor
+
+_SCALARS = (bool, int, float, complex)
+
+
+def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+    def method(self: Operand, other: Any) -> Tensor:
+        if other is None or type(other) is str:
+            return NotImplemented
+        function = getattr(core.ops, name)
+        out = function(other, self) if reflected else function(self, other)
+        # Arithmetic between Python scalars gives a Python scalar, traced or not.
+        if self._weak and (type(other) in _SCALARS or getattr(other, "_weak", False)):
+            out._weak = True
+        return out
+
+    return method
+
+
+def _unary(name: str) -> Callable[[Any], Tensor]:
+    def method(self: Operand) -> Tensor:
+        out = getattr(core.ops, name)(self)
+        out._weak = self._weak
+        return out
+
+    return method
+
+
+def _method(name: str) -> Callable[..., Tensor]:
+    def method(self: Operand, axis: Any = None, **options: Any) -> Tensor:
+        return getattr(core.ops, name)(self, axis=axis, **options)
+
+    method.__doc__ = f"`pk.{name}` of this tensor, over `axis` or over every element."
+    return method
+
+
+class Operand:
+    """Something with a shape, a dtype and a device that reads as a tensor."""
+
+    __slots__ = ("device", "dtype", "shape")
+    __array_priority__ = 1000
+    __pandas_priority__ = 5000
+    shape: Shape
+    dtype: DType
+    device: str
+    _weak: bool = False
+
+    def _read(self) -> Tensor:
+        raise NotImplementedError
+
+    def _host(self, purpose: str) -> np.ndarray:
+        return self._read()._host(purpose)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        """The tensor with its axes in reverse order."""
+        return core.ops.permute_dims(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> Tensor:
+        """The tensor with its last two axes swapped: (..., m, n) to (..., n, m)."""
+        return core.ops.matrix_transpose(self)
+
+    @property
+    def real(self) -> Tensor:
+        """The real part."""
+        return core.ops.real(self)
+
+    @property
+    def imag(self) -> Tensor:
+        """The imaginary part."""
+        return core.ops.imag(self)
+
+    @property
+    def at(self) -> Updater:
+        """Updated copies: `x.at[index].set(value)` and `x.at[index].add(value)`."""
+        return core.ops.indexing.Updater(self._read())
+
+    def numpy(self) -> np.ndarray:
+        """A NumPy copy of the value, of the same shape, detached from any tape."""
+        return self._host(".numpy()").copy()
+
+    def item(self) -> Any:
+        """The only element as a Python number, detached from any tape."""
+        return self._host(".item()").item()
+
+    def tolist(self) -> Any:
+        """The value as nested Python lists, detached from any tape."""
+        return self._host(".tolist()").tolist()
+
+    def to(self, device: str) -> Any:
+        """The same values on `device`. Gradients flow back through the copy."""
+        return core.ops.asarray(self, device=device)
+
+    def astype(self, dtype: Any) -> Tensor:
+        """The same values in another dtype."""
+        return core.ops.astype(self, dtype)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in another shape, given as a tuple or as separate lengths."""
+        return core.ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def ravel(self) -> Tensor:
+        """The elements as a vector, in C order."""
+        return core.ops.reshape(self, (self.size,))
+
+    sum = _method("sum")
+    prod = _method("prod")
+    mean = _method("mean")
+    max = _method("max")
+    min = _method("min")
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+
+    def __bool__(self) -> bool:
+        return bool(self._host("`if`, `while` or bool()"))
+
+    def __float__(self) -> float:
+        return float(self._host("float()").item())
+
+    def __int__(self) -> int:
+        return int(self._host("int()").item())
+
+    def __complex__(self) -> complex:
+        return complex(self._host("complex()").item())
+
+    def __index__(self) -> int:
+        return operator.index(self._host("a length, range or list index"))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._host("formatting"), spec) if spec else str(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        tensor = self._read()
+        return (tensor[i] for i in range(len(tensor)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return core.ops.indexing.getitem(self._read(), key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("tensors are immutable; x.at[index].set(value) gives an updated copy")
+
+    __hash__ = object.__hash__
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", True)
+    __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", True)
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", True)
+    __matmul__, __rmatmul__ = _binary("matmul"), _binary("matmul", True)
+    __and__, __rand__ = _binary("bitwise_and"), _binary("bitwise_and", True)
+    __or__, __ror__ = _binary("bitwise_or"), _binary("bitwise_or", True)
+    __xor__, __rxor__ = _binary("bitwise_xor"), _binary("bitwise_xor", True)
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift"), _binary("bitwise_left_shift", True)
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift"), _binary("bitwise_right_shift", True)
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__: Callable[[Any, Any], Any] = _binary("equal")
+    __ne__: Callable[[Any, Any], Any] = _binary("not_equal")

@@ -1,0 +1,179 @@
+"""Arithmetic: the elementwise operations that a processor has instructions for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from probkit.core import tree
+from probkit.core.devices import Array
+from probkit.core.ops.conversion import astype, imag, real
+from probkit.core.ops.elementwise import ANY, FLOAT, NUMERIC, ORDERED, REAL, Elementwise
+from probkit.core.ops.logic import where
+from probkit.core.tensor import Tensor, TensorLike, as_tensor
+
+
+def _chain(a: Array, b: Array) -> Array:
+    product = a * b
+    if isinstance(product, np.ndarray | np.generic):
+        probe = np.vdot(product, product)
+        if probe == probe:  # No NaN anywhere, found without a temporary.
+            return product
+    return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
+
+
+def _wins(x: Tensor, y: Tensor, ahead: Tensor) -> Tensor:
+    """The share of a maximum's or minimum's derivative that goes to `x`: half at a tie."""
+    return where(x == y, 0.5, astype(ahead | (x != x), x.dtype))
+
+
+def _floored_remainder(x: Tensor, y: Tensor) -> Tensor:
+    r = fmod(x, y)
+    r = where((r != 0) & ((r < 0) != (y < 0)), r + y, r)
+    return where(r == 0, copysign(r, y), r) if x.dtype.kind == "f" else r
+
+
+def _floored_quotient(x: Tensor, y: Tensor) -> Tensor:
+    r = fmod(x, y)
+    borrow = astype((r != 0) & ((r < 0) != (y < 0)), x.dtype)
+    if x.dtype.kind != "f":
+        return quotient(x, y) - borrow
+    return where(y == 0, x / y, round((x - r) / y - borrow))
+
+
+def _sign(x: Tensor) -> Tensor:
+    return where(x != x, x, astype(x > 0, x.dtype) - astype(x < 0, x.dtype))
+
+
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    wide = np.longdouble if isinstance(a, np.ndarray) else np.float64
+    return (a.astype(wide) * b + c).astype(a.dtype)
+
+
+# fmt: off
+identity = Elementwise("identity", "`x` itself.", lambda x: x, 1, kinds=ANY)
+detach = Elementwise("detach", "`x`, as a constant.", lambda x: x, None, kinds=ANY)
+overwrite = Elementwise(
+    "overwrite", "A variable's value after an assignment: `x2`, with `x1`'s derivative.",
+    lambda old, new: new, 1, None, kinds=ANY,
+)
+add = Elementwise("add", "`x1 + x2`.", np.add, 1, 1, kinds=ANY)
+subtract = Elementwise("subtract", "`x1 - x2`.", np.subtract, 1, -1, kinds=NUMERIC)
+negative = Elementwise("negative", "`-x`.", np.negative, -1, kinds=NUMERIC)
+multiply = Elementwise(
+    "multiply", "`x1 * x2`.", np.multiply, lambda out, x, y: y, lambda out, x, y: x, kinds=ANY,
+)
+chain = Elementwise(
+    "chain", "`x1 * x2`, except that a zero factor beats an infinite or NaN one.", _chain,
+    lambda out, x, y: y, lambda out, x, y: x,
+)
+divide = Elementwise(
+    "divide", "`x1 / x2`.", np.divide,
+    lambda out, x, y: 1 / y, lambda out, x, y: out * -(1 / y), domain=(0.5, 3.0),
+)
+fma = Elementwise(
+    "fma", "`x1 * x2 + x3`, which native code rounds only once.", _fma,
+    lambda out, x, y, z: y, lambda out, x, y, z: x, 1, kinds=FLOAT,
+)
+sqrt = Elementwise("sqrt", "The square root.", np.sqrt, lambda out, x: 0.5 / out, domain=(0.2, 4.0))
+magnitude = Elementwise("abs", "`|x|`.", np.abs, lambda out, x: signum(x), kinds=ORDERED)
+signum = Elementwise("sign", "-1, 0 or 1.", np.sign, None, kinds=REAL, expand=_sign)
+copysign = Elementwise(
+    "copysign", "The magnitude of `x1` with the sign of `x2`.", np.copysign,
+    lambda out, x, y: signum(x) * signum(out), None, kinds=FLOAT,
+)
+maximum = Elementwise(
+    "maximum", "The larger of `x1` and `x2`, or NaN if either is.", np.maximum,
+    lambda out, x, y: _wins(x, y, x > y), lambda out, x, y: _wins(y, x, y > x), kinds=ORDERED,
+)
+minimum = Elementwise(
+    "minimum", "The smaller of `x1` and `x2`, or NaN if either is.", np.minimum,
+    lambda out, x, y: _wins(x, y, x < y), lambda out, x, y: _wins(y, x, y < x), kinds=ORDERED,
+)
+floor = Elementwise("floor", "The largest whole number not above `x`.", np.floor, None, kinds=REAL)
+ceil = Elementwise("ceil", "The smallest whole number not below `x`.", np.ceil, None, kinds=REAL)
+trunc = Elementwise("trunc", "`x` rounded towards zero.", np.trunc, None, kinds=REAL)
+round = Elementwise("round", "`x` rounded, with halves to even.", np.round, None, kinds=NUMERIC)
+fmod = Elementwise(
+    "fmod", "The remainder with the sign of `x1`.", np.fmod,
+    1, lambda out, x, y: -trunc(x / y), kinds=REAL, libm="fmod", domain=(0.5, 3.0),
+)
+quotient = Elementwise(
+    "quotient", "Integer division towards zero; 0 for a zero divisor.",
+    lambda x, y: (x - np.fmod(x, y)) // y, None, None, kinds="iu",
+)
+remainder = Elementwise(
+    "remainder", "`x1 % x2`, which has the sign of `x2`.", np.remainder,
+    1, lambda out, x, y: -(x // y), kinds=REAL, expand=_floored_remainder, domain=(0.5, 3.0),
+)
+floor_divide = Elementwise(
+    "floor_divide", "`x1 // x2`.", np.floor_divide,
+    None, None, kinds=REAL, expand=_floored_quotient, domain=(0.5, 3.0),
+)
+hypot = Elementwise(
+    "hypot", "`sqrt(x1**2 + x2**2)`, without overflow.", np.hypot,
+    lambda out, x, y: chain(x, 1 / out), lambda out, x, y: chain(y, 1 / out),
+    kinds=FLOAT, libm="hypot",
+)
+nextafter = Elementwise(
+    "nextafter", "The float next to `x1` in the direction of `x2`.", np.nextafter,
+    1, None, kinds=FLOAT, libm="nextafter",
+)
+# fmt: on
+
+
+def positive(x: TensorLike, /) -> Tensor:
+    """`+x`, of the same shape."""
+    return identity(x)
+
+
+def square(x: TensorLike, /) -> Tensor:
+    """`x * x`, of the same shape."""
+    x = as_tensor(x)
+    return multiply(x, x)
+
+
+def reciprocal(x: TensorLike, /) -> Tensor:
+    """`1 / x`, of the same shape."""
+    return divide(1, x)
+
+
+def abs(x: TensorLike, /) -> Tensor:
+    """The absolute value, real and of the same shape. Its derivative at zero is zero."""
+    x = as_tensor(x)
+    return hypot(real(x), imag(x)) if x.dtype.kind == "c" else magnitude(x)
+
+
+def sign(x: TensorLike, /) -> Tensor:
+    """-1, 0 or 1 for each real element, and `x / |x|` for each complex one."""
+    x = as_tensor(x)
+    return where(x == 0, 0, x / abs(x)) if x.dtype.kind == "c" else signum(x)
+
+
+def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Tensor:
+    """`x` held within bounds that broadcast against it. At a bound, the derivative goes to `x`."""
+    x = as_tensor(x)
+    if min is not None:
+        min = as_tensor(min)
+        x = where((x < min) | (min != min), min, x)
+    if max is not None:
+        max = as_tensor(max)
+        x = where((x > max) | (max != max), max, x)
+    return x
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same tensor, or tree of tensors, as a constant to every derivative.
+
+    >>> pk.grad(lambda x: x * pk.stop_gradient(x))(3.0)
+    Tensor(3.)
+    """
+
+    def constant(leaf: TensorLike) -> Tensor:
+        leaf = as_tensor(leaf)
+        out = detach.bind(leaf)
+        out._weak = leaf._weak
+        return out
+
+    return tree.map(constant, x)

@@ -1,0 +1,152 @@
+"""Primitives, the registry that holds them, and `bind`, through which every operation passes."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probkit.core.context import current
+from probkit.core.devices import CPU, Array, move
+from probkit.core.memory import out_of_memory
+from probkit.core.tensor import Tensor, escaped, wrap
+
+Rule = Callable[..., Any]
+PRIMITIVES: dict[str, Primitive] = {}
+
+# Evaluation runs in a copy of this context, which has no tapes and no floating-point warnings.
+# Copying it is ten times cheaper than entering np.errstate.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+class Node(NamedTuple):
+    """One use of a primitive, on a tape or in a graph."""
+
+    primitive: Primitive
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    params: dict[str, Any]
+
+
+class Primitive:
+    """An operation that the engine knows directly, with all its rules.
+
+    Calling it binds it to tensors; keywords are static, hashable parameters.
+
+    - `infer(*tensors, **params)` gives `(shape, dtype)`, or a list of them if `multiple`.
+    - `evaluate(*arrays, **params)` computes on NumPy or CuPy arrays, and changes none of them.
+    - `vjp(node, cotangent, wanted)` gives each input's cotangent or None, written in operations.
+      If `multiple`, `cotangent` is a list with None for zero. The driver undoes broadcasting.
+      Forward mode is this rule's own VJP, unless `jvp(node, tangents)` is given, as control flow
+      needs. With no rule, the outputs are constants to differentiation.
+    - `batch(size, args, batched, **params)` computes for arguments whose first axis, where
+      `batched`, runs over `size` examples. By default the primitive itself takes a leading axis.
+    - `expand(*tensors, **params)` states it in other operations for the compiler, or gives
+      NotImplemented. What the compiler can neither lower nor expand, it calls `evaluate` for.
+    - `flow(node, differentiable)` gives, for each output, a bit mask of the inputs that reach it.
+    - `effect` is "raises" or "calls" for what must run even if its result is unused.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        infer: Rule,
+        evaluate: Rule,
+        vjp: Rule | None = None,
+        jvp: Rule | None = None,
+        batch: Rule | None = None,
+        expand: Rule | None = None,
+        flow: Rule | None = None,
+        multiple: bool = False,
+        effect: str | None = None,
+        register: bool = True,
+    ) -> None:
+        self.name = name
+        self.infer = infer
+        self.evaluate = evaluate
+        self.vjp = vjp
+        self.jvp = jvp
+        self.batch = batch
+        self.expand = expand
+        self.flow = flow
+        self.multiple = multiple
+        self.effect = effect
+        self.constant_inputs: frozenset[int] = frozenset()  # Those with no derivative.
+        if register:
+            if name in PRIMITIVES:
+                raise ValueError(f"there is already a primitive named {name!r}")
+            PRIMITIVES[name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def bind(self, *args: Tensor, **params: Any) -> Any:
+        """Evaluate or trace this primitive, and tell the open tapes."""
+        trace, tapes, _ = current()
+        out = self.run(args, params) if trace is None else trace.apply(self, args, params)
+        if tapes and self.vjp is not None:
+            for tape in tapes:
+                tape.record(self, args, out, params)
+        return out
+
+    __call__ = bind
+
+    def run(self, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
+        """Evaluate on concrete tensors."""
+        arrays = []
+        for arg in args:
+            if type(arg._data) is not np.ndarray:
+                arrays = _device_arrays(self, args)
+                break
+            arrays.append(arg._data)
+        try:
+            out = _QUIET.copy().run(self.evaluate, *arrays, **params)
+        except (ValueError, TypeError, MemoryError) as error:
+            raise self._explain(error, args, params) from error.__cause__
+        return [wrap(array) for array in out] if self.multiple else wrap(out)
+
+    def _explain(self, error: Exception, args: Sequence[Tensor], params: Any) -> Exception:
+        """The error that tracing would have given, since checking first would slow every call."""
+        try:
+            kinds = self.infer(*args, **params)
+        except (ValueError, TypeError) as clearer:
+            return clearer
+        if not self.multiple and (isinstance(error, MemoryError) or "too big" in str(error)):
+            return out_of_memory(self.name, *kinds)
+        return error
+
+
+class Linear(Primitive):
+    """A primitive that is linear in its floating-point inputs, taken together.
+
+    Its one derivative rule is `transpose(node, cotangent, i)`, the cotangent of input `i`.
+    """
+
+    def __init__(self, name: str, *, transpose: Rule, **rules: Any) -> None:
+        def vjp(node: Node, cotangent: Tensor, wanted: Sequence[bool]) -> list[Any]:
+            return [transpose(node, cotangent, i) if w else None for i, w in enumerate(wanted)]
+
+        super().__init__(name, vjp=vjp, **rules)
+
+
+def common_device(name: str, args: Sequence[Tensor]) -> str:
+    """The one device of `args`. Scalars on the CPU go wherever they are needed."""
+    found = {arg.device for arg in args if arg.shape or arg.device != CPU}
+    if len(found) > 1:
+        raise ValueError(
+            f"{name} got tensors on different devices, {' and '.join(sorted(found))}; "
+            "move them together with .to(device)"
+        )
+    return found.pop() if found else CPU
+
+
+def _device_arrays(primitive: Primitive, args: Sequence[Tensor]) -> list[Array]:
+    for arg in args:
+        if arg._data is None:
+            raise escaped(arg)
+    device = common_device(primitive.name, args)
+    return [move(arg._data, device) for arg in args]

@@ -1,0 +1,188 @@
+"""The tensor: an immutable array, or a stand-in for one while a function is traced."""
+
+from __future__ import annotations
+
+import linecache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit.core.context import current, user_frame
+from probkit.core.devices import CPU, Array, device_of, is_device_array, move
+from probkit.core.dtypes import SUPPORTED, DType, Shape, as_dtype
+from probkit.core.operand import Operand
+
+if TYPE_CHECKING:
+    from probkit.core.tracing import Trace
+
+TensorLike = Any  # A Tensor, Variable, NumPy or CuPy array, list, scalar or pandas column.
+PYTHON_SCALARS = frozenset({bool, int, float, complex})
+
+
+class Tensor(Operand):
+    """An immutable n-dimensional array that can be differentiated, batched and compiled.
+
+    It has NumPy's operators, indexing and broadcasting. `x.at[i].set(v)` and `x.at[i].add(v)`
+    give updated copies. Make one with `asarray`.
+
+    >>> x = pk.asarray([[1.0, 2.0], [3.0, 4.0]])
+    >>> (x.T @ x)[0]
+    Tensor([10., 14.])
+    """
+
+    # `_data` is None while traced. `_weak` marks a Python scalar, which adapts to other dtypes.
+    __slots__ = ("__weakref__", "_data", "_trace", "_weak")
+    _data: Array
+    _trace: Trace | None
+
+    def __new__(cls, value: TensorLike, dtype: Any = None) -> Tensor:
+        return ops.asarray(value, dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return wrap, (concrete(self, "pickling"),)
+
+    def __repr__(self) -> str:
+        if self._data is None:
+            return f"Tensor(traced {describe(self)})"
+        text = np.array_repr(move(self._data, CPU)).removeprefix("array").replace("\n", "\n ")
+        where = "" if self.device == CPU else f", device={self.device!r}"
+        return f"Tensor{text[:-1]}{where})"
+
+    def _read(self) -> Tensor:
+        return self
+
+    def _host(self, purpose: str) -> np.ndarray:
+        return move(concrete(self, purpose), CPU)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        view = self._host("conversion to NumPy").view()
+        if is_differentiated(self):
+            raise TypeError(
+                "converting this tensor to NumPy would lose its gradient; use probkit's "
+                "functions on it, or call .numpy() to detach it on purpose"
+            )
+        view.flags.writeable = False
+        return np.array(view, dtype=dtype, copy=copy)
+
+
+_new = object.__new__
+
+
+def wrap(array: Array) -> Tensor:
+    """A tensor that shares `array`, which nothing may change afterwards."""
+    tensor = _new(Tensor)
+    if type(array) is np.ndarray:
+        tensor.device = CPU
+    else:
+        if not is_device_array(array):
+            array = np.asarray(array)
+        tensor.device = device_of(array)
+    tensor._data = array
+    tensor.shape = array.shape
+    tensor.dtype = array.dtype
+    tensor._trace = None
+    tensor._weak = False
+    return tensor
+
+
+def placeholder(shape: Shape, dtype: DType, device: str, trace: Trace | None) -> Tensor:
+    """A tensor with no value, which stands for one in `trace`."""
+    tensor = _new(Tensor)
+    tensor._data = None
+    tensor.shape = shape
+    tensor.dtype = dtype
+    tensor.device = device
+    tensor._trace = trace
+    tensor._weak = False
+    return tensor
+
+
+def as_tensor(value: TensorLike) -> Tensor:
+    """`value` as a tensor. Arrays are copied, a variable is read, a Python scalar stays weak."""
+    kind = type(value)
+    if kind is Tensor:
+        return value
+    if kind in PYTHON_SCALARS:
+        tensor = wrap(to_array(value))
+        tensor._weak = True
+        return tensor
+    if isinstance(value, Operand):
+        return value._read()
+    if kind in (list, tuple) and _holds_tensors(value):
+        return ops.stack(value)
+    return wrap(to_array(value))
+
+
+def _holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
+    return any(
+        isinstance(item, Operand) or (type(item) in (list, tuple) and _holds_tensors(item))
+        for item in items
+    )
+
+
+def to_array(value: Any) -> Array:
+    """A private copy of `value` as an array of a supported dtype."""
+    if is_device_array(value):
+        return value.astype(as_dtype(value.dtype), copy=True)
+    if hasattr(value, "_mask"):  # Asked first, since importing numpy.ma is slow.
+        _refuse_masked(value)
+    array = np.array(value)
+    if array.dtype in SUPPORTED:
+        return array
+    if array.dtype == object and array.size:
+        # Nullable table columns and very large Python ints arrive as objects.
+        if all(isinstance(item, int | float | np.number | np.bool) for item in array.flat):
+            array = np.array(array.tolist())
+            return array.astype(float) if array.dtype == object else array
+        odd = next(x for x in array.flat if not isinstance(x, int | float | np.number | np.bool))
+        raise TypeError(f"cannot make a tensor of {odd!r:.60}, which is not a number")
+    return array.astype(as_dtype(array.dtype))
+
+
+def _refuse_masked(value: Any) -> None:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError("a tensor has no mask; call .filled(value) or .compressed() on the array")
+
+
+def is_concrete(x: Tensor) -> bool:
+    """Whether `x` has a value now, as opposed to being traced."""
+    return x._data is not None
+
+
+def is_differentiated(x: Tensor) -> bool:
+    """Whether an open tape follows `x`."""
+    trace, tapes, _ = current()
+    return any(x in tape.tracked for tape in (tapes + trace.outer_tapes if trace else tapes))
+
+
+def concrete(x: Tensor, purpose: str) -> Array:
+    """The array inside `x`; for a traced tensor, an error that says `purpose` needs one."""
+    if x._data is not None:
+        return x._data
+    if x._trace is None or x._trace.closed:
+        raise escaped(x)
+    place = user_frame()[0]
+    file, _, line = place.rpartition(":")
+    raise TypeError(
+        f"{purpose} needs a value, but this {describe(x)} is traced by {x._trace.name} and has "
+        f"none yet, at {place}\n    {linecache.getline(file, int(line)).strip()}\n"
+        "Choose with pk.where or pk.cond, loop with pk.while_loop or pk.scan, reach NumPy through "
+        "pk.callback, or pass the value as a Python int, bool or string, which is not traced."
+    )
+
+
+def escaped(x: Tensor) -> TypeError:
+    """The error for a traced tensor used outside the function that made it."""
+    owner = x._trace.name if x._trace else "a finished trace"
+    return TypeError(
+        f"a traced {describe(x)} escaped from {owner} and was used at {user_frame()[0]}; "
+        "return it from that function, or assign it to a Variable, instead of storing it"
+    )
+
+
+def describe(x: Any) -> str:
+    """A dtype and shape in short, such as `float64[3, 2]`."""
+    return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
+
+
+from probkit.core import ops  # noqa: E402  (operations are written in terms of Tensor)

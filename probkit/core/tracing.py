@@ -1,0 +1,201 @@
+"""Tracing: run a Python function on placeholders, and keep what it does as a graph."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from probkit.core import tree
+from probkit.core.context import current, using
+from probkit.core.devices import CPU
+from probkit.core.dtypes import DType, Shape
+from probkit.core.graph import Graph, subgraphs
+from probkit.core.primitive import Node, Primitive, common_device
+from probkit.core.tensor import Tensor, as_tensor, escaped, placeholder
+
+if TYPE_CHECKING:
+    from probkit.core.recording import Recording
+    from probkit.core.variable import Variable
+
+# Work on constants is done at once, so that data can decide shapes and branches. A result
+# larger than this and than its inputs is traced instead: a loop may never need to store it.
+_SMALL_CONSTANT = 256
+
+
+class Spec(NamedTuple):
+    """What tracing needs to know of an argument. A tensor serves as its own."""
+
+    shape: Shape
+    dtype: DType
+    device: str = CPU
+
+
+class Trace:
+    """A graph under construction."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.parent, tapes, _ = current()
+        self.outer_tapes: tuple[Recording, ...] = tapes + (
+            self.parent.outer_tapes if self.parent else ()
+        )
+        self.closed = False
+        self.nodes: list[Node] = []
+        self.captured: dict[Tensor, Tensor] = {}
+        self.first_reads: dict[Variable, Tensor] = {}
+        self.writes: dict[Variable, Tensor] = {}
+        self.constants: dict[int, weakref.ref[Tensor]] = {}
+
+    def new(self, like: Any) -> Tensor:
+        """A placeholder with the shape, dtype and device of `like`."""
+        return placeholder(like.shape, like.dtype, like.device, self)
+
+    def local(self, x: Tensor) -> Tensor:
+        """What stands for `x` in this graph: itself, a constant, or an input that captures it."""
+        if x._trace is self:
+            return x
+        if x._data is None:
+            owner = self.parent
+            while owner is not None and owner is not x._trace:
+                owner = owner.parent
+            if owner is None:
+                raise escaped(x)
+        elif x.dtype.kind not in "fc":
+            return x
+        elif not any(x in tape.tracked for tape in self.outer_tapes):
+            self.constants[id(x)] = weakref.ref(x)
+            return x
+        if x not in self.captured:
+            self.captured[x] = self.new(x)
+        return self.captured[x]
+
+    def apply(self, primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
+        """Add a node, or evaluate it now if all its inputs are constants."""
+        inputs = tuple([x if x._trace is self else self.local(x) for x in args])
+        kinds = primitive.infer(*inputs, **params)
+        if not primitive.multiple:
+            kinds = [kinds]
+        node = Node(primitive, inputs, (), params)
+        if all(x._data is not None for x in inputs) and _worth_folding(node, kinds):
+            try:
+                return primitive.run(inputs, params)
+            except Exception:
+                # A failing check waits until it runs: it may be in a branch that is not taken.
+                if primitive.effect is None:
+                    raise
+        device = params.get("device") or common_device(primitive.name, inputs)
+        outputs = tuple([placeholder(shape, dtype, device, self) for shape, dtype in kinds])
+        self.nodes.append(Node(primitive, inputs, outputs, params))
+        return list(outputs) if primitive.multiple else outputs[0]
+
+    def read(self, variable: Variable) -> Tensor:
+        """The variable's value at this point of the graph."""
+        if variable in self.writes:
+            return self.writes[variable]
+        if variable not in self.first_reads:
+            self.first_reads[variable] = self.new(variable)
+        return self.first_reads[variable]
+
+    def close(self) -> None:
+        """Let go of everything, since each placeholder keeps its trace alive."""
+        self.closed = True
+        self.parent, self.outer_tapes = None, ()
+        self.nodes, self.captured, self.constants = [], {}, {}
+        self.first_reads, self.writes = {}, {}
+
+
+def _worth_folding(node: Node, kinds: Sequence[tuple[Shape, DType]]) -> bool:
+    if node.primitive.effect == "calls" or subgraphs(node):
+        return False
+    limit = max(_SMALL_CONSTANT, sum(x.size for x in node.inputs))
+    return all(math.prod(shape) <= limit for shape, _ in kinds)
+
+
+@dataclass
+class Staged:
+    """A traced function: a pure graph, and how it connects to the world around it.
+
+    The graph takes the arguments, then `captured`, then the values of `variables`. It gives the
+    leaves of the result, then the new values of `written`.
+    """
+
+    graph: Graph
+    structure: tree.Structure
+    captured: list[Tensor]
+    variables: list[Variable]
+    written: list[Variable]
+    constants: list[weakref.ref[Tensor]]
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """The outputs that the function returned."""
+        return self.graph.outputs[: self.structure.num_leaves]
+
+    def surroundings(self) -> list[Tensor]:
+        """The inputs that follow the arguments, as they are now."""
+        return self.captured + [variable.value for variable in self.variables]
+
+    def finish(self, outputs: Sequence[Tensor]) -> Any:
+        """Write the variables from the graph's outputs, and give the function's result."""
+        count = self.structure.num_leaves
+        for variable, value in zip(self.written, outputs[count:]):
+            variable.assign(value)
+        return self.structure.unflatten(outputs[:count])
+
+    def live_constants(self) -> list[Tensor]:
+        """The floating-point tensors from outside that were taken as constants."""
+        return [x for reference in self.constants if (x := reference()) is not None]
+
+
+def stage(function: Callable[..., Any], args: Iterable[Any], name: str) -> Staged:
+    """Trace `function` on placeholders like `args`. `name` tells the user who is tracing."""
+    trace = Trace(name)
+    inputs = []
+    for arg in args:
+        inputs.append(trace.new(arg))
+        inputs[-1]._weak = getattr(arg, "_weak", False)
+    try:
+        with using(trace=trace, tapes=()):
+            results, structure = tree.flatten(function(*inputs))
+            outputs = [trace.local(_result(x, name)) for x in results]
+            written = [v for v in trace.writes if v._owner is not trace]
+            outputs += [trace.local(trace.writes[v]) for v in written]
+        if trace.parent is not None:
+            trace.parent.constants.update(trace.constants)
+        variables = [*trace.first_reads]
+        inputs += [*trace.captured.values(), *trace.first_reads.values()]
+        graph = Graph(inputs, trace.nodes, outputs)
+        constants = [r for r in trace.constants.values() if r() is not None]
+        return Staged(graph, structure, [*trace.captured], variables, written, constants)
+    finally:
+        trace.close()
+
+
+def _result(value: Any, name: str) -> Tensor:
+    try:
+        return as_tensor(value)
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must return tensors, or tuples, lists and dicts of them, "
+            f"but its result holds a {type(value).__name__}"
+        ) from error
+
+
+def trace_graph(function: Callable[..., Sequence[Tensor]], args: Iterable[Any]) -> Graph:
+    """The graph of a function of tensors alone, which captures nothing and uses no variable."""
+    with using(trace=None, tapes=()):
+        staged = stage(function, args, "probkit")
+    if staged.variables:
+        raise TypeError("this function may not use Variables; pass their values as arguments")
+    return staged.graph
+
+
+def describe_function(transform: str, function: Any) -> str:
+    """A name for messages, such as `jit(loss) at model.py:12`."""
+    name = getattr(function, "__name__", type(function).__name__)
+    code = getattr(function, "__code__", None)
+    place = f" at {code.co_filename}:{code.co_firstlineno}" if code else ""
+    return f"{transform}({name}){place}"

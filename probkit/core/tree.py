@@ -1,0 +1,45 @@
+"""Trees: nested tuples, lists, dicts, named tuples and registered classes. `None` has no leaves."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import optree
+
+Structure = optree.PyTreeSpec
+_NAMESPACE = "probkit"
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """A tree's leaves, and the structure whose `unflatten` rebuilds it."""
+    return optree.tree_flatten(tree, namespace=_NAMESPACE)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """A tree's leaves, with dicts in the order of their keys."""
+    return flatten(tree)[0]
+
+
+def map(function: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+    """A tree like `tree`, of `function` applied to matching leaves."""
+    return optree.tree_map(function, tree, *rest, namespace=_NAMESPACE)
+
+
+def paths(structure: Structure) -> list[str]:
+    """How to reach each leaf, such as `[0]['scale']`, for messages."""
+    return ["".join(f"[{key!r}]" for key in path) for path in structure.paths()]
+
+
+def broadcast_prefix(prefix: Any, tree: Any) -> list[Any]:
+    """For each leaf of `tree`, the leaf of `prefix` (`None` included) that stands above it."""
+    values, structure = optree.tree_flatten(prefix, none_is_leaf=True, namespace=_NAMESPACE)
+    subtrees = structure.flatten_up_to(tree)
+    return [value for value, subtree in zip(values, subtrees) for _ in leaves(subtree)]
+
+
+def register(
+    cls: type,
+    split: Callable[[Any], tuple[Iterable[Any], Any]],
+    rebuild: Callable[[Any, Any], Any],
+) -> None:
+    """Make `cls` a tree: `split(x)` gives `(children, static)`; `rebuild(static, children)`, x."""
+    optree.register_pytree_node(cls, split, rebuild, namespace=_NAMESPACE)  # type: ignore[arg-type]

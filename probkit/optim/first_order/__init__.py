@@ -1,0 +1,3 @@
+"""Update rules that use gradients alone."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Update rules that use curvature."""
+
+__all__: list[str] = []

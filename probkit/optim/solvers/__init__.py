@@ -1,0 +1,3 @@
+"""Minimisers that run to convergence."""
+
+__all__: list[str] = []
