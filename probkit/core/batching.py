@@ -78,7 +78,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         staged = stage(one, map(example, mapped.values()), name)
         own = {v: x for v in staged.written if (x := v._per_example(size)) is not None}
-        state = [own[v] if v in own else v.value for v in staged.variables]
+        state = [own[v] if v in own else v.value for v in staged.variables]  # noqa: SIM401
         flags = [True] * len(mapped) + [False] * len(staged.captured)
         flags += [v in own for v in staged.variables]
         outputs, varying = run_batched(

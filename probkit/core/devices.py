@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 CPU = "cpu"
+DLPACK_CPU, DLPACK_CUDA = 1, 2
 Array = Any  # A NumPy or CuPy array.
 
 

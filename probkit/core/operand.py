@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import probkit.core as core
+from probkit.core.devices import CPU, DLPACK_CPU, DLPACK_CUDA
 from probkit.core.dtypes import DType, Shape
 
 if TYPE_CHECKING:
@@ -50,6 +53,14 @@ def _method(name: str) -> Callable[..., Tensor]:
     return method
 
 
+def _as_in_numpy(name: str) -> Callable[..., Any]:
+    def method(self: Operand, *args: Any, **options: Any) -> Any:
+        return getattr(np, name)(self._read(), *args, **options)
+
+    method.__doc__ = f"The same as `np.{name}` of this tensor, whose arguments it takes."
+    return method
+
+
 class Operand:
     """Something with a shape, a dtype and a device that reads as a tensor."""
 
@@ -76,6 +87,16 @@ class Operand:
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all the elements."""
+        return self.size * self.dtype.itemsize
 
     @property
     def T(self) -> Tensor:
@@ -130,6 +151,20 @@ class Operand:
         """The elements as a vector, in C order."""
         return core.ops.reshape(self, (self.size,))
 
+    flatten = ravel
+
+    def transpose(self, *axes: Any) -> Tensor:
+        """The tensor with its axes in the order given, or reversed."""
+        return np.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
+
+    def copy(self) -> Tensor:
+        """The value as a tensor. Nothing is copied, since a tensor cannot change."""
+        return self._read()
+
+    def to_device(self, device: str, /, *, stream: Any = None) -> Tensor:
+        """The same values as a tensor on `device`."""
+        return core.ops.asarray(self, device=device)
+
     sum = _method("sum")
     prod = _method("prod")
     mean = _method("mean")
@@ -139,6 +174,28 @@ class Operand:
     any = _method("any")
     argmax = _method("argmax")
     argmin = _method("argmin")
+    var, std, round, clip = map(_as_in_numpy, ("var", "std", "round", "clip"))
+    cumsum, cumprod, argsort = map(_as_in_numpy, ("cumsum", "cumprod", "argsort"))
+    squeeze, swapaxes, repeat, take = map(_as_in_numpy, ("squeeze", "swapaxes", "repeat", "take"))
+    dot, diagonal, trace, nonzero = map(_as_in_numpy, ("dot", "diagonal", "trace", "nonzero"))
+    conj = conjugate = _as_in_numpy("conjugate")
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+            raise ValueError(f"probkit follows the array API up to 2024.12, not {api_version!r}")
+        return sys.modules["probkit"]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return core.dispatch.call_ufunc(ufunc, method, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return core.dispatch.call_function(function, args, kwargs)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (DLPACK_CPU, 0) if self.device == CPU else (DLPACK_CUDA, int(self.device[5:]))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._read()._export(options)
 
     def __bool__(self) -> bool:
         return bool(self._host("`if`, `while` or bool()"))
@@ -154,6 +211,15 @@ class Operand:
 
     def __index__(self) -> int:
         return operator.index(self._host("a length, range or list index"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(float(self)) if digits is None else np.round(self, digits)
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(core.ops.any(self == value))
 
     def __format__(self, spec: str) -> str:
         return format(self._host("formatting"), spec) if spec else str(self)

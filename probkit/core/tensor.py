@@ -55,14 +55,30 @@ class Tensor(Operand):
         return move(concrete(self, purpose), CPU)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        view = self._host("conversion to NumPy").view()
-        if is_differentiated(self):
-            raise TypeError(
-                "converting this tensor to NumPy would lose its gradient; use probkit's "
-                "functions on it, or call .numpy() to detach it on purpose"
-            )
+        view = move(self._release("NumPy"), CPU).view()
         view.flags.writeable = False
         return np.array(view, dtype=dtype, copy=copy)
+
+    def _export(self, options: dict[str, Any]) -> Any:
+        """A DLPack capsule. Memory is shared if it can be marked read-only, or on request."""
+        array = self._release("DLPack")
+        marked = self.device == CPU and (options.get("max_version") or (0, 0)) >= (1, 0)
+        # Some consumers abort on a negative stride.
+        if options.get("copy") is not False and not (marked and min(array.strides, default=1) > 0):
+            array = array.copy()
+        elif marked:
+            array = array.view()
+            array.flags.writeable = False
+        return array.__dlpack__(**options)
+
+    def _release(self, library: str) -> Array:
+        array = concrete(self, f"conversion to {library}")
+        if is_differentiated(self):
+            raise TypeError(
+                f"converting this tensor to {library} would lose its gradient; use probkit's "
+                "functions on it, or call .numpy() to detach it on purpose"
+            )
+        return array
 
 
 _new = object.__new__

@@ -1,5 +1,7 @@
 """The operations. `__all__` holds the public ones; the rest serve the engine."""
 
+# ruff: noqa: F401
+
 from probkit.core.ops.arithmetic import (
     abs,
     add,
@@ -29,14 +31,41 @@ from probkit.core.ops.arithmetic import (
     subtract,
     trunc,
 )
+from probkit.core.ops.arranging import (
+    band_part,
+    diag,
+    diagonal,
+    meshgrid,
+    pad,
+    repeat,
+    roll,
+    swapaxes,
+    take_along_axis,
+    tile,
+    tril,
+    triu,
+)
 from probkit.core.ops.checks import check
-from probkit.core.ops.conversion import asarray, astype, bitcast, conj, imag, make_complex, real
+from probkit.core.ops.contraction import dot, einsum, outer, tensordot, trace, vecdot
+from probkit.core.ops.conversion import (
+    asarray,
+    astype,
+    bitcast,
+    conj,
+    from_dlpack,
+    imag,
+    make_complex,
+    real,
+)
 from probkit.core.ops.creation import (
     arange,
+    empty,
+    empty_like,
     eye,
     full,
     full_like,
     iota,
+    linspace,
     ones,
     ones_like,
     zeros,
@@ -55,9 +84,9 @@ from probkit.core.ops.elementary import (
     exp,
     expm1,
     log,
-    log10,
     log1p,
     log2,
+    log10,
     pow,
     sin,
     sinh,
@@ -66,6 +95,19 @@ from probkit.core.ops.elementary import (
 )
 from probkit.core.ops.elementwise import broadcast_shapes, promote, result_type
 from probkit.core.ops.indexing import take
+from probkit.core.ops.inspection import (
+    __array_api_version__,
+    __array_namespace_info__,
+    can_cast,
+    e,
+    finfo,
+    iinfo,
+    inf,
+    isdtype,
+    nan,
+    newaxis,
+    pi,
+)
 from probkit.core.ops.logic import (
     bitwise_and,
     bitwise_invert,
@@ -88,6 +130,16 @@ from probkit.core.ops.logic import (
     not_equal,
     signbit,
     where,
+)
+from probkit.core.ops.ordering import (
+    argsort,
+    nonzero,
+    searchsorted,
+    sort,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
 )
 from probkit.core.ops.products import matmul
 from probkit.core.ops.reduction import (
@@ -116,14 +168,24 @@ from probkit.core.ops.shaping import (
     stack,
     unstack,
 )
+from probkit.core.ops.statistics import (
+    count_nonzero,
+    cumulative_prod,
+    diff,
+    logaddexp,
+    segment_sum,
+    std,
+    var,
+)
 
 # fmt: off
 __all__ = [
     "abs", "add", "ceil", "clip", "copysign", "divide", "floor", "floor_divide", "hypot", "maximum",
     "minimum", "multiply", "negative", "nextafter", "positive", "reciprocal", "remainder", "round",
     "sign", "sqrt", "square", "stop_gradient", "subtract", "trunc",
-    "asarray", "astype", "conj", "imag", "real",
-    "arange", "eye", "full", "full_like", "ones", "ones_like", "zeros", "zeros_like",
+    "asarray", "astype", "conj", "from_dlpack", "imag", "real",
+    "arange", "empty", "empty_like", "eye", "full", "full_like", "linspace",
+    "ones", "ones_like", "zeros", "zeros_like",
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "exp", "expm1",
     "log", "log1p", "log2", "log10", "pow", "sin", "sinh", "tan", "tanh",
     "broadcast_shapes", "result_type",
@@ -136,5 +198,13 @@ __all__ = [
     "all", "any", "argmax", "argmin", "cumulative_sum", "max", "mean", "min", "prod", "sum",
     "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "matrix_transpose",
     "moveaxis", "permute_dims", "reshape", "squeeze", "stack", "unstack",
+    "band_part", "diag", "diagonal", "meshgrid", "pad", "repeat", "roll", "swapaxes",
+    "take_along_axis", "tile", "tril", "triu",
+    "dot", "einsum", "outer", "tensordot", "trace", "vecdot",
+    "argsort", "nonzero", "searchsorted", "sort",
+    "unique_all", "unique_counts", "unique_inverse", "unique_values",
+    "count_nonzero", "cumulative_prod", "diff", "logaddexp", "segment_sum", "std", "var",
+    "e", "inf", "nan", "newaxis", "pi", "can_cast", "finfo", "iinfo", "isdtype",
+    "__array_api_version__", "__array_namespace_info__",
 ]
 # fmt: on

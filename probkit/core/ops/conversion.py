@@ -7,8 +7,17 @@ from typing import Any
 import numpy as np
 
 import probkit.core as core
-from probkit.core.devices import Array, as_device, move
-from probkit.core.dtypes import DType, as_dtype, real_dtype
+from probkit.core.devices import (
+    CPU,
+    DLPACK_CUDA,
+    Array,
+    array_module,
+    as_device,
+    is_device_array,
+    move,
+)
+from probkit.core.dtypes import SUPPORTED, DType, as_dtype, real_dtype
+from probkit.core.operand import Operand
 from probkit.core.ops.elementwise import FLOAT, promote
 from probkit.core.primitive import Linear, Primitive
 from probkit.core.tensor import PYTHON_SCALARS, Tensor, TensorLike, as_tensor, wrap
@@ -68,8 +77,8 @@ def asarray(
     Tensor([1., 2.], dtype=float32)
     """
     wanted: DType | None = None if dtype is None else as_dtype(dtype)
-    if copy is False and not isinstance(x, Tensor):
-        shareable = hasattr(x, "__dlpack__") and x.dtype == as_dtype(x.dtype)
+    if copy is False and not isinstance(x, Operand):
+        shareable = (type(x) is np.ndarray or is_device_array(x)) and x.dtype in SUPPORTED
         if not shareable or (wanted is not None and wanted != x.dtype):
             raise ValueError("copy=False, but this value cannot become a tensor without a copy")
         out = wrap(x.view())
@@ -82,6 +91,16 @@ def asarray(
     if device is not None and as_device(device) != out.device:
         out = to_device_p(out, device=as_device(device))
     return core.ops.identity.bind(out) if out._weak else out
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """Another library's array as a tensor of the same shape. `copy` is as for `asarray`."""
+    if not isinstance(x, Operand):
+        if not hasattr(x, "__dlpack__"):
+            raise TypeError(f"a {type(x).__name__} does not support DLPack; use asarray")
+        kind, number = x.__dlpack_device__()
+        x = array_module(f"cuda:{number}" if kind == DLPACK_CUDA else CPU).from_dlpack(x)
+    return asarray(x, device=device, copy=copy)
 
 
 def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from probkit.core.devices import array_module, as_device
-from probkit.core.dtypes import float64, int64
+from probkit.core.dtypes import as_dtype, float64, int64
 from probkit.core.ops.conversion import asarray, astype
+from probkit.core.ops.elementwise import INEXACT, promote
+from probkit.core.ops.logic import where
 from probkit.core.ops.shaping import as_shape, broadcast_to
 from probkit.core.primitive import Primitive
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
@@ -77,3 +79,39 @@ def eye(
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols))
     diagonal = iota(rows, device)[:, None] + k == iota(columns, device)
     return astype(diagonal, float64 if dtype is None else dtype)
+
+
+def empty(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """A tensor of `shape` to fill through `.at`. It holds zeros, which cost nothing to store."""
+    return zeros(shape, dtype=dtype, device=device)
+
+
+def empty_like(x: TensorLike, /, *, dtype: Any = None, device: Any = None) -> Tensor:
+    """`empty` in the shape of `x`, and by default in its dtype and on its device."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def linspace(
+    start: TensorLike,
+    stop: TensorLike,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced values from `start` to `stop`, shaped (num, *their broadcast shape).
+
+    >>> pk.linspace(0, 1, 5)
+    Tensor([0.  , 0.25, 0.5 , 0.75, 1.  ])
+    """
+    (num,) = as_shape(num)
+    start, stop = (asarray(x, device=device) for x in promote(start, stop, kinds=INEXACT))
+    dtype = start.dtype if dtype is None else as_dtype(dtype)
+    step = (astype(stop, np.result_type(stop.dtype, float64)) - start) / max(num - endpoint, 1)
+    position = iota(num, step.device).reshape((num,) + (1,) * step.ndim)
+    values = position * step + start
+    if endpoint and num > 1:
+        values = where(position == num - 1, stop, values)
+    return astype(values // 1 if dtype.kind in "iu" else values, dtype)
