@@ -1,0 +1,150 @@
+"""A model's data: the columns that it uses, held once as tensors, and their rows and levels."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from probkit.core import ops
+from probkit.core.tensor import Tensor, TensorLike
+from probkit.infer.messages import counted
+from probkit.infer.tables import Column, Table
+
+POLICIES = ("raise", "drop", "keep")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Which rows of the user's table are in use."""
+
+    table: Table | None = None
+    kept: np.ndarray | None = None  # Their positions; None if that is all of them.
+    total: int = 0  # Before any were dropped.
+    gaps: Mapping[str, int] = field(default_factory=dict)  # Missing values, by column.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "table": None}  # Unused columns need not travel with a model.
+
+    @property
+    def dropped(self) -> int:
+        """How many rows were left out."""
+        return 0 if self.kept is None else self.total - len(self.kept)
+
+    def name(self, row: int) -> str:
+        """How the user knows a row that is in use."""
+        position = int(row if self.kept is None or row >= len(self.kept) else self.kept[row])
+        return self.table.row_name(position) if self.table else f"row {position}"
+
+    def select(self, column: Column) -> Column:
+        """A column of the table, at the rows in use."""
+        return column.take(self.kept if len(column.values) == self.total else None)
+
+    def note(self) -> str:
+        """What was dropped, in a sentence, or nothing."""
+        if not self.dropped:
+            return ""
+        where = ", ".join(f"{name}: {count:,}" for name, count in self.gaps.items())
+        return f"Dropped {counted(self.dropped, 'row')} with missing values ({where})."
+
+
+def complete_rows(table: Table, columns: Iterable[Column], missing: str) -> Rows:
+    """The rows to use under the policy `missing`, judged by `columns` alone."""
+    columns = list(columns)
+    gappy = [column for column in columns if column.missing is not None]
+    if missing == "keep":
+        gappy = [column for column in gappy if column.levels is not None]
+    if not gappy:
+        return Rows(table)
+    masks = [np.asarray(column.missing) for column in gappy]
+    if missing != "drop":
+        row = int(masks[0].argmax())
+        blank = len(columns) > 1 and len(gappy) == len(columns)
+        blank = blank and all(row < len(mask) and mask[row] for mask in masks)
+        raise ValueError(
+            f"column {gappy[0].name!r} has a missing value (NaN) in {table.row_name(row)}"
+            f"{', which is empty' if blank else ''}, and {masks[0].sum():,} in all; fill them in "
+            "or remove those rows, as missing='drop' does when a model is made"
+        )
+    if len({len(mask) for mask in masks}) > 1:
+        lengths = ", ".join(f"{c.name!r} has {len(c.values)}" for c in gappy)
+        raise ValueError(f"cannot drop rows from columns that differ in length: {lengths}")
+    gaps = {column.name: int(mask.sum()) for column, mask in zip(gappy, masks)}
+    rows = Rows(table, np.flatnonzero(~np.logical_or.reduce(masks)), len(masks[0]), gaps)
+    if rows.dropped == rows.total:
+        raise ValueError(f"no rows are left. {rows.note()}")
+    return rows
+
+
+def refuse_infinite(name: str, values: np.ndarray, rows: Rows) -> None:
+    """Raise if a column holds an infinity."""
+    if values.dtype.kind == "f" and np.isinf(values).any():
+        place = tuple(np.argwhere(np.isinf(values))[0])
+        raise ValueError(
+            f"column {name!r} is {values[place]} in {rows.name(place[0])}; correct or remove it"
+        )
+
+
+def hold(array: np.ndarray, device: str | None, *, copy: bool = True) -> Tensor:
+    """An array as a tensor in column-major order, which compiled loops over rows read fastest."""
+    array = np.array(array, order="F", copy=copy or None)
+    return ops.asarray(array, device=device, copy=False)
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a model's function is called with.
+
+    `columns` holds tensors, and whatever else was given, such as numbers. `levels` has the labels
+    behind each column of codes. `length` is the number of rows: a column is cut or shuffled with
+    them if its first axis is that long.
+    """
+
+    columns: Mapping[str, Any]
+    levels: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    rows: Rows = field(default_factory=Rows)
+    length: int = 0
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Any], rows: Rows, device: str | None) -> Data:
+        """Hold `columns`, which have only the rows in use. The commonest length counts as theirs."""
+        arrays = {name: c for name, c in columns.items() if isinstance(c, Column)}
+        tensors = {name: hold(column.values, device) for name, column in arrays.items()}
+        levels = {name: c.levels for name, c in arrays.items() if c.levels is not None}
+        lengths = Counter(len(column.values) for column in arrays.values())
+        length = max(lengths, key=lambda n: (lengths[n], n), default=0)
+        return cls({**columns, **tensors}, levels, rows, length)
+
+    @property
+    def per_row(self) -> list[str]:
+        """The names of the columns that have an entry for each row."""
+        return [
+            name
+            for name, x in self.columns.items()
+            if isinstance(x, Tensor) and x.shape[:1] == (self.length,)
+        ]
+
+    def take(self, rows: TensorLike) -> Data:
+        """The data at the integer positions `rows`, which may be traced."""
+        index = ops.asarray(rows)
+        return self.changed({name: self.columns[name][index] for name in self.per_row}, len(index))
+
+    def changed(self, columns: Mapping[str, Any], length: int | None = None) -> Data:
+        """The data with some columns replaced."""
+        length = self.length if length is None else length
+        return replace(self, columns={**self.columns, **columns}, length=length)
+
+    def fingerprint(self) -> str:
+        """A digest of every value and label."""
+        digest = hashlib.sha256(repr(sorted(self.levels.items())).encode())
+        for name, x in sorted(self.columns.items()):
+            if isinstance(x, Tensor):
+                digest.update(f"{name} {x.dtype} {x.shape}".encode())
+                digest.update(np.ascontiguousarray(x.numpy().T).data)
+            elif isinstance(x, int | float | str | None):
+                digest.update(f"{name} {x!r}".encode())
+        return digest.hexdigest()

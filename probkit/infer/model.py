@@ -1,0 +1,359 @@
+"""Model: a function that states a probability model, joined to its data."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit.compiler.jit import Jit
+from probkit.core import ops, random
+from probkit.core.context import current, eagerly, tolerating_failures
+from probkit.core.dtypes import float64
+from probkit.core.tensor import Tensor, TensorLike, as_tensor
+from probkit.core.tracing import Spec, stage
+from probkit.infer import validation
+from probkit.infer.data import POLICIES, Data, complete_rows
+from probkit.infer.evaluation import evaluate
+from probkit.infer.layout import Layout, Quantity, Unknown
+from probkit.infer.messages import counted, listed, suggestion
+from probkit.infer.prediction import Predictor
+from probkit.infer.sites import Run, Site, UncodedColumn, given_value
+from probkit.infer.tables import Column, Table, check_levels
+
+if TYPE_CHECKING:
+    from probkit.infer.results import Fit
+
+
+class Model:
+    """A probability model: `fn(m, **columns)` declares its unknowns and observes its data.
+
+    `data` is a mapping or a DataFrame, from which `fn`'s argument names pick. Text and categorical
+    columns, and any that `by=` names, arrive as integer codes. A missing value raises, unless
+    `missing` is "drop" (its row is left out) or "keep" (`fn` gets NaN). `levels` fixes the coding
+    of some columns, in place of the values that occur in them.
+
+    >>> from probkit import distributions as dist
+    >>> def coin(m, heads):
+    ...     m.observe("heads", dist.Bernoulli(probs=m.param("p", support=dist.unit_interval)), heads)
+    >>> pk.Model(coin, {"heads": [1, 0, 1, 1]}).fit().params["p"].round(6)
+    np.float64(0.75)
+    """
+
+    data: Data
+    layout: Layout
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        data: Any,
+        *,
+        missing: str = "raise",
+        device: str | None = None,
+        levels: Mapping[str, Sequence[Any]] | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"a model is a function fn(m, **columns), not a {type(fn).__name__}")
+        if missing not in POLICIES:
+            raise ValueError(f"missing must be one of {listed(POLICIES)}, not {missing!r}")
+        self.fn, self.missing, self.device = fn, missing, device
+        self.name = getattr(fn, "__name__", type(fn).__name__)
+        self._load(Table(data), dict(levels or {}))
+        if self.data.rows.dropped:
+            self.require_independent_rows("missing='drop'", need="exchangeable")
+
+    def _load(self, table: Table, coding: dict[str, Any]) -> None:
+        """Read the columns, and run the function until every `by=` has found its levels."""
+        self._arguments = _arguments(self.fn, table)
+        while True:
+            read = {name: table.read(name) for name in dict.fromkeys([*self._arguments, *coding])}
+            arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
+            rows = complete_rows(table, arrays.values(), self.missing)
+            arrays = {name: rows.select(column) for name, column in arrays.items()}
+            for name, known in coding.items():
+                if name not in arrays:
+                    raise ValueError(f"by= needs a column, but {name!r} is {read[name]!r}")
+                column = arrays[name]
+                arrays[name] = column.as_categories() if known is None else column.recode(known)
+            self.data = Data.of(read | arrays, rows, self.device)
+            try:
+                self._discover()
+                break
+            except UncodedColumn as needed:
+                coding[needed.args[0]] = None
+            except (ValueError, IndexError, TypeError):
+                for column in arrays.values():  # Text in place of numbers is the deeper cause.
+                    check_levels(column, rows.name)
+                raise
+        grouping = {unknown.by for unknown in self.layout.unknowns.values()}
+        for name, column in arrays.items():
+            check_levels(replace(column, declared=column.declared or name in grouping), rows.name)
+
+    def _discover(self) -> None:
+        """Trace the function once, to learn its sites and to check the data against them."""
+
+        def fill(site: Site) -> None:
+            trace = current().trace
+            assert trace is not None
+            site.set_free(trace.new(Spec(self._free_shape(site), float64, self.device or "cpu")))
+
+        def explore() -> None:
+            run = self.call(self.data, fill, discovering=True)
+            shapes = [o.shape for o in run.observations.values()]
+            lengths = {x.shape[0] for x in self.data.columns.values() if isinstance(x, Tensor)}
+            if shapes and shapes[0] and shapes[0][0] in lengths:
+                self.data = replace(self.data, length=shapes[0][0])
+            for observation in run.observations.values():
+                validation.check_observation(observation, self.data, self.missing == "keep")
+            self.layout = _layout(run)
+
+        with eagerly(), tolerating_failures():
+            stage(explore, [], f"the model {self.name}")
+
+    @staticmethod
+    def _free_shape(site: Site) -> tuple[int, ...]:
+        return tuple(site.support.bijector.inverse_shape(site.shape))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "log_density"}
+
+    def __repr__(self) -> str:
+        sizes = f"{counted(self.data.length, 'row')}, {counted(self.layout.size, 'unknown')}"
+        return f"<Model {self.name}: {sizes}>"
+
+    def fit(self, *, init: Mapping[str, Any] | None = None) -> Fit:
+        """The maximum of likelihood times priors, with random effects integrated out.
+
+        `init` gives starting values by name. A doubtful result warns with FitWarning.
+        """
+        from probkit.infer.fitting import fit
+
+        return fit(self, init)
+
+    def sample(
+        self,
+        *,
+        chains: int = 4,
+        warmup: int = 1000,
+        draws: int = 1000,
+        seed: Any = None,
+        executor: Any = None,
+        checkpoint: Any = None,
+        **options: Any,
+    ) -> Any:
+        """A Posterior drawn by NUTS. `probkit.infer.sampling.sample` describes the options."""
+        from probkit.infer.sampling import sample
+
+        options.update(seed=seed, executor=executor, checkpoint=checkpoint)
+        return sample(self, chains=chains, warmup=warmup, draws=draws, **options)
+
+    def variational(
+        self,
+        *,
+        family: str = "full_rank",
+        batch_size: int | None = None,
+        seed: Any = None,
+        **options: Any,
+    ) -> Any:
+        """A Posterior from a fitted normal. `probkit.infer.sampling.variational` has the options."""
+        from probkit.infer.sampling import variational
+
+        return variational(self, family=family, batch_size=batch_size, seed=seed, **options)
+
+    def simulate(
+        self, params: Mapping[str, Any] | None = None, *, seed: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Data drawn from the model, by site, beside the unknowns that were drawn to make them.
+
+        An unknown that `params` does not give is drawn from its prior. Censoring is not applied.
+        """
+        params = self._known(params, "params")
+        generator = random.as_generator(seed)
+
+        def fill(site: Site) -> None:
+            site.value = given_value(site, params)
+            if site.value is None:
+                site.value = site.draw(generator)
+            _require_inside(site, site.value)
+
+        run = self.call(self.data, fill)
+        drawn = {name: o.draw(generator) for name, o in run.observations.items()}
+        for site in run.sites.values():
+            drawn |= {name: x for name, x in site.shown().items() if name not in params}
+        return {name: np.array(x.numpy()) for name, x in drawn.items()}
+
+    @cached_property
+    def log_density(self) -> LogDensity:
+        """The compiled log posterior density of one flat, unconstrained vector."""
+        return LogDensity(self)
+
+    def call(self, data: Data, fill: Callable[[Site], None], discovering: bool = False) -> Run:
+        """Call the function on `data`. `fill` gives each unknown its value."""
+        run = Run(data, None if discovering else self.layout, fill)
+        self.fn(run, **{name: data.columns[name] for name in self._arguments})
+        return run
+
+    def run(self, vector: TensorLike, *, rows: TensorLike = None, data: Data | None = None) -> Run:
+        """The model at a flat vector, on all its rows or those at `rows`. Both may be traced."""
+        vector = ops.asarray(vector, float64, self.device)
+        if vector.shape != (self.layout.size,):
+            raise ValueError(
+                f"the model takes a vector of shape ({self.layout.size},), not {vector.shape}"
+            )
+
+        def fill(site: Site) -> None:
+            unknown = self.layout.unknowns[site.name]
+            site.set_free(ops.reshape(vector[unknown.span], unknown.free_shape))
+
+        data = data or self.data
+        return self.call(data if rows is None else data.take(rows), fill)
+
+    def initial_vector(self, init: Mapping[str, Any] | None = None) -> np.ndarray:
+        """The flat vector at the values in `init`, else at each site's `init=`, else at zero."""
+        return self.starting_point(init)[0]
+
+    def starting_point(
+        self, init: Mapping[str, Any] | None = None, base: np.ndarray | None = None
+    ) -> tuple[np.ndarray, list[str]]:
+        """`initial_vector`, with `base` in place of zero, and the sites that `base` was used for."""
+        init = self._known(init, "init")
+        vector = np.zeros(self.layout.size) if base is None else base
+        unset, insides = [], {}
+
+        def free_values(flat: Tensor) -> list[Tensor]:
+            def fill(site: Site) -> None:
+                unknown = self.layout.unknowns[site.name]
+                site.set_free(ops.reshape(flat[unknown.span], unknown.free_shape))
+                given = init
+                if site.init is not None:
+                    site.value = ops.broadcast_to(ops.asarray(site.init, float64), site.shape)
+                    site.free = site.support.bijector.inverse(site.value)
+                if any(name in init for name in site.names):
+                    site.value = given_value(site, site.shown() | given)
+                    site.free = site.support.bijector.inverse(site.value)
+                elif site.init is None:
+                    unset.append(site.name)
+                insides[site.name] = unknown.span
+
+            return [site.free.ravel() for site in self.call(self.data, fill).sites.values()]
+
+        vector = np.concatenate([np.zeros(0), *evaluate(free_values, vector)])
+        for name, span in insides.items():
+            if not np.isfinite(vector[span]).all():
+                raise ValueError(f"the starting value of {name!r} must lie inside its support")
+        return vector, unset
+
+    def _known(self, given: Mapping[str, Any] | None, what: str) -> Mapping[str, Any]:
+        if given is not None and not isinstance(given, Mapping):
+            raise TypeError(f"{what} must map names to values, not be a {type(given).__name__}")
+        names = [quantity.name for quantity in self.layout.quantities]
+        for name in given or {}:
+            if name not in names:
+                raise ValueError(f"{what} names {name!r}, no unknown; {suggestion(name, names)}")
+        return given or {}
+
+    def require_independent_rows(self, purpose: str, *, need: str = "independent") -> None:
+        """Raise unless rows are "independent", "exchangeable" or "separable", as `purpose` needs."""
+        reason = validation.coupling(self, need)
+        if reason:
+            raise ValueError(
+                f"{purpose} needs rows that are independent given the unknowns, but this model's "
+                f"are coupled: {reason}"
+            )
+
+    @cached_property
+    def mixes_rows(self) -> bool:
+        """Whether what the model says of a row depends on which other rows are present."""
+        return "depends on" in (validation.coupling(self, "separable") or "")
+
+    def predictor(self, data: Any = None) -> Predictor:
+        """The model on new rows."""
+        return Predictor(self, data)
+
+    def read_new(self, data: Any) -> Data:
+        """Those of the model's columns that `data` has, in the model's own coding."""
+        table, own = Table(data), self.data
+        read = {name: table.read(name) for name in own.columns if table.find(name) is not None}
+        arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
+        rows = complete_rows(table, arrays.values(), "keep" if self.missing == "keep" else "raise")
+        unknowns = self.layout.unknowns.values()
+        open_ended = {u.by for u in unknowns if u.latent} - {u.by for u in unknowns if not u.latent}
+        for name, column in arrays.items():
+            if name in own.levels:
+                arrays[name] = column.take(None).recode(own.levels[name], extend=name in open_ended)
+            elif column.levels is not None:
+                raise ValueError(f"column {name!r} held numbers in the fit, but now holds text")
+        lengths = {name: len(c.values) for name, c in arrays.items() if name in own.per_row}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"the new columns differ in length: {lengths}")
+        new = Data.of(read | arrays, rows, self.device)
+        length = next(iter(lengths.values()), table.length or own.length)
+        return replace(new, levels={**own.levels, **new.levels}, length=length)
+
+    def fingerprint(self) -> str:
+        """A digest of the data and the names and shapes of the unknowns."""
+        described = repr((self.layout.quantities, self.data.fingerprint()))
+        return hashlib.sha256(described.encode()).hexdigest()
+
+
+class LogDensity:
+    """A model's log posterior density, as a compiled function of a flat, unconstrained vector.
+
+    It includes the Jacobian of the map to the supports, and can be differentiated like any other
+    function. `size` is the vector's length.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.size = model.layout.size
+        self._density = Jit(lambda vector: model.run(vector).log_density(), guarded=False)
+        self._values = Jit(lambda vector: model.run(vector).values(), guarded=False)
+
+    def __call__(self, vector: TensorLike) -> Tensor:
+        with tolerating_failures():
+            return self._density(as_tensor(vector))
+
+    def constrain(self, vector: TensorLike) -> dict[str, Tensor]:
+        """The unknowns and derived values at `vector`, by name."""
+        return self._values(as_tensor(vector))
+
+
+def _arguments(fn: Callable[..., Any], table: Table) -> Collection[str]:
+    """The names under which `fn` takes columns."""
+    parameters = list(inspect.signature(fn).parameters.values())
+    if not parameters:
+        raise TypeError("a model's function takes m and then its columns, as in fn(m, x, y)")
+    names, everything = [], False
+    for parameter in parameters[1:]:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            everything = True
+        elif parameter.kind is not parameter.VAR_POSITIONAL and (
+            parameter.default is parameter.empty or table.find(parameter.name) is not None
+        ):
+            names.append(parameter.name)
+    taken = {table.find(name) for name in names}
+    return names + [n for n in table.names if everything and isinstance(n, str) and n not in taken]
+
+
+def _layout(run: Run) -> Layout:
+    unknowns, quantities, start = {}, [], 0
+    for name, site in run.sites.items():
+        free_shape = site.free.shape
+        unknowns[name] = Unknown(
+            name, site.shape, free_shape, start, site.latent, site.by, site.names
+        )
+        start += math.prod(free_shape)
+        kind, levels = "latent" if site.latent else "param", run.data.levels.get(site.by or "")
+        quantities += [Quantity(key, kind, x.shape, levels) for key, x in site.shown().items()]
+    quantities += [Quantity(name, "derived", x.shape) for name, x in run.deriveds.items()]
+    return Layout(unknowns, tuple(quantities))
+
+
+def _require_inside(site: Site, value: Tensor) -> None:
+    if not ops.all(site.support.contains(value)):
+        raise ValueError(f"the value of {site.name!r} lies outside its support")

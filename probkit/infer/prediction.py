@@ -1,0 +1,106 @@
+"""Running a model on new rows, which need no response."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit.core import ops, random, tree
+from probkit.core.tensor import Tensor, TensorLike
+from probkit.infer.data import Data, hold
+from probkit.infer.evaluation import evaluate
+from probkit.infer.messages import warn
+from probkit.infer.sites import Run, Site
+
+if TYPE_CHECKING:
+    from probkit.infer.model import Model
+
+
+class Predictor:
+    """A model on new data (or on its own, given None), as functions of its flat vector.
+
+    A level of a random effect that the model has not seen gets a new effect from the prior.
+    `unseen` gives the shape of the new entries, by site.
+    """
+
+    def __init__(self, model: Model, data: Any = None) -> None:
+        self.model = model
+        self.data = model.data if data is None else model.read_new(data)
+        self.unseen = {
+            name: (extra, *unknown.shape[1:])
+            for name, unknown in model.layout.unknowns.items()
+            if unknown.by and (extra := len(self.data.levels[unknown.by]) - unknown.shape[0])
+        }
+        absent = [name for name in model.data.columns if name not in self.data.columns]
+        if absent:
+            self._stand_in_for(absent)
+        if data is not None and model.mixes_rows:
+            warn(
+                "the model computes across its rows (a mean or a lag, say), and does so afresh for "
+                "the new ones; to centre or scale a column, do it in the table beforehand"
+            )
+
+    def run(self, vector: TensorLike, seed: Any = None, data: Data | None = None) -> Run:
+        """The model at `vector`. New random effects are drawn, or with no seed are central."""
+        generator = None if seed is None else random.as_generator(seed)
+        vector = ops.asarray(vector)
+
+        def fill(site: Site) -> None:
+            unknown = self.model.layout.unknowns[site.name]
+            free = ops.reshape(vector[unknown.span], unknown.free_shape)
+            if site.name not in self.unseen:
+                return site.set_free(free)
+            if generator is None:
+                centre = ops.broadcast_to(_centre(site.prior), site.shape)
+                fresh = site.support.bijector.inverse(centre)
+            else:
+                fresh = site.support.bijector.inverse(site.draw(generator))
+            site.set_free(ops.concat([free, fresh[len(free) :]]))
+
+        return self.model.call(data or self.data, fill)
+
+    def distributions(self, vector: TensorLike, seed: Any = None) -> dict[str, Any]:
+        """The distribution of each observed site, without its censoring."""
+        return {name: o.uncensored for name, o in self.run(vector, seed).observations.items()}
+
+    def draw(self, vector: TensorLike, seed: Any) -> dict[str, Tensor]:
+        """A draw of each observed site. This can be traced and mapped over vectors."""
+        generator = random.as_generator(seed)
+        return {
+            name: o.draw(generator) for name, o in self.run(vector, generator).observations.items()
+        }
+
+    def _stand_in_for(self, absent: list[str]) -> None:
+        """Fill absent columns from the fitted data, and check that predictions ignore them."""
+        own, length = self.model.data, self.data.length
+        filled, others = {}, {}
+        for name in absent:
+            filled[name] = column = own.columns[name]
+            if name in own.per_row:
+                values = column.numpy()
+                first = values.reshape(len(values), -1)[:, 0]
+                ends = np.resize([first.argmin(), first.argmax()], length + 1)
+                filled[name] = hold(values[ends[:-1]], self.model.device)
+                others[name] = hold(values[ends[1:]], self.model.device)
+        self.data = self.data.changed(filled)
+        vector = self.model.initial_vector()
+        vector = vector + np.random.default_rng(0).uniform(0.01, 0.02, vector.size)
+
+        def parameters(data: Data) -> list[np.ndarray]:
+            def leaves(at: Tensor) -> list[Any]:
+                laws = [o.uncensored for o in self.run(at, None, data).observations.values()]
+                return [x for x in tree.leaves(laws) if isinstance(x, Tensor)]
+
+            return evaluate(leaves, vector)
+
+        usual = parameters(self.data)
+        for name, column in others.items():
+            changed = parameters(self.data.changed({name: column}))
+            if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(usual, changed)):
+                raise ValueError(f"predictions need the column {name!r}, which the new data lack")
+
+
+def _centre(prior: Any) -> Tensor:
+    """The median of a distribution on numbers, and the mean of any other."""
+    return prior.mean() if prior.event_shape else prior.quantile(0.5)

@@ -1,0 +1,291 @@
+"""Reading the columns of a mapping or a DataFrame into NumPy, and judging what they hold."""
+
+from __future__ import annotations
+
+import numbers
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from probkit.core.devices import CPU, is_device_array, move
+from probkit.core.operand import Operand
+from probkit.infer.messages import listed, optional, suggestion, warn
+
+_NUMBER = re.compile(
+    r"[<>~'(]?[-+−]?[$€£¥]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s?[%$€£¥)-]?"
+)
+_PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "null", "<na>", "?", "-", "--", "."}
+
+
+@dataclass(frozen=True)
+class Column:
+    """Numbers, or else codes into `levels`. `missing` marks rows, and is None if none is."""
+
+    name: str
+    values: np.ndarray
+    missing: np.ndarray | None = None
+    levels: tuple[Any, ...] | None = None
+    declared: bool = False  # Whether the user has said that these are categories.
+
+    def take(self, rows: np.ndarray | None) -> Column:
+        """The column at those rows (all, if None), with only the levels that occur there."""
+        values = self.values if rows is None else self.values[rows]
+        missing = self.missing if rows is None or self.missing is None else self.missing[rows]
+        column = replace(self, values=values, missing=_unless_empty(missing))
+        if self.levels is None:
+            return column
+        used = np.bincount(values[values >= 0], minlength=len(self.levels)) > 0
+        codes = np.append(np.cumsum(used) - 1, -1)[values]
+        return replace(column, values=codes, levels=tuple(np.array(self.levels, object)[used]))
+
+    def as_categories(self) -> Column:
+        """The column with each distinct value as a level."""
+        if self.levels is not None:
+            return replace(self, declared=True)
+        distinct, codes = np.unique(self.values, return_inverse=True)
+        levels = tuple(map(_tidy, distinct.tolist()))
+        return replace(self, values=codes.reshape(self.values.shape), levels=levels, declared=True)
+
+    def recode(self, known: Sequence[Any], *, extend: bool = False) -> Column:
+        """The column in the coding `known`. Other levels follow them if `extend`, or raise."""
+        column = self.as_categories()
+        assert column.levels is not None
+        codes = {level: i for i, level in enumerate(known)}
+        spelt = {str(level): i for i, level in enumerate(known)}
+        found = [codes.get(level, spelt.get(str(level))) for level in column.levels]
+        unseen = [level for level, code in zip(column.levels, found) if code is None]
+        if unseen and not extend:
+            raise ValueError(
+                f"column {self.name!r} holds {listed(unseen)}, which the fitted data did not, so "
+                f"nothing is known about it; {suggestion(unseen[0], known)}"
+            )
+        fresh = iter(range(len(known), len(known) + len(unseen)))
+        table = np.array([next(fresh) if code is None else code for code in found] + [-1])
+        return replace(column, values=table[column.values], levels=(*known, *unseen))
+
+
+class Table:
+    """A mapping of arrays, or any DataFrame that narwhals knows, read a column at a time."""
+
+    def __init__(self, data: Any) -> None:
+        self._index = None
+        self.length = 0  # Known only for a DataFrame.
+        if isinstance(data, np.ndarray) and data.dtype.names:
+            data = {name: data[name] for name in data.dtype.names}
+        if isinstance(data, Mapping):
+            self._source, self.names = data, list(data)
+            return
+        if not hasattr(data, "collect_schema") and not hasattr(data, "columns"):
+            raise TypeError(
+                f"data must be a mapping of names to arrays, or a DataFrame, not a "
+                f"{type(data).__name__}"
+            )
+        narwhals = optional("narwhals", "reading a DataFrame")
+        if hasattr(data, "iloc") and not data.columns.is_unique:
+            repeated = data.columns[data.columns.duplicated()]
+            raise ValueError(f"the table has several columns named {listed(repeated)}; rename them")
+        frame = narwhals.from_native(data)
+        frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
+        self._source, self.names, self.length = frame, list(frame.columns), len(frame)
+        self._index = narwhals.maybe_get_index(frame)
+
+    def find(self, name: str) -> Any:
+        """The column that `name` means, or None. An argument `ph_ecog` can mean "ph.ecog"."""
+        if name in self.names:
+            return name
+        matches = [other for other in self.names if _identifier(other) == _identifier(name)]
+        return matches[0] if len(matches) == 1 else None
+
+    def unknown(self, name: str) -> ValueError:
+        """The error for a column that is not there."""
+        if len(self.names) == 1 and re.search("[;\t|,]", str(self.names[0])):
+            hint = f"its only column is {self.names[0]!r}: was it read with the wrong separator?"
+        else:
+            hint = suggestion(name, self.names)
+        return ValueError(f"the data have no column {name!r}; {hint}")
+
+    def read(self, name: str) -> Any:
+        """A Column, or else the entry as it is if it is no array: a number, say."""
+        key = self.find(name)
+        if key is None:
+            raise self.unknown(name)
+        source = self._source
+        value = source[key] if isinstance(source, Mapping) else source.get_column(key)
+        if hasattr(value, "iloc") and isinstance(source, Mapping):
+            self._check_alignment(key, value.index)
+        return read_column(str(key), value)
+
+    def _check_alignment(self, name: str, index: Any) -> None:
+        if self._index is None:
+            self._index = index
+        elif len(index) == len(self._index) and not index.equals(self._index):
+            raise ValueError(
+                f"column {name!r} has another index than the columns before it, so their rows may "
+                "not match; join them in one DataFrame, or pass .to_numpy() to go by position"
+            )
+
+    def row_name(self, position: int) -> str:
+        """`row 3`, counting from 0, with its index label if that is something else."""
+        if self._index is None or position >= len(self._index):
+            return f"row {position}"
+        label = self._index[position : position + 1].tolist()[0]
+        return f"row {position}" + ("" if label == position else f" (index {label!r})")
+
+
+def read_column(name: str, value: Any) -> Any:
+    """`value` as a Column, which may share its memory. What is no array is given back."""
+    if isinstance(value, Operand):
+        value = value.numpy()
+    elif is_device_array(value):
+        value = move(value, CPU)
+    if isinstance(value, np.generic | np.ndarray) and not value.shape:
+        return value.item()
+    if hasattr(value, "to_native"):
+        return _read_series(name, value)
+    if hasattr(value, "categories"):
+        value = optional("pandas", "reading categories").Series(value)
+    if hasattr(value, "to_frame") and not hasattr(value, "nlevels"):
+        narwhals = optional("narwhals", "reading a Series")
+        return _read_series(name, narwhals.from_native(value, series_only=True))
+    if not isinstance(value, list | tuple | range) and not hasattr(value, "__array__"):
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"the rows of column {name!r} differ in length") from None
+    if array.dtype.kind in "US" and not isinstance(value, np.ndarray):
+        array = np.array(value, object)  # Or a NaN among words would become the word "nan".
+    mask = np.ma.getmaskarray(value) if hasattr(value, "_mask") else None
+    return _read_array(name, array, mask)
+
+
+def _read_series(name: str, series: Any) -> Column:
+    narwhals = optional("narwhals", "reading a DataFrame")
+    native, dtype = series.to_native(), series.dtype
+    if hasattr(native, "iloc") and hasattr(native.dtype, "categories"):
+        codes = native.cat.codes.to_numpy().astype(np.int64)
+        levels = tuple(map(_tidy, native.cat.categories.tolist()))
+        return Column(name, codes, _unless_empty(codes < 0), levels, declared=True)
+    mask = _unless_empty(series.is_null().to_numpy())
+    if mask is not None and (dtype.is_integer() or dtype == narwhals.Boolean):
+        series = series.fill_null(0 if dtype.is_integer() else False)
+    array = series.to_numpy()
+    if dtype == narwhals.Boolean:
+        array = array.astype(bool, copy=False)
+    column = _read_array(name, array, mask)
+    if dtype == narwhals.Enum:
+        return column.recode(series.cat.get_categories().to_list(), extend=True)
+    return replace(column, declared=dtype == narwhals.Categorical)
+
+
+def _read_array(name: str, array: np.ndarray, mask: np.ndarray | None) -> Column:
+    if array.dtype.kind == "c":
+        return Column(name, array)
+    if array.dtype.kind not in "biuf":
+        return _read_objects(name, array, mask)
+    # Narrow types would overflow or round in the model's own arithmetic.
+    array = array.astype({"b": bool, "f": np.float64}.get(array.dtype.kind, np.int64), copy=False)
+    if array.dtype.kind == "f":
+        mask = np.isnan(array) if mask is None else mask | np.isnan(array)
+    return Column(name, array, _by_row(mask))
+
+
+def _read_objects(name: str, array: np.ndarray, mask: np.ndarray | None) -> Column:
+    if array.dtype.kind in "mM":
+        array = np.where(np.isnat(array), None, array.astype("U").astype(object))
+        return replace(_read_objects(name, array, mask), declared=False)
+    seen: dict[Any, int] = {}
+    try:
+        codes = np.array([seen.setdefault(x, len(seen)) for x in array.ravel().tolist()], np.int64)
+    except TypeError:
+        return _read_array(name, np.asarray(read_column(name, array.tolist()).values), mask)
+    distinct, codes = list(seen), codes.reshape(array.shape)
+    absent = np.array([_is_missing(x) for x in distinct], bool)
+    present = [x for x, gone in zip(distinct, absent) if not gone]
+    mask = absent[codes] if mask is None else mask | absent[codes]
+    if all(isinstance(x, numbers.Number | np.bool) for x in present):
+        table = np.array([False if gone else x for x, gone in zip(distinct, absent)])
+        return _read_array(
+            name, (table.astype(float) if table.dtype == object else table)[codes], mask
+        )
+    levels = sorted(present, key=str)
+    rank = {level: i for i, level in enumerate(levels)}
+    codes = np.array([rank.get(x, -1) for x in distinct], np.int64)[codes]
+    return Column(name, np.where(mask, -1, codes), _by_row(mask), tuple(levels))
+
+
+def _is_missing(x: Any) -> bool:
+    if isinstance(x, str):
+        return not x.strip()
+    return x is None or type(x).__name__ in ("NAType", "NaTType") or x != x
+
+
+def _unless_empty(mask: np.ndarray | None) -> np.ndarray | None:
+    return mask if mask is not None and mask.any() else None
+
+
+def _by_row(mask: np.ndarray | None) -> np.ndarray | None:
+    mask = _unless_empty(mask)
+    return None if mask is None else mask.reshape(len(mask), -1).any(axis=1)
+
+
+def _tidy(level: Any) -> Any:
+    """Whole numbers label alike, whether or not a gap once turned their column to floats."""
+    return int(level) if isinstance(level, float) and level.is_integer() else level
+
+
+def _identifier(name: Any) -> str:
+    return re.sub(r"\W+", "_", unicodedata.normalize("NFKC", str(name))).strip("_")
+
+
+def check_levels(column: Column, row_name: Any) -> None:
+    """Raise if text stands where numbers were meant, and warn of levels that look like slips."""
+    if column.levels is None:
+        return
+    words = [str(level).strip() for level in column.levels]
+    if not column.declared:
+        _refuse_numbers_as_text(column, words, row_name)
+    groups: dict[str, list[Any]] = {}
+    for level, word in zip(column.levels, words):
+        key = " ".join(unicodedata.normalize("NFKC", word).casefold().split())
+        groups.setdefault(key, []).append(level)
+    alike = next((group for group in groups.values() if len(group) > 1), None)
+    if alike:
+        warn(
+            f"column {column.name!r} has the levels {listed(alike)}, which differ only in case or "
+            "spaces and are treated as different; if they are one level, spell them alike"
+        )
+    blanks = [groups[key][0] for key in groups if key in _PLACEHOLDERS]
+    if blanks and not column.declared:
+        warn(
+            f"column {column.name!r} has the level {listed(blanks)}; if that marks a missing "
+            "value, say so when reading the file, and if not, give the column a categorical dtype"
+        )
+
+
+def _refuse_numbers_as_text(column: Column, words: list[str], row_name: Any) -> None:
+    assert column.levels is not None
+    cure = "to use its values as levels, give it a categorical dtype, or write C(...) in a formula"
+    if words and all(re.match(r"\d{4}-\d\d-\d\d|-?\d+ \w*seconds$", word) for word in words):
+        raise ValueError(
+            f"column {column.name!r} holds dates or times; convert it to numbers, such as days "
+            f"since a start, or, {cure}"
+        )
+    codes = column.values.reshape(len(column.values), -1)[:, 0]
+    numeric = np.array([bool(_NUMBER.fullmatch(word)) for word in words], bool)
+    counts = np.bincount(codes[codes >= 0], minlength=len(words))
+    counts[[word.casefold() in _PLACEHOLDERS for word in words]] = 0
+    if counts[numeric].sum() <= 0.6 * counts.sum() or not numeric.any():
+        return
+    plain = np.array([bool(re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", w)) for w in words])
+    odd = ~numeric if not numeric.all() else ~plain
+    row = int(np.argmax(np.append(odd, False)[codes]))
+    raise ValueError(
+        f"column {column.name!r} looks numeric but arrived as text, such as "
+        f"{column.levels[codes[row]]!r} in {row_name(row)}; convert it to numbers (tell the file's "
+        f"reader of decimal commas, thousands separators and marks for missing values) or, {cure}"
+    )

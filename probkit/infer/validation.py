@@ -1,0 +1,119 @@
+"""Checks of a model against its data, whose errors name the site and the row."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit.core.tensor import Tensor, is_concrete
+from probkit.infer.data import Data
+from probkit.infer.evaluation import evaluate, interpreted
+from probkit.infer.sites import Observation
+
+if TYPE_CHECKING:
+    from probkit.infer.model import Model
+
+
+def place(data: Data, bad: np.ndarray) -> str:
+    """Where the first True of `bad` is, for a message."""
+    if not bad.ndim:
+        return ""
+    row, *rest = np.argwhere(bad)[0].tolist()
+    name = data.rows.name(row) if len(bad) == data.length else f"row {row}"
+    return f" in {name}" + (f", entry {rest}" if rest else "")
+
+
+def check_observation(site: Observation, data: Data, allow_missing: bool) -> None:
+    """Raise if data that are known now are absent, missing or impossible."""
+    if site.weights is not None and is_concrete(site.weights):
+        weights = site.weights.numpy()
+        bad = ~(np.isfinite(weights) & (weights >= 0))
+        if bad.any():
+            raise ValueError(
+                f"site {site.name!r} has the weight {weights[bad][0]}{place(data, bad)}; "
+                "weights must be finite and not negative"
+            )
+    if site.value is None or not is_concrete(site.value):
+        return
+    values = site.value.numpy()
+    if not values.size:
+        raise ValueError(f"site {site.name!r} has no observations: the data have no rows")
+    gaps = np.isnan(values)
+    if gaps.any() and not allow_missing:
+        raise ValueError(
+            f"site {site.name!r} observes NaN{place(data, gaps)}; correct or remove that row"
+        )
+    support = site.distribution.support
+    inside = support.contains(site.value)
+    bad = np.isinf(values)
+    if not bad.any() and is_concrete(inside):
+        bad = ~inside.numpy() & ~gaps.any(axis=tuple(range(-support.event_ndims, 0)))
+    if bad.any():
+        whole = " (a count must be a whole number)" if support.is_discrete else ""
+        raise ValueError(
+            f"site {site.name!r} observes {values[bad][0]}{place(data, bad)}, outside the support "
+            f"of its {type(site.uncensored).__name__} distribution{whole}; correct that row, or "
+            "choose a distribution that can produce it"
+        )
+
+
+def no_finite_start(model: Model, vector: np.ndarray) -> ValueError:
+    """The error that says which site makes the density or its gradient non-finite at `vector`."""
+
+    def terms(at: Tensor) -> Any:
+        run = model.run(at)
+        return run.prior_terms(fitting=True) | run.terms()
+
+    found = "the gradient of the log density is not finite"
+    for name, term in evaluate(terms, vector).items():
+        bad = ~np.isfinite(term)
+        if bad.any():
+            found = f"site {name!r} has log density {term[bad][0]}{place(model.data, bad)}"
+            break
+    return ValueError(
+        f"found no finite starting point: {found}. Check those data, give support= to parameters "
+        "that are restricted (a scale is dist.positive), or give init="
+    )
+
+
+def coupling(model: Model, need: str) -> str | None:
+    """Why the model's rows are not as `need` asks, or None if they are.
+
+    Rows are "independent" if no row's density changes when others swap their data, and
+    "exchangeable" if the densities also swap along with the data. They are "separable" if each has
+    the same density whichever others are present.
+    """
+    data, vector = model.data, model.initial_vector()
+    rng = np.random.default_rng(0)
+    terms = interpreted(lambda at: model.run(at).terms(), vector)
+    for spread in (0.5, 0.1, 1e-2, 1e-4, 1e-8, 0):
+        point = vector + spread * rng.uniform(-1, 1, vector.size)
+        whole = terms(point)
+        if all(np.isfinite(term).all() for term in whole.values()):
+            break
+    for name, term in whole.items():
+        if not term.ndim:
+            return f"site {name!r} has one joint density, and none for each row"
+        if need != "independent" and len(term) != data.length:
+            return f"site {name!r} has {len(term)} rows, and the data have {data.length}"
+    count = data.length
+    for _ in range(1 if count > 200 else 4):
+        moved = rng.permutation(count)[: max(count // 2, 2)]
+        order = np.arange(count)
+        order[moved] = np.roll(moved, 1)
+        order = moved if need == "separable" else order
+        try:
+            other = evaluate(lambda at, rows=order: model.run(at, rows=rows).terms(), point)
+        except (ValueError, IndexError):
+            return "it cannot be evaluated on other rows than its own"
+        for name, term in whole.items():
+            expected, found = term, other[name]
+            if len(term) == count:
+                expected = term[order]
+                if need == "independent":
+                    expected, found = np.delete(term, moved, 0), np.delete(found, moved, 0)
+            same = expected.shape == found.shape
+            if not (same and np.allclose(found, expected, 1e-9, 1e-12, equal_nan=True)):
+                return f"the density of a row at site {name!r} depends on the other rows"
+    return None
