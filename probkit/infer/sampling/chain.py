@@ -1,0 +1,211 @@
+"""One chain: its start, its warm-up and its draws, as pure functions of a tree of arrays.
+
+Random numbers depend on the chain's key and the iteration alone, and adaptation happens at fixed
+iterations. So the draws do not depend on where, or in what pieces, the chain is run.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probkit.compiler.jit import Jit
+from probkit.core import random
+from probkit.core.context import tolerating_failures
+from probkit.core.tensor import Tensor
+from probkit.infer.sampling import nuts
+from probkit.infer.sampling.metric import Metric, diagonal, learn, with_fixed_shapes
+
+_START_ATTEMPTS = 100
+_NEAR_DIVERGENCE = 20.0  # An energy error that a well-behaved posterior never gives.
+_MOST_CAUTIOUS = 0.95
+
+
+class Settings(NamedTuple):
+    """What the user chose. With no `target_accept`, warm-up chooses."""
+
+    warmup: int
+    draws: int
+    max_depth: int
+    target_accept: float | None
+
+
+class Chain(NamedTuple):
+    """A chain's whole state. `seen` holds the latest warm-up positions, gradients and reports."""
+
+    key: np.ndarray
+    iteration: np.ndarray
+    point: nuts.Point
+    step_size: np.ndarray
+    target: np.ndarray
+    metric: Metric
+    seen: Rows
+
+
+class Rows(NamedTuple):
+    """Consecutive transitions, a row for each."""
+
+    positions: np.ndarray
+    gradients: np.ndarray
+    reports: np.ndarray
+
+    @property
+    def report(self) -> nuts.Report:
+        """The reports' columns, by name."""
+        return nuts.Report(*self.reports.T)
+
+
+def _no_rows(size: int) -> Rows:
+    return Rows(np.zeros((0, size)), np.zeros((0, size)), np.zeros((0, len(nuts.Report._fields))))
+
+
+class Kernel:
+    """NUTS compiled for one density, once, for every chain and every stage."""
+
+    def __init__(self, evaluate: nuts.ValueAndGradient, size: int, max_depth: int) -> None:
+        self.name = os.urandom(16).hex()  # What workers know it by.
+        self.size = size
+        self.rows = min(max(2**16 // size, 4), 1024)
+        self._run = Jit(functools.partial(nuts.run, evaluate, max_depth + 1), guarded=False)
+        self._steps_a_second = 1e3
+
+    @functools.cached_property
+    def libraries(self) -> Any:
+        """The control of the loaded BLAS libraries, kept because finding them takes a while."""
+        from threadpoolctl import ThreadpoolController
+
+        return ThreadpoolController()
+
+    def run(
+        self, chain: Chain, gains: np.ndarray, max_depth: int, seconds: float
+    ) -> tuple[Chain, Rows]:
+        """A transition for each gain, or as many as take about `seconds`; at least one."""
+        count = min(len(gains), self.rows)
+        padded = np.zeros(self.rows)
+        padded[:count] = gains[:count]
+        budget = 1 + int(seconds * self._steps_a_second)
+        counts = map(np.array, (count, budget, max_depth))
+        orders = nuts.Stretch(chain.key, chain.iteration, *counts, chain.target, padded)  # type: ignore[call-arg]
+        began = time.perf_counter()
+        with tolerating_failures():
+            done, step_size, record = self._run(
+                with_fixed_shapes(chain.metric), chain.point, chain.step_size, orders
+            )
+        rows = Rows(*[np.array(table.numpy()[: int(done)]) for table in record])
+        self._steps_a_second = rows.report.n_steps.sum() / (time.perf_counter() - began + 1e-6)
+        chain = chain._replace(
+            iteration=np.array(chain.iteration + int(done)),
+            point=nuts.Point(rows.positions[-1], np.array(rows.report.lp[-1]), rows.gradients[-1]),
+            step_size=np.array(min(max(float(step_size), 1e-100), 1e100)),
+        )
+        return chain, rows
+
+    def evaluate(self, position: np.ndarray) -> nuts.Point | None:
+        """The point at `position`, or None if its density or gradient is not finite.
+
+        A leapfrog step of size zero finds it, so nothing more needs compiling.
+        """
+        lowest = np.array(-np.finfo(float).max)
+        unknown = nuts.Point(position, lowest, np.zeros(self.size))
+        still = _chain_at(unknown, np.array(0, np.uint64), np.ones(self.size), 0.0, 0.0)
+        point = self.run(still, np.zeros(1), 1, 0)[0].point
+        return point if point.log_density > lowest else None
+
+
+def _chain_at(
+    point: nuts.Point, key: np.ndarray, scale: np.ndarray, step_size: float, target: float
+) -> Chain:
+    start, seen = np.array(0), _no_rows(len(scale))
+    return Chain(key, start, point, np.array(step_size), np.array(target), diagonal(scale), seen)
+
+
+def begin(
+    kernel: Kernel, guess: Callable[[np.ndarray], np.ndarray], key: Tensor, settings: Settings
+) -> Chain | None:
+    """A chain at `guess(jitter)` for a random jitter in [-1, 1], or None if none is finite.
+
+    The jitter shrinks to zero over the attempts, in case the guess is in a small valid region.
+    """
+    stream = random.Generator(key)
+    for attempt in range(_START_ATTEMPTS):
+        radius = min(1.0, 0.8 ** (attempt - _START_ATTEMPTS // 2)) * (attempt + 1 < _START_ATTEMPTS)
+        jitter = 2 * random.uniform((kernel.size,), seed=stream).numpy() - 1
+        if (point := kernel.evaluate(guess(radius * jitter))) is not None:
+            # A unit away from the mode of a normal, the gradient is its precision.
+            scale = np.maximum(np.abs(point.gradient), 0.01) ** -0.5
+            target = settings.target_accept or 0.8
+            return _chain_at(point, key.numpy(), scale, _modest_step(kernel.size), target)
+    return None
+
+
+def _modest_step(size: int) -> float:
+    return 0.25 / size**0.25
+
+
+@functools.cache
+def _updates(warmup: int) -> list[int]:
+    """The iterations at which the metric is learned: often at first, while a poor one is costly."""
+    last, marks = int(0.85 * warmup), [8]
+    while marks[-1] * 1.2 < last:
+        marks.append(max(marks[-1] + 8, int(marks[-1] * 1.4)))
+    return [*marks[:-1], last] if last >= 8 else []
+
+
+def advance(
+    kernel: Kernel, chain: Chain, settings: Settings, seconds: float
+) -> tuple[Chain, list[tuple[np.ndarray, np.ndarray]]]:
+    """Run for about `seconds`, or to the end. Gives pieces of the new draws and their reports."""
+    deadline, total = time.perf_counter() + seconds, settings.warmup + settings.draws
+    pieces = []
+    left = seconds
+    while chain.iteration < total and left > 0:
+        if chain.iteration < settings.warmup:
+            chain = _warm_up(kernel, chain, settings, left)
+        else:
+            gains = np.zeros(total - chain.iteration)
+            chain, rows = kernel.run(chain, gains, settings.max_depth, left)
+            pieces.append((rows.positions, rows.reports))
+        left = deadline - time.perf_counter()
+    return chain, pieces
+
+
+def _warm_up(kernel: Kernel, chain: Chain, settings: Settings, seconds: float) -> Chain:
+    """Run towards the next update of the metric, and make it on arrival."""
+    now, updates = int(chain.iteration), _updates(settings.warmup)
+    since = max([0, *[mark for mark in updates if mark <= now]])
+    until = min([settings.warmup, *[mark for mark in updates if mark > now]])
+
+    # Robbins and Monro's rule: the step size starts afresh with each metric, but less so each time.
+    gains = 4 / (np.arange(now, until) - since + 2 + since / 25)
+    gains *= math.sqrt(0.2 / max(1 - chain.target, 0.01))
+    # Long trajectories are wasted on a metric that the next few draws will improve.
+    depth = 5 + since // 60 if until < settings.warmup / 2 else settings.max_depth
+    chain, rows = kernel.run(chain, gains, min(depth, settings.max_depth), seconds)
+
+    if until == settings.warmup:
+        return chain._replace(seen=_no_rows(kernel.size))
+    chain = chain._replace(seen=Rows(*map(np.concatenate, zip(chain.seen, rows))))
+    return _adapt(chain, since, settings) if chain.iteration == until else chain
+
+
+def _adapt(chain: Chain, since: int, settings: Settings) -> Chain:
+    now, (step_size, target) = int(chain.iteration), map(float, (chain.step_size, chain.target))
+    seen = Rows(*[table[-max(now - since, now * 3 // 5) :] for table in chain.seen])
+    metric = learn(seen.positions, seen.gradients, chain.metric)
+    if metric is not chain.metric and now < settings.warmup / 4:
+        step_size = min(max(step_size, _modest_step(len(metric.scale))), 2.0)
+
+    # Once the step size has settled, near-divergences call for a smaller one.
+    errors = seen.report.max_energy_error[since - now :][10:]
+    adjustable = settings.target_accept is None and target < _MOST_CAUTIOUS
+    if adjustable and now > settings.warmup / 4 and np.any(errors > _NEAR_DIVERGENCE):
+        step_size, target = step_size * 0.7, min((1 + target) / 2, _MOST_CAUTIOUS)
+    return chain._replace(
+        metric=metric, step_size=np.array(step_size), target=np.array(target), seen=seen
+    )

@@ -1,0 +1,134 @@
+"""Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024), and LOO."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+_SHORTEST_TAIL = 5
+_SMALLEST_LOG = math.log(np.finfo(float).tiny)
+
+
+def log_sum_exp(x: np.ndarray) -> float:
+    """The log of the sum of the exponentials of a vector."""
+    top = x.max()
+    return float(top + np.log(np.exp(x - top).sum())) if np.isfinite(top) else float(top)
+
+
+def reliable_k(draws: int) -> float:
+    """The largest Pareto k at which this many draws give a usable estimate."""
+    return min(1 - 1 / math.log10(max(draws, 10)), 0.7)
+
+
+def smooth(log_ratios: np.ndarray, efficiency: float = 1.0) -> tuple[np.ndarray, float]:
+    """Normalised log weights whose tail follows a fitted Pareto law, and that law's shape k.
+
+    `efficiency` is the effective sample size for each draw. k is infinite where there is no
+    telling, and minus infinity where the ratios are all equal, so that there is no tail.
+    """
+    count, top = len(log_ratios), log_ratios.max()
+    if not np.isfinite(top):
+        return np.full(count, np.nan), math.inf
+    x = log_ratios - top
+    length = min(math.ceil(min(count / 5, 3 * math.sqrt(count / efficiency))), count - 1)
+    cutoff = max(np.partition(x, -length - 1)[-length - 1], _SMALLEST_LOG)
+    tail = np.flatnonzero(x > cutoff)
+    if length >= _SHORTEST_TAIL and cutoff > -1e-9:
+        k = -math.inf
+    elif len(tail) < _SHORTEST_TAIL:
+        k = math.inf
+    else:
+        tail = tail[np.argsort(x[tail])]
+        k, scale = _fit_pareto(np.exp(x[tail]) - math.exp(cutoff))
+        if math.isfinite(k):
+            hazard = -np.log1p(-(np.arange(len(tail)) + 0.5) / len(tail))
+            with np.errstate(over="ignore"):
+                excess = scale * (np.expm1(k * hazard) / k if k else hazard)
+            x[tail] = np.minimum(np.log(excess + math.exp(cutoff)), 0)
+    return x - log_sum_exp(x), k
+
+
+def _fit_pareto(excess: np.ndarray) -> tuple[float, float]:
+    """Shape and scale from ascending excesses, by Zhang and Stephens's (2009) posterior mean."""
+    count = len(excess)
+    points = 30 + math.isqrt(count)
+    with np.errstate(all="ignore"):
+        quartile = excess[int(count / 4 + 0.5) - 1]
+        grid = 1 / excess[-1] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
+        shapes = np.log1p(-grid[:, None] * excess).mean(axis=1)
+        profile = count * (np.log(-grid / shapes) - shapes - 1)
+        theta = np.exp(profile - log_sum_exp(profile)) @ grid
+        k = float(np.log1p(-theta * excess).mean())
+    if math.isnan(k):
+        return math.inf, math.nan
+    return (count * k + 5) / (count + 10), -k / theta  # Ten imagined values pull k towards 0.5.
+
+
+@dataclass(frozen=True, repr=False)
+class LeaveOneOut:
+    """How well a model predicts each row from the others.
+
+    `pointwise`, `pointwise_p_loo` and `pareto_k` have one value for each row. A row's estimate is
+    reliable where its k is at most `good_k`.
+    """
+
+    pointwise: np.ndarray
+    pointwise_p_loo: np.ndarray
+    pareto_k: np.ndarray
+    good_k: float
+
+    @property
+    def elpd(self) -> float:
+        """The expected log predictive density of as many new rows. Higher is better."""
+        return float(self.pointwise.sum())
+
+    @property
+    def elpd_loo(self) -> float:
+        """`elpd`, by the name that Stan and ArviZ give it."""
+        return self.elpd
+
+    @property
+    def se(self) -> float:
+        """The standard error of `elpd`."""
+        return _error_of_sum(self.pointwise)
+
+    @property
+    def p_loo(self) -> float:
+        """The effective number of parameters."""
+        return float(self.pointwise_p_loo.sum())
+
+    def difference(self, other: LeaveOneOut) -> tuple[float, float]:
+        """This `elpd` less another model's on the same rows, and the standard error of that."""
+        if len(other.pointwise) != len(self.pointwise):
+            raise ValueError(
+                f"models are compared on the same rows, but these have {len(self.pointwise)} "
+                f"and {len(other.pointwise)}"
+            )
+        return self.elpd - other.elpd, _error_of_sum(self.pointwise - other.pointwise)
+
+    def __repr__(self) -> str:
+        doubtful = int(np.sum(self.pareto_k > self.good_k))
+        return (
+            f"Leave-one-out over {len(self.pointwise)} rows\n"
+            f"elpd   {self.elpd:.2f} (standard error {self.se:.2f})\n"
+            f"p_loo  {self.p_loo:.2f}\n"
+            f"Pareto k is above {self.good_k:.2f} for {doubtful} of them"
+        )
+
+
+def _error_of_sum(values: np.ndarray) -> float:
+    return math.sqrt(len(values) * values.var())
+
+
+def leave_one_out(log_likelihood: np.ndarray, efficiency: float = 1.0) -> LeaveOneOut:
+    """PSIS-LOO from log likelihoods shaped (draws, rows)."""
+    draws, rows = log_likelihood.shape
+    held_out, fitted, k = np.empty((3, rows))
+    for row in range(rows):
+        values = np.array(log_likelihood[:, row], float)
+        weights, k[row] = smooth(-values, efficiency)
+        held_out[row] = log_sum_exp(weights + values)
+        fitted[row] = log_sum_exp(values) - math.log(draws)
+    return LeaveOneOut(held_out, fitted - held_out, k, reliable_k(draws))

@@ -1,0 +1,157 @@
+"""The metric: a linear change of coordinates that makes the posterior look like a standard normal.
+
+It is chosen to minimise the Fisher divergence between the two (Seyboldt, Carlson and Carpenter),
+which uses gradients as well as draws. For a normal posterior that is exact after one more draw
+than there are dimensions, whether or not the chain has converged.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from probkit.core import ops
+from probkit.core.control import while_loop
+from probkit.core.tensor import Tensor
+
+_LARGEST_DENSE = 48
+_MOST_DIRECTIONS = 256
+_MOST_ENTRIES = 2**22  # Of all the directions together.
+_RIDGE = 1e-9
+_WIDEST = 1e100
+
+
+class Metric(NamedTuple):
+    """The map `scale * (v + sum of stretch[i] * directions[i] * (directions[i] @ v))`.
+
+    The directions are orthonormal rows, and the sum runs over the first `rank` of them.
+    """
+
+    scale: np.ndarray
+    directions: np.ndarray
+    stretch: np.ndarray
+    rank: np.ndarray
+
+    def expand(self, v: Tensor) -> Tensor:
+        """A step in the posterior's coordinates, from one in the standard normal's."""
+        return self._stretched(v) * self.scale
+
+    def whiten(self, gradient: Tensor) -> Tensor:
+        """A gradient in the standard normal's coordinates: the transpose of `expand`."""
+        return self._stretched(gradient * self.scale)
+
+    def _stretched(self, v: Tensor) -> Tensor:
+        def add(carry: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            i, total = carry
+            direction = self.directions[i]
+            return i + 1, total + self.stretch[i] * ops.sum(direction * v) * direction
+
+        return while_loop(lambda carry: carry[0] < self.rank, add, (0, v))[1]
+
+
+class DenseMetric(NamedTuple):
+    """The same map as one matrix, which is quicker to apply where it is small."""
+
+    factor: np.ndarray
+    transpose: np.ndarray
+
+    def expand(self, v: Tensor) -> Tensor:
+        """See `Metric.expand`."""
+        return v @ self.transpose
+
+    def whiten(self, gradient: Tensor) -> Tensor:
+        """See `Metric.whiten`."""
+        return gradient @ self.factor
+
+
+def diagonal(scale: np.ndarray) -> Metric:
+    """The metric that only rescales each coordinate."""
+    return Metric(scale, np.zeros((0, len(scale))), np.zeros(0), np.array(0))
+
+
+def with_fixed_shapes(metric: Metric) -> Metric | DenseMetric:
+    """`metric` in arrays whose shapes depend on the dimension alone, so that code compiles once."""
+    scale, directions, stretch, rank = metric
+    size = len(scale)
+    if size <= _LARGEST_DENSE:
+        factor = scale[:, None] * (np.eye(size) + (directions.T * stretch) @ directions)
+        return DenseMetric(factor, factor.T.copy())
+    padded = Metric(scale, np.zeros((_room(size), size)), np.zeros(_room(size)), rank)
+    padded.directions[:rank], padded.stretch[:rank] = directions, stretch
+    return padded
+
+
+def _room(size: int) -> int:
+    return max(1, min(size, _MOST_DIRECTIONS, _MOST_ENTRIES // size))
+
+
+def learn(positions: np.ndarray, gradients: np.ndarray, previous: Metric) -> Metric:
+    """The metric for a stretch of a chain, given as two arrays shaped (draws, size)."""
+    with np.errstate(all="ignore"):
+        x, g = positions - positions.mean(axis=0), gradients - gradients.mean(axis=0)
+        spread, steepness = np.sqrt(np.mean(x * x, axis=0)), np.sqrt(np.mean(g * g, axis=0))
+        moves = np.count_nonzero(np.any(positions[1:] != positions[:-1], axis=1))
+        if moves < 2 or not np.isfinite(spread + steepness).all():
+            return previous
+        # Where the density is flat or exponential the gradient says nothing, but the draws do.
+        informative = steepness > 1e-12 * np.abs(gradients[-1])
+        scale = np.where(informative, np.sqrt(spread / steepness), spread)
+        scale = np.where(spread > 0, np.clip(scale, 1 / _WIDEST, _WIDEST), previous.scale)
+        x, g = x / scale, np.where(informative, g * scale, -x / scale)
+        try:
+            return _with_directions(scale, x, g) if moves >= 6 else diagonal(scale)
+        except np.linalg.LinAlgError:
+            return diagonal(scale)
+
+
+def _with_directions(scale: np.ndarray, x: np.ndarray, g: np.ndarray) -> Metric:
+    """Add the directions in which the rescaled draws `x` and gradients `g` are still not round.
+
+    Directions come from the earlier draws and their widths from the later ones, so a direction
+    that is only noise gets an ordinary width, and is left out.
+    """
+    count, size = x.shape
+    cut = count - max(count // 3, 3)
+    every = -(-2 * cut // _MOST_DIRECTIONS) if size > _MOST_DIRECTIONS else 1
+    directions = _principal_axes(_centred(x[:cut:every]), _centred(g[:cut:every]))
+    x, g = _centred(x[cut:]), _centred(g[cut:])
+    along_x, along_g = x @ directions.T, g @ directions.T
+    widths = _log_width(along_x, along_g, axis=0)
+
+    # Measure widths from the typical one, which the scale then carries at no cost.
+    rest = size - len(directions)
+    remainder = _log_width(x - along_x @ directions, g - along_g @ directions) if rest else 0.0
+    typical = np.median(np.concatenate([widths, np.full(rest, remainder)]))
+    widths -= typical
+
+    # A direction must stand out from the noise, and past the dense size it must repay its cost.
+    least = 1.5 / np.sqrt(len(x)) if size <= _LARGEST_DENSE else 0.25 + 1 / np.sqrt(len(x))
+    keep = np.argsort(-np.abs(widths))[: min(np.sum(np.abs(widths) > least), _room(size))]
+    stretch = np.expm1(widths[keep])
+    return Metric(scale * np.exp(typical), directions[keep], stretch, np.array(len(keep)))
+
+
+def _centred(rows: np.ndarray) -> np.ndarray:
+    return rows - rows.mean(axis=0)
+
+
+def _log_width(x: np.ndarray, g: np.ndarray, axis: int | None = None) -> np.ndarray:
+    width = np.log(np.sum(x * x, axis=axis) / np.sum(g * g, axis=axis)) / 4
+    return np.where(np.isfinite(width), np.clip(width, -15, 15), 0.0)
+
+
+def _principal_axes(x: np.ndarray, g: np.ndarray) -> np.ndarray:
+    """The eigenvectors, as rows, of the S that solves `S cov(g) S = cov(x)` in the rows' span.
+
+    Square roots stand in for the covariances, whose condition numbers would be the squares.
+    """
+    basis = None
+    if x.shape[1] > 2 * len(x):
+        basis = np.linalg.qr(np.concatenate([x, g]).T).Q
+        x, g = x @ basis, g @ basis
+    ridge = np.sqrt(_RIDGE * np.mean(x * x)) * np.eye(x.shape[1])
+    root_x, root_g = (np.linalg.qr(np.concatenate([rows, ridge]), mode="r") for rows in (x, g))
+    _, values, right = np.linalg.svd(root_g @ root_x.T)
+    axes = np.linalg.svd((right @ root_x) / np.sqrt(values)[:, None]).Vh
+    return axes if basis is None else axes @ basis.T

@@ -1,0 +1,245 @@
+"""The multinomial no-U-turn sampler (Hoffman and Gelman, 2014; Betancourt, 2017), in operations.
+
+Momenta live in the metric's standard normal coordinates, so kinetic energy and U-turns need plain
+dot products only. The tree is built without recursion: its points are numbered in the order that
+they are reached, and the binary digits of a point's number say which subtrees it completes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from probkit.core import ops, random, tree
+from probkit.core.control import while_loop
+from probkit.core.random.keys import unit
+from probkit.core.tensor import Tensor
+from probkit.infer.sampling.metric import DenseMetric, Metric
+
+ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
+DIVERGENCE = 1000.0  # The rise in energy that ends a trajectory as divergent.
+_LARGEST_FALL = 600.0  # Keeps weights finite while a chain drops from a poor start.
+
+
+class Point(NamedTuple):
+    """A position, with the log density and its gradient there."""
+
+    position: Any
+    log_density: Any
+    gradient: Any
+
+
+class Report(NamedTuple):
+    """What happened in one transition."""
+
+    lp: Any
+    energy: Any
+    acceptance_rate: Any
+    max_energy_error: Any
+    step_size: Any
+    tree_depth: Any
+    n_steps: Any
+
+
+class _End(NamedTuple):
+    """Either end of a trajectory. `force` is the whitened gradient."""
+
+    position: Tensor
+    momentum: Tensor
+    force: Tensor
+
+
+class _Span(NamedTuple):
+    """The momenta of a subtree: their sum, the first and the last. A stack has a row per level."""
+
+    total: Tensor
+    first: Tensor
+    last: Tensor
+
+
+class _Choice(NamedTuple):
+    """The point drawn from a subtree, its energy, and the whole subtree's weight."""
+
+    point: Point
+    energy: Tensor
+    weight: Any
+
+
+class _Path(NamedTuple):
+    """What each leapfrog step changes. `level` is that of the subtree completed last."""
+
+    end: _End
+    stack: _Span
+    steps: Any = 0
+    level: Any = 0
+    stopped: Any = False
+    acceptance: Any = 0.0
+    worst_error: Any = 0.0
+
+
+def _choose(condition: Tensor, yes: Any, no: Any) -> Any:
+    return tree.map(lambda a, b: ops.where(condition, a, b), yes, no)
+
+
+def _turned(left: _Span, right: _Span) -> Tensor:
+    """Whether two adjacent subtrees make a U-turn: together, or either with one step more."""
+    both = left.total + right.total
+    left_on, right_back = left.total + right.first, right.total + left.last
+    pairs = [
+        (both, left.first), (both, right.last),
+        (left_on, left.first), (left_on, right.first),
+        (right_back, left.last), (right_back, right.last),
+    ]  # fmt: skip
+    least, *others = [ops.sum(total * end) for total, end in pairs]
+    turned = least <= 0
+    for progress in others:
+        turned |= progress <= 0
+    return turned
+
+
+def _add_leaf(stack: _Span, number: Tensor, momentum: Tensor) -> tuple[_Span, Tensor, Tensor]:
+    """Merge point `number` with each waiting subtree of its own size, like a carry in addition.
+
+    Gives the stack, the level reached, and whether the last merge made a U-turn.
+    """
+
+    def merge(carry: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        level, total, first, _ = carry
+        left = _Span(*[rows[level] for rows in stack])
+        turned = _turned(left, _Span(total, first, momentum))
+        return level + 1, left.total + total, left.first, turned
+
+    level, total, first, turned = while_loop(
+        lambda carry: ((number >> carry[0]) & 1 == 1) & ~carry[3],
+        merge,
+        (0, momentum, momentum, False),
+    )
+    span = _Span(total, first, momentum)
+    return _Span(*[rows.at[level].set(row) for rows, row in zip(stack, span)]), level, turned
+
+
+def transition(
+    evaluate: ValueAndGradient,
+    metric: Metric | DenseMetric,
+    start: Point,
+    step_size: Tensor,
+    max_depth: Tensor,
+    stack: _Span,
+    key: Tensor,
+) -> tuple[Point, Report, _Span]:
+    """One draw. `stack` is scratch space, with more rows than `max_depth`, and is handed back."""
+    momentum = random.normal(start.position.shape, seed=key)
+    initial_energy = ops.sum(momentum * momentum) / 2 - start.log_density
+
+    def leap(path: _Path, choice: _Choice, step: Tensor) -> tuple[_Path, _Choice]:
+        halfway = path.end.momentum + step / 2 * path.end.force
+        position = path.end.position + step * metric.expand(halfway)
+        point = Point(position, *evaluate(position))
+        force = metric.whiten(point.gradient)
+        momentum = halfway + step / 2 * force
+        energy = ops.sum(momentum * momentum) / 2 - point.log_density
+        error = ops.where(ops.isfinite(energy), energy - initial_energy, float("inf"))
+
+        number = path.steps + 1
+        weight = ops.exp(ops.minimum(-error, _LARGEST_FALL))
+        total = choice.weight + weight
+        taken = unit(random.fold_in(key, number)) * total < weight
+        choice = _Choice(*_choose(taken, (point, energy), choice[:2]), total)  # type: ignore[call-arg]
+
+        stack, level, turned = _add_leaf(path.stack, number, momentum)
+        path = _Path(
+            end=_End(position, momentum, force),
+            stack=stack,
+            steps=number,
+            level=level,
+            stopped=turned | (error > DIVERGENCE),
+            acceptance=path.acceptance + ops.minimum(weight, 1.0),
+            worst_error=ops.maximum(path.worst_error, error),
+        )
+        return path, choice
+
+    def double(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        depth, path, choice, far, step = carry
+        bits = random.fold_in(key, ~depth)  # Leaves take the positive numbers.
+        near, far, step = _choose(bits & 1 == 1, (far, path.end, -step), (path.end, far, step))
+        total, first, last = path.stack
+        stack = _Span(total, first.at[depth].set(far.momentum), last.at[depth].set(near.momentum))
+        path, new = while_loop(
+            lambda carry: (carry[0].level <= depth) & ~carry[0].stopped,
+            lambda carry: leap(*carry, step),
+            (path._replace(end=near, stack=stack), choice._replace(weight=0.0)),
+        )
+        # A U-turn or divergence inside the new half rules it out. Otherwise it is favoured.
+        whole = (path.level > depth) & (path.worst_error <= DIVERGENCE)
+        taken = whole & (unit(bits) * choice.weight < new.weight)
+        choice = _choose(taken, new, choice)._replace(weight=choice.weight + new.weight)
+        return depth + whole, path, choice, far, step
+
+    origin = _End(start.position, momentum, metric.whiten(start.gradient))
+    path = _Path(origin, stack._replace(total=stack.total.at[0].set(momentum)))
+    depth, path, choice, _, _ = while_loop(
+        lambda carry: (carry[0] < max_depth) & ~carry[1].stopped,
+        double,
+        (0, path, _Choice(start, initial_energy, 1.0), origin, step_size),
+    )
+    report = Report(
+        lp=choice.point.log_density,
+        energy=choice.energy,
+        acceptance_rate=path.acceptance / path.steps,
+        max_energy_error=path.worst_error,
+        step_size=step_size,
+        tree_depth=depth,
+        n_steps=path.steps,
+    )
+    return choice.point, report, path.stack
+
+
+class Stretch(NamedTuple):
+    """The orders for a run of transitions, numbered from `first`.
+
+    It ends after `count` of them, or with the one that uses up `budget` leapfrog steps. After the
+    i-th, the step size's log moves by `gains[i]` times the acceptance rate's excess over `target`.
+    """
+
+    key: Any
+    first: Any
+    count: Any
+    budget: Any
+    max_depth: Any
+    target: Any
+    gains: Any
+
+
+def run(
+    evaluate: ValueAndGradient,
+    levels: int,
+    metric: Metric | DenseMetric,
+    point: Point,
+    step_size: Tensor,
+    orders: Stretch,
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
+    """Many transitions: their number, the new step size, and their positions, gradients, reports.
+
+    Those three have as many rows as there are gains. `levels` must exceed the maximum depth.
+    """
+    size, rows = point.position.shape[0], orders.gains.shape[0]
+
+    def draw(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        i, steps, point, step_size, stack, record = carry
+        key = random.fold_in(orders.key, orders.first + i)
+        point, report, stack = transition(
+            evaluate, metric, point, step_size, orders.max_depth, stack, key
+        )
+        step_size *= ops.exp(orders.gains[i] * (report.acceptance_rate - orders.target))
+        row = (point.position, point.gradient, ops.stack([1.0 * x for x in report]))
+        record = tuple(table.at[i].set(x) for table, x in zip(record, row))
+        return i + 1, steps + report.n_steps, point, step_size, stack, record
+
+    stack = _Span(*[ops.zeros((levels, size)) for _ in _Span._fields])
+    record = tuple(ops.zeros((rows, width)) for width in (size, size, len(Report._fields)))
+    count, _, _, step_size, _, record = while_loop(
+        lambda carry: (carry[0] < orders.count) & (carry[1] < orders.budget),
+        draw,
+        (0, 0, point, step_size, stack, record),
+    )
+    return count, step_size, record
