@@ -1,3 +1,6 @@
 """Minimisers that run to convergence."""
 
-__all__: list[str] = []
+from probkit.optim.solvers.general import minimize
+from probkit.optim.solvers.problem import MinimizeResult
+
+__all__ = ["MinimizeResult", "minimize"]

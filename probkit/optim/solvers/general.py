@@ -1,0 +1,100 @@
+"""minimize: a scalar function of a tree, to convergence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from probkit.compiler.jit import Jit
+from probkit.core import derivatives
+from probkit.core.context import eagerly
+from probkit.core.tensor import Tensor
+from probkit.optim.solvers.flat import Flattening
+from probkit.optim.solvers.problem import MinimizeResult
+from probkit.optim.solvers.quasi_newton import lbfgs
+from probkit.optim.solvers.trust_region import newton
+
+_MOST_FOR_NEWTON = 5000
+
+
+def on_arrays(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+    """`function` of tensors, as one of NumPy vectors that gives NumPy arrays."""
+    run = Jit(function, guarded=False) if compiled else function
+
+    def call(*vectors: np.ndarray) -> Any:
+        with eagerly():
+            result = run(*(vectors if compiled else map(Tensor, vectors)))
+        return result.numpy() if isinstance(result, Tensor) else [x.numpy() for x in result]
+
+    return call
+
+
+def search_options(
+    flat: Flattening, bounds: Any, maxiter: int | None, tol: float, callback: Any
+) -> dict[str, Any]:
+    """The options of `Search`, from those that users give."""
+    lower, upper = flat.bounds(bounds)
+    options = {"lower": lower, "upper": upper, "tol": tol, "eps": flat.eps, "name": flat.name}
+    if maxiter is not None:
+        options["maxiter"] = maxiter
+    if callback is not None:
+        options["callback"] = lambda x: callback(flat.arrays(x))
+    return options
+
+
+def minimize(
+    f: Callable[[Any], Any],
+    x0: Any,
+    *,
+    method: str = "lbfgs",
+    bounds: Any = None,
+    maxiter: int | None = None,
+    tol: float = 0.0,
+    callback: Callable[[Any], Any] | None = None,
+    jit: bool = True,
+) -> MinimizeResult:
+    """A local minimum of the scalar `f`, from the tree `x0`, by exact derivatives.
+
+    A point where `f` is NaN or infinite, or a factorisation fails, is rejected.
+
+    Args:
+        f: A function of one tree like `x0`.
+        x0: The start. A list of plain numbers is taken as a vector.
+        method: "lbfgs", or "newton" for a trust region on the dense Hessian.
+        bounds: `(lower, upper)`, each None, a number or a tree like `x0`; or a list with one
+            such pair for each unknown; or a dict of pairs, for some of the keys of `x0`.
+        maxiter: The most steps to take.
+        tol: Stop once `f` is estimated to be this near its minimum. By default the search goes
+            on to full precision.
+        callback: Called with each new point. It may raise `StopIteration`.
+        jit: Whether to compile `f`. Pass False if it branches in Python on its argument.
+
+    >>> result = pk.optim.minimize(lambda x: 10 * x - pk.log(x), 3.0)
+    >>> result.success, round(float(result.x), 12)
+    (True, 0.1)
+    """
+    if method not in ("lbfgs", "newton"):
+        raise ValueError(
+            f"method must be 'lbfgs' or 'newton', not {method!r}; scipy_minimize offers SciPy's"
+        )
+    flat = Flattening(x0)
+    options = search_options(flat, bounds, maxiter, tol, callback)
+
+    def objective(vector: Tensor) -> Any:
+        return f(flat.tensors(vector))
+
+    value_and_grad = on_arrays(derivatives.value_and_grad(objective), jit)
+    if method == "lbfgs":
+        result = lbfgs(value_and_grad, flat.start, **options)
+    elif flat.start.size > _MOST_FOR_NEWTON:
+        raise ValueError(
+            f"method='newton' forms a dense Hessian, and takes up to {_MOST_FOR_NEWTON} unknowns, "
+            f"not {flat.start.size}; use method='lbfgs'"
+        )
+    else:
+        hessian = on_arrays(derivatives.hessian(objective), jit)
+        result = newton(value_and_grad, hessian, flat.start, **options)
+    result.x, result.jac = flat.arrays(result.x), flat.arrays(result.jac)
+    return result

@@ -1,0 +1,205 @@
+import numpy as np
+import pytest
+import scipy.optimize
+
+import probkit as pk
+from probkit.optim import minimize
+
+
+@pytest.fixture(params=["lbfgs", "newton"])
+def method(request):
+    return request.param
+
+
+def rosenbrock(x):
+    return pk.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+@pytest.mark.parametrize("units", [(1, 1), (1e-9, 1e7), (1e12, 1e12)])
+@pytest.mark.parametrize(("gain", "offset"), [(1, 0), (1e-20, 0), (1e15, 0), (1, 1e9)])
+def test_full_precision_in_any_units(method, units, gain, offset):
+    units = np.array(units, float)
+    start = np.array([-1.2, 1.0]) * units
+    result = minimize(lambda x: gain * rosenbrock(x / units) + offset, start, method=method)
+    assert result.success, result.message
+    np.testing.assert_allclose(result.x / units, 1, rtol=1e-10)
+
+
+@pytest.mark.parametrize("start", [3.0, 1e-12, 1e9])
+@pytest.mark.parametrize("outside", [np.nan, np.inf, -np.inf])
+def test_points_outside_the_domain_are_rejected(method, start, outside):
+    result = minimize(lambda x: pk.where(x > 0, 10 * x - pk.log(x), outside), start, method=method)
+    assert result.success
+    assert result.x == pytest.approx(0.1, rel=1e-11)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: -x,
+        lambda x: -(x**2),
+        lambda x: pk.exp(-x),
+        lambda x: 1 + pk.exp(-x),
+        lambda x: pk.log1p(pk.exp(-x)),
+        lambda x: 1 / x,
+        lambda x: -pk.log(x),
+        lambda x: pk.log(x),
+        lambda x: x**3,
+        lambda x: (x - 1) ** 3,
+        lambda x: pk.where(x > 0, x, np.nan),
+        lambda x: -pk.exp(-((x - 50) ** 2)),
+    ],
+)
+def test_no_success_without_a_minimum(method, f):
+    result = minimize(f, 1.0, method=method)
+    assert not result.success, result
+    assert result.status != "converged"
+
+
+def test_a_runaway_unknown_is_named(method):
+    def f(p):
+        return (p["a"] - 2) ** 2 + pk.log1p(pk.exp(-p["b"] - p["a"])) + 3
+
+    result = minimize(f, {"a": 0.0, "b": 0.0}, method=method)
+    assert result.status == "unbounded"
+    assert "x['b']" in result.message
+    assert "x['a']" not in result.message
+
+
+@pytest.mark.parametrize("size", [2, 300])
+def test_leaves_a_saddle(method, size):
+    def f(x):
+        return pk.sum(x[1:] ** 2) + (x[0] ** 2 - 1) ** 2
+
+    result = minimize(f, np.zeros(size), method=method)
+    assert result.success
+    assert abs(result.x[0]) == pytest.approx(1, rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: pk.sum(x**2),
+        lambda x: pk.sum(x**4),
+        lambda x: pk.sum((x - 3) ** 4),
+        lambda x: (x[0] + x[1] - 1) ** 2,
+        lambda x: (x[0] * x[1] - 1) ** 2,
+        lambda x: (x[0] - 5) ** 2,
+        lambda x: pk.sum(pk.cosh(x)) - 2,
+        lambda x: pk.sum(pk.maximum(x, 0) ** 2),
+        lambda x: pk.sum(pk.exp(x - 0.3) - x) - 1.4,
+    ],
+)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_degenerate_minima(method, f, offset):
+    result = minimize(lambda x: f(x) + offset, [1.0, 2.0], method=method)
+    assert result.success, result
+    assert result.fun == pytest.approx(offset, abs=1e-14)
+
+
+def test_a_predictor_shifted_by_a_million(method):
+    random = np.random.default_rng(0)
+    t = random.normal(size=50)
+    y = 1 + 2 * t + random.normal(size=50)
+
+    def f(p):
+        return pk.sum((y - p[0] - p[1] * (t + 1e6)) ** 2) / (2 * pk.exp(2 * p[2])) + 50 * p[2]
+
+    result = minimize(f, np.zeros(3), method=method)
+    assert result.success, result
+    assert result.x[1] == pytest.approx(np.polyfit(t, y, 1)[0], rel=1e-6)
+
+
+@pytest.mark.parametrize("size", [8, 250])
+def test_bounds_match_nonnegative_least_squares(method, size):
+    random = np.random.default_rng(1)
+    a, b = random.normal(size=(2 * size, size)), random.normal(size=2 * size)
+    result = minimize(
+        lambda x: pk.sum((a @ x - b) ** 2), np.ones(size), method=method, bounds=(0, None)
+    )
+    assert result.success, result.message
+    np.testing.assert_allclose(result.x, scipy.optimize.nnls(a, b)[0], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        [(None, 0.5), (-1, 2)],
+        ((None, 0.5), (-1, 2)),
+        ([-np.inf, -1], [0.5, 2]),
+        (None, np.array([0.5, 2])),
+        np.array([[-3, 0.5], [-1, 2]]),
+        scipy.optimize.Bounds([-3, -1], [0.5, 2]),
+    ],
+)
+def test_forms_of_bounds(method, bounds):
+    result = minimize(rosenbrock, [-1.2, 5.0], method=method, bounds=bounds)
+    assert result.success
+    np.testing.assert_allclose(result.x, [0.5, 0.25], rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "bounds", [{"w": (None, 1)}, (None, {"w": 1, "b": None}), {"w": (-5, np.ones((2, 2)))}]
+)
+def test_trees(method, bounds):
+    def f(p):
+        return pk.sum((p["w"] - 2) ** 2) + (p["b"][0] - 3) ** 2
+
+    start = {"w": np.zeros((2, 2), np.float32), "b": (0, None)}
+    result = minimize(f, start, method=method, bounds=bounds)
+    assert result.success
+    assert result.x["w"].dtype == np.float32
+    np.testing.assert_array_equal(result.x["w"], np.ones((2, 2)))
+    assert result.x["b"] == (pytest.approx(3, rel=1e-6), None)
+
+
+def test_many_unknowns_in_wild_units():
+    units = 10.0 ** np.random.default_rng(0).uniform(-6, 6, 400)
+
+    def f(x):
+        z = x / units - 1
+        return pk.sum(z**2 + 0.1 * z**4) + pk.sum((z[1:] - z[:-1]) ** 2) + 7
+
+    result = minimize(f, np.zeros(400))
+    assert result.success, result.message
+    np.testing.assert_allclose(result.x / units, 1, rtol=1e-8)
+
+
+def test_many_unknowns_without_a_minimum():
+    for f in (lambda x: pk.sum(x), lambda x: pk.sum(x[1:] ** 2) + pk.exp(-x[0]) + 1):
+        assert not minimize(f, np.ones(300)).success
+
+
+def test_says_why_it_stopped(method):
+    result = minimize(rosenbrock, [-1.2, 1.0], method=method, maxiter=3)
+    assert (result.success, result.nit) == (False, 3)
+    assert "maxiter" in result.message
+
+    def stop(x):
+        raise StopIteration
+
+    assert minimize(rosenbrock, [-1.2, 1.0], method=method, callback=stop).status == "stopped"
+
+
+def test_python_branches_without_jit(method):
+    result = minimize(lambda x: (x - 2) ** 2 if x > 0 else 4 - 4 * x, -3.0, method=method, jit=False)
+    assert result.x == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("f", "start", "options", "message"),
+    [
+        (pk.log, -1.0, {}, "nan at the start"),
+        (pk.sqrt, 0.0, {}, "derivative"),
+        (pk.sum, [1.0, np.nan], {}, r"x\[1\]"),
+        (pk.sum, {}, {}, "nothing"),
+        (pk.exp, [1.0, 2.0], {}, "scalar"),
+        (pk.sum, [1.0], {"method": "simplex"}, "method"),
+        (pk.sum, [1.0], {"bounds": (2, 1)}, "hold no point"),
+        (pk.sum, [1.0, 2.0], {"bounds": [(0, 1)] * 3}, "bounds"),
+        (lambda p: p["a"], {"a": 1.0}, {"bounds": {"b": (0, 1)}}, "'b'"),
+    ],
+)
+def test_bad_input(f, start, options, message):
+    with pytest.raises(ValueError, match=message):
+        minimize(f, start, **options)
