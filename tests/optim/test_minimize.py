@@ -182,7 +182,9 @@ def test_says_why_it_stopped(method):
 
 
 def test_python_branches_without_jit(method):
-    result = minimize(lambda x: (x - 2) ** 2 if x > 0 else 4 - 4 * x, -3.0, method=method, jit=False)
+    result = minimize(
+        lambda x: (x - 2) ** 2 if x > 0 else 4 - 4 * x, -3.0, method=method, jit=False
+    )
     assert result.x == pytest.approx(2)
 
 

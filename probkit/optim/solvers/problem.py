@@ -93,7 +93,9 @@ class Search:
     def _start(self, x: np.ndarray) -> Point:
         point = self._evaluate(x)
         if not np.isfinite(point.value):
-            raise ValueError(f"the objective is {point.value} at the start; start where it is finite")
+            raise ValueError(
+                f"the objective is {point.value} at the start; start where it is finite"
+            )
         for i in np.flatnonzero(~np.isfinite(point.gradient)):
             raise ValueError(
                 f"the derivative with respect to {self.name(i)} is {point.gradient[i]} at the "
@@ -165,7 +167,9 @@ class Search:
         if self.stopped:
             return self.result("stopped", "the callback stopped the search")
         if self.point.value < -1e150 or self.typical.max(initial=0) > 1e150:
-            return self.result("unbounded", "the objective falls without limit", self.typical > 1e30)
+            return self.result(
+                "unbounded", "the objective falls without limit", self.typical > 1e30
+            )
         if self.steps >= self.maxiter:
             return self.result("maxiter", f"not converged in {self.steps} steps; raise maxiter")
         return None

@@ -133,7 +133,7 @@ def _line_search(search: Search, direction: np.ndarray) -> Point | None:
             high = length
             if trial and not low:  # The minimum of the parabola through what is known.
                 fraction = min(max(0.01, 0.5 * expected / (expected - gain or 1.0)), 0.5)
-        length = low + fraction * (high - low) if high < np.inf else 4 * length
+        length = low + fraction * (high - low) if high < np.inf else length * max(4.0, length**0.25)
     return best
 
 
@@ -190,7 +190,7 @@ def _conclude(search: Search, scale: np.ndarray) -> MinimizeResult | None:
         runaway = np.abs(step) > 1e-4 * search.typical
         if runaway.any() and not search.tol:
             beyond = search.at(here.x + np.sign(step) * runaway * search.typical)
-            if beyond and beyond.value < here.value:
+            if beyond and search.decrease(beyond) > 0:
                 return search.result("unbounded", "the objective keeps falling", runaway)
         return search.result("converged", "converged to a local minimum")
     return search.stalled()
