@@ -1,0 +1,41 @@
+"""Network layers, and the functions that they are made of."""
+
+from probkit.nn.convolution import (
+    Conv2D,
+    DepthwiseConv2D,
+    avg_pool,
+    conv2d,
+    depthwise_conv2d,
+    max_pool,
+)
+from probkit.nn.functions import (
+    bias_add,
+    dropout,
+    embedding_lookup,
+    flatten,
+    gelu,
+    l2_loss,
+    leaky_relu,
+    log_softmax,
+    moments,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softmax_cross_entropy,
+)
+from probkit.nn.layers import Dense, Dropout, Embedding, Sequential
+from probkit.nn.module import Module
+from probkit.nn.symbols import Input, wire
+from probkit.nn.windows import extract_patches
+
+# fmt: off
+__all__ = [
+    "Module", "Sequential", "Input", "wire",
+    "Dense", "Embedding", "Dropout", "Conv2D", "DepthwiseConv2D",
+    "relu", "leaky_relu", "sigmoid", "gelu", "silu", "softmax", "log_softmax",
+    "conv2d", "depthwise_conv2d", "extract_patches", "max_pool", "avg_pool",
+    "bias_add", "dropout", "embedding_lookup", "flatten", "moments",
+    "l2_loss", "softmax_cross_entropy",
+]
+# fmt: on

@@ -1,0 +1,188 @@
+"""Sliding windows over images: where they fall, and the linear map that copies them out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probkit.core import ops
+from probkit.core.devices import Array
+from probkit.core.dtypes import DType, Shape
+from probkit.core.primitive import Linear
+from probkit.core.tensor import Tensor, TensorLike, as_tensor
+from probkit.nn.functions import channels_first
+from probkit.nn.module import as_size
+
+Pair = tuple[int, int]
+Sizes = int | tuple[int, int]
+Padding = Any  # "SAME", "VALID", a width, (rows, columns), or ((top, bottom), (left, right)).
+
+
+def as_pair(name: str, value: Any) -> Pair:
+    """One size or two, as (rows, columns)."""
+    values = value if isinstance(value, tuple | list) else (value, value)
+    if len(values) != 2:
+        raise ValueError(f"{name} must be one number or (rows, columns), not {value}")
+    return as_size(name, values[0]), as_size(name, values[1])
+
+
+def as_padding(padding: Padding) -> str | tuple[Pair, Pair]:
+    """ "SAME", or the margins ((top, bottom), (left, right))."""
+    name = padding.upper() if isinstance(padding, str) else None
+    if name == "SAME":
+        return name
+    margins = np.array(0 if name == "VALID" else padding, dtype=object)
+    whole = all(isinstance(n, int | np.integer) and n >= 0 for n in margins.flat)
+    if not whole or margins.shape not in ((), (2,), (2, 2)):
+        raise ValueError(
+            "padding must be 'SAME', 'VALID', a width, (rows, columns) or "
+            f"((top, bottom), (left, right)), not {padding!r}"
+        )
+    rows, columns = np.broadcast_to(margins.T, (2, 2)).T.astype(int).tolist()
+    return tuple(rows), tuple(columns)
+
+
+class Windows(NamedTuple):
+    """Where windows fall on an image. Each field gives rows, then columns."""
+
+    image: Shape
+    size: Shape
+    strides: Shape
+    dilation: Shape
+    margins: tuple[Pair, ...]
+
+    @classmethod
+    def over(
+        cls, x: Tensor, size: Sizes, strides: Sizes, padding: Padding, dilation: Sizes = 1
+    ) -> Windows:
+        """The windows on (..., height, width, channels) images."""
+        image, size = x.shape[-3:-1], as_pair("the window", size)
+        strides, dilation = as_pair("strides", strides), as_pair("dilation", dilation)
+        margins: Any = as_padding(padding)
+        if margins == "SAME":  # An odd margin's extra row goes last.
+            spans = [(k - 1) * d + 1 for k, d in zip(size, dilation)]
+            totals = [max(k - 1 - (n - 1) % s, 0) for n, k, s in zip(image, spans, strides)]
+            margins = tuple((total // 2, total - total // 2) for total in totals)
+        windows = cls(image, size, strides, dilation, margins)
+        if min(windows.counts) < 1:
+            raise ValueError(
+                f"a window of {size} with dilation {dilation} does not fit an image of {image}; "
+                "use padding='SAME' or a smaller window, and check data_format"
+            )
+        return windows
+
+    @property
+    def padded(self) -> Shape:
+        """The image's size with its margins."""
+        return tuple(n + sum(margin) for n, margin in zip(self.image, self.margins))
+
+    @property
+    def counts(self) -> Shape:
+        """How many windows there are."""
+        axes = zip(self.padded, self.size, self.strides, self.dilation)
+        return tuple((n - (k - 1) * d - 1) // s + 1 for n, k, s, d in axes)
+
+    @property
+    def interior(self) -> tuple[Any, ...]:
+        """The index of the image within the padded image."""
+        spans = [slice(m[0], m[0] + n) for n, m in zip(self.image, self.margins)]
+        return (..., *spans, slice(None))
+
+    def taps(self) -> Iterator[tuple[Shape, tuple[Any, ...]]]:
+        """Each place in the window, with the index of what it sees in the padded image."""
+        for place in itertools.product(*map(range, self.size)):
+            axes = zip(place, self.dilation, self.strides, self.counts)
+            spans = [slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, s, n in axes]
+            yield place, (..., *spans, slice(None))
+
+    def pad(self, x: Tensor, value: Any = 0) -> Tensor:
+        """`x` with its margins, which hold `value`."""
+        if self.padded == self.image:
+            return x
+        shape = (*x.shape[:-3], *self.padded, x.shape[-1])
+        return ops.full(shape, value, dtype=x.dtype, device=x.device).at[self.interior].set(x)
+
+
+def _infer_patches(x: Tensor, windows: Windows) -> tuple[Shape, DType]:
+    return (*x.shape[:-3], *windows.counts, *windows.size, x.shape[-1]), x.dtype
+
+
+def _patches(x: Array, windows: Windows) -> Array:
+    padded = np.zeros_like(x, shape=(*x.shape[:-3], *windows.padded, x.shape[-1]), order="C")
+    padded[windows.interior] = x
+    out = np.empty_like(x, shape=_infer_patches(x, windows)[0], order="C")
+    for (i, j), seen in windows.taps():
+        out[..., i, j, :] = padded[seen]
+    return out
+
+
+def _expand_patches(x: Tensor, windows: Windows) -> Tensor:
+    padded = windows.pad(x)
+    taps = ops.stack([padded[seen] for _, seen in windows.taps()], axis=-2)
+    return ops.reshape(taps, _infer_patches(x, windows)[0])
+
+
+def _overlap(p: Array, windows: Windows) -> Array:
+    padded = np.zeros_like(p, shape=(*p.shape[:-5], *windows.padded, p.shape[-1]), order="C")
+    for (i, j), seen in windows.taps():
+        padded[seen] += p[..., i, j, :]
+    return padded[windows.interior]
+
+
+def _expand_overlap(p: Tensor, windows: Windows) -> Tensor:
+    shape = (*p.shape[:-5], *windows.padded, p.shape[-1])
+    padded = ops.zeros(shape, dtype=p.dtype, device=p.device)
+    for (i, j), seen in windows.taps():
+        padded = padded.at[seen].add(p[..., i, j, :])
+    return padded[windows.interior]
+
+
+# (..., height, width, channels) to (..., rows, columns, window rows, window columns, channels).
+patches_p: Linear = Linear(
+    "patches",
+    infer=_infer_patches,
+    evaluate=_patches,
+    expand=_expand_patches,
+    transpose=lambda node, g, i: overlap_p(g, **node.params),
+)
+# Its transpose: each patch is added back where it came from.
+overlap_p: Linear = Linear(
+    "overlap_patches",
+    infer=lambda p, windows: ((*p.shape[:-5], *windows.image, p.shape[-1]), p.dtype),
+    evaluate=_overlap,
+    expand=_expand_overlap,
+    transpose=lambda node, g, i: patches_p(g, **node.params),
+)
+
+
+def channels_last(x: TensorLike, data_format: str, name: str) -> Tensor:
+    """Images in `data_format` as (..., height, width, channels)."""
+    x = as_tensor(x)
+    if x.ndim < 3:
+        raise ValueError(f"{name} needs a batch of {data_format} images, not shape {x.shape}")
+    return ops.moveaxis(x, -3, -1) if channels_first(data_format) else x
+
+
+def in_format(x: Tensor, data_format: str) -> Tensor:
+    """(..., height, width, channels) images in `data_format`."""
+    return ops.moveaxis(x, -1, -3) if channels_first(data_format) else x
+
+
+def extract_patches(
+    x: TensorLike,
+    window: Sizes,
+    strides: Sizes = 1,
+    padding: Padding = "SAME",
+    data_format: str = "NHWC",
+    *,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """What each position of a convolution sees, with the arguments of `conv2d`.
+
+    In either format the result is (batch, rows, columns, window rows, window columns, channels).
+    """
+    x = channels_last(x, data_format, "extract_patches")
+    return patches_p(x, windows=Windows.over(x, window, strides, padding, dilation))
