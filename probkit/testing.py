@@ -131,12 +131,9 @@ class _Checker:
             # Rounding in `f` is allowed for at the first step only, or small steps would pass all.
             noise = 10 * self.eps / self.step * np.nan_to_num(np.abs(b), posinf=0)
             size = np.abs(slope)
-            allowed = self.rtol * (
-                size + np.mean(size, where=np.isfinite(size)) if size.size else 0
-            )
-            allowed = allowed + (
-                noise + 100 * self.eps / self.step if self.atol is None else self.atol
-            )
+            typical = np.sum(size, where=np.isfinite(size)) / max(size.size, 1)
+            floor = noise + 100 * self.eps / self.step if self.atol is None else self.atol
+            allowed = self.rtol * (size + typical) + floor
             if weights is not None:
                 slope = np.sum(weights * slope, keepdims=True).real
                 allowed = np.sqrt(np.sum(np.abs(weights * allowed) ** 2, keepdims=True))

@@ -168,7 +168,9 @@ def test_shapes_that_depend_on_data():
 
 def test_segment_sum(maybe_jit):
     grouped = maybe_jit(lambda x, ids: pk.segment_sum(x, ids, 4))
-    np.testing.assert_allclose(grouped(M, np.array([2, 0, 2])), [M[1], 0 * M[0], M[0] + M[2], 0 * M[0]])
+    np.testing.assert_allclose(
+        grouped(M, np.array([2, 0, 2])), [M[1], 0 * M[0], M[0] + M[2], 0 * M[0]]
+    )
     for bad in (4, -1):
         with pytest.raises(IndexError, match=f"segment id {bad} "):
             grouped(M, np.array([0, bad, 1]))
@@ -185,7 +187,9 @@ def test_float16_accumulates_in_float32(maybe_jit):
         spread = pk.grad(lambda w: pk.sum(w * x))(x[0])
         looked_up = pk.grad(lambda w: pk.sum(w[ids]))(x[:1])[0]
         summaries = [pk.sum(x), x @ x, pk.cumulative_sum(x)[-1], pk.einsum("i,i", x, x)]
-        return pk.stack([*summaries, pk.vecdot(x, x), pk.segment_sum(x, ids, 1)[0], spread, looked_up])
+        return pk.stack(
+            [*summaries, pk.vecdot(x, x), pk.segment_sum(x, ids, 1)[0], spread, looked_up]
+        )
 
     found = maybe_jit(sums)(pk.ones(5000, dtype=pk.float16), np.zeros(5000, int))
     np.testing.assert_array_equal(found.numpy(), np.full(8, 5000, np.float16), strict=True)

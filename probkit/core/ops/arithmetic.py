@@ -23,6 +23,10 @@ def _chain(a: Array, b: Array) -> Array:
     return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
 
 
+def _overwrite(old: Array, new: Array) -> Array:
+    return new if old.shape == new.shape else np.broadcast_arrays(old, new)[1]
+
+
 def _wins(x: Tensor, y: Tensor, ahead: Tensor) -> Tensor:
     """The share of a maximum's or minimum's derivative that goes to `x`: half at a tie."""
     return where(x == y, 0.5, astype(ahead | (x != x), x.dtype))
@@ -56,7 +60,7 @@ identity = Elementwise("identity", "`x` itself.", lambda x: x, 1, kinds=ANY)
 detach = Elementwise("detach", "`x`, as a constant.", lambda x: x, None, kinds=ANY)
 overwrite = Elementwise(
     "overwrite", "A variable's value after an assignment: `x2`, with `x1`'s derivative.",
-    lambda old, new: new, 1, None, kinds=ANY,
+    _overwrite, 1, None, kinds=ANY,
 )
 add = Elementwise("add", "`x1 + x2`.", np.add, 1, 1, kinds=ANY)
 subtract = Elementwise("subtract", "`x1 - x2`.", np.subtract, 1, -1, kinds=NUMERIC)
