@@ -10,19 +10,15 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from probkit.compiler.jit import Jit
-from probkit.core import random
 from probkit.core.context import tolerating_failures
-from probkit.core.tensor import Tensor
 from probkit.infer.sampling import nuts
 from probkit.infer.sampling.metric import Metric, diagonal, learn, with_fixed_shapes
 
-_START_ATTEMPTS = 100
 _NEAR_DIVERGENCE = 20.0  # An energy error that a well-behaved posterior never gives.
 _MOST_CAUTIOUS = 0.95
 
@@ -125,23 +121,11 @@ def _chain_at(
     return Chain(key, start, point, np.array(step_size), np.array(target), diagonal(scale), seen)
 
 
-def begin(
-    kernel: Kernel, guess: Callable[[np.ndarray], np.ndarray], key: Tensor, settings: Settings
-) -> Chain | None:
-    """A chain at `guess(jitter)` for a random jitter in [-1, 1], or None if none is finite.
-
-    The jitter shrinks to zero over the attempts, in case the guess is in a small valid region.
-    """
-    stream = random.Generator(key)
-    for attempt in range(_START_ATTEMPTS):
-        radius = min(1.0, 0.8 ** (attempt - _START_ATTEMPTS // 2)) * (attempt + 1 < _START_ATTEMPTS)
-        jitter = 2 * random.uniform((kernel.size,), seed=stream).numpy() - 1
-        if (point := kernel.evaluate(guess(radius * jitter))) is not None:
-            # A unit away from the mode of a normal, the gradient is its precision.
-            scale = np.maximum(np.abs(point.gradient), 0.01) ** -0.5
-            target = settings.target_accept or 0.8
-            return _chain_at(point, key.numpy(), scale, _modest_step(kernel.size), target)
-    return None
+def begin(point: nuts.Point, key: np.ndarray, settings: Settings) -> Chain:
+    """A new chain at `point`."""
+    # A unit away from the mode of a normal, the gradient is its precision.
+    scale = np.maximum(np.abs(point.gradient), 0.01) ** -0.5
+    return _chain_at(point, key, scale, _modest_step(len(scale)), settings.target_accept or 0.8)
 
 
 def _modest_step(size: int) -> float:

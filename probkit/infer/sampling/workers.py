@@ -87,7 +87,6 @@ def _slice(name: str, recipe: bytes | None, chain: Chain, settings: Settings, se
             return None
         kernel = _kernels.setdefault(name, pickle.loads(recipe)())
         _received.append(kernel)
-        kernel.evaluate(chain.point.position)  # Compiling loads the libraries that it calls.
     with _blas.running(kernel):
         return advance(kernel, chain, settings, seconds)
 

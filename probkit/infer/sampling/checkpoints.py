@@ -1,0 +1,90 @@
+"""The file from which a stopped run of the sampler goes on."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit.core import tree
+from probkit.infer.sampling.chain import Kernel, Settings
+from probkit.infer.sampling.workers import Run
+
+if TYPE_CHECKING:
+    from probkit.infer.model import Model
+
+_KIND = "sampling checkpoint"
+_VERSION = 1
+_SHORTEST_INTERVAL = 0.5  # Seconds.
+
+
+class Checkpoint:
+    """Every chain's state and draws, beside what identifies the run that they belong to."""
+
+    def __init__(self, path: str | os.PathLike[str], model: Model, settings: Settings) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
+        self._path, self._fingerprint, self._settings = os.fspath(path), model.fingerprint(), settings
+        self._due = 0.0
+
+    def resume(self, fresh: list[Run], kernel: Kernel, *, seeded: bool) -> list[Run]:
+        """The saved runs, or the `fresh` ones if there is no file yet."""
+        from probkit.storage import load
+
+        if not os.path.exists(self._path):
+            self.save(fresh)  # A folder that cannot be written to shows now, not after an hour.
+            return fresh
+        saved = load(self._path)
+        if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
+            raise self._refusal("holds something other than a sampler's checkpoint")
+        if saved["version"] != _VERSION:
+            raise self._refusal("was written by another version of the sampler")
+        if saved["model"] != self._fingerprint:
+            raise self._refusal("is from another model or other data")
+        for name, value in self._options(fresh).items():
+            if saved["options"][name] != value:
+                raise self._refusal(f"is from a run with {name}={saved['options'][name]}, not {value}")
+
+        structure, runs = tree.flatten(fresh[0].chain)[1], []
+        for entry in saved["runs"]:
+            state, positions, reports = tree.map(np.array, [entry[k] for k in _PARTS])
+            runs.append(Run(structure.unflatten(state), [(positions, reports)]))
+        for run, new in zip(runs, fresh):
+            if seeded and run.chain.key != new.chain.key:
+                raise self._refusal("is from a run with another seed")
+            # The fingerprint covers names and data. The density tells two functions apart.
+            then, now = run.chain.point, kernel.evaluate(run.chain.point.position)
+            if now is None or not np.isclose(now.log_density, then.log_density, 1e-11, 1e-9):
+                raise self._refusal("is from another model or other data: its density differs")
+        return runs
+
+    def is_due(self) -> bool:
+        """Whether enough time has passed that saving takes only a small share of it."""
+        return time.monotonic() >= self._due
+
+    def save(self, runs: list[Run]) -> None:
+        """Replace the file, atomically."""
+        from probkit.storage import save
+
+        began = time.monotonic()
+        entries = [dict(zip(_PARTS, [tree.leaves(run.chain), *run.joined()])) for run in runs]
+        identity = {"kind": _KIND, "version": _VERSION, "model": self._fingerprint}
+        save(self._path, identity | {"options": self._options(runs), "runs": entries})
+        self._due = began + max(_SHORTEST_INTERVAL, 20 * (time.monotonic() - began))
+
+    def _options(self, runs: list[Run]) -> dict[str, Any]:
+        """What must not change. The number of draws may: a finished run can be made longer."""
+        options = self._settings._asdict() | {"chains": len(runs)}
+        del options["draws"]
+        return options
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"the checkpoint {self._path!r} {reason}; give another path, or delete the file to "
+            "start afresh"
+        )
+
+
+_PARTS = ("state", "positions", "reports")

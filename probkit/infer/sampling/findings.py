@@ -1,0 +1,108 @@
+"""Reasons to doubt a chain's draws, each with the quantities in trouble and what to try."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from probkit.core.context import user_frame
+from probkit.infer.messages import counted, listed
+from probkit.infer.sampling.diagnostics import FEWEST_DRAWS, Diagnostics, energy_fraction
+
+_LARGEST_R_HAT = 1.01
+_LEAST_ENERGY_FRACTION = 0.3
+
+
+class SamplingWarning(UserWarning):
+    """Posterior draws should not be trusted as they stand."""
+
+
+def warn(findings: Sequence[str]) -> None:
+    """Issue one SamplingWarning with all the findings, if any, pointing at the user's line."""
+    if findings:
+        warnings.warn("\n".join(findings), SamplingWarning, stacklevel=user_frame()[1])
+
+
+def _worst(labels: Sequence[str], badness: np.ndarray, bad: np.ndarray) -> str:
+    order = np.flatnonzero(bad)[np.argsort(-badness[bad], kind="stable")]
+    return listed([labels[i] for i in order], 5)
+
+
+def of_mixing(labels: Sequence[str], found: Diagnostics, chains: int, draws: int) -> Iterator[str]:
+    """Chains that disagree, or hold too little information."""
+    if draws < FEWEST_DRAWS:
+        yield f"Convergence cannot be judged from {counted(draws, 'draw')} a chain; take more."
+    apart = found.r_hat > _LARGEST_R_HAT
+    if apart.any():
+        worst = found.r_hat[apart].max()
+        advice = "Take more warmup and draws."
+        if worst > 1.1:
+            advice = (
+                "The posterior may have several modes, or be improper or not identified: look at "
+                "plot(), give informative priors, or order exchangeable parameters."
+            )
+        yield (
+            f"The chains have not converged: R-hat is above {_LARGEST_R_HAT} for "
+            f"{_worst(labels, found.r_hat, apart)} (at worst {worst:.3f}). {advice}"
+        )
+    size, least = np.fmin(found.ess_bulk, found.ess_tail), 100 * min(chains, 4)
+    if (few := size < least).any():
+        yield (
+            f"The effective sample size (ESS) is below {least} for {_worst(labels, -size, few)} "
+            f"(at worst {size[few].min():.0f}), so estimates and intervals are noisy. Take more "
+            "draws, or reparameterise."
+        )
+
+
+def of_trajectories(
+    labels: Sequence[str], vectors: np.ndarray, stats: Mapping[str, np.ndarray], max_depth: int
+) -> Iterator[str]:
+    """Signs, in NUTS's own statistics, of regions that it could not explore.
+
+    `labels` name the coordinates of `vectors`, which are shaped (chains, draws, size).
+    """
+    diverging, total = stats["diverging"], stats["diverging"].size
+    if diverging.any():
+        yield (
+            f"{diverging.sum():,} of {counted(total, 'transition')} were divergent"
+            f"{_where(labels, vectors, diverging)}, so the draws may be biased. Write a "
+            "hierarchical effect as scale * z with z standard normal (non-centred), give support= "
+            "to restricted parameters, tighten the priors, or raise target_accept towards 0.99."
+        )
+    if (cut_short := np.sum(stats["tree_depth"] >= max_depth)) > 0.05 * total:
+        yield (
+            f"{cut_short:,} of {counted(total, 'transition')} reached the maximum tree depth, "
+            f"{max_depth}. Check that the priors and data determine every parameter, or raise "
+            "max_depth."
+        )
+    if diverging.shape[1] >= 100:
+        fraction = energy_fraction(stats["energy"])
+        if np.any(fraction < _LEAST_ENERGY_FRACTION):
+            yield (
+                f"The chains cross energy levels slowly (E-BFMI {np.nanmin(fraction):.2f}), which "
+                "points to a funnel or heavy tails. Use a non-centred form, or tighter priors."
+            )
+
+
+def _where(labels: Sequence[str], vectors: np.ndarray, diverging: np.ndarray) -> str:
+    """The coordinate that is most often on one side of its median at a divergence."""
+    above = np.mean(vectors[diverging] > np.median(vectors, axis=(0, 1)), axis=0) - 0.5
+    culprit = int(np.abs(above).argmax())
+    if abs(above[culprit]) < max(0.2, 1 / np.sqrt(diverging.sum())):
+        return ""
+    return f", mostly where {labels[culprit]!r} is {'high' if above[culprit] > 0 else 'low'}"
+
+
+def of_runaways(labels: Sequence[str], vectors: np.ndarray, series: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """Coordinates that wander off, and reported values that are not finite."""
+    with np.errstate(all="ignore"):
+        spread = np.ptp(vectors, axis=(0, 1))
+    if (wild := ~(spread < 1e14)).any():
+        yield (
+            f"The posterior seems improper: the draws of {_worst(labels, spread, wild)} run off "
+            "without bound. Give them proper priors."
+        )
+    if broken := [name for name, values in series.items() if not np.isfinite(values).all()]:
+        yield f"Some draws of {listed(broken, 5)} are NaN or infinite. Check their definitions."

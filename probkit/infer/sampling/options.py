@@ -1,0 +1,46 @@
+"""What `sample` and `variational` share: checking options, and choosing where to start."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit.core import random
+
+if TYPE_CHECKING:
+    from probkit.infer.model import Model
+
+_ATTEMPTS = 100
+_JITTER = 2.0
+
+
+def whole(name: str, value: Any, least: int, most: float = np.inf) -> int:
+    """`value` as an int, or an error that names the option."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if not least <= value <= most:
+        bound = f"at least {least}" if value < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, but is {value}")
+    return int(value)
+
+
+class Starts:
+    """Where to start: `centre`, jittered in the coordinates that no `init` has fixed."""
+
+    def __init__(self, model: Model, init: Mapping[str, Any] | None) -> None:
+        if not model.layout.size:
+            raise ValueError("the model has no unknowns to draw; declare one with m.param")
+        self.centre, unset = model.starting_point(init)
+        self._radius = np.zeros(len(self.centre))
+        for name in unset:
+            self._radius[model.layout.unknowns[name].span] = _JITTER
+
+    def candidates(self, seed: Any) -> Iterator[np.ndarray]:
+        """Vectors to try in turn. The later ones close in on the centre, and the last is it."""
+        stream = random.as_generator(seed)
+        for attempt in range(_ATTEMPTS if self._radius.any() else 0):
+            jitter = 2 * random.uniform(self.centre.shape, seed=stream).numpy() - 1
+            yield self.centre + self._radius * jitter * min(1, 0.8 ** (attempt - _ATTEMPTS // 2))
+        yield self.centre
