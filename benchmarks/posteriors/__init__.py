@@ -1,0 +1,75 @@
+"""Ten models from posteriordb, and a varying-intercept model of radon, each in three libraries.
+
+`columns` prepares the data in NumPy, so that every library is given the same arrays. A module for
+each library has a function for each model. The tests use probkit's too.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+
+# Each model's posteriordb name, which starts with that of its data.
+REFERENCES = {
+    "eight_schools": "eight_schools-eight_schools_noncentered",
+    "kidiq": "kidiq-kidscore_momiq",
+    "kidiq_interaction": "kidiq-kidscore_interaction",
+    "blr": "sblrc-blr",
+    "ark": "arK-arK",
+    "garch": "garch-garch11",
+    "mixture": "low_dim_gauss_mix-low_dim_gauss_mix",
+    "gp_poisson": "gp_pois_regr-gp_pois_regr",
+    "diamonds": "diamonds-diamonds",
+    "nes": "nes2000-nes",
+}
+NAMES = [*REFERENCES, "radon"]
+
+
+def _read(path):
+    return json.loads((Path(os.environ["PROBKIT_REFERENCE"]) / "posteriordb" / path).read_text())
+
+
+def published(name):
+    """The reference mean and sd of each reported number, by its label with indices from 1."""
+    return _read(f"reference/{REFERENCES[name]}.json")["parameters"]
+
+
+def columns(name):
+    """The arguments of the model's function."""
+    source = REFERENCES.get(name, "radon_mn").partition("-")[0]
+    d = {key: np.array(value, float) for key, value in _read(f"data/{source}.json").items()}
+
+    def design(*predictors):
+        return np.column_stack([np.ones(len(predictors[0])), *predictors])
+
+    match name:
+        case "eight_schools":
+            return {"y": d["y"], "s": d["sigma"]}
+        case "kidiq":
+            return {"x": design(d["mom_iq"]), "y": d["kid_score"]}
+        case "kidiq_interaction":
+            x = design(d["mom_hs"], d["mom_iq"], d["mom_hs"] * d["mom_iq"])
+            return {"x": x, "y": d["kid_score"]}
+        case "blr":
+            return {"x": d["X"], "y": d["y"]}
+        case "ark":
+            order = int(d["K"])
+            lags = [d["y"][order - k : -k] for k in range(1, order + 1)]
+            return {"x": np.column_stack(lags), "y": d["y"][order:]}
+        case "garch":
+            return {"y": d["y"], "first_scale": float(d["sigma1"])}
+        case "mixture":
+            return {"y": d["y"]}
+        case "gp_poisson":
+            return {"squares": np.subtract.outer(d["x"], d["x"]) ** 2, "k": d["k"].astype(int)}
+        case "diamonds":
+            return {"x": d["X"][:, 1:] - d["X"][:, 1:].mean(axis=0), "y": d["Y"]}
+        case "nes":
+            ages = [d["age_discrete"] == group for group in (2, 3, 4)]
+            x = design(d["real_ideo"], d["race_adj"], *ages, d["educ1"], d["gender"], d["income"])
+            return {"x": x, "y": d["partyid7"]}
+        case "radon":
+            county = d["county_idx"].astype(int) - 1
+            return {"county": county, "floor": d["floor_measure"], "y": d["log_radon"]}
+    raise ValueError(f"no model is named {name!r}")
