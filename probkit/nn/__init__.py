@@ -1,5 +1,6 @@
 """Network layers, and the functions that they are made of."""
 
+from probkit.nn.config import from_config
 from probkit.nn.convolution import (
     Conv2D,
     DepthwiseConv2D,
@@ -8,6 +9,7 @@ from probkit.nn.convolution import (
     depthwise_conv2d,
     max_pool,
 )
+from probkit.nn.data import batches, stratified_sample
 from probkit.nn.functions import (
     bias_add,
     dropout,
@@ -26,16 +28,20 @@ from probkit.nn.functions import (
 )
 from probkit.nn.layers import Dense, Dropout, Embedding, Sequential
 from probkit.nn.module import Module
+from probkit.nn.network import Network
+from probkit.nn.normalization import BatchNorm, LayerNorm, VirtualBatchNorm
+from probkit.nn.recurrent import GRU, LSTM, RNN
 from probkit.nn.symbols import Input, wire
 from probkit.nn.windows import extract_patches
 
 # fmt: off
 __all__ = [
-    "Module", "Sequential", "Input", "wire",
+    "Module", "Sequential", "Network", "Input", "wire", "from_config",
     "Dense", "Embedding", "Dropout", "Conv2D", "DepthwiseConv2D",
+    "LayerNorm", "BatchNorm", "VirtualBatchNorm", "RNN", "LSTM", "GRU",
     "relu", "leaky_relu", "sigmoid", "gelu", "silu", "softmax", "log_softmax",
     "conv2d", "depthwise_conv2d", "extract_patches", "max_pool", "avg_pool",
     "bias_add", "dropout", "embedding_lookup", "flatten", "moments",
-    "l2_loss", "softmax_cross_entropy",
+    "l2_loss", "softmax_cross_entropy", "batches", "stratified_sample",
 ]
 # fmt: on

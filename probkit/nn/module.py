@@ -6,7 +6,9 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import probkit.nn as nn
 from probkit.core import random
@@ -43,7 +45,7 @@ class Module:
 
     def __repr__(self) -> str:
         shown = []
-        for name, value in (self._arguments or {}).items():
+        for name, value in self._config_arguments().items():
             if name.startswith("*"):
                 shown += map(_brief, value)
             else:
@@ -53,7 +55,10 @@ class Module:
     @property
     def named_variables(self) -> dict[str, Variable]:
         """Every variable by its path of attributes, trainable or not. A shared one comes once."""
-        return dict(_walk(self, "", set()))
+        paths: dict[Variable, str] = {}
+        for place in places(self):
+            paths.setdefault(place.variable, place.path)
+        return {path: variable for variable, path in paths.items()}
 
     @property
     def variables(self) -> list[Variable]:
@@ -75,29 +80,42 @@ class Module:
         """A new module of this class from `get_config`'s result. See `nn.from_config`."""
         return nn.config.from_config(config, kind=cls)
 
+    def _config_arguments(self) -> dict[str, Any]:
+        """The constructor's arguments that make a module like this one."""
+        return self._arguments or {}
+
 
 def _brief(value: Any) -> str:
     return getattr(value, "__name__", None) or repr(value)
 
 
-def _walk(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Variable]]:
-    if id(value) in seen:
-        return
+class Place(NamedTuple):
+    """Where a module holds a variable: `holder`'s attribute or item `key`, reached by `path`."""
+
+    path: str
+    variable: Variable
+    holder: Any
+    key: Any
+
+
+def places(holder: Any, prefix: str = "", seen: set[int] | None = None) -> Iterator[Place]:
+    """Every place that holds a variable. A shared module is entered once."""
     children: Any
-    if isinstance(value, Variable):
-        children = ()
-        yield path, value
-    elif isinstance(value, Module | random.Generator):
-        children = [item for item in vars(value).items() if item[0] != "_arguments"]
-    elif isinstance(value, Mapping):
-        children = value.items()
-    elif isinstance(value, list | tuple):
-        children = enumerate(value)
+    if isinstance(holder, Module | random.Generator):
+        children = [item for item in vars(holder).items() if item[0] != "_arguments"]
+    elif isinstance(holder, Mapping):
+        children = holder.items()
+    elif isinstance(holder, list | tuple):
+        children = enumerate(holder)
     else:
         return
-    seen.add(id(value))
+    seen = set() if seen is None else seen
+    seen.add(id(holder))
     for key, child in children:
-        yield from _walk(child, f"{path}.{key}" if path else str(key), seen)
+        if isinstance(child, Variable):
+            yield Place(f"{prefix}{key}", child, holder, key)
+        elif id(child) not in seen:
+            yield from places(child, f"{prefix}{key}.", seen)
 
 
 def _remembering_arguments(init: Callable[..., None]) -> Callable[..., None]:
@@ -145,15 +163,19 @@ def call_layer(layer: Callable[..., Any], training: bool, /, *args: Any, **kwarg
     return layer(*args, **kwargs)
 
 
+_TAKES_TRAINING: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
 def _takes_training(layer: Callable[..., Any]) -> bool:
-    if not isinstance(layer, Module):
-        return takes(layer, "training")
-    return _method_takes_training(type(layer).__call__)
-
-
-@functools.lru_cache(maxsize=256)
-def _method_takes_training(method: Callable[..., Any]) -> bool:
-    return takes(method, "training") or bool(inspect.getfullargspec(inspect.unwrap(method)).varkw)
+    """Whether a layer names `training`, or is a module that takes any keyword."""
+    is_module = isinstance(layer, Module)
+    function = inspect.unwrap(type(layer).__call__) if is_module else layer
+    with suppress(KeyError, TypeError):  # Reading a signature costs more than most layers do.
+        return _TAKES_TRAINING[function]
+    answer = takes(function, "training") or (is_module and inspect.getfullargspec(function).varkw)
+    with suppress(TypeError):  # It cannot be hashed, or cannot be referred to weakly.
+        _TAKES_TRAINING[function] = bool(answer)
+    return bool(answer)
 
 
 def takes(function: Callable[..., Any], keyword: str) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from probkit.core import ops, tree
@@ -24,8 +25,9 @@ class Call:
     """One use of a layer or function, on arguments that hold symbols."""
 
     layer: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    results: list[Symbol] = field(default_factory=list)
+    number: int = field(default_factory=itertools.count().__next__)  # Later calls have larger ones.
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -106,6 +108,11 @@ def holds_symbols(value: Any) -> bool:
     return isinstance(value, Symbol)
 
 
+def symbols_in(value: Any) -> list[Symbol]:
+    """The symbols among a tree's leaves."""
+    return [x for x in tree.leaves(value) if isinstance(x, Symbol)]
+
+
 def wire(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The symbols for `function(*args, **kwargs)`, where some arguments hold symbols.
 
@@ -116,7 +123,7 @@ def wire(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     (None, 6)
     """
     leaves, structure = tree.flatten((args, kwargs))
-    symbols = [x for x in leaves if isinstance(x, Symbol)]
+    symbols = symbols_in(leaves)
     if not symbols:
         raise TypeError("wire needs a symbol, from nn.Input, among the arguments")
     held = function.variables if isinstance(function, Module) else []
@@ -136,6 +143,7 @@ def wire(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if any(None in x.shape for x in symbols):
             error.add_note(f"(While shapes are worked out, {_STAND_INS[0]} stands for None.)")
         raise
-    call = Call(function, *structure.unflatten(leaves))
+    call = Call(function, structure.unflatten(leaves))
     results = zip(*[[Spec(y.shape, y.dtype) for y in trace.results] for trace in traces])
-    return traces[0].structure.unflatten(Symbol(both, call, i) for i, both in enumerate(results))
+    call.results = [Symbol(both, call, i) for i, both in enumerate(results)]
+    return traces[0].structure.unflatten(call.results)
