@@ -2,5 +2,6 @@
 
 from probkit.infer.messages import FitWarning
 from probkit.infer.model import Model
+from probkit.infer.results import Fit
 
-__all__ = ["Model", "FitWarning"]
+__all__ = ["Model", "Fit", "FitWarning"]

@@ -18,6 +18,10 @@ from probkit.infer.tables import Column, Table
 POLICIES = ("raise", "drop", "keep")
 
 
+class MissingValue(ValueError):
+    """A column has a gap."""
+
+
 @dataclass(frozen=True)
 class Rows:
     """Which rows of the user's table are in use."""
@@ -65,7 +69,7 @@ def complete_rows(table: Table, columns: Iterable[Column], missing: str) -> Rows
         row = int(masks[0].argmax())
         blank = len(columns) > 1 and len(gappy) == len(columns)
         blank = blank and all(row < len(mask) and mask[row] for mask in masks)
-        raise ValueError(
+        raise (ValueError if missing == "keep" else MissingValue)(
             f"column {gappy[0].name!r} has a missing value (NaN) in {table.row_name(row)}"
             f"{', which is empty' if blank else ''}, and {masks[0].sum():,} in all; fill them in "
             "or remove those rows, as missing='drop' does when a model is made"

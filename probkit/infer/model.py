@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import inspect
 import math
@@ -16,10 +17,10 @@ from probkit.compiler.jit import Jit
 from probkit.core import ops, random
 from probkit.core.context import current, eagerly, tolerating_failures
 from probkit.core.dtypes import float64
-from probkit.core.tensor import Tensor, TensorLike, as_tensor
+from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete
 from probkit.core.tracing import Spec, stage
 from probkit.infer import validation
-from probkit.infer.data import POLICIES, Data, complete_rows
+from probkit.infer.data import POLICIES, Data, MissingValue, complete_rows
 from probkit.infer.evaluation import evaluate
 from probkit.infer.layout import Layout, Quantity, Unknown
 from probkit.infer.messages import counted, listed, suggestion
@@ -28,7 +29,9 @@ from probkit.infer.sites import Run, Site, UncodedColumn, given_value
 from probkit.infer.tables import Column, Table, check_levels
 
 if TYPE_CHECKING:
+    from probkit.infer.objective import Objective
     from probkit.infer.results import Fit
+    from probkit.infer.search import Optimum
 
 
 class Model:
@@ -48,6 +51,7 @@ class Model:
 
     data: Data
     layout: Layout
+    observations: int
 
     def __init__(
         self,
@@ -74,7 +78,12 @@ class Model:
         while True:
             read = {name: table.read(name) for name in dict.fromkeys([*self._arguments, *coding])}
             arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
-            rows = complete_rows(table, arrays.values(), self.missing)
+            try:
+                rows = complete_rows(table, arrays.values(), self.missing)
+            except MissingValue:
+                if not self._accepts_gaps(table, coding):
+                    raise
+                return
             arrays = {name: rows.select(column) for name, column in arrays.items()}
             for name, known in coding.items():
                 if name not in arrays:
@@ -95,6 +104,17 @@ class Model:
         for name, column in arrays.items():
             check_levels(replace(column, declared=column.declared or name in grouping), rows.name)
 
+    def _accepts_gaps(self, table: Table, coding: dict[str, Any]) -> bool:
+        """Whether the missing values are all observations of distributions that allow for them."""
+        policy, self.missing = self.missing, "keep"
+        with contextlib.suppress(ValueError, IndexError, TypeError):
+            self._load(table, coding)
+            columns = [x.numpy() for x in self.data.columns.values() if isinstance(x, Tensor)]
+            if self._allowed_gaps >= sum(np.isnan(x).sum() for x in columns):
+                return True
+        self.missing = policy
+        return False
+
     def _discover(self) -> None:
         """Trace the function once, to learn its sites and to check the data against them."""
 
@@ -109,9 +129,11 @@ class Model:
             lengths = {x.shape[0] for x in self.data.columns.values() if isinstance(x, Tensor)}
             if shapes and shapes[0] and shapes[0][0] in lengths:
                 self.data = replace(self.data, length=shapes[0][0])
-            for observation in run.observations.values():
-                validation.check_observation(observation, self.data, self.missing == "keep")
-            self.layout = _layout(run)
+            self._allowed_gaps = sum(
+                validation.check_observation(site, self.data, self.missing == "keep")
+                for site in run.observations.values()
+            )
+            self.layout, self.observations = _layout(run), _count_observations(run)
 
         with eagerly(), tolerating_failures():
             stage(explore, [], f"the model {self.name}")
@@ -121,7 +143,8 @@ class Model:
         return tuple(site.support.bijector.inverse_shape(site.shape))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "log_density"}
+        compiled = ("log_density", "objective")
+        return {name: value for name, value in vars(self).items() if name not in compiled}
 
     def __repr__(self) -> str:
         sizes = f"{counted(self.data.length, 'row')}, {counted(self.layout.size, 'unknown')}"
@@ -192,6 +215,32 @@ class Model:
     def log_density(self) -> LogDensity:
         """The compiled log posterior density of one flat, unconstrained vector."""
         return LogDensity(self)
+
+    @cached_property
+    def objective(self) -> Objective:
+        """What `fit` minimises."""
+        if self.layout.latent.any():
+            from probkit.infer.laplace import Marginal
+
+            return Marginal(self)
+        from probkit.infer.objective import Likelihood
+
+        return Likelihood(self)
+
+    def find_optimum(self, init: Mapping[str, Any] | None) -> Optimum:
+        """The search behind `fit`."""
+        from probkit.infer.starts import best_optimum
+
+        return best_optimum(self, self.objective, init)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a summary should say about the data."""
+        return list(filter(None, [self.data.rows.note()]))
+
+    def report(self, vector: TensorLike) -> Tensor:
+        """Every entry of every reported quantity, as one vector."""
+        return ops.concat([x.ravel() for x in self.run(vector).values().values()])
 
     def call(self, data: Data, fill: Callable[[Site], None], discovering: bool = False) -> Run:
         """Call the function on `data`. `fill` gives each unknown its value."""
@@ -352,6 +401,17 @@ def _layout(run: Run) -> Layout:
         quantities += [Quantity(key, kind, x.shape, levels) for key, x in site.shown().items()]
     quantities += [Quantity(name, "derived", x.shape) for name, x in run.deriveds.items()]
     return Layout(unknowns, tuple(quantities))
+
+
+def _count_observations(run: Run) -> int:
+    """The values with a density and a weight of their own; a lone series counts its steps."""
+    count = 0
+    for site in run.observations.values():
+        batch = site.shape[: len(site.shape) - len(site.distribution.event_shape)] or site.shape[:1]
+        weighted = site.weights is not None and site.weights.ndim and is_concrete(site.weights)
+        weights = site.weights.numpy() if site.weights is not None and weighted else 1
+        count += np.count_nonzero(np.broadcast_to(weights, batch))
+    return int(count) or max([run.data.length, *[x.size for x in run.factors.values()]])
 
 
 def _require_inside(site: Site, value: Tensor) -> None:

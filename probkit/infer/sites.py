@@ -269,12 +269,17 @@ class Run:
         """The log posterior density of the flat vector, up to a constant."""
         return self.log_likelihood() + self.log_prior() + self.log_jacobian()
 
+    def fitting_prior(self) -> Tensor:
+        """The log prior that `fit` uses, without the random effects."""
+        terms = self.prior_terms(fitting=True)
+        latent = {name for name, site in self.sites.items() if site.latent}
+        return _total(term for name, term in terms.items() if name not in latent)
+
     def fitting_terms(self) -> tuple[Tensor, Tensor]:
-        """What `fit` works on: the density of data and random effects, and the other priors."""
-        priors = self.prior_terms(fitting=True)
+        """What `fit` works on: the log density of data and random effects, and `fitting_prior`."""
         latents = [site for site in self.sites.values() if site.latent]
-        effects = [x for site in latents for x in (priors.pop(site.name), _log_jacobian(site))]
-        return _total([*self.terms().values(), *effects]), _total(priors.values())
+        effects = [x for s in latents for x in (s.prior.log_prob(s.value), _log_jacobian(s))]
+        return _total([*self.terms().values(), *effects]), self.fitting_prior()
 
     def values(self) -> dict[str, Tensor]:
         """Every reported quantity: the unknowns, then the derived values."""

@@ -24,8 +24,8 @@ def place(data: Data, bad: np.ndarray) -> str:
     return f" in {name}" + (f", entry {rest}" if rest else "")
 
 
-def check_observation(site: Observation, data: Data, allow_missing: bool) -> None:
-    """Raise if data that are known now are absent, missing or impossible."""
+def check_observation(site: Observation, data: Data, allow_missing: bool) -> int:
+    """Raise if data are absent, missing or impossible. Counts the gaps that the site allows for."""
     if site.weights is not None and is_concrete(site.weights):
         weights = site.weights.numpy()
         bad = ~(np.isfinite(weights) & (weights >= 0))
@@ -35,27 +35,27 @@ def check_observation(site: Observation, data: Data, allow_missing: bool) -> Non
                 "weights must be finite and not negative"
             )
     if site.value is None or not is_concrete(site.value):
-        return
+        return 0
     values = site.value.numpy()
     if not values.size:
         raise ValueError(f"site {site.name!r} has no observations: the data have no rows")
     gaps = np.isnan(values)
-    if gaps.any() and not allow_missing:
+    support = site.distribution.support
+    if gaps.any() and not (allow_missing or support.allows_missing):
         raise ValueError(
             f"site {site.name!r} observes NaN{place(data, gaps)}; correct or remove that row"
         )
-    support = site.distribution.support
     inside = support.contains(site.value)
     bad = np.isinf(values)
     if not bad.any() and is_concrete(inside):
         bad = ~inside.numpy() & ~gaps.any(axis=tuple(range(-support.event_ndims, 0)))
     if bad.any():
-        whole = " (a count must be a whole number)" if support.is_discrete else ""
         raise ValueError(
             f"site {site.name!r} observes {values[bad][0]}{place(data, bad)}, outside the support "
-            f"of its {type(site.uncensored).__name__} distribution{whole}; correct that row, or "
-            "choose a distribution that can produce it"
+            f"of its {type(site.uncensored).__name__} distribution ({support}); correct that "
+            "row, or choose a distribution that can produce it"
         )
+    return int(gaps.sum()) if support.allows_missing else 0
 
 
 def no_finite_start(model: Model, vector: np.ndarray) -> ValueError:

@@ -1,0 +1,156 @@
+"""From a model to its Fit: search, carry the errors to what is reported, and say what is amiss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit import distributions as dist
+from probkit.core import ops
+from probkit.core.tensor import Tensor
+from probkit.infer.evaluation import along, evaluate
+from probkit.infer.messages import listed, warn
+from probkit.infer.objective import Objective
+from probkit.infer.results import Fit
+from probkit.infer.search import Optimum
+from probkit.infer.sites import Site
+
+if TYPE_CHECKING:
+    from probkit.infer.model import Model
+
+
+def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
+    """See `Model.fit`."""
+    if not model.layout.size:
+        raise ValueError("the model has no unknowns to fit; declare one with m.param")
+    objective = model.objective
+    optimum = model.find_optimum(init)
+    log_likelihood = objective.log_likelihood(optimum.x)
+    kept = optimum.basis.shape[1]
+    vector, directions = objective.complete(optimum.x, np.hstack([optimum.basis, optimum.doubtful]))
+    quantities = model.layout.quantities
+    kinds = np.repeat([q.kind for q in quantities], [q.size for q in quantities])
+    estimates, low, high = evaluate(lambda at: _described(model, at), vector)
+    moves = along(model.report, vector, directions, estimates.size).T
+    variance = np.sum(moves[:, :kept] ** 2, axis=1)
+    if model.layout.latent.any():
+        root = objective.conditional_root(optimum.x, local=not (kinds == "derived").any())
+        variance += np.sum(along(model.report, vector, root, estimates.size) ** 2, axis=0)
+    doubts = []
+    if not optimum.proper:
+        reach = np.linalg.norm(
+            along(model.report, vector, objective.complete(optimum.x, np.diag(1 / optimum.scale))[1], estimates.size),
+            axis=0,
+        )
+        # Which entries each doubtful direction moves, beyond rounding.
+        moved = ~(abs(moves[:, kept:]) <= 1e-5 * reach[:, None])
+        moved |= _saturated(model, optimum, estimates, low, high)
+        variance[moved.any(axis=1) & (kinds != "latent")] = np.nan
+        labels = np.array([label for q in quantities for label in q.labels], object)
+        shown = kinds == "param"
+        bounded = (np.isfinite(low) | np.isfinite(high))[shown]
+        doubts = _doubts(objective, optimum, labels[shown], moved[shown], bounded)
+    for doubt in doubts:
+        warn(doubt)
+    return Fit(
+        name=model.name,
+        quantities=quantities,
+        estimates=estimates,
+        errors=np.sqrt(variance),
+        bounds=np.stack([low, high]),
+        root=moves[kinds == "param", :kept],
+        vector=vector,
+        basis=optimum.basis,
+        log_likelihood=log_likelihood,
+        log_prior=-optimum.value - log_likelihood,
+        parameters=objective.size,
+        observations=model.observations,
+        converged=optimum.proper,
+        notes=(*model.notes, *doubts),
+        model=model,
+    )
+
+
+def _described(model: Model, vector: Tensor) -> list[Tensor]:
+    """Every reported entry, and the least and the most that it could be."""
+    run = model.run(vector)
+    limits = {name: _limits(site) for site in run.sites.values() for name in site.names}
+    rows = [
+        [ops.broadcast_to(ops.asarray(x, float, value.device), value.shape).ravel() for x in (value, *limits.get(name, (-np.inf, np.inf)))]
+        for name, value in run.values().items()
+    ]
+    return [ops.concat(list(column)) for column in zip(*rows)]
+
+
+def _limits(site: Site) -> tuple[Any, Any]:
+    support = site.support
+    if site.view:
+        return site.view.bounds
+    if not support.event_ndims:
+        low, high = support.low, support.high
+        return -np.inf if low is None else low, np.inf if high is None else high
+    if support is dist.positive_definite:
+        return np.where(np.eye(site.shape[-1]), 0, -np.inf), np.inf
+    known = {id(dist.simplex): (0.0, 1.0), id(dist.cholesky_correlation): (-1.0, 1.0)}
+    return known.get(id(support), (-np.inf, np.inf))
+
+
+def _saturated(
+    model: Model, optimum: Optimum, estimates: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """Entries that sit on a bound so exactly that only a long step back would move them."""
+    fixed, found = ~model.layout.latent, []
+    vector = model.objective.complete(optimum.x, optimum.basis[:, :0])[0]
+    on_bound = (estimates - low <= 1e-12 * abs(low)) | (high - estimates <= 1e-12 * abs(high))
+    on_bound &= np.isfinite(low) | np.isfinite(high)
+    for direction in optimum.doubtful.T:
+        back = vector.copy()
+        back[fixed] = np.where(direction, 0.0, optimum.x)
+        found.append(on_bound & (evaluate(model.report, back) != estimates) if on_bound.any() else on_bound)
+    return np.array(found, bool).reshape(-1, len(estimates)).T
+
+
+def _doubts(
+    objective: Objective,
+    optimum: Optimum,
+    labels: np.ndarray,
+    moved: np.ndarray,
+    bounded: np.ndarray,
+) -> list[str]:
+    """A sentence for each way in which the optimum falls short of a strict maximum."""
+    if not optimum.settled:
+        where = f" in {listed(labels[moved.any(axis=1)])}" if moved.any() else ""
+        return [
+            f"The fit did not converge{where}: the derivatives where the search ended show no "
+            "maximum. The likelihood may rise without limit (an exact fit, with a scale heading "
+            "for zero), or peak at a kink or an edge. Add priors, or try other values of init=."
+        ]
+    rise: Callable[[np.ndarray], bool] = lambda x: not objective.value(x) - optimum.value < 1e-4
+    flat, endless = np.zeros((2, len(labels)), bool)
+    for direction, entries in zip(optimum.doubtful.T, moved.T):
+        step = direction / np.max(abs(direction) / np.maximum(abs(optimum.x), 1e-3))
+        with np.errstate(all="ignore"):
+            sides = [rise(optimum.x + step), rise(optimum.x - step)]
+        (endless if sum(sides) == 1 else flat)[entries] = True
+    doubts = []
+    if (edge := endless & bounded).any():
+        doubts.append(
+            f"The likelihood is highest at the boundary of the support of {listed(labels[edge])}, "
+            "where no standard error applies. A simpler model may do, or use a prior or "
+            "interval(method='profile')."
+        )
+    if (loose := endless & ~bounded).any():
+        doubts.append(
+            f"There is no finite estimate of {listed(labels[loose])}: the likelihood keeps rising "
+            "towards infinity, as it does under separation, when a predictor settles some outcomes "
+            "exactly. Add a prior, or merge or remove that predictor."
+        )
+    if (ridge := flat & ~endless).any() or not doubts:
+        doubts.append(
+            f"The model is not identified in {listed(labels[ridge]) or 'some direction'}: other "
+            "values fit the data as well, so the estimates are arbitrary. Remove a redundant "
+            "parameter, or add a prior."
+        )
+    return doubts

@@ -1,0 +1,204 @@
+"""What `fit` minimises: minus the log of likelihood times priors, and its derivatives."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit.compiler.jit import Jit
+from probkit.core import ops, tree
+from probkit.core.batching import vmap
+from probkit.core.context import eagerly, tolerating_failures
+from probkit.core.derivatives import hvp, value_and_grad
+from probkit.core.tensor import Tensor
+from probkit.infer import validation
+from probkit.infer.evaluation import CELLS, along, evaluate
+
+if TYPE_CHECKING:
+    from probkit.infer.model import Model
+
+_BLOCK_CELLS = 2**16  # Rows times directions in one block of a Hessian, which then stays in cache.
+_ROUGH_ROWS = 2**14
+
+
+class Objective:
+    """A function to minimise over `x`, the unconstrained coordinates of a model's parameters.
+
+    Matrices are given in a `basis`, whose columns are directions in `x`. Derivatives taken along
+    well-chosen directions keep digits that a change of basis afterwards would lose. Every result
+    is a sum over rows, so the objectives of several shards add up if only one counts the priors.
+    """
+
+    size: int
+    costly = False  # Whether a Hessian takes as long as many gradients.
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value and its gradient. Either is non-finite at a point that is ruled out."""
+        raise NotImplementedError
+
+    def value(self, x: np.ndarray) -> float:
+        """The value alone."""
+        return self.value_and_grad(x)[0]
+
+    def log_likelihood(self, x: np.ndarray) -> float:
+        """The likelihood's part, with its own sign."""
+        raise NotImplementedError
+
+    def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
+        """`basis.T @ H @ basis`. A `rough` one need only be good enough to scale a search."""
+        raise NotImplementedError
+
+    def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """The Hessian's mean over data drawn from the model."""
+        raise NotImplementedError
+
+    def scores(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """Each row's gradient of the log likelihood, shaped (directions, rows)."""
+        raise NotImplementedError
+
+    def complete(self, x: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The model's whole vector, random effects included, and how it moves along `basis`."""
+        return x, basis
+
+    def conditional_root(self, x: np.ndarray, *, local: bool = False) -> np.ndarray:
+        """Columns whose outer products sum to the whole vector's covariance, given `x`.
+
+        If `local`, covariances between unrelated random effects are not needed.
+        """
+        return np.zeros((self.size, 0))
+
+
+class Likelihood(Objective):
+    """The objective of a model without random effects. `priors=False` leaves those out."""
+
+    def __init__(self, model: Model, *, priors: bool = True) -> None:
+        self.model, self.size, self.priors = model, model.layout.size, priors
+        self.rows = max(model.data.length, 1)
+        self.costly = self.rows * self.size > CELLS or self.size > 300
+        self._first = Jit(value_and_grad(self._loss, has_aux=True), guarded=False)
+        self._second = Jit(self._hessian_times, guarded=False)
+        self._last: tuple[bytes, float, float, np.ndarray] | None = None
+
+    def _loss(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        likelihood, prior = self.model.run(x).fitting_terms()
+        return -(likelihood + prior if self.priors else likelihood), likelihood
+
+    def _hessian_times(self, x: Tensor, directions: Tensor, block: Any = None) -> Tensor:
+        def loss(at: Tensor) -> Tensor:
+            if block is None:
+                return self._loss(at)[0]
+            start, weight = block
+            rows = start + ops.arange(self._block_rows, device=at.device)
+            run = self.model.run(at, rows=ops.minimum(rows, self.rows - 1))
+            likelihood = ops.sum(ops.where(rows < self.rows, run.pointwise(), 0))
+            return -weight * likelihood - ops.where(start == 0, run.fitting_prior(), 0) * self.priors
+
+        return vmap(lambda v: hvp(loss, x, v))(directions)
+
+    @cached_property
+    def _block_rows(self) -> int:
+        """How many rows a Hessian takes at a time."""
+        if not self.costly or validation.coupling(self.model, "separable"):
+            return self.rows
+        return min(max(_BLOCK_CELLS // self.size, 2048), self.rows)
+
+    def _evaluate(self, x: np.ndarray) -> tuple[bytes, float, float, np.ndarray]:
+        last = self._last
+        if last is None or last[0] != x.tobytes():
+            (value, likelihood), gradient = run_compiled(self._first, self.model, x)
+            self._last = last = x.tobytes(), float(value), float(likelihood), gradient
+        return last
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        _, value, _, gradient = self._evaluate(x)
+        return value, gradient
+
+    def log_likelihood(self, x: np.ndarray) -> float:
+        return self._evaluate(x)[2]
+
+    def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
+        blocks: list[Any] = [None]
+        if self._block_rows < self.rows:
+            stride = max(self.rows // _ROUGH_ROWS, 1) if rough else 1
+            starts = range(0, self.rows, self._block_rows * stride)
+            blocks = [(np.array(start), np.array(float(stride))) for start in starts]
+        # The compiled function always takes this many directions, padded with zeros.
+        width = math.ceil(self.size / math.ceil(self._block_rows * self.size / CELLS))
+        count = basis.shape[1]
+        directions = np.zeros((math.ceil(count / width) * width, self.size))
+        directions[:count] = basis.T
+        products = np.zeros_like(directions)
+        for i in range(0, count, width):
+            for block in blocks:
+                part = directions[i : i + width]
+                products[i : i + width] += run_compiled(self._second, self.model, x, part, block)
+        matrix = products[:count] @ basis
+        return (matrix + matrix.T) / 2
+
+    def scores(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        self.model.require_independent_rows("a robust or clustered covariance")
+        return along(lambda at: self.model.run(at).pointwise(), x, basis, self.rows)
+
+    def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        with eagerly():
+            run = self.model.run(x)
+        if run.factors:
+            raise ValueError(
+                f"the factor {next(iter(run.factors))!r} has no distribution to take an "
+                "expectation over; use the observed or the robust covariance"
+            )
+
+        def curvature_of_prior(at: Tensor, directions: Tensor) -> Tensor:
+            loss = lambda point: -self.model.run(point).fitting_prior() * self.priors
+            return vmap(lambda v: hvp(loss, at, v))(directions)
+
+        total = evaluate(curvature_of_prior, x, basis.T) @ basis
+        for name, site in run.observations.items():
+            leaves = lambda at, name=name: [
+                ops.asarray(leaf, float)
+                for leaf in tree.leaves(self.model.run(at).observations[name].distribution)
+            ]
+            total = total + _site_information(site, along(leaves, x, basis, self.rows))
+        return total
+
+
+def run_compiled(function: Jit, model: Model, *arrays: Any) -> Any:
+    """Call a compiled function of a model on NumPy arrays. A failed factorisation gives NaN."""
+    if model.device not in (None, "cpu"):
+        arrays = tree.map(lambda x: ops.asarray(x, device=model.device), arrays)
+    with eagerly(), tolerating_failures():
+        return tree.map(lambda x: x.numpy(), function(*arrays))
+
+
+def _site_information(site: Any, tangents: list[np.ndarray]) -> np.ndarray:
+    """A site's Fisher information, given how its distribution's leaves move along a basis."""
+    law = site.distribution
+    own = tuple(law.batch_shape)
+    cells, count = math.prod(own), len(tangents[0])
+    batch = site.shape[: len(site.shape) - len(law.event_shape)]
+    # A distribution that broadcasts counts once for each observation that it meets.
+    weights = np.broadcast_to(1.0 if site.weights is None else site.weights.numpy(), batch)
+    padded = (1,) * (len(batch) - len(own)) + own
+    weights = weights.sum(axis=tuple(i for i, n in enumerate(padded) if n == 1)).reshape(cells, 1)
+    roots, moves = [], []
+    draws = int(np.clip(CELLS // (4 * cells), 32, 100_000))
+    for root, tangent in zip(law.fisher_leaves(seed=0, draws=draws), tangents):
+        if root is None and tangent.any():
+            raise ValueError(
+                f"the support of site {site.name!r} moves with the unknowns, so it has no "
+                "expected information; use the observed or the robust covariance"
+            )
+        if root is not None:
+            shape = root.shape[1:]
+            tangent = tangent.reshape(count, *(1,) * (len(shape) + 1 - tangent.ndim), *tangent.shape[1:])
+            moves.append(np.broadcast_to(tangent, (count, *shape)).reshape(count, cells, -1))
+            roots.append(root.numpy().reshape(len(root), cells, -1))
+    root = np.concatenate(roots, axis=2).transpose(1, 0, 2)
+    if root.shape[1] > root.shape[2]:  # Many sampled rows reduce to a few with the same products.
+        root = np.linalg.qr(root, mode="r")
+    scores = root @ np.concatenate(moves, axis=2).transpose(1, 2, 0) * np.sqrt(weights)[..., None]
+    scores = scores.reshape(-1, count)
+    return scores.T @ scores

@@ -1,0 +1,281 @@
+"""Fit: estimates and their uncertainty."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from probkit.infer.layout import Quantity
+from probkit.infer.messages import listed, suggestion
+from probkit.infer.summary import Summary
+
+if TYPE_CHECKING:
+    from probkit.infer.model import Model
+
+_KINDS = ("observed", "expected", "robust", "cluster")
+
+
+class Interval(NamedTuple):
+    """The two ends of an interval, each shaped like its quantity."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(eq=False, repr=False)
+class Fit:
+    """The result of `Model.fit`.
+
+    `params` and `stderr` map each parameter, random effect and derived value to an array. An error
+    is NaN where the data determine none. `converged` is True only at a strict maximum. `aic` and
+    `bic` count `parameters` and `observations`.
+
+    Everything but `model` is plain data. Flat arrays run over the entries of `quantities`; `root`
+    is a square root of the parameters' covariance, and `basis` is one in the model's coordinates.
+    """
+
+    name: str
+    quantities: tuple[Quantity, ...]
+    estimates: np.ndarray
+    errors: np.ndarray
+    bounds: np.ndarray
+    root: np.ndarray
+    vector: np.ndarray
+    basis: np.ndarray
+    log_likelihood: float
+    log_prior: float
+    parameters: int
+    observations: int
+    converged: bool
+    notes: tuple[str, ...] = ()
+    model: Model | None = field(default=None)
+
+    @cached_property
+    def params(self) -> dict[str, np.ndarray]:
+        """The estimates, by name. A random effect's is its conditional mode."""
+        return self.by_name(self.estimates)
+
+    @cached_property
+    def stderr(self) -> dict[str, np.ndarray]:
+        """Standard errors from the observed information, by name."""
+        return self.by_name(self.errors)
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return 2 * self.parameters - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion."""
+        return self.parameters * math.log(max(self.observations, 1)) - 2 * self.log_likelihood
+
+    @property
+    def labels(self) -> list[str]:
+        """The parameters' entries, in the order of the rows of `cov()`."""
+        return [label for q in self.quantities if q.kind == "param" for label in q.labels]
+
+    @property
+    def levels(self) -> dict[str, tuple[Any, ...]]:
+        """The labels of the first axis of each quantity that was declared with `by=`."""
+        return {q.name: q.levels for q in self.quantities if q.levels is not None}
+
+    def by_name(self, flat: np.ndarray) -> dict[str, np.ndarray]:
+        """An array over all entries, split into its quantities."""
+        parts = np.split(flat, np.cumsum([q.size for q in self.quantities])[:-1])
+        return {q.name: part.reshape(q.shape).copy() for q, part in zip(self.quantities, parts)}
+
+    def entries(self, names: Sequence[str] | str | None, *kinds: str) -> np.ndarray:
+        """The flat positions of the quantities or entries in `names`, or else of some `kinds`."""
+        sizes = [q.size for q in self.quantities]
+        if names is None:
+            return np.flatnonzero(np.repeat([q.kind in kinds for q in self.quantities], sizes))
+        spans = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        known = {label: [i] for i, label in enumerate(self.all_labels)}
+        known |= {q.name: span.tolist() for q, span in zip(self.quantities, spans)}
+        names = [names] if isinstance(names, str) else names
+        for name in names:
+            if name not in known:
+                raise ValueError(f"the fit has nothing named {name!r}; {suggestion(name, known)}")
+        return np.array([i for name in names for i in known[name]], int)
+
+    @cached_property
+    def all_labels(self) -> list[str]:
+        """A label for each entry of `estimates`."""
+        return [label for q in self.quantities for label in q.labels]
+
+    def attached(self, purpose: str) -> tuple[Model, np.ndarray]:
+        """The model, which `purpose` needs, and its parameters' coordinates at the optimum."""
+        if self.model is None:
+            raise ValueError(f"{purpose} needs the model; give it when loading, with model=")
+        return self.model, self.vector[~self.model.layout.latent]
+
+    def cov(self, kind: str = "observed", *, groups: Any = None) -> np.ndarray:
+        """The covariance matrix of the parameters, whose rows are `labels`.
+
+        `kind` is "observed" (the inverse Hessian), "expected" (the inverse Fisher information),
+        "robust" (the sandwich, HC0) or "cluster" (the sandwich over `groups`, which is a column's
+        name or a label for each row, with the usual small-sample factor).
+        """
+        if kind not in _KINDS:
+            raise ValueError(f"kind must be one of {listed(_KINDS)}, not {kind!r}")
+        if (kind == "cluster") != (groups is not None):
+            raise ValueError("kind='cluster' and groups= go together; give both or neither")
+        matrix = self.root @ self.root.T
+        if kind != "observed":
+            from probkit.infer.covariance import in_basis
+
+            matrix = self.root @ in_basis(self, kind, groups) @ self.root.T
+        unknown = np.isnan(self.errors[self.entries(None, "param")])
+        return np.where(unknown | unknown[:, None], np.nan, (matrix + matrix.T) / 2)
+
+    def interval(
+        self, level: float = 0.95, method: str = "wald", *, names: Sequence[str] | None = None
+    ) -> dict[str, Interval]:
+        """Confidence intervals, as `(low, high)` by name, for all quantities or those in `names`.
+
+        A "wald" interval is symmetric on the log or logit scale where the support is bounded. A
+        "profile" one holds the values that a likelihood-ratio test accepts; it is slower, truer in
+        small samples, and not given for random effects.
+        """
+        if method == "wald":
+            chosen = self.entries(names, "param", "latent", "derived")
+            ends = wald(self.estimates, self.errors, self.bounds, level)
+        elif method == "profile":
+            from probkit.infer.profiles import profile_intervals
+
+            chosen = self.entries(names, "param", "derived")
+            ends = np.full((2, self.estimates.size), np.nan)
+            ends[:, chosen] = profile_intervals(self, chosen, critical_value(level))
+        else:
+            raise ValueError(f"method must be 'wald' or 'profile', not {method!r}")
+        wanted = self.by_name(np.isin(np.arange(self.estimates.size), chosen))
+        low, high = map(self.by_name, ends)
+        return {name: Interval(low[name], high[name]) for name in low if wanted[name].any()}
+
+    def summary(
+        self,
+        *,
+        level: float = 0.95,
+        cov: str = "observed",
+        groups: Any = None,
+        effects: bool = False,
+    ) -> Summary:
+        """A table of estimates, standard errors, Wald intervals and tests against zero.
+
+        `cov` and `groups` choose the covariance, as in `cov()`. `effects` adds random effects.
+        """
+        kinds = ["param", "derived", *["latent"] * effects]
+        errors, notes = self.errors, list(self.notes)
+        if cov != "observed" or groups is not None:
+            kinds, errors = ["param"], errors.copy()
+            errors[self.entries(None, "param")] = np.sqrt(self.cov(cov, groups=groups).diagonal())
+            notes.append(f"Standard errors: {cov}.")
+        hidden = [q for q in self.quantities if q.kind == "latent" and not effects]
+        if hidden:
+            sizes = ", ".join(f"{q.name} ({q.size:,})" for q in hidden)
+            notes.append(f"Random effects, shown by summary(effects=True): {sizes}.")
+        rows = np.concatenate([self.entries(None, kind) for kind in kinds])
+        estimates, errors, bounds = self.estimates[rows], errors[rows], self.bounds[:, rows]
+        low, high = wald(estimates, errors, bounds, level)
+        with np.errstate(all="ignore"):
+            z = np.where((bounds[0] < 0) & (bounds[1] > 0) & (errors > 0), estimates / errors, np.nan)
+        columns = {
+            "estimate": estimates,
+            "stderr": errors,
+            f"{50 - 50 * level:g}%": low,
+            f"{50 + 50 * level:g}%": high,
+            "z": z,
+            "p": [math.erfc(abs(score) / math.sqrt(2)) for score in z],
+        }
+        facts = {
+            "Observations": f"{self.observations:,}",
+            "Log likelihood": f"{self.log_likelihood:.2f}",
+            "AIC": f"{self.aic:.2f}",
+            "BIC": f"{self.bic:.2f}",
+        }
+        method = "Posterior mode" if self.log_prior else "Maximum likelihood"
+        title = f"{method}{'' if self.converged else ' (not converged)'}: {self.name}"
+        labels = [label for kind in kinds for q in self.quantities if q.kind == kind for label in q.labels]
+        formats = {"z": ".2f", "p": "p"}
+        return Summary(title, labels, columns, formats=formats, facts=facts, notes=notes)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+    def predict(
+        self, data: Any = None, interval: str | None = None, *, level: float = 0.95, seed: Any = 0
+    ) -> dict[str, Any]:
+        """The mean of each observed site on `data` (by default the fitted rows), by site.
+
+        With an `interval`, each is `(mean, low, high)`: "confidence" for the mean itself, and
+        "prediction" for a new observation, which is found by simulation from `seed`.
+        """
+        from probkit.infer.forecasts import predict
+
+        return predict(self, data, interval, level, seed)
+
+    def residuals(self, kind: str = "quantile", *, seed: Any = 0) -> dict[str, np.ndarray]:
+        """Residuals by site: "quantile" (standard normal if the model is right), or "response".
+
+        For a discrete or censored value, a quantile residual is drawn at random from its range.
+        """
+        from probkit.infer.forecasts import residuals
+
+        return residuals(self, kind, seed)
+
+    def plot(self, kind: str | None = None, *, names: Sequence[str] | None = None) -> Any:
+        """A matplotlib figure of "estimates", "residuals", "qq" or "profile".
+
+        By default it shows the first three, as far as the model allows. `names` picks quantities.
+        """
+        from probkit.infer.plots import plot
+
+        return plot(self, kind, names)
+
+    def sample(self, draws: int = 4000, *, seed: Any = None) -> Any:
+        """A Posterior drawn from the normal approximation, in unconstrained coordinates."""
+        from probkit.infer.sampling import normal_posterior
+
+        model, x = self.attached("sample")
+        if not self.converged:
+            raise ValueError("this fit found no strict maximum, so it has no normal approximation")
+        objective = model.objective
+        root = np.hstack([objective.complete(x, self.basis)[1], objective.conditional_root(x)])
+        return normal_posterior(model, self.vector, root, draws=draws, seed=seed)
+
+
+def critical_value(level: float) -> float:
+    """How many standard errors an interval reaches to each side."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}")
+    return NormalDist().inv_cdf(0.5 + level / 2)
+
+
+def wald(estimate: np.ndarray, error: np.ndarray, bounds: Any, level: float) -> np.ndarray:
+    """The ends of intervals that are symmetric on a scale which stretches `bounds` to infinity."""
+    low, high = bounds
+    step = np.multiply.outer([-1.0, 1.0], critical_value(level) * error)
+    with np.errstate(all="ignore"):
+        above, below = estimate - low, high - estimate
+        odds = above / below * np.exp(step / above + step / below)
+        ends = np.select(
+            [step == 0, np.isfinite(low) & np.isfinite(high), np.isfinite(low), np.isfinite(high)],
+            [
+                estimate,
+                low + (high - low) / (1 + 1 / odds),
+                low + above * np.exp(step / above),
+                high - below * np.exp(-step / below),
+            ],
+            estimate + step,
+        )
+    return ends

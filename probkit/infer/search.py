@@ -1,0 +1,188 @@
+"""Finding the nearest minimum of an objective, whatever the units of its coordinates.
+
+The search runs in rounds. Each measures the Hessian, and starts a minimiser in coordinates where
+that Hessian is the identity, so that one unit is one standard error.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from probkit.infer.objective import Objective
+from probkit.optim.solvers.quasi_newton import lbfgs
+from probkit.optim.solvers.trust_region import newton
+
+_ROUNDS = 8
+_FLAT = 1e-22  # Curvature this far below that of its coordinates is rounding error.
+_PROBE = 3e-3  # In standard errors: how far the quadratic model is put to the test.
+_SETTLED = 1e-6  # The most that a converged search may leave to be gained.
+
+
+@dataclass
+class Curvature:
+    """A Hessian as `basis`, in which it is diagonal with entries `signs`: 1, -1, or 0 if flat.
+
+    `scale` is the square root of its diagonal in the original coordinates.
+    """
+
+    basis: np.ndarray
+    signs: np.ndarray
+    scale: np.ndarray
+
+
+@dataclass
+class Optimum:
+    """Where a search ended.
+
+    Along the columns of `basis` the objective is a proper parabola of unit curvature; along those
+    of `doubtful` it is not. `settled` says that the gradient has vanished.
+    """
+
+    x: np.ndarray
+    value: float
+    basis: np.ndarray
+    doubtful: np.ndarray
+    scale: np.ndarray
+    settled: bool
+
+    @property
+    def proper(self) -> bool:
+        """Whether this is a strict local minimum."""
+        return self.settled and not self.doubtful.size
+
+
+class _Hessians:
+    """Hessians in any basis, recomputed only after a move or where precision would be lost."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.last: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None = None
+
+    def __call__(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        if self.last is not None:
+            there, _, inverse, matrix = self.last
+            step, change = inverse @ (x - there), inverse @ basis
+            known = change.T @ matrix @ change
+            cancelled = np.einsum("ij,ij->j", abs(change), abs(matrix) @ abs(change))
+            near = abs(step) @ abs(matrix) @ abs(step) < 1e-10
+            if near and (cancelled <= 1e4 * abs(known.diagonal())).all() and abs(step).max() < 1e-4:
+                return known
+        matrix = self.objective.hessian(x, basis)
+        self.last = None
+        if self.objective.costly and basis.shape[0] == basis.shape[1]:
+            self.last = x, basis, np.linalg.pinv(basis), matrix
+        return matrix
+
+
+def descend(objective: Objective, x: np.ndarray) -> Optimum:
+    """The local minimum downhill from `x`, and what its derivatives show."""
+    hessian = _Hessians(objective)
+    identity = np.eye(objective.size)
+    basis, stalled = identity, False
+    with np.errstate(all="ignore"):
+        if objective.costly:
+            basis = _whiten(objective.hessian(x, identity, rough=True), identity, 1e-6)[0]
+        value = objective.value_and_grad(x)[0]
+        for turn in range(_ROUNDS):
+            x, status = minimise_along(objective, x, basis, hessian, objective.costly or stalled)
+            before, (value, gradient) = value, objective.value_and_grad(x)
+            curvature = _measure(hessian, x, basis if basis.shape == identity.shape else identity)
+            basis = curvature.basis[:, curvature.signs != 0]
+            gain = 0.5 * np.sum((gradient @ basis) ** 2)
+            convex = (curvature.signs >= 0).all()
+            if (convex and gain < (1e-8 if status == "unbounded" else 1e-14)) and status != "stalled":
+                break
+            if turn and not before - value > 1e-9:
+                break
+            stalled = status == "stalled"
+            if stalled and gain > _SETTLED or not basis.size or (stalled and basis.shape != identity.shape):
+                basis = identity / curvature.scale
+        return _judge(objective, hessian, x, curvature)
+
+
+def minimise_along(
+    objective: Objective,
+    x: np.ndarray,
+    basis: np.ndarray,
+    hessian: _Hessians | None = None,
+    quasi: bool = False,
+    tol: float = 1e-18,
+) -> tuple[np.ndarray, str]:
+    """The minimum over `x + basis @ z`, by Newton's method or by L-BFGS, and why it stopped."""
+    if not basis.size:
+        return x, "converged"
+    measure = hessian or objective.hessian
+
+    def first(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = objective.value_and_grad(x + basis @ z)
+        return value, gradient @ basis
+
+    second = lambda z: measure(x + basis @ z, basis)
+    start = np.zeros(basis.shape[1])
+    if quasi:
+        result = lbfgs(first, start, hessian=second, tol=max(tol, 1e-15), maxiter=2000)
+    else:
+        result = newton(first, second, start, tol=tol, maxiter=300)
+    return x + basis @ result.x, result.status
+
+
+def _whiten(matrix: np.ndarray, basis: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray]:
+    """A basis in which `matrix` has unit size, and the eigenvalues after scaling its diagonal."""
+    matrix = np.where(np.isfinite(matrix), matrix, 0.0)
+    scale = np.sqrt(abs(matrix.diagonal()))
+    scale = np.where(scale > 1e-150, scale, 1.0)
+    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
+    return (basis / scale) @ vectors / np.sqrt(np.maximum(abs(values), floor)), values
+
+
+def _measure(hessian: _Hessians, x: np.ndarray, basis: np.ndarray) -> Curvature:
+    """Diagonalise the Hessian, measuring again along any directions that were poorly resolved."""
+    matrix = np.nan_to_num(hessian(x, basis), nan=0, posinf=0, neginf=0)
+    inverse = np.linalg.pinv(basis) if basis.shape[0] > basis.shape[1] else np.linalg.inv(basis)
+    scale = np.sqrt(abs(np.einsum("ij,ij->j", inverse, matrix @ inverse)))
+    scale = np.where(scale > 1e-150, scale, 1.0)
+    flat = np.zeros((len(x), 0))
+    for _ in range(3):
+        empty = ~(abs(matrix).max(axis=0, initial=0) > 1e-300)
+        flat = np.hstack([flat, basis[:, empty]])
+        basis, values = _whiten(matrix[np.ix_(~empty, ~empty)], basis[:, ~empty], 1e-14)
+        if (abs(values) > 1e-5).all():
+            break
+        matrix = np.nan_to_num(hessian(x, basis), nan=0, posinf=0, neginf=0)
+        null = abs(matrix.diagonal()) < _FLAT * np.sum((scale[:, None] * basis) ** 2, axis=0)
+        matrix[null], matrix[:, null] = 0.0, 0.0
+    signs = np.concatenate([np.sign(values), np.zeros(flat.shape[1])])
+    return Curvature(np.hstack([basis, flat]), signs, scale)
+
+
+def _judge(objective: Objective, hessian: _Hessians, x: np.ndarray, found: Curvature) -> Optimum:
+    """Keep the directions along which the gradient changes as the Hessian says that it will.
+
+    A Hessian alone cannot tell a minimum from a ridge, or from a slope that fades away towards
+    infinity: there its standard errors are so large that a tiny part of one leaves the parabola.
+    """
+    value, gradient = objective.value_and_grad(x)
+
+    def holds(directions: np.ndarray, signs: tuple[int, ...] = (1, -1)) -> bool:
+        for step in _PROBE * np.array(signs):
+            moved, slope = objective.value_and_grad(x + step * directions.sum(axis=1))
+            bend = (slope - gradient) @ directions / step
+            if not (np.isfinite(moved) and ((bend > 0.5) & (bend < 2)).all()):
+                return False
+        return True
+
+    identity, scale = np.eye(len(x)), found.scale
+    basis, doubtful = found.basis, identity[:, :0]
+    if not ((found.signs > 0).all() and holds(basis, (1,))):
+        # Coordinates go first, since an eigenvector could blend a bad one with good ones.
+        alone = np.array([holds(identity[:, [i]] / scale[i]) for i in range(len(x))], bool)
+        basis, doubtful = identity[:, alone], identity[:, ~alone]
+        if alone.any():
+            rest = _measure(hessian, x, basis)
+            good = np.array([s > 0 and holds(b[:, None]) for b, s in zip(rest.basis.T, rest.signs)])
+            basis, doubtful = rest.basis[:, good], np.hstack([doubtful, rest.basis[:, ~good]])
+        doubtful = doubtful / np.linalg.norm(scale[:, None] * doubtful, axis=0)
+    gain = 0.5 * np.sum((gradient @ np.hstack([basis, doubtful])) ** 2)
+    return Optimum(x, value, basis, doubtful, scale, bool(gain < _SETTLED))
