@@ -13,7 +13,7 @@ from probkit.core.context import eagerly
 from probkit.core.tensor import Tensor
 from probkit.optim.solvers.flat import Flattening
 from probkit.optim.solvers.problem import MinimizeResult
-from probkit.optim.solvers.quasi_newton import lbfgs
+from probkit.optim.solvers.quasi_newton import DENSE_LIMIT, lbfgs
 from probkit.optim.solvers.trust_region import newton
 
 _MOST_FOR_NEWTON = 5000
@@ -29,6 +29,18 @@ def on_arrays(function: Callable[..., Any], compiled: bool) -> Callable[..., Any
         return result.numpy() if isinstance(result, Tensor) else [x.numpy() for x in result]
 
     return call
+
+
+def _hessian_by_columns(objective: Any, start: np.ndarray, compiled: bool) -> Any:
+    """The Hessian in the memory of a gradient; None if it is too large or has no rule."""
+    if start.size > DENSE_LIMIT:
+        return None
+    product = on_arrays(lambda x, v: derivatives.hvp(objective, x, v), compiled)
+    try:
+        product(start, start)
+    except (TypeError, ValueError, NotImplementedError):
+        return None  # A fault of the objective itself shows again when it is evaluated.
+    return lambda x: [product(x, unit) for unit in np.eye(x.size)]
 
 
 def search_options(
@@ -87,7 +99,8 @@ def minimize(
 
     value_and_grad = on_arrays(derivatives.value_and_grad(objective), jit)
     if method == "lbfgs":
-        result = lbfgs(value_and_grad, flat.start, **options)
+        by_columns = _hessian_by_columns(objective, flat.start, jit)
+        result = lbfgs(value_and_grad, flat.start, hessian=by_columns, **options)
     elif flat.start.size > _MOST_FOR_NEWTON:
         raise ValueError(
             f"method='newton' forms a dense Hessian, and takes up to {_MOST_FOR_NEWTON} unknowns, "

@@ -55,7 +55,11 @@ class Point(NamedTuple):
 
 
 class Search:
-    """An objective within bounds, and the progress of one search over it."""
+    """An objective within bounds, and the progress of one search over it.
+
+    `tol` is how far above its minimum the objective may end, `eps` its relative rounding error,
+    and `least` a value that it cannot go below. `name` words an unknown's index for messages.
+    """
 
     def __init__(
         self,
@@ -67,6 +71,7 @@ class Search:
         maxiter: int = 1000,
         tol: float = 0.0,
         eps: float = EPS,
+        least: float = -np.inf,
         callback: Callable[[np.ndarray], Any] | None = None,
         name: Callable[[int], str] = "x[{}]".format,
     ) -> None:
@@ -83,7 +88,7 @@ class Search:
         if maxiter < 0 or not tol >= 0:
             raise ValueError(f"maxiter and tol may not be negative, but are {maxiter} and {tol}")
         self.value_and_grad, self.callback, self.name = value_and_grad, callback, name
-        self.maxiter, self.tol, self.eps = maxiter, tol, eps
+        self.maxiter, self.tol, self.eps, self.least = maxiter, tol, eps, least
         self.steps = self.evaluations = 0
         self.stopped = False
         self.point = self._start(self.clip(x))
@@ -171,7 +176,9 @@ class Search:
                 "unbounded", "the objective falls without limit", self.typical > 1e30
             )
         if self.steps >= self.maxiter:
-            return self.result("maxiter", f"not converged in {self.steps} steps; raise maxiter")
+            return self.result(
+                "maxiter", f"not converged in {self.steps} steps; go on from here, or raise maxiter"
+            )
         return None
 
     def result(self, status: str, message: str, runaway: Any = None) -> MinimizeResult:

@@ -39,9 +39,10 @@ def lbfgs(
         if size > DENSE_LIMIT:
             return _restarted(search)
         _descend(search, np.ones(size), 100 + 10 * size, search.eps**0.5)
+        search.maxiter = min(maxiter, search.steps + 1000)
         if hessian is not None:
             return continue_by_newton(search, hessian, search.eps)
-        return continue_by_newton(search, _Differences(search), search.eps**0.65)
+        return continue_by_newton(search, _Differences(search), search.eps**0.8)
 
 
 def _restarted(search: Search) -> MinimizeResult:

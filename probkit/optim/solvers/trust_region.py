@@ -103,6 +103,7 @@ class TrustRegion:
         self.curvature: Any = None
         self.drift = np.zeros(search.point.x.shape, int)
         self.misses = 0
+        self.heading: np.ndarray | None = None  # The last step that shrank only linearly.
 
     def run(self) -> MinimizeResult:
         """Search until there is a reason to stop."""
@@ -121,13 +122,15 @@ class TrustRegion:
                     if result := search.interruption():
                         return result
                     if self._advance(model):
+                        if before and 0.01 < model.newton_gain / (before.newton_gain or 1) < 0.5:
+                            self.heading = model.newton_step
                         before = model
                         continue
                     if not self._nearly_converged(model):
                         return search.stalled()
                 if result := self._conclude(model) or search.interruption():
                     return result
-                before, self.radius, self.misses = None, 0.0, 0
+                before, self.heading, self.radius, self.misses = None, None, 0.0, 0
 
     def _runs_away(self, model: Quadratic, before: Quadratic | None) -> bool:
         """Whether the gains have vanished while the steps keep their length."""
@@ -141,9 +144,9 @@ class TrustRegion:
             onward &= np.isinf(np.where(step > 0, search.upper, search.lower))
             onward &= model.newton_gain < 0.9 * before.newton_gain
             self.drift = np.where(onward, self.drift + 1, 0)
-        elif abs(search.point.value) > 1e-250:
+        elif abs(search.point.value) > 1e-80:
             self.drift[:] = 0
-        size = max(min(abs(search.point.value), search.gained), 1e-250)
+        size = max(min(abs(search.point.value), search.gained), 1e-80)
         return bool((self.drift >= _DRIFT).any() and model.newton_gain <= search.eps**0.7 * size)
 
     def _converged(self, model: Quadratic, before: Quadratic | None) -> bool:
@@ -221,23 +224,27 @@ class TrustRegion:
     def _conclude(self, model: Quadratic) -> MinimizeResult | None:
         """The result at a stationary point, or None after finding a way down from it."""
         search = self.search
-        if not model.null.any():
-            return search.result("converged", "converged to a local minimum")
-        # Where the curvature vanishes, only values tell a minimum from an inflection or a plateau.
         here, rises = search.point, False
-        noise = search.eps**0.6 * (abs(here.value) + search.gained)
+        # Where the curvature vanishes, only values tell a minimum from an inflection or a plateau.
+        probes = []
         for direction in model.directions.T[model.null][:10]:
             unit = direction / np.abs(direction / np.where(here.x, here.x, 1.0)).max()
-            for length in (1e-2, -1e-2, 1.0, -1.0):
-                trial = search.at(here.x + length * unit)
-                if trial is None:
-                    continue
-                rises |= trial.value > here.value
-                if trial.value < here.value - noise and (found := self.measure(trial, None)):
-                    self.curvature = found
-                    search.move(trial)
-                    return None
-        if model.null.all() and not rises and not search.steps:
+            probes += [length * unit for length in (1e-2, -1e-2, 1.0, -1.0)]
+        if self.heading is not None:
+            probes.append(1e-2 * self.heading / np.nanmax(np.abs(self.heading / search.typical)))
+        noise = search.eps**0.7 * (abs(here.value) + search.gained) + search.tol
+        for step in probes:
+            trial = search.at(here.x + step)
+            if trial is None:
+                continue
+            rises |= trial.value > here.value
+            if trial.value < here.value - noise and (found := self.measure(trial, None)):
+                self.curvature = found
+                search.move(trial)
+                return None
+        if not model.null.any():
+            return search.result("converged", "converged to a local minimum")
+        if model.null.all() and not (rises or search.steps) and here.value > search.least:
             message = "the objective is flat around the start, so there is no way down to follow"
             return search.result("plateau", message)
         return search.result("converged", "converged to a minimum, which may not be unique")
