@@ -42,7 +42,7 @@ class _Linearised:
         self, residuals: Any, jacobian: Any, before: _Linearised | None, eps: float
     ) -> None:
         self.residuals, self.jacobian, self.eps = residuals, jacobian, eps
-        lengths = np.linalg.norm(jacobian, axis=0)
+        self.lengths = lengths = np.linalg.norm(jacobian, axis=0)
         if before is None:
             self.scale = np.where(lengths > 0, lengths, 1.0)
         else:
@@ -62,10 +62,14 @@ class _Linearised:
         slopes = singular * (self.residuals @ left)
         return Quadratic(singular**2, right, slopes, self.scale, free, least**2, np.inf)
 
+    @property
+    def deficient(self) -> bool:
+        """Whether some change of the unknowns leaves the residuals as they are."""
+        return bool(self.model(np.ones(self.scale.size, bool)).null.any())
+
     def covariance(self, free: np.ndarray) -> np.ndarray:
         """The covariance of the unknowns, with those that are not free held where they are."""
-        lengths = np.linalg.norm(self.jacobian, axis=0)
-        scale = np.where(lengths > 0, lengths, 1.0)
+        scale = np.where(self.lengths > 0, self.lengths, 1.0)
         _, singular, right, least = self._decomposed(free, scale)
         sound = singular > least
         spare = len(self.residuals) - sound.sum()
@@ -97,7 +101,7 @@ def least_squares(
     >>> t, y = np.array([0.0, 1, 2, 3]), np.array([5.1, 2.9, 1.9, 1.1])
     >>> result = pk.optim.least_squares(lambda b: b[0] * pk.exp(-b[1] * t) - y, [1.0, 1.0])
     >>> result.x.round(2), result.stderr.round(2)
-    (array([5.05, 0.51]), array([0.11, 0.02]))
+    (array([5.06, 0.51]), array([0.11, 0.02]))
     """
     flat = Flattening(x0)
 
@@ -129,13 +133,29 @@ def least_squares(
     def measure(point: Point, before: _Linearised | None) -> _Linearised:
         return _Linearised(latest[0], latest[1], before, flat.eps)
 
-    with np.errstate(all="ignore"):
-        options = search_options(flat, bounds, maxiter, tol, callback)
+    def attempt(cautious: bool) -> tuple[MinimizeResult, _Linearised]:
         search = Search(value_and_grad, flat.start, least=0.0, **options)
+        x, first = search.point.x, measure(search.point, None)
+        if cautious:  # No unknown is to change by much more than its own size at first.
+            first.scale = np.maximum(
+                first.scale, np.linalg.norm(first.residuals) / abs(np.where(x, x, np.inf))
+            )
         # A first step no longer than the start itself respects the user's guess at the magnitudes.
-        radius = float(np.linalg.norm(measure(search.point, None).scale * search.point.x))
-        region = TrustRegion(search, measure, radius)
+        radius = float(np.linalg.norm(first.scale * x)) * (0.1 if cautious else 1.0)
+        region = TrustRegion(search, measure, radius, first)
         found, final = region.run(), region.curvature
+        faded = (final.lengths <= flat.eps * first.lengths) & (first.lengths > 0)
+        if found.success and found.fun > flat.eps * search.first_value and final.deficient:
+            for i in np.flatnonzero(faded & (np.abs(found.x) > np.abs(x)))[:1]:
+                message = f"{flat.name(i)} has moved to where it has no effect; try another start"
+                found = search.result("plateau", message)
+        return found, final
+
+    options = search_options(flat, bounds, maxiter, tol, callback)
+    with np.errstate(all="ignore"):
+        found, final = attempt(cautious=False)
+        if found.status in ("stalled", "unbounded", "plateau"):
+            found, final = min((found, final), attempt(cautious=True), key=lambda a: a[0].fun)
         cov = final.covariance((found.x > search.lower) & (found.x < search.upper))
     fields = vars(found) | {
         "x": flat.arrays(found.x),

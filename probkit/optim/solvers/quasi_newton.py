@@ -38,7 +38,7 @@ def lbfgs(
     with np.errstate(all="ignore"):
         if size > DENSE_LIMIT:
             return _restarted(search)
-        _descend(search, np.ones(size), 100 + 10 * size, search.eps**0.5)
+        descend(search, np.ones(size), 100 + 10 * size, search.eps**0.5)
         search.maxiter = min(maxiter, search.steps + 1000)
         if hessian is not None:
             return continue_by_newton(search, hessian, search.eps)
@@ -49,7 +49,7 @@ def _restarted(search: Search) -> MinimizeResult:
     scale, steps, settled = np.ones(search.point.x.size), 200, False
     while True:
         start = search.point
-        finished = _descend(search, scale, steps, 0.0)
+        finished = descend(search, scale, steps, 0.0)
         if result := search.interruption():
             return result
         gain = start.value - search.point.value
@@ -61,7 +61,7 @@ def _restarted(search: Search) -> MinimizeResult:
         steps *= 1 if finished else 2
 
 
-def _descend(search: Search, scale: np.ndarray, steps: int, enough: float) -> bool:
+def descend(search: Search, scale: np.ndarray, steps: int, enough: float) -> bool:
     """Take up to `steps` steps. True if they end because there is little left to gain."""
     pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
     idle = 0

@@ -98,9 +98,11 @@ def continue_by_newton(search: Search, hessian: HessianFunction, eps: float) -> 
 class TrustRegion:
     """Steps within a ball that grows and shrinks with the accuracy of a quadratic model."""
 
-    def __init__(self, search: Search, measure: Measure, radius: float | None = None) -> None:
-        self.search, self.measure, self.radius = search, measure, radius or 0.0
-        self.curvature: Any = None
+    def __init__(
+        self, search: Search, measure: Measure, radius: float = 0.0, curvature: Any = None
+    ) -> None:
+        self.search, self.measure, self.radius = search, measure, radius
+        self.curvature = curvature
         self.drift = np.zeros(search.point.x.shape, int)
         self.misses = 0
         self.heading: np.ndarray | None = None  # The last step that shrank only linearly.
@@ -109,7 +111,7 @@ class TrustRegion:
         """Search until there is a reason to stop."""
         search = self.search
         with np.errstate(all="ignore"):
-            self.curvature = self.measure(search.point, None)
+            self.curvature = self.curvature or self.measure(search.point, None)
             if self.curvature is None:
                 return search.result("stalled", "the second derivatives are not finite here")
             before = None
@@ -128,9 +130,20 @@ class TrustRegion:
                         continue
                     if not self._nearly_converged(model):
                         return search.stalled()
+                if model.null.any() and self._refresh():
+                    continue
                 if result := self._conclude(model) or search.interruption():
                     return result
                 before, self.heading, self.radius, self.misses = None, None, 0.0, 0
+
+    def _refresh(self) -> bool:
+        """Forget earlier scales, if they are so large as to hide an unknown. True if they were."""
+        point = self.search.at(self.search.point.x)
+        fresh = point and self.measure(point, None)
+        if not fresh or not (fresh.scale < 1e-2 * self.curvature.scale).any():
+            return False
+        self.curvature, self.radius = fresh, 0.0
+        return True
 
     def _runs_away(self, model: Quadratic, before: Quadratic | None) -> bool:
         """Whether the gains have vanished while the steps keep their length."""
