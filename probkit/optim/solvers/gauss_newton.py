@@ -156,7 +156,7 @@ def least_squares(
         found, final = attempt(cautious=False)
         if found.status in ("stalled", "unbounded", "plateau"):
             found, final = min((found, final), attempt(cautious=True), key=lambda a: a[0].fun)
-        cov = final.covariance((found.x > search.lower) & (found.x < search.upper))
+        cov = final.covariance((found.x > options["lower"]) & (found.x < options["upper"]))
     fields = vars(found) | {
         "x": flat.arrays(found.x),
         "fun": final.residuals,
