@@ -3,9 +3,8 @@
 from probkit.core.special.gamma import (
     betaln,
     digamma,
+    digamma_step,
     gammaln,
-    log_beta_kernel,
-    log_gamma_kernel,
     log_rising,
     log_rising_excess,
     polygamma,
@@ -13,12 +12,14 @@ from probkit.core.special.gamma import (
 )
 from probkit.core.special.incomplete import (
     betainc,
+    betaincc,
     gammainc,
     gammaincc,
     log_betainc,
     log_gammainc,
     log_gammaincc,
 )
+from probkit.core.special.kernels import log_beta_kernel, log_gamma_kernel
 from probkit.core.special.logarithms import (
     expit,
     log1mexp,
@@ -29,13 +30,23 @@ from probkit.core.special.logarithms import (
     xlog1py,
     xlogy,
 )
-from probkit.core.special.normal import erf, erfc, erfcx, erfinv, log_ndtr, ndtr, ndtri, ndtri_exp
+from probkit.core.special.normal import (
+    erf,
+    erfc,
+    erfcx,
+    erfinv,
+    hazard,
+    log_ndtr,
+    ndtr,
+    ndtri,
+    ndtri_exp,
+)
 from probkit.core.special.normalising import log_softmax, logsumexp, softmax
 
 # fmt: off
 __all__ = [
     "gammaln", "digamma", "polygamma", "betaln",
-    "betainc", "gammainc", "gammaincc", "log_betainc", "log_gammainc", "log_gammaincc",
+    "betainc", "betaincc", "gammainc", "gammaincc", "log_betainc", "log_gammainc", "log_gammaincc",
     "erf", "erfc", "erfcx", "erfinv", "ndtr", "log_ndtr", "ndtri", "ndtri_exp",
     "expit", "log_expit", "logit", "softplus", "log1mexp", "log1pmx", "xlogy", "xlog1py",
     "logsumexp", "softmax", "log_softmax",

@@ -1,74 +1,120 @@
-"""The regularised incomplete gamma and beta functions."""
+"""The regularised incomplete gamma and beta functions, and their logarithms."""
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 from probkit.core import ops
-from probkit.core.control import cond, while_loop
 from probkit.core.control.pointwise import AUTOMATIC, pointwise
-from probkit.core.special.gamma import log_beta_kernel, log_gamma_kernel
-from probkit.core.special.logarithms import log1mexp
+from probkit.core.ops.arithmetic import overwrite
+from probkit.core.ops.elementwise import Elementwise
+from probkit.core.primitive import Rule
+from probkit.core.special.defining import in_float64, special
+from probkit.core.special.gamma import betaln, gammaln
+from probkit.core.special.kernels import log_beta_kernel, log_gamma_kernel
+from probkit.core.special.tails import log_beta_tail, log_gamma_tail
+from probkit.core.tensor import Tensor, TensorLike
 
 
-def _fraction(first, term):
-    def step(state):
-        k, f, c, d, _ = state
-        top, bottom = term(k)
-        d, c = 1 / (bottom + top * d), bottom + top / c
-        return k + 1, f * c * d, c, d, ops.where(abs(c * d - 1) > 4e-16, k + 8, state[4])
-
-    one = ops.ones_like(first)
-    return while_loop(
-        lambda s: (s[0] < s[4]) & (s[0] < 3000), step, (one, first, first, 0 * one, 8 * one)
-    )[1]
+def _shape_slope(log_tail: Elementwise, i: int) -> Rule:
+    """A probability's derivative in a shape, from that of its logarithm."""
+    log_slope: Any = log_tail.partials[i]
+    return lambda out, *args, **params: ops.chain(out, log_slope(None, *args, **params))
 
 
-def _gamma_tail(a, x, upper=False):
-    below = x < a + 1
-    low = lambda k: (ops.where(k % 2 == 1, -(a + (k - 1) / 2) * x, k / 2 * x), a + k)
-    f = cond(
-        below,
-        lambda: _fraction(a, low),
-        lambda: _fraction(x + 1 - a, lambda k: (k * (a - k), x + 2 * k + 1 - a)),
-    )
-    tail = ops.where(x == float("inf"), -x, log_gamma_kernel(a, x) - ops.log(f))
-    return ops.where(below != upper, tail, log1mexp(tail))
+# A probability's derivative in x is the density, which the logarithm's cannot give at the ends.
+def _gamma_slope(out: Tensor, a: Tensor, x: Tensor, upper: bool = False) -> Tensor:
+    at_end = ops.pow(x, a - 1) * ops.exp(-x - gammaln(a))
+    density = ops.where(x == 0, at_end, ops.exp(log_gamma_kernel(a, x) - ops.log(x)))
+    return -density if upper else density
 
 
-def _beta_tail(a, b, x, y):
-    below = x * (b + 1) < y * (a + 1)
-    kernel = log_beta_kernel(a, b, x, y)
-    a, b, x, y = [ops.where(below, *p) for p in ((a, b), (b, a), (x, y), (y, x))]
-    lead = a * y - b * x + 1
-
-    def term(m):
-        top = (a + m - 1) * (a + b + m - 1) * m * (b - m) * x * x / (a + 2 * m - 1) ** 2
-        rest = (a + m) * (lead + m * (1 + y)) / (a + 2 * m + 1)
-        return top, m + m * (b - m) * x / (a + 2 * m - 1) + rest
-
-    tail = kernel - ops.log(_fraction(a * lead / (a + 1), term))
-    return ops.where(below, tail, log1mexp(tail))
+def _beta_slope(out: Tensor, a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    y = overwrite(-x, y)
+    at_end = ops.chain(ops.pow(x, a - 1) * ops.pow(y, b - 1), ops.exp(-betaln(a, b)))
+    return ops.where(x * y == 0, at_end, ops.exp(log_beta_kernel(a, b, x, y) - ops.log(x * y)))
 
 
-_log_gammainc = pointwise("log_gammainc", "", _gamma_tail, AUTOMATIC, AUTOMATIC, domain=(0.5, 4.0))
-log_betainc = pointwise("log_betainc", "", _beta_tail, *[AUTOMATIC] * 4, register=False)
+# These are for float64 alone, so they stay out of the registry; the functions below wrap them.
+# fmt: off
+_log_gammainc = pointwise(
+    "log_gammainc", "", log_gamma_tail, AUTOMATIC, AUTOMATIC, register=False,
+)
+_log_betainc = pointwise(
+    "log_betainc", "", log_beta_tail, AUTOMATIC, AUTOMATIC, AUTOMATIC, None, register=False,
+)
+_gammainc = special(
+    "gammainc", "", lambda a, x, **side: ops.exp(_log_gammainc(a, x, **side)),
+    _shape_slope(_log_gammainc, 0), _gamma_slope, register=False,
+)
+_betainc = special(
+    "betainc", "", lambda *args: ops.exp(_log_betainc(*args)),
+    _shape_slope(_log_betainc, 0), _shape_slope(_log_betainc, 1), _beta_slope, None, register=False,
+)
+# fmt: on
 
 
-def log_gammainc(a, x):
-    return _log_gammainc(a, x)
+def gammainc(a: TensorLike, x: TensorLike, /) -> Tensor:
+    """The probability that a gamma variable of shape `a` is below `x`, in the broadcast shape.
+
+    It differentiates in both arguments, to any order. A negative argument gives NaN.
+
+    >>> pk.grad(pk.special.gammainc)(2.5, 2.0)
+    Tensor(-0.27455132)
+    """
+    return in_float64("gammainc", _gammainc, a, x)
 
 
-def log_gammaincc(a, x):
-    return _log_gammainc(a, x, upper=True)
+def gammaincc(a: TensorLike, x: TensorLike, /) -> Tensor:
+    """`1 - gammainc(a, x)`, in the broadcast shape, exact where it is small."""
+    return in_float64("gammaincc", partial(_gammainc, upper=True), a, x)
 
 
-def gammainc(a, x):
-    return ops.exp(log_gammainc(a, x))
+def log_gammainc(a: TensorLike, x: TensorLike, /) -> Tensor:
+    """`log(gammainc(a, x))`, in the broadcast shape, exact in both tails."""
+    return in_float64("log_gammainc", _log_gammainc, a, x)
 
 
-def gammaincc(a, x):
-    return ops.exp(log_gammaincc(a, x))
+def log_gammaincc(a: TensorLike, x: TensorLike, /) -> Tensor:
+    """`log(gammaincc(a, x))`, in the broadcast shape, exact in both tails.
+
+    >>> pk.special.log_gammaincc(2.0, 900.0)
+    Tensor(-893.19649474)
+    """
+    return in_float64("log_gammaincc", partial(_log_gammainc, upper=True), a, x)
 
 
-def betainc(a, b, x):
-    a, b, x = ops.promote(a, b, x, kinds="f")
-    return ops.exp(log_betainc(a, b, x, 1 - x))
+def betainc(a: TensorLike, b: TensorLike, x: TensorLike, /) -> Tensor:
+    """The probability that a beta variable of shapes `a` and `b` is below `x`.
+
+    The result has the broadcast shape, and differentiates in all three arguments, to any order.
+    A negative shape, or `x` outside [0, 1], gives NaN.
+
+    >>> pk.grad(pk.special.betainc)(2.5, 1.5, 0.3)
+    Tensor(-0.09484272)
+    """
+    return in_float64("betainc", lambda a, b, x: _betainc(a, b, x, 1 - x), a, b, x)
+
+
+def betaincc(a: TensorLike, b: TensorLike, x: TensorLike, /) -> Tensor:
+    """`1 - betainc(a, b, x)`, in the broadcast shape, exact where it is small."""
+    return in_float64("betaincc", lambda a, b, x: _betainc(b, a, 1 - x, x), a, b, x)
+
+
+def log_betainc(a: TensorLike, b: TensorLike, x: TensorLike, y: TensorLike = None, /) -> Tensor:
+    """`log(betainc(a, b, x))`, in the broadcast shape, exact in both tails.
+
+    `y` is `1 - x`: give it if you know it better than that subtraction does. Derivatives then flow
+    through the smaller of the two. The upper tail is `log_betainc(b, a, y, x)`.
+    """
+
+    def paired(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        # The larger is worked out again, since it may have been rounded in a narrower dtype.
+        lower = x <= y
+        x, y = ops.where(lower, x, 1 - y), ops.where(lower, 1 - x, y)
+        return _log_betainc(a, b, x, y)
+
+    if y is None:
+        return in_float64("log_betainc", lambda a, b, x: _log_betainc(a, b, x, 1 - x), a, b, x)
+    return in_float64("log_betainc", paired, a, b, x, y)

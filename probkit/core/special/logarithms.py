@@ -7,72 +7,73 @@ import math
 import numpy as np
 
 from probkit.core import ops
+from probkit.core.approximations import exponential, logarithm
+from probkit.core.approximations.floats import either, tiny
 from probkit.core.devices import Array
-from probkit.core.ops.elementwise import FLOAT, Elementwise
+from probkit.core.special.defining import floats, special
 from probkit.core.tensor import Tensor, TensorLike
 
 
-def _expit(x: Array) -> Array:
-    small = np.exp(-abs(x))
-    return np.where(x < 0, small, 1) / (1 + small)
+def _eager_expit(x: Array) -> Array:
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))
 
 
-def _logit(p: Array) -> Array:
-    return np.where(p < 0.25, np.log(p / (1 - p)), np.log1p((2 * p - 1) / (1 - p)))
+def _logit(p: Tensor) -> Tensor:
+    less = ops.where(p > 0.5, 1 - p, p)
+    size = either(less < tiny(p), lambda: -ops.log(less), lambda: ops.log1p((1 - 2 * less) / less))
+    return ops.copysign(size, p - 0.5)
 
 
-def _log1pmx(x: Array) -> Array:
-    s = x / (2 + x)
-    series = sum((s * s) ** k / (2 * k + 3) for k in range(17, -1, -1))
-    return np.where(abs(s) < 1 / 3, s * (2 * s * s * series - x), np.log1p(x) - x)
+def _log1mexp(x: Tensor) -> Tensor:
+    near = x > -math.log(2)
+    return either(near, lambda: ops.log(-ops.expm1(x)), lambda: ops.log1p(-ops.exp(x)))
 
 
-expit = Elementwise(
-    "expit", "`1 / (1 + exp(-x))`.", _expit, lambda out, x: out * expit(-x), kinds=FLOAT
+# fmt: off
+expit = special(
+    "expit", "The logistic function, `1 / (1 + exp(-x))`.", exponential.expit,
+    lambda out, x: out * expit(-x), evaluate=_eager_expit,  # 1 - out would lose the upper tail.
 )
-softplus = Elementwise(
-    "softplus",
-    "`log(1 + exp(x))`.",
-    lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
-    lambda out, x: expit(x),
-    kinds=FLOAT,
+softplus = special(
+    "softplus", "`log(1 + exp(x))`, without overflow.", logarithm.softplus, lambda out, x: expit(x),
+    evaluate=lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
 )
-logit = Elementwise(
-    "logit",
-    "`log(x / (1 - x))`.",
-    _logit,
-    lambda out, p: 1 / (p * (1 - p)),
-    kinds=FLOAT,
-    domain=(0.1, 0.9),
+logit = special(
+    "logit", "`log(x / (1 - x))`, the inverse of `expit`.", _logit,
+    lambda out, p: 1 / (p * (1 - p)), domain=(0.1, 0.9),
 )
-log1pmx = Elementwise(
-    "log1pmx",
-    "`log(1 + x) - x`.",
-    _log1pmx,
-    lambda out, x: -x / (1 + x),
-    kinds=FLOAT,
-    domain=(-0.8, 3.0),
+log1pmx = special(
+    "log1pmx", "`log(1 + x) - x`, exact for small `x`.", logarithm.log1pmx,
+    lambda out, x: -x / (1 + x), domain=(-0.8, 3.0),
 )
+log1mexp = special(
+    "log1mexp", "`log(1 - exp(x))` for `x <= 0`: the complement of a log probability.", _log1mexp,
+    lambda out, x: -ops.exp(x - out), domain=(-3.0, -0.2),
+)
+# fmt: on
 
 
 def log_expit(x: TensorLike, /) -> Tensor:
     """`log(expit(x))`, of the same shape, exact in both tails."""
-    return -softplus(-ops.promote(x, kinds=FLOAT, name="log_expit")[0])
-
-
-def log1mexp(x: TensorLike, /) -> Tensor:
-    """`log(1 - exp(x))` for `x <= 0`, of the same shape: the complement of a log probability."""
-    (x,) = ops.promote(x, kinds=FLOAT, name="log1mexp")
-    return ops.where(x > -math.log(2), ops.log(-ops.expm1(x)), ops.log1p(-ops.exp(x)))
+    return -softplus(-floats("log_expit", x)[0])
 
 
 def xlogy(x: TensorLike, y: TensorLike, /) -> Tensor:
-    """`x * log(y)`, and zero where `x` is, in the broadcast shape."""
-    x, y = ops.promote(x, y, kinds=FLOAT, name="xlogy")
-    return ops.where(ops.isnan(x) | ops.isnan(y), math.nan, ops.chain(x, ops.log(y)))
+    """`x * log(y)`, and zero where `x` is, in the broadcast shape.
+
+    >>> pk.special.xlogy([0.0, 2.0], [0.0, np.e])
+    Tensor([0., 2.])
+    """
+    x, y = floats("xlogy", x, y)
+    return _times_log(x, y, ops.log(y))
 
 
 def xlog1py(x: TensorLike, y: TensorLike, /) -> Tensor:
     """`x * log1p(y)`, and zero where `x` is, in the broadcast shape."""
-    x, y = ops.promote(x, y, kinds=FLOAT, name="xlog1py")
-    return ops.where(ops.isnan(x) | ops.isnan(y), math.nan, ops.chain(x, ops.log1p(y)))
+    x, y = floats("xlog1py", x, y)
+    return _times_log(x, y, ops.log1p(y))
+
+
+def _times_log(x: Tensor, y: Tensor, log: Tensor) -> Tensor:
+    # Not a primitive, so that the logarithm of data can be taken once, outside a loop.
+    return ops.where(ops.isnan(x) | ops.isnan(y), math.nan, ops.chain(x, log))
