@@ -10,6 +10,7 @@ import numpy as np
 
 from probkit.core.ops.arithmetic import chain, hypot, identity, multiply, sqrt
 from probkit.core.ops.elementwise import FLOAT, NUMERIC, Elementwise, promote
+from probkit.core.ops.logic import where
 from probkit.core.primitive import Rule
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
@@ -54,7 +55,8 @@ log10 = Elementwise(
 )
 power = Elementwise(
     "pow", "`x1 ** x2`.", np.power,
-    lambda out, x, y: chain(y, power(x, y - 1)), lambda out, x, y: chain(out, log(x)),
+    lambda out, x, y: chain(y, power(x, y - 1)),
+    lambda out, x, y: chain(out, log(where((x == 0) & (y == 0), 1, x))),  # 0**0 is a constant.
     kinds=NUMERIC, expand=_own("logarithm", "power"), domain=_POSITIVE,
 )
 sin = Elementwise("sin", "The sine.", np.sin, lambda out, x: cos(x), expand=_own("circular", "sin"))
