@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import probkit.nn as nn
-from probkit.core import ops, special, tree
+from probkit.core import linalg, ops, special, tree
 from probkit.core.dtypes import as_dtype
 from probkit.core.tensor import Tensor
 from probkit.core.variable import Variable
@@ -23,7 +23,7 @@ Function = Callable[..., Any]
 
 def _functions() -> dict[str, Function]:
     """The only functions that a config may name."""
-    spaces: dict[str, Any] = {"": ops, "special.": special, "nn.": nn}
+    spaces: dict[str, Any] = {"": ops, "linalg.": linalg, "special.": special, "nn.": nn}
     found = {p + name: getattr(m, name) for p, m in spaces.items() for name in m.__all__}
     del found["nn.from_config"], found["nn.wire"]
     functions = {k: f for k, f in found.items() if callable(f) and not isinstance(f, type)}

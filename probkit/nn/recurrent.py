@@ -107,7 +107,7 @@ class _Recurrent(Module):
     def _run(
         self, cell: Cell, x: Tensor, start: State, live: Tensor | None, reverse: bool
     ) -> tuple[State, Tensor]:
-        recurrent_weight = cell.recurrent_weight.value
+        recurrent_weight = as_tensor(cell.recurrent_weight)
 
         def step(state: State, row: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
             fed, alive = row

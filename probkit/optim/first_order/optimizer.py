@@ -122,6 +122,8 @@ class Optimizer:
         The whole step is compiled, as by `jit`, so pass each batch as arguments. A step that
         raises, as one with a non-finite gradient does, changes no variable and no state.
         """
+        if self._trainable != [variable.trainable for variable in self._names]:
+            self._forget_compiled()
         return self._steps(loss_fn, args, kwargs)
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
@@ -148,6 +150,7 @@ class Optimizer:
         return self
 
     def _forget_compiled(self) -> None:
+        self._trainable = [variable.trainable for variable in self._names]
         self._steps = CompiledSteps(self._step)
         self._compiled_apply = Jit(self._apply)
 
