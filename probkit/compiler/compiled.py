@@ -1,0 +1,87 @@
+"""From a graph to something that runs: simplify, lower, plan and render for the graph's device."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from probkit.compiler.loops import Program, contiguous_strides
+from probkit.compiler.lower import Lowering
+from probkit.compiler.simplify import simplify
+from probkit.core.devices import CPU, Array
+from probkit.core.dtypes import Shape
+from probkit.core.graph import Graph
+
+_MOST_LAYOUTS = 4  # After this many, arrays with yet other strides are copied instead.
+
+
+def back_end(name: str) -> Any:
+    """The module for "llvm" or "cuda", with its `computes`, `plan`, `source` and `Executable`."""
+    if name not in ("llvm", "cuda"):
+        raise ValueError(f'the targets are "llvm" and "cuda", not {name!r}')
+    return importlib.import_module(f"probkit.compiler.{name}.runtime")
+
+
+class Compiled:
+    """A graph's native code, made for the strides of the arrays that it meets: none is copied.
+
+    `state` maps outputs to contiguous inputs that are overwritten with them, in place of being
+    returned. A call that raises leaves those as they were.
+    """
+
+    def __init__(self, graph: Graph, state: Mapping[int, int] | None = None) -> None:
+        self._graph, self._state = graph, state
+        self._by_strides: dict[Any, Callable[..., list[Array]]] = {}
+        self._by_layout: dict[Any, Callable[..., list[Array]]] = {}
+        self._lock = threading.RLock()
+
+    @cached_property
+    def simplified(self) -> Graph:
+        return simplify(self._graph)
+
+    def program(self, target: str, layout: Sequence[Shape] | None = None) -> Program:
+        """The planned program for a back end, by default for contiguous inputs."""
+        layout = layout or [
+            _canonical(x.shape, contiguous_strides(x.shape)) for x in self._graph.inputs
+        ]
+        program = Lowering(back_end(target).computes).program(self.simplified, layout, self._state)
+        back_end(target).plan(program)
+        return program
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        key = tuple([array.strides for array in arrays])
+        run = self._by_strides.get(key)
+        if run is None:
+            with self._lock:
+                run = self._specialize(arrays)
+                if len(self._by_strides) < 16 * _MOST_LAYOUTS:
+                    self._by_strides[key] = run
+        return run(arrays)
+
+    def _specialize(self, arrays: Sequence[Array]) -> Callable[..., list[Array]]:
+        layout = tuple(_canonical(a.shape, [s // a.itemsize for s in a.strides]) for a in arrays)
+        dense = tuple(_canonical(a.shape, contiguous_strides(a.shape)) for a in arrays)
+        ragged = any(s % a.itemsize for a in arrays for n, s in zip(a.shape, a.strides) if n > 1)
+        if ragged or (layout not in self._by_layout and len(self._by_layout) >= _MOST_LAYOUTS):
+            run = self._executable(dense)
+            return lambda arrays: run([a if a.flags.c_contiguous else a.copy("C") for a in arrays])
+        return self._executable(layout)
+
+    def _executable(self, layout: tuple[Shape, ...]) -> Callable[..., list[Array]]:
+        if layout not in self._by_layout:
+            graph = self.simplified
+            tensors = [*graph.inputs, *graph.outputs, *[x for n in graph.walk() for x in n.outputs]]
+            target = "llvm" if all(x.device == CPU for x in tensors) else "cuda"
+            self._by_layout[layout] = back_end(target).Executable(self.program(target, layout))
+        return self._by_layout[layout]
+
+
+def _canonical(shape: Shape, strides: Sequence[int]) -> Shape:
+    """Strides that are never used are arbitrary, so they take their contiguous values."""
+    dense = contiguous_strides(shape)
+    return (
+        dense if 0 in shape else tuple(s if n > 1 else d for n, s, d in zip(shape, strides, dense))
+    )

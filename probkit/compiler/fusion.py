@@ -1,0 +1,314 @@
+"""Fusion: which tensors of a graph are stored, and which loops compute them.
+
+A tensor that is not stored is an expression, evaluated inside each loop that needs it. Each stored
+tensor is made by jobs, and jobs that loop over the same lengths share one kernel. Short axes are
+unrolled where that lets a job join the loop over rows: this is how `x @ beta`, a log density and
+its whole gradient come to read the data once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from probkit.compiler.loops import contiguous_strides
+from probkit.compiler.nests import TINY, operation_cost
+from probkit.compiler.places import Place, merges_axes, view_place
+from probkit.compiler.rewrites import VIEWS, is_elementwise
+from probkit.core.dtypes import Shape
+from probkit.core.graph import Graph, has_effects
+from probkit.core.primitive import Node
+from probkit.core.tensor import Tensor
+
+REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}
+UPDATES = ("scatter", "slice_update")
+_SHORT, _THIN = 4, 32  # Any axis this short unrolls; one this thin, under a cheap expression.
+_CHEAP = 4
+_WORTH_STORING = 6  # The cost above which a value is stored, not computed again in a later loop.
+
+
+@dataclass(eq=False)
+class Job:
+    """Part of the work of storing `target`: a loop over the elements of `value`.
+
+    `node` says how they land: it is a reduction, an update, or a concat of which this is input
+    `part`. With no node, `value` is the target. With no value, the node is not a loop at all.
+    """
+
+    target: Tensor | None
+    value: Tensor | None
+    node: Node | None = None
+    part: int = 0
+    axes: Shape = ()  # The axes of `value` that are loops; the others are unrolled.
+    late: bool = False
+    after: set[Job] = field(default_factory=set)
+
+    @property
+    def lengths(self) -> Shape:
+        return () if self.value is None else tuple(self.value.shape[axis] for axis in self.axes)
+
+    def evaluates(self) -> list[Tensor]:
+        """The tensors that it computes in its loop."""
+        indices = (
+            self.node.inputs[2:] if self.node and self.node.primitive.name == "scatter" else ()
+        )
+        return [] if self.value is None else [self.value, *indices]
+
+
+class Traits(NamedTuple):
+    """Of the expression for a tensor: what it costs, and whether its rows share work."""
+
+    cost: int = 1
+    wide_cost: int = 0  # The cost of what is not broadcast, which unrolling would multiply.
+    shares: bool = False
+
+
+class Fusion:
+    """The plan for one graph: `groups` of jobs, in order. Each group is one step."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        strides: dict[Tensor, Shape],
+        in_loops: Callable[[Node], bool],
+        overwritten: Collection[Tensor],
+        held_back: Collection[Tensor],
+    ) -> None:
+        """`strides` covers the inputs and constants. Outputs that are views of `overwritten`
+        inputs are copied first, and those `held_back` are computed after all that can fail."""
+        self.graph = graph
+        self.producers = {x: node for node in graph.nodes for x in node.outputs}
+        self.opaque = {id(node) for node in graph.nodes if not in_loops(node)}
+        self.places = {x: Place(x, 0, known) for x, known in strides.items()}
+        self.stored: set[Tensor] = set(strides)
+        self.traits: dict[Tensor, Traits] = defaultdict(Traits)
+        for node in graph.nodes:
+            self._describe(node)
+        self._store_repeated_work()
+        self.copied = [
+            x
+            for x in dict.fromkeys(graph.outputs)
+            if not (x in self.stored and x in self.producers)
+            and (self.places[x].base not in self.stored or self.places[x].base in overwritten)
+        ]
+        self.groups = _schedule(self._jobs(set(held_back)))
+        self._store_shared_work()
+
+    def _store(self, x: Tensor) -> None:
+        """Make sure that `x` can be read from memory."""
+        self.stored.add(self.places[x].base)
+
+    def _is_computed(self, x: Tensor) -> bool:
+        base = self.places[x].base
+        return base not in self.stored and self.producers[base].primitive.name != "iota"
+
+    def _describe(self, node: Node) -> None:
+        name, inputs = node.primitive.name, node.inputs
+        self.places.update((x, Place(x, 0, contiguous_strides(x.shape))) for x in node.outputs)
+        if id(node) in self.opaque:
+            self.stored.update(node.outputs)
+            for x in inputs:
+                self._store(x)
+            return
+        (out,) = node.outputs
+        if name in VIEWS and inputs:
+            place = view_place(node, self.places[inputs[0]])
+            if place is None:  # These strides cannot be reshaped, so a copy is.
+                self.stored.add(inputs[0])
+                place = Place(inputs[0], 0, contiguous_strides(out.shape))
+            self.places[out] = place
+            if merges_axes(node):
+                self._store(out)
+        elif name == "gather" or name in UPDATES:
+            self._store(inputs[0])
+        if name in UPDATES or not self._inlines(node):
+            self.stored.add(out)
+        elif self.places[out].base not in self.stored:
+            self.traits[out] = self._traits(node)
+
+    def _inlines(self, node: Node) -> bool:
+        name, (out,) = node.primitive.name, node.outputs
+        if name == "concat":
+            axis = node.params["axis"]
+            single = all(x.shape[axis] == 1 for x in node.inputs)
+            return (
+                single and len(node.inputs) <= _SHORT and (out.size <= TINY or _rest(out) <= _SHORT)
+            )
+        if name not in REDUCTIONS:
+            return True
+        (x,) = node.inputs
+        count = math.prod(x.shape[axis] for axis in node.params["axes"])
+        cheap = self.traits[x].wide_cost <= _CHEAP and _rest(out) <= _SHORT
+        return count <= _SHORT or (count <= _THIN and cheap and out.size >= 4 * count)
+
+    def _traits(self, node: Node) -> Traits:
+        name, (out,) = node.primitive.name, node.outputs
+        inputs = node.inputs[name == "gather" :]
+        known = [self.traits[x] for x in inputs]
+        own = 0 if name in VIEWS else operation_cost(node)
+        repeats = inputs[0].size // max(out.size, 1) if name in REDUCTIONS else 1
+        wide = [t for x, t in zip(inputs, known) if x.size >= out.size or name == "concat"]
+        shares = name in REDUCTIONS or name == "concat" or any(t.shares for t in wide)
+        shares = shares or any(_SHORT < x.size < out.size and self._is_computed(x) for x in inputs)
+        return Traits(
+            min(100, repeats * (own + sum(t.cost for t in known))),
+            min(100, repeats * (own + sum(t.wide_cost for t in wide))),
+            shares,
+        )
+
+    def _looped_axes(self, value: Tensor, node: Node | None) -> Shape:
+        """Which axes of a job are loops."""
+        if value.size <= TINY:
+            return ()
+        axes = tuple(i for i, length in enumerate(value.shape) if length > 1)
+        name, traits = node.primitive.name if node else "", self.traits[value]
+        if node and name == "scatter" and node.params["combine"] == "set":
+            return axes
+        rows = _row_axis(value)
+        over_rows = node is not None and name in REDUCTIONS and rows in node.params["axes"]
+        if _rest(value) <= _SHORT and (traits.shares or over_rows or name == "scatter"):
+            return (rows,)
+        thin = _rest(value) <= _THIN and traits.wide_cost <= _CHEAP
+        return (rows,) if thin and over_rows and traits.shares else axes
+
+    def _store_repeated_work(self) -> None:
+        """A computed value is stored if a loop would compute it again for each broadcast copy."""
+        unrolled: set[Tensor] = set()
+        for node in reversed(self.graph.nodes):
+            if id(node) in self.opaque:
+                continue
+            name, (out,) = node.primitive.name, node.outputs
+            if name in REDUCTIONS and out in self.stored:
+                if len(self._looped_axes(node.inputs[0], node)) == 1:
+                    unrolled.add(node.inputs[0])
+            elif name == "broadcast_to" or is_elementwise(node.primitive):
+                for x in node.inputs:
+                    if x.size == out.size and out in unrolled:
+                        unrolled.add(x)
+                    elif x.size < out.size > TINY and self._is_computed(x):
+                        axis = _row_axis(out) - out.ndim
+                        by_row = -axis <= x.ndim and x.shape[axis] > 1
+                        if not (by_row and (out in unrolled or _rest(out) <= _SHORT)):
+                            self._store(x)
+
+    def _jobs(self, held_back: set[Tensor]) -> list[Job]:
+        needs: dict[Tensor, frozenset[Job]] = defaultdict(frozenset)
+        jobs: list[Job] = []
+        last_effect: list[Job] = []
+        for node in self.graph.nodes:
+            name = node.primitive.name
+            before = frozenset().union(*[needs[x] for x in node.inputs])
+            out = node.outputs[0] if node.outputs else None
+            if id(node) in self.opaque:
+                new = [Job(None, None, node)]
+                if has_effects(node) or name in ("while_loop", "rewind"):
+                    new[0].after.update(last_effect)
+                    last_effect = new
+            elif out not in self.stored:
+                needs[node.outputs[0]] = before
+                continue
+            elif name in UPDATES:
+                # Waiting lets the last other reader go first, so that the update is in place.
+                base = self.places[node.inputs[0]].base
+                large = base.size > 8 * max(node.inputs[1].size, TINY)
+                new = [Job(out, node.inputs[1], node, late=large and base._data is None)]
+            elif self._inlines(node):
+                new = [Job(out, out)]
+            else:
+                new = [Job(out, x, node, part) for part, x in enumerate(node.inputs)]
+            for job in new:
+                job.after.update(before)
+                job.late = job.late or out in held_back
+            needs.update(dict.fromkeys(node.outputs, frozenset(new)))
+            jobs += new
+        jobs += [Job(x, x, late=x in held_back, after=set(needs[x])) for x in self.copied]
+        for job in jobs:
+            if job.value is not None:
+                job.axes = self._looped_axes(job.value, job.node)
+        return jobs
+
+    def _store_shared_work(self) -> None:
+        """A costly value that several kernels need is stored by the first, for the others."""
+        order = {id(group): (i, 0) for i, group in enumerate(self.groups)}
+        users: dict[Tensor, dict[int, list[Job]]] = defaultdict(dict)
+        copies = {}
+        for group in self.groups:
+            for job in group:
+                if job.node is None and job.target not in self.stored:
+                    copies[job.target] = (job, group)
+                for x in job.evaluates():
+                    users[x][id(group)] = group
+        homes = {job.target: g for g in reversed(self.groups) for job in g if job.node is None}
+        for node in reversed(self.graph.nodes):
+            if id(node) in self.opaque or not self._inlines(node) or node.primitive.name in UPDATES:
+                continue
+            (out,) = node.outputs
+            groups = users[out]
+            costly = self.traits[out].cost > (_WORTH_STORING if out.size > TINY else 1)
+            if out in self.stored:
+                groups = {id(homes[out]): homes[out]}
+            elif len(groups) > 1 and costly and node.primitive.name not in VIEWS:
+                first = groups[min(groups, key=order.__getitem__)]
+                job = Job(out, out, axes=self._looped_axes(out, None))
+                joins = job.lengths == first[0].lengths
+                if out in copies:
+                    copies[out][1].remove(copies[out][0])
+                if joins:
+                    first.append(job)
+                else:
+                    major, minor = order[id(first)]
+                    first = [job]
+                    order[id(first)] = (major, minor - len(order))
+                    self.groups.append(first)
+                groups = {id(first): first}
+            for x in node.inputs:
+                users[x].update(groups)
+        self.groups = sorted(filter(None, self.groups), key=lambda group: order[id(group)])
+
+
+def _row_axis(x: Tensor) -> int:
+    return max(range(x.ndim), key=x.shape.__getitem__)
+
+
+def _rest(x: Tensor) -> float:
+    """How many elements each row of `x` has, if its longest axis is long enough to be rows."""
+    if x.size <= 1:
+        return 1
+    rows = x.shape[_row_axis(x)]
+    rest = x.size // rows
+    return rest if rest == 1 or rows >= max(8, 4 * rest) else math.inf
+
+
+def _schedule(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Put off the longest loops for as long as possible, so that the most jobs join them."""
+    position = {job: i for i, job in enumerate(jobs)}
+    waiting = {job: len(job.after) for job in jobs}
+    followers = defaultdict(list)
+    for job in jobs:
+        for earlier in job.after:
+            followers[earlier].append(job)
+    ready = [job for job in jobs if not job.after]
+
+    def urgency(job: Job) -> tuple[bool, float, int]:
+        size = 1.5 if job.value is None else math.prod(job.lengths)
+        return job.late, size, position[job]
+
+    groups = []
+    while ready:
+        first = min(ready, key=urgency)
+        group = [first]
+        if first.value is not None:
+            alike = (j for j in ready if j.value is not None and j.lengths == first.lengths)
+            group = sorted((j for j in alike if j.late == first.late), key=position.__getitem__)
+        groups.append(group)
+        done = set(group)
+        ready = [job for job in ready if job not in done]
+        for job in group:
+            for follower in followers[job]:
+                waiting[follower] -= 1
+                if not waiting[follower]:
+                    ready.append(follower)
+    return groups

@@ -1,0 +1,92 @@
+"""Large matrix products, through the BLAS that SciPy ships."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+from functools import cache
+from typing import Any
+
+from probkit.compiler.llvm import machine
+from probkit.compiler.llvm.builder import Function, Value, constant
+from probkit.compiler.llvm.instructions import not_equal
+from probkit.compiler.llvm.steps import Writer
+from probkit.compiler.loops import External, View
+from probkit.core.dtypes import int8, int32
+
+PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+
+
+@cache
+def _symbol(library: str, name: str) -> str:
+    capsule = importlib.import_module(f"scipy.linalg.cython_{library}").__pyx_capi__[name]
+    python, text, thing = ctypes.pythonapi, ctypes.c_char_p, ctypes.py_object
+    label = ctypes.PYFUNCTYPE(text, thing)(("PyCapsule_GetName", python))(capsule)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, thing, text)(("PyCapsule_GetPointer", python))
+    machine.define_symbol(f"{library}.{name}", pointer(capsule, label))
+    return f"{library}.{name}"
+
+
+def fortran(f: Function, library: str, name: str, *args: Any) -> None:
+    """Call a routine of "blas" or "lapack", which takes everything by reference.
+
+    An argument is a pointer's register, a one-letter option, an int, or a Value.
+    """
+    pointers = []
+    for arg in args:
+        if isinstance(arg, str) and arg.startswith("%"):
+            pointers.append(arg)
+            continue
+        if not isinstance(arg, Value):
+            arg = constant(ord(arg), int8) if isinstance(arg, str) else constant(arg, int32)
+        pointers.append(f.slot(arg.type))
+        f.store(pointers[-1], arg)
+    f.call(_symbol(library, name), "void", *[f"ptr {p}" for p in pointers])
+
+
+def _transposed(view: View) -> tuple[str, int]:
+    """How to hand BLAS, which reads by columns, a matrix's transpose: an option and a stride."""
+    (_, columns), (down, across) = view.shape, view.strides
+    return ("N", down) if across == 1 and down >= columns else ("T", across)
+
+
+def _over_batch(view: View, batch: tuple[int, ...]) -> View:
+    own = [stride if n > 1 else 0 for n, stride in zip(view.shape[:-2], view.strides)]
+    strides = (*[0] * (len(batch) - len(own)), *own, *view.strides[-2:])
+    return view._replace(shape=batch + view.shape[-2:], strides=strides)
+
+
+def matmul(writer: Writer, step: External) -> bool:
+    """C = A B by rows is C' = B' A' by columns."""
+    f, (out,) = writer.f, step.outputs
+    lengths = [n for view in step.inputs for n in (*view.shape[-2:], *view.strides[-2:])]
+    if out.dtype.name not in PREFIXES or not all(0 < n < 2**31 for n in lengths):
+        return False
+    masked, batch = step.params["masked"], out.shape[:-2]
+    if masked is not None and out.dtype.kind == "c":
+        return False
+
+    def product(a: View, b: View, c: View) -> None:
+        (of_a, lda), (of_b, ldb), (m, k), n = _transposed(a), _transposed(b), a.shape, b.shape[1]
+        one, zero = constant(1, c.dtype), constant(0, c.dtype)
+        operands = (writer.address(b), ldb, writer.address(a), lda, zero, writer.address(c), n)
+        fortran(f, "blas", PREFIXES[c.dtype.name] + "gemm", of_b, of_a, n, m, k, one, *operands)
+
+    writer.for_each([*[_over_batch(v, batch) for v in step.inputs], out], len(batch), product)
+    if masked is not None and out.size:
+        # A non-finite element of the other operand spoils a whole row or column of the result,
+        # so one line across them shows whether the careful evaluation is needed.
+        line = [i for i in range(len(out.shape)) if i != len(batch) + masked]
+        shape, strides = (tuple(values[i] for i in line) for values in (out.shape, out.strides))
+        total = writer.scratch((), out.dtype)
+        f.store(writer.address(total), constant(0, out.dtype))
+        writer.copy(
+            out._replace(shape=shape, strides=strides),
+            total._replace(shape=shape, strides=(0,) * len(shape)),
+            "add",
+        )
+        value = f.load(writer.address(total), out.dtype)
+        residue = value._replace(text=f.emit(f"fsub {value}, {value.text}"))
+        with f.when(not_equal(f, residue, residue).text, rarely=True):
+            writer.evaluate(step)
+    return True

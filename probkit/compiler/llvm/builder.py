@@ -1,0 +1,218 @@
+"""Writing LLVM IR as text."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probkit.core.dtypes import DType
+
+
+def scalar_type(dtype: DType) -> str:
+    """A dtype's type in registers. float16 and complex values are only moved, so they are bits."""
+    if dtype.kind == "f" and dtype.itemsize > 2:
+        return "double" if dtype.itemsize == 8 else "float"
+    return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
+
+
+def vector_type(scalar: str, lanes: int) -> str:
+    return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
+
+
+class Value(NamedTuple):
+    """A register or constant. It prints with its type, as an operand does."""
+
+    text: str
+    dtype: DType
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return vector_type(scalar_type(self.dtype), self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def constant(value: Any, dtype: DType, lanes: int = 1) -> Value:
+    """The same number in every lane."""
+    kind = scalar_type(dtype)
+    if kind in ("double", "float"):
+        text = "0x" + struct.pack(">d", float(dtype.type(value))).hex()
+    else:
+        text = str(int.from_bytes(np.array(value, dtype).tobytes(), "little", signed=True))
+    return Value(text if lanes == 1 else f"splat ({kind} {text})", dtype, lanes)
+
+
+class Module:
+    """Functions, and the declarations that they need."""
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, str] = {}
+        self.functions: list[Function] = []
+
+    def function(
+        self, name: str, returns: str, parameters: str, *, public: bool = False
+    ) -> Function:
+        linkage = "" if public else "internal "
+        self.functions.append(Function(self, f"define {linkage}{returns} @{name}({parameters})"))
+        return self.functions[-1]
+
+    def __str__(self) -> str:
+        defined = {f.header.partition("@")[2].partition("(")[0] for f in self.functions}
+        needed = [text for name, text in self.declarations.items() if name not in defined]
+        attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
+        return "\n".join([*needed, *map(str, self.functions), attributes, ""])
+
+
+class Function:
+    """A function being written. `preamble` runs first, wherever its lines were asked for."""
+
+    def __init__(self, module: Module, header: str) -> None:
+        self.module, self.header = module, header
+        self.preamble: list[str] = []
+        self.lines: list[str] = []
+        self.block = "entry"
+        self._count = 0
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.header} #0 {{\nentry:", *self.preamble, *self.lines]) + "\n}"
+
+    def name(self, stem: str = "%v") -> str:
+        self._count += 1
+        return f"{stem}{self._count}"
+
+    def do(self, instruction: str) -> None:
+        """Add an instruction that has no result."""
+        self.lines.append(instruction)
+
+    def emit(self, instruction: str, *, first: bool = False) -> str:
+        """Add an instruction, to the preamble if `first`, and give its register."""
+        register = self.name()
+        (self.preamble if first else self.lines).append(f"{register} = {instruction}")
+        return register
+
+    def slot(self, type: str) -> str:
+        """A pointer to room on the stack, which LLVM keeps in registers if it can."""
+        return self.emit(f"alloca {type}", first=True)
+
+    def call(self, name: str, returns: str, *args: object) -> str:
+        """Call a function from elsewhere. Each argument is its type, a space and its value."""
+        types = [
+            arg.type if isinstance(arg, Value) else str(arg).rpartition(" ")[0] for arg in args
+        ]
+        self.module.declarations[name] = f"declare {returns} @{name}({', '.join(types)}) nounwind"
+        instruction = f"call {returns} @{name}({', '.join(map(str, args))})"
+        if returns != "void":
+            return self.emit(instruction)
+        self.do(instruction)
+        return ""
+
+    def offset(self, pointer: str, type: str, index: object, *, first: bool = False) -> str:
+        """`pointer` moved by `index` elements of `type`."""
+        if index == 0:
+            return pointer
+        return self.emit(f"getelementptr {type}, ptr {pointer}, i64 {index}", first=first)
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.block = label
+
+    @contextmanager
+    def loop(self, start: object, stop: object, step: int = 1) -> Iterator[str]:
+        """The block runs for an i64 from `start` while it is below `stop`, which it is given."""
+        head, body, done = self.name("loop"), self.name("body"), self.name("done")
+        i, following, before = self.name("%i"), self.name(), self.block
+        self.do(f"br label %{head}")
+        self.start(head)
+        phi = len(self.lines)
+        self.do("")
+        self.do(f"br i1 {self.emit(f'icmp slt i64 {i}, {stop}')}, label %{body}, label %{done}")
+        self.start(body)
+        yield i
+        self.do(f"{following} = add nsw i64 {i}, {step}")
+        self.do(f"br label %{head}")
+        self.lines[phi] = f"{i} = phi i64 [{start}, %{before}], [{following}, %{self.block}]"
+        self.start(done)
+
+    @contextmanager
+    def forever(self) -> Iterator[str]:
+        """The block repeats until it leaves for the label that it is given."""
+        head, done = self.name("loop"), self.name("done")
+        self.do(f"br label %{head}")
+        self.start(head)
+        yield done
+        self.do(f"br label %{head}")
+        self.start(done)
+
+    def leave_unless(self, condition: str, label: str) -> None:
+        """Jump to `label` if an i1 is false."""
+        onward = self.name("on")
+        self.do(f"br i1 {condition}, label %{onward}, label %{label}")
+        self.start(onward)
+
+    @contextmanager
+    def when(self, condition: str, *, rarely: bool = False) -> Iterator[None]:
+        """The block runs if an i1 is true."""
+        if rarely:
+            condition = self.call("llvm.expect.i1", "i1", f"i1 {condition}", "i1 false")
+        done = self.name("done")
+        self.leave_unless(condition, done)
+        yield
+        self.do(f"br label %{done}")
+        self.start(done)
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        """A scalar in every lane."""
+        if lanes == value.lanes:
+            return value
+        if value.text[0] != "%":
+            return Value(f"splat ({value})", value.dtype, lanes)
+        kind = vector_type(value.type, lanes)
+        one = Value(self.emit(f"insertelement {kind} poison, {value}, i32 0"), value.dtype, lanes)
+        return self.shuffle(one, [0] * lanes)
+
+    def shuffle(self, value: Value, order: Sequence[int], other: Value | None = None) -> Value:
+        """The lanes `order` of a vector, followed by `other`."""
+        if len(order) == 1:
+            return self.lane(value, order[0])
+        mask = f"<{len(order)} x i32> <{', '.join(f'i32 {i}' for i in order)}>"
+        second = other or f"{value.type} poison"
+        return Value(self.emit(f"shufflevector {value}, {second}, {mask}"), value.dtype, len(order))
+
+    def lane(self, value: Value, i: int) -> Value:
+        if value.lanes == 1:
+            return value
+        return Value(self.emit(f"extractelement {value}, i32 {i}"), value.dtype)
+
+    def gather(self, scalars: Sequence[Value]) -> Value:
+        """Scalars as the lanes of one vector."""
+        if len(scalars) == 1:
+            return scalars[0]
+        vector = Value("poison", scalars[0].dtype, len(scalars))
+        for i, scalar in enumerate(scalars):
+            vector = vector._replace(text=self.emit(f"insertelement {vector}, {scalar}, i32 {i}"))
+        return vector
+
+    def load(self, pointer: str, dtype: DType, lanes: int = 1) -> Value:
+        """Consecutive elements. A boolean takes a byte, and nothing is assumed to be aligned."""
+        if dtype.kind != "b":
+            kind = vector_type(scalar_type(dtype), lanes)
+            return Value(self.emit(f"load {kind}, ptr {pointer}, align 1"), dtype, lanes)
+        raw = self.load(pointer, np.dtype("uint8"), lanes)
+        return Value(self.emit(f"icmp ne {raw}, zeroinitializer"), dtype, lanes)
+
+    def store(self, pointer: str, value: Value) -> None:
+        if value.dtype.kind == "b":
+            raw = self.emit(f"zext {value} to {vector_type('i8', value.lanes)}")
+            value = Value(raw, np.dtype("uint8"), value.lanes)
+        self.do(f"store {value}, ptr {pointer}, align 1")
+
+
+def memory_type(dtype: DType) -> str:
+    """A dtype's type in memory."""
+    return "i8" if dtype.kind == "b" else scalar_type(dtype)

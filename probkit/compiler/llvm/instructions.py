@@ -1,0 +1,182 @@
+"""The elementwise operations that are a few instructions each, on scalars or vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from probkit.compiler.llvm.builder import Function, Value, constant, scalar_type, vector_type
+from probkit.core.dtypes import DType, bool_, float16, float32, int32, int64
+
+
+def _binary(floats: str, integers: str, booleans: str, f: Function, a: Value, b: Value) -> Value:
+    opcode = {"f": floats, "b": booleans}.get(a.dtype.kind, integers)
+    return a._replace(text=f.emit(f"{opcode} {a}, {b.text}"))
+
+
+def _compare(floats: str, integers: str, f: Function, a: Value, b: Value) -> Value:
+    if a.dtype.kind == "f":
+        test = f"fcmp {floats}"
+    else:
+        sign = "" if integers in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u"
+        test = f"icmp {sign}{integers}"
+    return Value(f.emit(f"{test} {a}, {b.text}"), bool_, a.lanes)
+
+
+def _intrinsic(name: str, f: Function, *args: Value) -> Value:
+    a = args[0]
+    suffix = f"v{a.lanes}" * (a.lanes > 1) + f"f{8 * a.dtype.itemsize}"
+    return a._replace(text=f.call(f"llvm.{name}.{suffix}", a.type, *args))
+
+
+def _rounding(name: str, f: Function, a: Value) -> Value:
+    return _intrinsic(name, f, a) if a.dtype.kind == "f" else a
+
+
+def _like(value: object, a: Value) -> Value:
+    return constant(value, a.dtype, a.lanes)
+
+
+add = partial(_binary, "fadd", "add", "or")
+subtract = partial(_binary, "fsub", "sub", "xor")
+multiply = partial(_binary, "fmul", "mul", "and")
+both, either = partial(_binary, "", "and", "and"), partial(_binary, "", "or", "or")
+equal, not_equal = partial(_compare, "oeq", "eq"), partial(_compare, "une", "ne")
+less, greater = partial(_compare, "olt", "lt"), partial(_compare, "ogt", "gt")
+
+
+def where(f: Function, condition: Value, a: Value, b: Value) -> Value:
+    return a._replace(text=f.emit(f"select {condition}, {a}, {b}"))
+
+
+def invert(f: Function, a: Value) -> Value:
+    return a._replace(text=f.emit(f"xor {a}, {_like(~a.dtype.type(0), a).text}"))
+
+
+def _negative(f: Function, a: Value) -> Value:
+    if a.dtype.kind == "f":
+        return a._replace(text=f.emit(f"fneg {a}"))
+    return subtract(f, _like(0, a), a)
+
+
+def _abs(f: Function, a: Value) -> Value:
+    if a.dtype.kind == "f":
+        return _intrinsic("fabs", f, a)
+    return where(f, less(f, a, _like(0, a)), _negative(f, a), a)
+
+
+def _extreme(beats: Callable[..., Value], f: Function, a: Value, b: Value) -> Value:
+    out = where(f, beats(f, a, b), a, b)
+    return where(f, not_equal(f, a, a), a, out) if a.dtype.kind == "f" else out
+
+
+def _chain(f: Function, a: Value, b: Value) -> Value:
+    zero = _like(0, a)
+    return where(f, both(f, not_equal(f, a, zero), not_equal(f, b, zero)), multiply(f, a, b), zero)
+
+
+def _division(opcode: str, f: Function, a: Value, b: Value) -> Value:
+    """Integer division that never traps: NumPy gives 0 for a zero divisor, and wraps at -1."""
+    by_zero = equal(f, b, _like(0, b))
+    by_minus_one = equal(f, b, _like(-1, b)) if a.dtype.kind == "i" else by_zero
+    divisor = where(f, either(f, by_zero, by_minus_one), _like(1, b), b)
+    sign = "s" if a.dtype.kind == "i" else "u"
+    out = a._replace(text=f.emit(f"{sign}{opcode} {a}, {divisor.text}"))
+    if opcode == "div":
+        out = where(f, by_zero, _like(0, a), where(f, by_minus_one, _negative(f, a), out))
+    return out
+
+
+def _shift(left: bool, f: Function, a: Value, b: Value) -> Value:
+    """A shift by the width or more leaves only the sign, as in NumPy; LLVM's is undefined."""
+    width = 8 * a.dtype.itemsize
+    within = Value(f.emit(f"icmp ult {b}, {_like(width, b).text}"), bool_, a.lanes)
+    if not left and a.dtype.kind == "i":
+        count = where(f, within, b, _like(width - 1, b))
+        return a._replace(text=f.emit(f"ashr {a}, {count.text}"))
+    shifted = a._replace(text=f.emit(f"{'shl' if left else 'lshr'} {a}, {b.text}"))
+    return where(f, within, shifted, _like(0, a))
+
+
+def _cast(opcode: str, f: Function, a: Value, dtype: DType) -> Value:
+    out = Value("", dtype, a.lanes)
+    return out._replace(
+        text=a.text if out.type == a.type else f.emit(f"{opcode} {a} to {out.type}")
+    )
+
+
+def astype(f: Function, a: Value, dtype: DType) -> Value:
+    """`a` converted to another dtype."""
+    half, single = vector_type("half", a.lanes), vector_type("float", a.lanes)
+    if a.dtype == dtype:
+        return a
+    if a.dtype == float16:
+        widened = f.emit(f"fpext {half} {f.emit(f'bitcast {a} to {half}')} to {single}")
+        return astype(f, Value(widened, float32, a.lanes), dtype)
+    if dtype == float16:
+        narrowed = f.emit(f"fptrunc {astype(f, a, float32)} to {half}")
+        bits = vector_type(scalar_type(dtype), a.lanes)
+        return Value(f.emit(f"bitcast {half} {narrowed} to {bits}"), dtype, a.lanes)
+    if dtype.kind == "b":
+        return not_equal(f, a, _like(0, a))
+    if a.dtype.kind == "b":
+        return where(f, a, constant(1, dtype, a.lanes), constant(0, dtype, a.lanes))
+    grows, signed = dtype.itemsize > a.dtype.itemsize, a.dtype.kind == "i"
+    if dtype.kind == "f":
+        floats = "fpext" if grows else "fptrunc"
+        return _cast(
+            floats if a.dtype.kind == "f" else "sitofp" if signed else "uitofp", f, a, dtype
+        )
+    if a.dtype.kind == "f":
+        wide = dtype if dtype == "uint64" else int32 if np.can_cast(dtype, int32) else int64
+        whole = _cast("fptoui" if wide.kind == "u" else "fptosi", f, a, wide)
+        return astype(f, whole._replace(text=f.emit(f"freeze {whole}")), dtype)
+    return _cast("trunc" if not grows else "sext" if signed else "zext", f, a, dtype)
+
+
+INSTRUCTIONS: dict[str, Callable[..., Value]] = {
+    "add": add,
+    "subtract": subtract,
+    "multiply": multiply,
+    "divide": partial(_binary, "fdiv", "", ""),
+    "chain": _chain,
+    "negative": _negative,
+    "abs": _abs,
+    "maximum": partial(_extreme, greater),
+    "minimum": partial(_extreme, less),
+    "sqrt": partial(_intrinsic, "sqrt"),
+    "fma": partial(_intrinsic, "fma"),
+    "muladd": partial(_intrinsic, "fmuladd"),
+    "copysign": partial(_intrinsic, "copysign"),
+    "floor": partial(_rounding, "floor"),
+    "ceil": partial(_rounding, "ceil"),
+    "trunc": partial(_rounding, "trunc"),
+    "round": partial(_rounding, "rint"),
+    "quotient": partial(_division, "div"),
+    "equal": equal,
+    "not_equal": not_equal,
+    "less": less,
+    "greater": greater,
+    "less_equal": partial(_compare, "ole", "le"),
+    "greater_equal": partial(_compare, "oge", "ge"),
+    "bitwise_and": both,
+    "bitwise_or": either,
+    "bitwise_xor": partial(_binary, "", "xor", "xor"),
+    "bitwise_invert": invert,
+    "bitwise_left_shift": partial(_shift, True),
+    "bitwise_right_shift": partial(_shift, False),
+    "where": where,
+    "astype": astype,
+    "bitcast": partial(_cast, "bitcast"),
+}
+INTEGER_INSTRUCTIONS: dict[str, Callable[..., Value]] = {"fmod": partial(_division, "rem")}
+COMBINERS = {"add": add, "max": INSTRUCTIONS["maximum"], "min": INSTRUCTIONS["minimum"]}
+
+
+def instruction(name: str, dtype: DType) -> Callable[..., Value] | None:
+    """How to emit an operation on arguments of `dtype`, if it is a few instructions."""
+    return INSTRUCTIONS.get(name) or (
+        INTEGER_INSTRUCTIONS.get(name) if dtype.kind in "iu" else None
+    )

@@ -1,0 +1,247 @@
+"""Rendering a kernel: scalar outer loops around one loop of explicit vectors."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from probkit.compiler.llvm import lanes, machine
+from probkit.compiler.llvm.builder import Function, Value, constant, memory_type
+from probkit.compiler.llvm.instructions import COMBINERS, INSTRUCTIONS, add, astype, where
+from probkit.compiler.loops import Buffer, Expr, Index, Kernel, Store, neutral
+from probkit.compiler.nests import operation_cost
+from probkit.core.dtypes import bool_, float32, float64, int64
+
+_HOT_TRIPS = 4096  # From here on, maths functions are worth copying into the loop.
+_LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
+CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine.
+
+
+def chunk_length(kernel: Kernel) -> int:
+    """How many trips of the outer loop make one chunk."""
+    multiple = CHUNK_MULTIPLE if len(kernel.loops) == 1 else 1
+    return -(-kernel.loops[0][1] // (kernel.chunks * multiple)) * multiple
+
+
+def address(f: Function, pointer: str, buffer: Buffer, index: Index, known: Any) -> str:
+    """A pointer to an element. `known` maps the index's terms to scalars."""
+    kind = memory_type(buffer.dtype)
+    for term, stride in index.terms:
+        text = known[term].text
+        pointer = f.offset(
+            pointer, kind, text if stride == 1 else f.emit(f"mul i64 {text}, {stride}")
+        )
+    return f.offset(pointer, kind, index.offset)
+
+
+class KernelWriter:
+    """Writes one kernel into a function. `counters` holds the enclosing loops' variables."""
+
+    def __init__(
+        self,
+        f: Function,
+        kernel: Kernel,
+        pointer: Callable[[Buffer], str],
+        counters: dict[Expr, Value],
+    ) -> None:
+        self.f, self.kernel, self.pointer = f, kernel, pointer
+        self.scalars = dict(counters)
+        self.vectors: dict[Expr, Value] = {}
+        self.depth = {variable: i for i, (variable, _) in enumerate(kernel.loops)}
+        self.inner = kernel.loops[-1][0] if kernel.loops else None
+        expressions = kernel.expressions()
+        self.lanes = self._width(expressions)
+        self.at_level: dict[int, list[Expr]] = defaultdict(list)
+        for expr in expressions:
+            if expr.op != "counter":
+                self.at_level[self._level(expr)].append(expr)
+        varying = self.at_level[len(kernel.loops) - 1] if kernel.loops else []
+        operands = [arg for x in varying if x.op not in ("load", "position") for arg in x.args]
+        self.splatted = {*operands, *[s.value for s in kernel.stores]} if kernel.loops else set()
+        self.sums: dict[Store, tuple[str, Value]] = {}
+        self.addresses: dict[Any, str] = {}
+
+    def _width(self, expressions: list[Expr]) -> int:
+        if self.inner is None:
+            return 1
+        length = self.kernel.loops[-1][1]
+        varying = [x for x in expressions if self.inner in x.counters and x.op != "counter"]
+        dtypes = [x.dtype for x in varying] + [s.value.dtype for s in self.kernel.stores]
+        sizes = [d.itemsize for d in dtypes if d.kind == "f"] or [d.itemsize for d in dtypes]
+        width = max(2, machine.host().vector_bytes // max(4, *sizes))
+        # A short body would wait on its own sums, so it takes several registers at a time.
+        if length >= 32 * width and sum(map(operation_cost, varying)) <= 8:
+            width *= 4 if len(self.kernel.stores) == 1 else 2
+        return width
+
+    def _level(self, item: Expr | Index) -> int:
+        """The innermost loop that an expression or index changes with; -1 for none."""
+        if isinstance(item, Index):
+            return max((self._level(term) for term, _ in item.terms), default=-1)
+        return max((self.depth.get(variable, -1) for variable in item.counters), default=-1)
+
+    def write(self) -> None:
+        """Emit the whole kernel."""
+        self._nest(-1)
+
+    def _nest(self, level: int) -> None:
+        """What belongs inside loop `level` and outside the next one."""
+        f, loops = self.f, self.kernel.loops
+        self.addresses = {}
+        for expr in self.at_level[level]:
+            self.scalars[expr] = self._scalar(expr)
+            if expr in self.splatted:
+                self.vectors[expr] = f.splat(self.scalars[expr], self.lanes)
+        if not loops:
+            for store in self.kernel.stores:
+                self._put(self._address(store, store.index), self.scalars[store.value], store)
+            return
+        sums = [
+            s for s in self.kernel.stores if s.combine != "set" and self._level(s.index) == level
+        ]
+        for store in sums:
+            self._open_sum(store, math.prod(length for _, length in loops[level + 1 :]))
+        variable, length = loops[level + 1]
+        start, stop = self._bounds(level + 1, length)
+        if variable is self.inner:
+            self._vector_loop(start, stop, length)
+        else:
+            with f.loop(start, stop) as i:
+                self.scalars[variable] = Value(i, int64)
+                self._nest(level + 1)
+        self.addresses = {}
+        for store in sums:
+            self._close_sum(store)
+
+    def _bounds(self, level: int, length: int) -> tuple[Any, Any]:
+        if level or self.kernel.chunk is None:
+            return 0, length
+        f, size = self.f, chunk_length(self.kernel)
+        start = f.emit(f"mul i64 {self.scalars[self.kernel.chunk].text}, {size}")
+        stop = f.emit(f"add i64 {start}, {size}")
+        return start, f.call("llvm.smin.i64", "i64", f"i64 {stop}", f"i64 {length}")
+
+    def _vector_loop(self, start: Any, stop: Any, length: int) -> None:
+        f, rest = self.f, length % self.lanes
+        hot = self.kernel.trips >= _HOT_TRIPS
+        if isinstance(stop, str):
+            with f.loop(start, f.emit(f"sub i64 {stop}, {self.lanes - 1}"), self.lanes) as i:
+                self._trip(i, self.lanes, hot)
+            if rest:
+                with f.when(f.emit(f"icmp eq i64 {stop}, {length}")):
+                    self._trip(str(length - rest), rest, False)
+            return
+        if length >= 2 * self.lanes:
+            with f.loop(0, length - rest, self.lanes) as i:
+                self._trip(i, self.lanes, hot)
+        elif length >= self.lanes:
+            self._trip("0", self.lanes, hot)
+        if rest:
+            self._trip(str(length - rest), rest, False)
+
+    def _trip(self, i: str, count: int, inline: bool) -> None:
+        """One vector of trips, from `i`. Lanes past `count` repeat the last, and store nothing."""
+        assert self.inner is not None
+        f = self.f
+        self.scalars[self.inner] = Value(i, int64)
+        self.addresses = {}
+        padding = [min(lane, count - 1) for lane in range(self.lanes)]
+        for expr in self.at_level[len(self.kernel.loops) - 1]:
+            if expr.op == "load" and expr.index.stride(self.inner) == 1 < count:
+                value = f.load(self._address(expr, expr.index), expr.dtype, count)
+                value = value if count == self.lanes else f.shuffle(value, padding)
+            elif expr.op == "load":
+                each = [
+                    f.load(self._address(expr, expr.index, n), expr.dtype) for n in range(count)
+                ]
+                value = f.gather([each[lane] for lane in padding])
+            elif expr.op == "position":
+                stride = expr.index.stride(self.inner) or 0
+                steps = f"<{', '.join(f'i64 {lane * stride}' for lane in padding)}>"
+                first = f.splat(self._scalar(expr), self.lanes)
+                value = add(f, first, Value(steps, int64, self.lanes))
+            else:
+                value = self._compute(expr, self.vectors, inline)
+            self.vectors[expr] = value
+        for store in self.kernel.stores:
+            value = self.vectors[store.value]
+            if store in self.sums:
+                self._add_to_sum(store, count)
+            elif store.index.stride(self.inner) == 1:
+                value = value if count == self.lanes else f.shuffle(value, range(count))
+                self._put(self._address(store, store.index), value, store)
+            else:
+                for lane in range(count):
+                    self._put(self._address(store, store.index, lane), f.lane(value, lane), store)
+
+    def _scalar(self, expr: Expr) -> Value:
+        f = self.f
+        if expr.op == "constant":
+            return constant(expr.value, expr.dtype)
+        if expr.op == "load":
+            return f.load(self._address(expr, expr.index), expr.dtype)
+        if expr.op == "position":
+            total = str(expr.index.offset)
+            for term, stride in expr.index.terms:
+                total = f.emit(f"add i64 {total}, {f.emit(f'mul {self.scalars[term]}, {stride}')}")
+            return Value(total, int64)
+        return self._compute(expr, self.scalars, False)
+
+    def _compute(self, expr: Expr, values: dict[Expr, Value], inline: bool) -> Value:
+        args = [values[arg] for arg in expr.args]
+        if expr.op == "muladd":
+            return INSTRUCTIONS["muladd"](self.f, *args)
+        return lanes.apply(self.f, expr.primitive, args, expr.params, inline=inline)
+
+    def _address(self, item: Expr | Store, index: Index, lane: int = 0) -> str:
+        """Where one lane reads or writes. Lanes and neighbouring elements share what they can."""
+        f, buffer = self.f, item.buffer
+        found = [t for t, _ in index.terms if t is not self.inner and self.inner in t.counters]
+        key = (buffer, index.terms, lane if found else 0)
+        if key not in self.addresses:
+            known = {**{t: self.scalars.get(t) for t, _ in index.terms}}
+            known.update((term, f.lane(self.vectors[term], lane)) for term in found)
+            base = Index(0, index.terms)
+            self.addresses[key] = address(f, self.pointer(buffer), buffer, base, known)
+        stride = dict(index.terms).get(self.inner, 0)  # type: ignore[arg-type]
+        return f.offset(
+            self.addresses[key], memory_type(buffer.dtype), index.offset + lane * stride
+        )
+
+    def _put(self, pointer: str, value: Value, store: Store) -> None:
+        if store.combine != "set":
+            old = self.f.load(pointer, value.dtype, value.lanes)
+            value = COMBINERS[store.combine](self.f, old, value)
+        self.f.store(pointer, value)
+
+    def _open_sum(self, store: Store, terms: int) -> None:
+        dtype = store.value.dtype
+        if dtype == float32 and store.combine == "add" and terms >= _LONG_SUM:
+            dtype = float64
+        start = constant(neutral(store.combine, dtype), dtype, self.lanes)
+        self.sums[store] = (self.f.slot(start.type), start)
+        self.f.do(f"store {start}, ptr {self.sums[store][0]}")
+
+    def _add_to_sum(self, store: Store, count: int) -> None:
+        f, (slot, start), term = self.f, self.sums[store], store.value
+        old = start._replace(text=f.emit(f"load {start.type}, ptr {slot}"))
+        product = term.op == "multiply" and term.dtype == start.dtype and term.dtype.kind == "f"
+        if store.combine == "add" and product and self.inner in term.counters:
+            new = INSTRUCTIONS["muladd"](f, *[self.vectors[arg] for arg in term.args], old)
+        else:
+            new = COMBINERS[store.combine](f, old, astype(f, self.vectors[term], start.dtype))
+        if count < self.lanes:
+            real = ", ".join(f"i1 {int(lane < count)}" for lane in range(self.lanes))
+            new = where(f, Value(f"<{real}>", bool_, self.lanes), new, old)
+        f.do(f"store {new}, ptr {slot}")
+
+    def _close_sum(self, store: Store) -> None:
+        f, (slot, start) = self.f, self.sums.pop(store)
+        total = start._replace(text=f.emit(f"load {start.type}, ptr {slot}"))
+        while total.lanes > 1:
+            half = total.lanes // 2
+            halves = f.shuffle(total, range(half)), f.shuffle(total, range(half, 2 * half))
+            total = COMBINERS[store.combine](f, *halves)
+        self._put(self._address(store, store.index), astype(f, total, store.value.dtype), store)

@@ -1,0 +1,171 @@
+"""Elementwise operations on all lanes of a vector, those defined by branches and loops included.
+
+A defined operation is compiled once in a process for each width, into a library that all programs
+share; only hot loops get a copy of their own.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from probkit.compiler.functions import definition
+from probkit.compiler.llvm import machine
+from probkit.compiler.llvm.builder import Function, Module, Value, constant
+from probkit.compiler.llvm.instructions import both, instruction, invert, where
+from probkit.core.dtypes import DType, bool_, float16, float32
+from probkit.core.graph import Graph
+from probkit.core.primitive import Node
+from probkit.core.tensor import Tensor
+
+_LARGEST_INLINED = 150  # Nodes.
+_symbols: dict[Any, str] = {}
+_unwritten: dict[str, tuple[Graph, int]] = {}
+_numbers = itertools.count()
+
+
+def computes(node: Node) -> bool:
+    """Whether this renderer can compute an elementwise node."""
+    primitive: Any = node.primitive
+    dtype = node.inputs[-1].dtype
+    if float16 in (dtype, node.outputs[0].dtype):
+        converts = primitive.name == "astype" and machine.host().converts_float16
+        return converts or primitive.name == "bitcast"
+    if instruction(primitive.name, dtype):
+        return True
+    if dtype.kind != "f" and primitive.libm:
+        return False
+    if primitive.expand is None:
+        return primitive.libm is not None
+    graph = definition(primitive, [x.dtype for x in node.inputs], node.params)
+    return all(computes(n) for n in graph.walk() if not n.primitive.multiple)
+
+
+def apply(
+    f: Function,
+    primitive: Any,
+    args: Sequence[Value],
+    params: dict[str, Any],
+    *,
+    inline: bool = False,
+    active: Value | None = None,
+) -> Value:
+    """Emit a primitive. Only the lanes in `active` need a right answer, or keep loops going."""
+    dtype, lanes = args[-1].dtype, args[-1].lanes
+    if emit := instruction(primitive.name, dtype):
+        return emit(f, *args, **params)
+    if primitive.expand is None:
+        symbol = machine.c_function(primitive.libm + "f" * (dtype == float32))
+        by_lane = [[f.lane(arg, i) for arg in args] for i in range(lanes)]
+        return f.gather([xs[0]._replace(text=f.call(symbol, xs[0].type, *xs)) for xs in by_lane])
+    graph = definition(primitive, [arg.dtype for arg in args], params)
+    active = active or constant(True, bool_, lanes)
+    straight = not any(node.primitive.multiple for node in graph.nodes)
+    if len(graph.nodes) <= (_LARGEST_INLINED if inline else 8 * straight):
+        return _run(f, graph, args, active, inline)[0]
+    if (graph, lanes) not in _symbols:
+        _symbols[graph, lanes] = f"{primitive.name}.{lanes}x{dtype}.{next(_numbers)}"
+        _unwritten[_symbols[graph, lanes]] = (graph, lanes)
+    out = Value("", graph.outputs[0].dtype, lanes)
+    masks = [] if straight else [active]
+    return out._replace(text=f.call(_symbols[graph, lanes], out.type, *args, *masks))
+
+
+def compile_library() -> None:
+    """Compile the functions that have been called for since the last time."""
+    module, written = Module(), {}
+    while len(written) < len(_unwritten):
+        name = next(name for name in _unwritten if name not in written)
+        graph, lanes = written[name] = _unwritten[name]
+        args = [Value(f"%x{i}", x.dtype, lanes) for i, x in enumerate(graph.inputs)]
+        straight = not any(node.primitive.multiple for node in graph.nodes)
+        active = constant(True, bool_, lanes) if straight else Value("%active", bool_, lanes)
+        parameters = ", ".join(map(str, args if straight else [*args, active]))
+        returns = Value("", graph.outputs[0].dtype, lanes).type
+        f = module.function(name, returns, parameters, public=True)
+        f.do(f"ret {_run(f, graph, args, active, False)[0]}")
+    if written:
+        code = machine.Code(str(module))
+        code.keep_forever()
+        for name in written:
+            machine.define_symbol(name, code.address(name))
+            del _unwritten[name]
+
+
+def _run(
+    f: Function, graph: Graph, args: Sequence[Value], active: Value, inline: bool
+) -> list[Value]:
+    values = dict(zip(graph.inputs, args))
+
+    def value(x: Tensor) -> Value:
+        return values[x] if x._data is None else constant(x._data, x.dtype, active.lanes)
+
+    for primitive, inputs, outputs, params in graph.nodes:
+        operands = [value(x) for x in inputs]
+        if primitive.name == "cond":
+            results = _cond(f, operands, active, **params)
+        elif primitive.multiple:
+            results = _loop(f, operands, active, inline, **params)
+        else:
+            results = [apply(f, primitive, operands, params, inline=inline, active=active)]
+        values.update(zip(outputs, results))
+    return [value(x) for x in graph.outputs]
+
+
+def _any(f: Function, mask: Value) -> str:
+    if mask.lanes == 1:
+        return mask.text
+    return f.emit(f"icmp ne i{mask.lanes} {f.emit(f'bitcast {mask} to i{mask.lanes}')}, 0")
+
+
+class _Cells:
+    """Vectors that change as control flow goes on."""
+
+    def __init__(self, f: Function, initial: Sequence[Value]) -> None:
+        self.f, self.kinds, self.slots = f, initial, [f.slot(x.type) for x in initial]
+        self.set(initial)
+
+    def get(self) -> list[Value]:
+        loaded = [self.f.emit(f"load {x.type}, ptr {s}") for x, s in zip(self.kinds, self.slots)]
+        return [x._replace(text=text) for x, text in zip(self.kinds, loaded)]
+
+    def set(self, values: Sequence[Value], mask: Value | None = None) -> None:
+        if mask is not None and mask.lanes > 1:
+            values = [where(self.f, mask, new, old) for new, old in zip(values, self.get())]
+        for value, slot in zip(values, self.slots):
+            self.f.do(f"store {value}, ptr {slot}")
+
+
+def _cond(f: Function, args: list[Value], active: Value, if_true: Graph, if_false: Graph) -> Any:
+    """Each branch runs if any lane takes it, and writes the lanes that do."""
+    predicate, *operands = args
+    results = _Cells(f, [_zero(x.dtype, active.lanes) for x in if_true.outputs])
+    for first, branch, taken in (
+        (True, if_false, invert(f, predicate)),
+        (False, if_true, predicate),
+    ):
+        mask = both(f, active, taken)
+        with f.when(_any(f, mask)):
+            results.set(_run(f, branch, operands, mask, False), None if first else mask)
+    return results.get()
+
+
+def _loop(f: Function, args: list[Value], active: Value, inline: bool, **params: Any) -> Any:
+    """A while loop goes on until every lane has stopped; those that have keep their values."""
+    body, count = params["body"], params["constants"]
+    carries = _Cells(f, args[count:])
+    if "length" in params:
+        with f.loop(0, params["length"]):
+            carries.set(_run(f, body, args[:count] + carries.get(), active, inline))
+        return carries.get()
+    with f.forever() as done:
+        current = carries.get()
+        mask = both(f, active, current[0])
+        f.leave_unless(_any(f, mask), done)
+        carries.set(_run(f, body, args[:count] + current, mask, inline), mask)
+    return carries.get()
+
+
+def _zero(dtype: DType, lanes: int) -> Value:
+    return constant(0, dtype, lanes)

@@ -1,0 +1,117 @@
+"""Running a program on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from probkit.compiler import loops
+from probkit.compiler.llvm import blas, lanes, machine, threads
+from probkit.compiler.llvm.steps import OUT_OF_MEMORY, ROUTINES, Rendering
+from probkit.compiler.loops import External, Program, View
+from probkit.compiler.planning import remove_copies
+from probkit.core.dtypes import uint8
+from probkit.core.memory import format_bytes, out_of_memory
+from probkit.core.tensor import wrap
+
+ROUTINES["matmul"] = blas.matmul
+computes = lanes.computes
+
+# Calls borrow an arena and give it back, so that its pages are not faulted in again each time.
+_arenas: list[np.ndarray] = []
+_LARGEST_KEPT_ARENA = 1 << 29
+_NOTHING = np.empty(0, uint8)
+
+
+def plan(main: Program) -> None:
+    """Make a lowered program ready for this back end."""
+    for program in loops.programs(main):
+        threads.cut_into_chunks(program.steps)
+        remove_copies(program)
+
+
+def source(main: Program) -> str:
+    """The LLVM IR of a planned program."""
+    with machine.lock:
+        return str(Rendering(main).module)
+
+
+class Executable:
+    """A planned program as native code. Calling it on its input arrays gives its outputs."""
+
+    def __init__(self, main: Program) -> None:
+        with machine.lock:
+            rendering = Rendering(main)
+            lanes.compile_library()
+            if rendering.threaded:
+                threads.start_pool()
+            self._code = machine.Code(str(rendering.module))
+        self._entry = ctypes.PYFUNCTYPE(None, ctypes.py_object)(self._code.address("entry"))
+        self._constants = [buffer.data for buffer in rendering.constants]
+        self._table = np.array([array.ctypes.data for array in self._constants], np.uintp)
+        self._host = _Host(rendering.externals)
+        self._outputs = [(view.shape, view.dtype) for view in main.outputs]
+        self._arena_bytes = rendering.arena_bytes
+        self._largest = max(rendering.offsets, key=lambda buffer: buffer.nbytes, default=None)
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            arena = _arenas.pop()
+        except IndexError:
+            arena = _NOTHING
+        try:
+            if len(arena) < self._arena_bytes:
+                arena = _NOTHING
+                arena = np.empty(self._arena_bytes, uint8)
+            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+        except (MemoryError, ValueError, OverflowError):
+            raise self._out_of_memory() from None
+        self._entry((*arrays, *outputs, arena, self._table, self._host))
+        if len(arena) <= _LARGEST_KEPT_ARENA:
+            _arenas.append(arena)
+        return outputs
+
+    def _out_of_memory(self) -> MemoryError:
+        needs = [(f"{what} of a compiled function", *kind) for what, kind in self._needs()]
+        return out_of_memory(*max(needs, key=lambda n: np.prod(n[1], dtype=float) * n[2].itemsize))
+
+    def _needs(self) -> list[tuple[str, Any]]:
+        needs = [("a result", kind) for kind in self._outputs]
+        if self._largest is not None:
+            needs.append(("a temporary", (self._largest.shape, self._largest.dtype)))
+        return needs
+
+
+class _Host:
+    """What native code calls to have an external step evaluated."""
+
+    def __init__(self, externals: list[External]) -> None:
+        self._externals = externals
+
+    def __call__(self, number: int, table: int) -> None:
+        if number == OUT_OF_MEMORY:
+            raise MemoryError(
+                f"the gradient of a while_loop could not allocate {format_bytes(table)} to keep "
+                "the carries of its trips; check that the loop ends, or carry less"
+            )
+        step = self._externals[number]
+        views = step.inputs + step.outputs
+        pointers = (ctypes.c_size_t * len(views)).from_address(table)
+        # Inputs are copied, since a traceback could keep them after their memory has gone.
+        inputs = [wrap(_array(p, view).copy()) for p, view in zip(pointers, step.inputs)]
+        results = step.primitive.run(inputs, step.params)
+        for i, result in enumerate(results if step.primitive.multiple else [results], len(inputs)):
+            _array(pointers[i], views[i])[...] = result._data
+
+
+def _array(pointer: int, view: View) -> np.ndarray:
+    if not view.size:
+        return np.empty(view.shape, view.dtype)
+    interface = {"version": 3, "data": (pointer, False), "typestr": view.dtype.str}
+    strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
+    layout = {"shape": view.shape, "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | layout))

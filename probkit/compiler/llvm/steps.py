@@ -1,0 +1,371 @@
+"""Rendering a program: its control flow, its memory, and its calls to libraries and to Python.
+
+The entry point takes one Python tuple: the input and output arrays, then the arena, the table of
+constants and the function that runs external steps. A failure returns with the exception set.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from probkit.compiler import loops
+from probkit.compiler.llvm import machine
+from probkit.compiler.llvm.builder import Function, Module, Value
+from probkit.compiler.llvm.kernels import KernelWriter, address
+from probkit.compiler.loops import Buffer, Expr, External, Kernel, Program, Step, View
+from probkit.compiler.nests import copy_kernel, work
+from probkit.compiler.planning import ALIGNMENT, pack
+from probkit.core.dtypes import DType, Shape, bool_, int64
+
+# `ROUTINES[name](writer, step)` renders an external step natively, or returns False to leave it to
+# the primitive's `evaluate`.
+ROUTINES: dict[str, Callable[[Writer, External], bool]] = {}
+OUT_OF_MEMORY = -1  # What the host function is called with instead of a step's number.
+
+_ON_STACK = 64  # Bytes. LLVM keeps buffers this small in registers.
+_WORK_BETWEEN_POLLS = 100_000_000  # Operations between looks for Ctrl-C: some tens of milliseconds.
+_WORK_WITH_GIL = 20_000  # A call shorter than this is over before another thread could start.
+_ARENA, _CONSTANTS, _HOST, _BUDGET, _STACKS = range(5)  # The words of a call's context.
+
+
+class Rendering:
+    """A program's IR, and what running it needs."""
+
+    def __init__(self, main: Program) -> None:
+        self.module = Module()
+        self.constants: dict[Buffer, int] = {}
+        self.externals: list[External] = []
+        self.stacks = 0
+        self.threaded = False
+        self.names = {p: f"program{i}" for i, p in enumerate(loops.programs(main))}
+        self.offsets, self.planned = pack(self.names, lambda buffer: buffer.nbytes > _ON_STACK)
+        self.scratch = 0
+        for program in self.names:
+            Writer(self, program).write()
+        self.arena_bytes = self.planned + self.scratch + ALIGNMENT
+        self._entry(main)
+
+    def _entry(self, main: Program) -> None:
+        f = self.module.function("entry", "void", "ptr %arguments", public=True)
+        count = len(main.inputs) + len(main.outputs)
+        first = f.offset("%arguments", "i8", tuple.__basicsize__)
+        items = [f.emit(f"load ptr, ptr {f.offset(first, 'ptr', i)}") for i in range(count + 3)]
+        # An array's data pointer comes straight after the object header, in NumPy's stable ABI.
+        data = [
+            f.emit(f"load ptr, ptr {f.offset(x, 'i8', object.__basicsize__)}") for x in items[:-1]
+        ]
+        padded = f.emit(f"add i64 {f.emit(f'ptrtoint ptr {data[count]} to i64')}, {ALIGNMENT - 1}")
+        arena = f.emit(f"inttoptr i64 {f.emit(f'and i64 {padded}, {-ALIGNMENT}')} to ptr")
+        words = [
+            f"ptr {arena}",
+            f"ptr {data[-1]}",
+            f"ptr {items[-1]}",
+            f"i64 {_WORK_BETWEEN_POLLS}",
+        ]
+        words += ["ptr null"] * self.stacks
+        context = f.slot(f"[{len(words)} x i64]")
+        for i, word in enumerate(words):
+            f.do(f"store {word}, ptr {f.offset(context, 'i64', i)}")
+        brief = total_work(main.steps) < _WORK_WITH_GIL
+        state = "" if brief else f.call(machine.c_function("PyEval_SaveThread"), "ptr")
+        if self.threaded:
+            f.call("pool.count", "void", "i64 1")
+        pointers = ", ".join(f"ptr {p}" for p in [context, *data[:count]])
+        f.emit(f"call i1 @{self.names[main]}({pointers})")
+        if self.threaded:
+            f.call("pool.count", "void", "i64 -1")
+        for i in range(self.stacks):
+            stack = f.emit(f"load ptr, ptr {f.offset(context, 'i64', _STACKS + i)}")
+            f.call(machine.c_function("PyMem_RawFree"), "void", f"ptr {stack}")
+        if state:
+            f.call(machine.c_function("PyEval_RestoreThread"), "void", f"ptr {state}")
+        f.do("ret void")
+
+
+def total_work(steps: Sequence[Step]) -> float:
+    """Roughly how many operations some steps take; infinite if a while loop is among them."""
+    return sum(map(_step_work, steps))
+
+
+def _step_work(step: Step) -> float:
+    if isinstance(step, Kernel):
+        return work(step)
+    if isinstance(step, External):
+        return 1 + sum(view.size**1.5 for view in step.inputs + step.outputs)
+    if isinstance(step, loops.Call):
+        return total_work(step.program.steps)
+    if isinstance(step, loops.While):
+        return float("inf")
+    inside = sum(map(total_work, loops.blocks(step)))
+    return (1 + inside) * getattr(step, "length", 1)
+
+
+class Writer:
+    """Writes one program as a function that returns whether it succeeded."""
+
+    def __init__(self, rendering: Rendering, program: Program) -> None:
+        self.rendering, self.program = rendering, program
+        views = program.inputs + program.outputs
+        self.pointers = {view.buffer: f"%p{i}" for i, view in enumerate(views)}
+        parameters = ", ".join(f"ptr {p}" for p in ["%context", *self.pointers.values()])
+        self.f = rendering.module.function(rendering.names[program], "i1", parameters)
+        self.counters: dict[Expr, Value] = {}
+        self.arena = self._context_word(_ARENA)
+        self.table = self._context_word(_CONSTANTS)
+        self._scratch = 0
+
+    def _context_word(self, index: int) -> str:
+        word = self.f.offset("%context", "i64", index, first=True)
+        return self.f.emit(f"load ptr, ptr {word}", first=True)
+
+    def write(self) -> None:
+        self.steps(self.program.steps)
+        self.f.do("ret i1 true")
+        self.f.start("failed")
+        self.f.do("ret i1 false")
+
+    def pointer(self, buffer: Buffer) -> str:
+        """Where a buffer starts."""
+        if buffer not in self.pointers:
+            f, rendering = self.f, self.rendering
+            if buffer.kind == "constant":
+                index = rendering.constants.setdefault(buffer, len(rendering.constants))
+                found = f.emit(
+                    f"load ptr, ptr {f.offset(self.table, 'ptr', index, first=True)}", first=True
+                )
+            elif buffer in rendering.offsets:
+                found = f.offset(self.arena, "i8", rendering.offsets[buffer], first=True)
+            else:
+                found = f.slot(f"[{buffer.nbytes} x i8], align 16")
+            self.pointers[buffer] = found
+        return self.pointers[buffer]
+
+    def address(self, view: View) -> str:
+        """Where a view's first element is."""
+        return address(self.f, self.pointer(view.buffer), view.buffer, view.start, self.counters)
+
+    def scratch(self, shape: Shape, dtype: DType) -> View:
+        """Contiguous memory that lasts for the present external step."""
+        view, rendering = View.new(shape, dtype), self.rendering
+        rendering.offsets[view.buffer] = rendering.planned + self._scratch
+        self._scratch += -(-view.buffer.nbytes // ALIGNMENT) * ALIGNMENT
+        rendering.scratch = max(rendering.scratch, self._scratch)
+        return view
+
+    def copy(self, source: View, target: View, combine: loops.Combine = "set") -> None:
+        """Copy between views of one shape, whatever their strides."""
+        if source.size:
+            self._kernel(copy_kernel(source, target, combine))
+
+    def for_each(self, views: Sequence[View], axes: int, body: Callable[..., None]) -> None:
+        """Call `body` to write the work for one entry of the views' first `axes` axes."""
+        if not axes:
+            body(*views)
+            return
+        variable = loops.counter()
+        with self.f.loop(0, views[0].shape[0]) as i:
+            self.counters[variable] = Value(i, int64)
+            self.for_each([view.row(loops.Index.of(variable)) for view in views], axes - 1, body)
+        del self.counters[variable]
+
+    def steps(self, steps: Sequence[Step]) -> None:
+        f = self.f
+        for step in steps:
+            if isinstance(step, Kernel):
+                self._kernel(step)
+            elif isinstance(step, External):
+                self._external(step)
+            elif isinstance(step, loops.Repeat):
+                self._repeat(step)
+            elif isinstance(step, loops.While):
+                self._while(step)
+            elif isinstance(step, loops.Branch):
+                taken = self._flag(step.condition)
+                with f.when(taken):
+                    self.steps(step.if_true)
+                with f.when(f.emit(f"xor i1 {taken}, true")):
+                    self.steps(step.if_false)
+            elif isinstance(step, loops.Call):
+                pointers = ["%context", *map(self.address, step.inputs + step.outputs)]
+                arguments = ", ".join(f"ptr {p}" for p in pointers)
+                f.leave_unless(
+                    f.emit(f"call i1 @{self.rendering.names[step.program]}({arguments})"), "failed"
+                )
+
+    def _flag(self, view: View) -> str:
+        return self.f.load(self.address(view), bool_).text
+
+    def _kernel(self, kernel: Kernel) -> None:
+        f = self.f
+        if kernel.chunk is None:
+            KernelWriter(f, kernel, self.pointer, self.counters).write()
+            return
+        # Threads run the kernel as a function of its own, which finds what it needs in a table.
+        name = f"chunk{len(f.module.functions)}"
+        job = f.module.function(name, "void", "ptr %table, i64 %chunk")
+        buffers = sorted(set().union(*loops.own_accesses(kernel)), key=lambda b: b.serial)
+        given = [("ptr", self.pointer(b)) for b in buffers]
+        given += [("i64", value.text) for value in self.counters.values()]
+        table = self._table(given)
+        found = [
+            job.emit(f"load {t}, ptr {job.offset('%table', 'i64', i)}")
+            for i, (t, _) in enumerate(given)
+        ]
+        counters = {v: Value(text, int64) for v, text in zip(self.counters, found[len(buffers) :])}
+        counters[kernel.chunk] = Value("%chunk", int64)
+        KernelWriter(job, kernel, dict(zip(buffers, found)).__getitem__, counters).write()
+        job.do("ret void")
+        f.call("pool.run", "void", f"ptr @{name}", f"ptr {table}", f"i64 {kernel.chunks}")
+        self.rendering.threaded = True
+
+    def _table(self, words: Sequence[tuple[str, str]]) -> str:
+        table = self.f.slot(f"[{len(words)} x i64]")
+        for i, (kind, text) in enumerate(words):
+            self.f.do(f"store {kind} {text}, ptr {self.f.offset(table, 'i64', i)}")
+        return table
+
+    def _external(self, step: External) -> None:
+        self._scratch = 0
+        routine = ROUTINES.get(step.primitive.name)
+        if step.primitive.name == "check":
+            with self.f.when(
+                self.f.emit(f"xor i1 {self._flag(step.inputs[0])}, true"), rarely=True
+            ):
+                # Copies, so that the values themselves can stay in registers.
+                inputs = [self.scratch(view.shape, view.dtype) for view in step.inputs]
+                for source, target in zip(step.inputs, inputs):
+                    self.copy(source, target)
+                self.evaluate(External(step.primitive, step.params, inputs, []))
+        elif routine is None or not routine(self, step):
+            self.evaluate(step)
+
+    def evaluate(self, step: External) -> None:
+        """Have Python run a step, with the primitive's `evaluate`."""
+        table = self._table([("ptr", self.address(view)) for view in step.inputs + step.outputs])
+        self.rendering.externals.append(step)
+        self._python("host", f"i64 {len(self.rendering.externals) - 1}", f"ptr {table}")
+
+    def _python(self, name: str, *args: str) -> None:
+        """Call one of the two functions that take the GIL, and fail if it raised."""
+        module = self.f.module
+        if not any(f"@{name}(" in function.header for function in module.functions):
+            _define_python_call(module, name)
+        self.f.leave_unless(
+            self.f.emit(f"call i1 @{name}({', '.join(['ptr %context', *args])})"), "failed"
+        )
+
+    def _poll(self, body: Sequence[Step]) -> None:
+        """Count off one trip's work, and now and then let Python see Ctrl-C."""
+        f = self.f
+        cost = 10 + sum(
+            min(w, _WORK_BETWEEN_POLLS) for w in map(_step_work, body) if w < float("inf")
+        )
+        word = f.offset("%context", "i64", _BUDGET)
+        left = f.emit(f"sub i64 {f.emit(f'load i64, ptr {word}')}, {int(cost)}")
+        f.do(f"store i64 {left}, ptr {word}")
+        with f.when(f.emit(f"icmp slt i64 {left}, 0"), rarely=True):
+            f.do(f"store i64 {_WORK_BETWEEN_POLLS}, ptr {word}")
+            self._python("poll")
+
+    def _repeat(self, step: loops.Repeat) -> None:
+        with self.f.loop(0, step.length) as i:
+            i = self.f.emit(f"sub i64 {step.length - 1}, {i}") if step.reverse else i
+            self.counters[step.counter] = Value(i, int64)
+            if _step_work(step) > _WORK_BETWEEN_POLLS:
+                self._poll(step.body)
+            self.steps(step.body)
+        del self.counters[step.counter]
+
+    def _while(self, step: loops.While) -> None:
+        f = self.f
+        stack = _Stack(self, step.saved) if step.saved else None
+        with f.forever() as done:
+            f.leave_unless(self._flag(step.condition), done)
+            self._poll(step.body)
+            if stack:
+                stack.push()
+            self.steps(step.body)
+        if stack:
+            with f.forever() as done:
+                stack.pop(done)
+                self._poll(step.unwind)
+                self.steps(step.unwind)
+
+
+class _Stack:
+    """Room for each trip's values, which doubles when full. The entry point frees it."""
+
+    def __init__(self, writer: Writer, views: Sequence[View]) -> None:
+        self.writer, self.views, f = writer, views, writer.f
+        self.size = sum(view.size * view.dtype.itemsize for view in views)
+        self.memory = f.offset("%context", "i64", _STACKS + writer.rendering.stacks)
+        writer.rendering.stacks += 1
+        self.used, self.room = f.slot("i64"), f.slot("i64")
+        f.do(f"store i64 0, ptr {self.used}")
+        f.do(f"store i64 0, ptr {self.room}")
+
+    def push(self) -> None:
+        f = self.writer.f
+        used = f.emit(f"load i64, ptr {self.used}")
+        needed = f.emit(f"add i64 {used}, {self.size}")
+        with f.when(
+            f.emit(f"icmp ugt i64 {needed}, {f.emit(f'load i64, ptr {self.room}')}"), rarely=True
+        ):
+            room, old = f.emit(f"shl i64 {needed}, 1"), f.emit(f"load ptr, ptr {self.memory}")
+            new = f.call(machine.c_function("PyMem_RawRealloc"), "ptr", f"ptr {old}", f"i64 {room}")
+            with f.when(f.emit(f"icmp eq ptr {new}, null")):
+                self.writer._python(
+                    "host", f"i64 {OUT_OF_MEMORY}", f"ptr {f.emit(f'inttoptr i64 {room} to ptr')}"
+                )
+            f.do(f"store ptr {new}, ptr {self.memory}")
+            f.do(f"store i64 {room}, ptr {self.room}")
+        f.do(f"store i64 {needed}, ptr {self.used}")
+        self._transfer(used, saving=True)
+
+    def pop(self, if_empty: str) -> None:
+        f = self.writer.f
+        top = f.emit(f"sub i64 {f.emit(f'load i64, ptr {self.used}')}, {self.size}")
+        f.leave_unless(f.emit(f"icmp sge i64 {top}, 0"), if_empty)
+        f.do(f"store i64 {top}, ptr {self.used}")
+        self._transfer(top, saving=False)
+
+    def _transfer(self, offset: str, saving: bool) -> None:
+        f = self.writer.f
+        place = f.offset(f.emit(f"load ptr, ptr {self.memory}"), "i8", offset)
+        for view in self.views:
+            size, pair = view.size * view.dtype.itemsize, (place, self.writer.address(view))
+            target, source = pair if saving else pair[::-1]
+            f.call(
+                "llvm.memcpy.p0.p0.i64",
+                "void",
+                f"ptr {target}",
+                f"ptr {source}",
+                f"i64 {size}",
+                "i1 false",
+            )
+            place = f.offset(place, "i8", size)
+
+
+def _define_python_call(module: Module, name: str) -> None:
+    """`@poll` runs signal handlers, and `@host` the host function. Each says if nothing raised."""
+    python = machine.c_function
+    extra = ", i64 %step, ptr %table" if name == "host" else ""
+    f = module.function(name, "i1", f"ptr %context{extra}")
+    state = f.call(python("PyGILState_Ensure"), "i32")
+    if name == "poll":
+        fine = f.emit(f"icmp eq i32 {f.call(python('PyErr_CheckSignals'), 'i32')}, 0")
+    else:
+        host = f.emit(f"load ptr, ptr {f.offset('%context', 'i64', _HOST)}")
+        step = f.call(python("PyLong_FromLongLong"), "ptr", "i64 %step")
+        table = f.call(python("PyLong_FromVoidPtr"), "ptr", "ptr %table")
+        args = f.slot("[2 x ptr]")
+        f.do(f"store ptr {step}, ptr {args}")
+        f.do(f"store ptr {table}, ptr {f.offset(args, 'ptr', 1)}")
+        result = f.call(
+            python("PyObject_Vectorcall"), "ptr", f"ptr {host}", f"ptr {args}", "i64 2", "ptr null"
+        )
+        for reference in (step, table, result):
+            f.call(python("Py_DecRef"), "void", f"ptr {reference}")
+        fine = f.emit(f"icmp ne ptr {result}, null")
+    f.call(python("PyGILState_Release"), "void", f"i32 {state}")
+    f.do(f"ret i1 {fine}")

@@ -1,0 +1,239 @@
+"""Lowering: a simplified graph becomes a program of kernels and control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from probkit.compiler import loops
+from probkit.compiler.expressions import Expressions, Position
+from probkit.compiler.fusion import REDUCTIONS, UPDATES, Fusion, Job
+from probkit.compiler.loops import Copy, Index, Program, Step, Store, View, counter, neutral
+from probkit.compiler.nests import arrange, positions
+from probkit.compiler.rewrites import VIEWS, is_elementwise
+from probkit.core.dtypes import Shape
+from probkit.core.graph import Graph
+from probkit.core.primitive import Node
+from probkit.core.tensor import Tensor
+
+_MOVES = VIEWS | {"gather", "concat", "where"}
+
+
+class Lowering:
+    """Lowers the graphs of one program. `computes` says which elementwise nodes a renderer has."""
+
+    def __init__(self, computes: Callable[[Node], bool]) -> None:
+        self.computes = computes
+        self.constants: dict[Tensor, View] = {}
+        self.functions: dict[Any, Program] = {}
+
+    def program(
+        self, graph: Graph, strides: Sequence[Shape], state: Mapping[int, int] | None = None
+    ) -> Program:
+        """`state` maps an output to the contiguous input that it replaces."""
+        state = state or {}
+        inputs = [
+            View.new(x.shape, x.dtype, "state" if i in state.values() else "input")
+            for i, x in enumerate(graph.inputs)
+        ]
+        inputs = [view._replace(strides=given) for view, given in zip(inputs, strides)]
+        targets = [
+            inputs[state[i]] if i in state else View.new(x.shape, x.dtype, "output")
+            for i, x in enumerate(graph.outputs)
+        ]
+        outputs = [view for i, view in enumerate(targets) if i not in state]
+        return Program(inputs, outputs, self.block(graph, inputs, targets))
+
+    def block(self, graph: Graph, inputs: Sequence[View], targets: Sequence[View]) -> list[Step]:
+        """Steps that end by copying the graph's outputs to `targets`, which may be inputs."""
+        return _Block(self, graph, inputs, targets).steps
+
+    def in_loops(self, node: Node) -> bool:
+        """Whether a node can be part of a kernel."""
+        name = node.primitive.name
+        if name in _MOVES or (name in UPDATES and node.params["combine"] == "set"):
+            return True
+        if any(x.dtype.kind == "c" for x in node.inputs + node.outputs):
+            return False
+        if name in REDUCTIONS or name in UPDATES:
+            return node.inputs[0].dtype != np.float16
+        return is_elementwise(node.primitive) and self.computes(node)
+
+    def constant(self, x: Tensor) -> View:
+        if x not in self.constants:
+            regular = all(stride % x.dtype.itemsize == 0 for stride in x._data.strides)
+            self.constants[x] = View.of_constant(x._data if regular else x._data.copy())
+        return self.constants[x]
+
+
+class _Block:
+    def __init__(
+        self, lowering: Lowering, graph: Graph, inputs: Sequence[View], targets: Sequence[View]
+    ) -> None:
+        self.lowering = lowering
+        self.steps: list[Step] = []
+        self.filled = dict(zip(graph.inputs, inputs))
+        moves = [(x, t) for x, t in zip(graph.outputs, targets) if self.filled.get(x) != t]
+        graph = Graph(graph.inputs, graph.nodes, [x for x, _ in moves])
+        for x in [*graph.outputs, *[x for node in graph.nodes for x in node.inputs]]:
+            if x._data is not None:
+                self.filled[x] = lowering.constant(x)
+        changing = {target.buffer for _, target in moves}
+        self.fusion = Fusion(
+            graph,
+            {x: view.strides for x, view in self.filled.items()},
+            lowering.in_loops,
+            overwritten={x for x, view in self.filled.items() if view.buffer in changing},
+            held_back=[x for x, target in moves if target.buffer.kind == "state" and x.size > 1],
+        )
+        self.under_way: dict[Tensor, View] = {}
+        for group in self.fusion.groups:
+            if group[0].value is None:
+                assert group[0].node is not None
+                self._opaque(group[0].node)
+            else:
+                self._kernel(group)
+        self.steps += [Copy(self.under_way.get(x) or self.memory(x), t) for x, t in moves]
+
+    def view(self, x: Tensor) -> View | None:
+        """Where `x` is, if the steps so far have put it in memory."""
+        if x in self.filled:
+            return self.filled[x]
+        base, offset, strides = self.fusion.places[x]
+        if base not in self.filled:
+            return None
+        whole = self.filled[base]
+        return View(
+            whole.buffer, x.shape, strides, whole.start._replace(offset=whole.start.offset + offset)
+        )
+
+    def memory(self, x: Tensor) -> View:
+        view = self.view(x)
+        assert view is not None
+        return view
+
+    def _kernel(self, jobs: Sequence[Job]) -> None:
+        lengths = jobs[0].lengths
+        counters = [counter() for _ in lengths]
+        expressions = Expressions(self.fusion.producers, self.view)
+        stores = []
+        for job in jobs:
+            assert job.value is not None
+            target = self._target(job)
+            if job.value.size:
+                for position in positions(job.value.shape, dict(zip(job.axes, counters))):
+                    place, combine = _landing(job, position, expressions)
+                    value = expressions.element(job.value, position)
+                    stores.append(Store(target.buffer, target.at(place), value, combine))
+        if stores:
+            self.steps.append(arrange(list(zip(counters, lengths)), stores))
+        for job in jobs:
+            assert job.target is not None
+            self.filled.setdefault(job.target, self.under_way[job.target])
+
+    def _target(self, job: Job) -> View:
+        """Memory for a job's tensor, holding whatever the job combines its values into."""
+        out, name = job.target, job.node.primitive.name if job.node else ""
+        assert out is not None
+        if out not in self.under_way:
+            view = self.under_way[out] = View.new(out.shape, out.dtype)
+            if name in REDUCTIONS:
+                start = np.broadcast_to(neutral(REDUCTIONS[name], out.dtype), out.shape)
+                self.steps.append(Copy(View.of_constant(start), view))
+            elif job.node and name in UPDATES:
+                self.steps.append(Copy(self.memory(job.node.inputs[0]), view))
+        return self.under_way[out]
+
+    def _opaque(self, node: Node) -> None:
+        inputs = [self.memory(x) for x in node.inputs]
+        outputs = [View.new(x.shape, x.dtype) for x in node.outputs]
+        control = getattr(self, f"_{node.primitive.name}", None)
+        if node.primitive.name in ("scan", "while_loop", "rewind", "cond", "call"):
+            assert control is not None
+            control(inputs, outputs, **node.params)
+        else:
+            if node.primitive.name == "matmul":
+                inputs = [view if _is_matrix(view) else self._packed(view) for view in inputs]
+            self.steps.append(loops.External(node.primitive, node.params, inputs, outputs))
+        self.filled.update(zip(node.outputs, outputs))
+
+    def _packed(self, view: View) -> View:
+        self.steps.append(Copy(view, packed := View.new(view.shape, view.dtype)))
+        return packed
+
+    def _scan(self, inputs: list[View], outputs: list[View], body: Graph, **params: Any) -> None:
+        first, count, trip = params["constants"], params["carries"], counter()
+        carries = outputs[:count]
+        self.steps += map(Copy, inputs[first:], carries)
+        xs, ys = (
+            [v.row(Index.of(trip)) for v in vs] for vs in (inputs[first + count :], outputs[count:])
+        )
+        if params["length"]:
+            steps = self.lowering.block(body, inputs[:first] + carries + xs, carries + ys)
+            self.steps.append(loops.Repeat(trip, params["length"], params["reverse"], steps))
+
+    def _while_loop(
+        self, inputs: list[View], carries: list[View], body: Graph, constants: int
+    ) -> None:
+        self.steps += map(Copy, inputs[constants:], carries)
+        steps = self.lowering.block(body, inputs[:constants] + carries, carries)
+        self.steps.append(loops.While(carries[0], steps))
+
+    def _rewind(self, inputs: list[View], state: list[View], body: Graph, **params: Any) -> None:
+        fixed = inputs[: params["constants"]]
+        carries = [self._packed(view) for view in inputs[len(fixed) : len(body.inputs)]]
+        self.steps += map(Copy, inputs[len(body.inputs) :], state)
+        forward = self.lowering.block(body, fixed + carries, carries)
+        backward = self.lowering.block(params["reverse"], fixed + carries + state, state)
+        self.steps.append(loops.While(carries[0], forward, carries, backward))
+
+    def _cond(self, inputs: list[View], outputs: list[View], **branches: Graph) -> None:
+        condition, *operands = inputs
+        # An operand that a branch hands back unchanged starts out in the result's memory, where
+        # the other branch can update it in place.
+        for branch in branches.values():
+            slots = {x: i for i, x in enumerate(branch.inputs)}
+            for x, output in zip(branch.outputs, outputs):
+                i = slots.get(x)
+                if i is not None and operands[i] is inputs[1 + i] and output not in operands:
+                    self.steps.append(Copy(operands[i], output))
+                    operands[i] = output
+        both = [
+            self.lowering.block(branches[k], operands, outputs) for k in ("if_true", "if_false")
+        ]
+        self.steps.append(loops.Branch(condition, *both))
+
+    def _call(self, inputs: list[View], outputs: list[View], graph: Graph) -> None:
+        strides, functions = tuple(view.strides for view in inputs), self.lowering.functions
+        if (graph, strides) not in functions:
+            functions[graph, strides] = self.lowering.program(graph, strides)
+        self.steps.append(loops.Call(functions[graph, strides], inputs, outputs))
+
+
+def _landing(job: Job, position: Position, expressions: Expressions) -> tuple[Sequence[Index], Any]:
+    """Where in its target a job puts the element at `position`, and how."""
+    if job.node is None:
+        return position, "set"
+    name, inputs, params = job.node.primitive.name, job.node.inputs, job.node.params
+    if name in REDUCTIONS:
+        return [i for axis, i in enumerate(position) if axis not in params["axes"]], REDUCTIONS[
+            name
+        ]
+    if name == "concat":
+        axis = params["axis"]
+        start = Index(sum(x.shape[axis] for x in inputs[: job.part]))
+        return [*position[:axis], start.plus([position[axis]], [1]), *position[axis + 1 :]], "set"
+    if name == "slice_update":
+        triples = zip(params["start"], position, params["step"])
+        return [Index(start).plus([i], [step]) for start, i, step in triples], params["combine"]
+    count = inputs[2].ndim
+    found = [Index.of(expressions.element(index, position[:count])) for index in inputs[2:]]
+    return [*found, *position[count:]], params["combine"]
+
+
+def _is_matrix(view: View) -> bool:
+    """Whether the last two axes are laid out as BLAS wants, by rows or by columns."""
+    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
+    return (across == 1 and down >= columns) or (down == 1 and across >= rows)

@@ -1,0 +1,124 @@
+"""Putting a kernel's loops in a good order, and the kernels that only copy."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from probkit.compiler.loops import Combine, Expr, Index, Kernel, Store, View, counter
+from probkit.core.devices import is_device_array
+
+TINY = 4  # Elements. This few are computed one by one, with no loop.
+_TYPICAL_LANES = 8
+_CHEAP_FUNCTIONS = frozenset({"sign", "where"})
+
+
+def operation_cost(expr_or_node: object) -> int:
+    """Roughly how many instructions one element of an operation takes."""
+    primitive = getattr(expr_or_node, "primitive", None)
+    if primitive is None or primitive.name in _CHEAP_FUNCTIONS:
+        return 1
+    if primitive.expand is not None or getattr(primitive, "libm", None):
+        return 25
+    return 4 if primitive.name in ("divide", "sqrt", "chain") else 1
+
+
+def work(kernel: Kernel) -> int:
+    """Roughly how many operations a kernel takes."""
+    return kernel.trips * (sum(map(operation_cost, kernel.expressions())) + len(kernel.stores))
+
+
+def arrange(loops: Sequence[tuple[Expr, int]], stores: list[Store]) -> Kernel:
+    """A kernel whose innermost loop suits vectors, with loops merged where memory allows."""
+    kernel = Kernel(list(loops), stores)
+    if len(loops) < 2:
+        return kernel
+    expressions = kernel.expressions()
+    indexed: list[Expr | Store] = [
+        *[x for x in expressions if x.op in ("load", "position")],
+        *stores,
+    ]
+    strides = {v: [item.index.stride(v) for item in indexed] for v, _ in loops}
+    ordered = any(s.combine == "set" and _is_indirect(s.index) for s in stores)
+    if not ordered:
+        kernel.loops.sort(key=lambda loop: -sum(abs(s or 0) for s in strides[loop[0]]))
+
+    # An outer loop that continues an inner one in every index is the same loop, made longer.
+    merged = [kernel.loops[0]]
+    for inner, length in kernel.loops[1:]:
+        outer, outer_length = merged[-1]
+        if all(_continues(item.index, outer, inner, length) for item in indexed):
+            for item in indexed:
+                item.index = Index(item.index.offset, _without(item.index, outer))
+            for expr in expressions:
+                if expr is not outer and outer in expr.counters:
+                    expr.counters -= {outer}
+                    expr.args = tuple(arg for arg in expr.args if arg is not outer)
+            merged[-1] = (inner, outer_length * length)
+        else:
+            merged.append((inner, length))
+
+    def vector_cost(loop: tuple[Expr, int]) -> float:
+        variable, length = loop
+        work = sum(operation_cost(x) for x in expressions if x.op != "counter") + len(stores)
+        scattered = sum(stride not in (0, 1) for stride in strides[variable])
+        padded = -(-length // _TYPICAL_LANES) * _TYPICAL_LANES
+        return (work + _TYPICAL_LANES * scattered) * (padded + 2) / length
+
+    if not ordered:
+        best = min(reversed(merged), key=vector_cost)
+        merged = [*[loop for loop in merged if loop is not best], best]
+    kernel.loops = merged
+    return kernel
+
+
+def _is_indirect(index: Index) -> bool:
+    return any(term.op != "counter" for term, _ in index.terms)
+
+
+def _continues(index: Index, outer: Expr, inner: Expr, length: int) -> bool:
+    direct = dict(index.terms)
+    return direct.get(outer, 0) == direct.get(inner, 0) * length
+
+
+def _without(index: Index, variable: Expr) -> tuple[tuple[Expr, int], ...]:
+    return tuple(item for item in index.terms if item[0] is not variable)
+
+
+def load(view: View, index: Index) -> Expr:
+    """The element of a view's buffer at `index`; a constant, if it can be known now."""
+    data = view.buffer.data
+    if data is not None and not index.terms and (data.size == 1 or not is_device_array(data)):
+        for place in _place_in(data, index.offset):
+            return Expr("constant", view.dtype, value=view.dtype.type(data[place].item()))
+    terms = [term for term, _ in index.terms]
+    return Expr("load", view.dtype, terms, buffer=view.buffer, index=index)
+
+
+def _place_in(data: object, offset: int) -> list[tuple[int, ...]]:
+    """The coordinates of the element at `offset`, for an array small enough to search."""
+    shape, strides, itemsize = data.shape, data.strides, data.itemsize  # type: ignore[attr-defined]
+    if data.size > 64:  # type: ignore[attr-defined]
+        return []
+    places = itertools.product(*map(range, shape))
+    return [p for p in places if sum(map(int.__mul__, p, strides)) == offset * itemsize][:1]
+
+
+def positions(shape: Sequence[int], looped: dict[int, Expr]) -> list[tuple[Index, ...]]:
+    """The elements that one trip covers: axes in `looped` follow counters, the rest unroll."""
+    choices = [
+        [Index.of(looped[axis])] if axis in looped else [Index(i) for i in range(length)]
+        for axis, length in enumerate(shape)
+    ]
+    return list(itertools.product(*choices))
+
+
+def copy_kernel(source: View, target: View, combine: Combine = "set") -> Kernel:
+    """A kernel that sets or combines each element of `source` into `target`."""
+    shape = source.shape
+    looped = {i: counter() for i, n in enumerate(shape) if n > 1 and source.size > TINY}
+    stores = [
+        Store(target.buffer, target.at(position), load(source, source.at(position)), combine)
+        for position in positions(shape, looped)
+    ]
+    return arrange([(variable, shape[axis]) for axis, variable in looped.items()], stores)

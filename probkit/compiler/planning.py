@@ -1,0 +1,176 @@
+"""Memory planning: remove copies by computing in place, and pack temporaries into one arena."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from probkit.compiler import loops
+from probkit.compiler.loops import Buffer, Copy, Index, Kernel, Program, Step, View
+from probkit.compiler.nests import copy_kernel
+
+ALIGNMENT = 64
+Homes = dict[Buffer, tuple[Buffer, Index]]
+
+
+def remove_copies(program: Program) -> None:
+    """Have temporaries live where they would be copied to, and make kernels of the other copies."""
+    homes: Homes = {}
+    _coalesce(program.steps, homes, outer=set())
+    _relocate(program.steps, homes)
+
+
+def _resolve(homes: Homes, buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
+    while buffer in homes:
+        buffer, start = homes[buffer]
+        index = start.plus([index], [1])
+    return buffer, index
+
+
+def _accesses(step: Step) -> tuple[set[Buffer], set[Buffer]]:
+    found = [loops.own_accesses(inner) for inner in loops.walk([step])]
+    return set().union(*[r for r, _ in found]), set().union(*[w for _, w in found])
+
+
+def _can_fail(step: Step) -> bool:
+    """Loops can be interrupted, and Python can raise. Products only multiply."""
+    if isinstance(step, loops.External):
+        return step.primitive.name != "matmul"
+    return not isinstance(step, Kernel | Copy)
+
+
+def _coalesce(steps: list[Step], homes: Homes, outer: set[Buffer]) -> None:
+    """`outer` holds the buffers that are in use outside these steps."""
+    touched: dict[Buffer, set[int]] = defaultdict(set)
+    written: dict[Buffer, set[int]] = defaultdict(set)
+    for i, step in enumerate(steps):
+        reads, writes = ({_resolve(homes, b, Index())[0] for b in bs} for bs in _accesses(step))
+        for buffer in reads | writes:
+            touched[buffer].add(i)
+        for buffer in writes:
+            written[buffer].add(i)
+    last_failure = max((i for i, step in enumerate(steps) if _can_fail(step)), default=-1)
+
+    for i, step in reversed(list(enumerate(steps))):
+        if not isinstance(step, Copy):
+            continue
+        source = step.source.buffer
+        target, start = _resolve(homes, step.target.buffer, step.target.start)
+        whole = step.source.size == source.size and step.source.start == Index()
+        if source.kind != "temporary" or source in outer or source in homes or source is target:
+            continue
+        if not (whole and step.source.is_contiguous and step.target.is_contiguous):
+            continue
+        born = min(touched[source])
+        if any(born < j < i for j in touched[target]):
+            continue  # The target's old contents are still wanted.
+        if max(touched[source]) > i and max(written[target] | written[source]) > i:
+            continue  # The two go on to hold different things.
+        if target.kind == "state" and born <= last_failure:
+            continue  # A call that raises must leave variables as they were.
+        if born in touched[target] and not _in_step(steps[born], source, target, start, homes):
+            continue
+        homes[source] = (target, start)
+        touched[target] |= touched.pop(source)
+        written[target] |= written.pop(source, set())
+
+    for i, step in enumerate(steps):
+        own = {_resolve(homes, b, Index())[0] for b in set().union(*loops.own_accesses(step))}
+        for block in loops.blocks(step):
+            _coalesce(block, homes, outer | own | {b for b, at in touched.items() if at != {i}})
+
+
+def _in_step(step: Step, source: Buffer, target: Buffer, start: Index, homes: Homes) -> bool:
+    """Whether each trip of a step reads the target only where it would now be writing it."""
+    if isinstance(step, Copy):
+        origin = _resolve(homes, step.source.buffer, step.source.start)
+        return step.source.is_contiguous and origin == (target, start)
+    if not isinstance(step, Kernel):
+        return False
+    if any(_resolve(homes, store.buffer, store.index)[0] is target for store in step.stores):
+        return False
+    own = [store for store in step.stores if store.buffer is source]
+    places = {start.plus([store.index], [1]) for store in own}
+    reads = [_resolve(homes, x.buffer, x.index) for x in step.expressions() if x.op == "load"]
+    return all(store.combine == "set" for store in own) and (
+        not step.loops or all(index in places for buffer, index in reads if buffer is target)
+    )
+
+
+def _relocate(steps: list[Step], homes: Homes) -> None:
+    def moved(view: View) -> View:
+        buffer, start = _resolve(homes, view.buffer, view.start)
+        return view._replace(buffer=buffer, start=start)
+
+    kept: list[Step] = []
+    for step in steps:
+        if isinstance(step, Copy):
+            source, target = moved(step.source), moved(step.target)
+            same = (source.buffer, source.start) == (target.buffer, target.start)
+            if source.size and not (same and source.is_contiguous and target.is_contiguous):
+                kept.append(copy_kernel(source, target))
+            continue
+        if isinstance(step, Kernel):
+            for item in [*step.stores, *[x for x in step.expressions() if x.op == "load"]]:
+                item.buffer, item.index = _resolve(homes, item.buffer, item.index)
+        elif isinstance(step, loops.External | loops.Call):
+            step.inputs, step.outputs = [*map(moved, step.inputs)], [*map(moved, step.outputs)]
+        elif not isinstance(step, loops.Repeat):
+            step.condition = moved(step.condition)
+        if isinstance(step, loops.While):
+            step.saved = [*map(moved, step.saved)]
+        for block in loops.blocks(step):
+            _relocate(block, homes)
+        kept.append(step)
+    steps[:] = kept
+
+
+def pack(
+    programs: Iterable[Program], wanted: Callable[[Buffer], bool]
+) -> tuple[dict[Buffer, int], int]:
+    """Byte offsets for the `wanted` temporaries, shared where lives do not overlap, and the total."""
+    offsets: dict[Buffer, int] = {}
+    total = 0
+    for program in programs:  # Each has a region of its own, since it runs inside its caller.
+        base, live = total, []
+        lives = _lives(program.steps)
+        for buffer, (born, dies) in sorted(lives.items(), key=lambda item: item[1][0]):
+            if buffer.kind != "temporary" or not wanted(buffer):
+                continue
+            live = sorted(entry for entry in live if entry[2] >= born)
+            start, size = base, -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+            for begin, end, _ in live:
+                if begin - start >= size:
+                    break
+                start = max(start, end)
+            offsets[buffer] = start
+            live.append((start, start + size, dies))
+            total = max(total, start + size)
+    return offsets, total
+
+
+def _lives(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+    """When each buffer is first and last needed. One that crosses into a loop lasts all of it."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    spans: list[tuple[int, int]] = []
+    clock = 0
+
+    def visit(block: Sequence[Step]) -> None:
+        nonlocal clock
+        for step in block:
+            began = clock = clock + 1
+            for buffer in sorted(set().union(*loops.own_accesses(step)), key=lambda b: b.serial):
+                lives[buffer] = (lives.get(buffer, (began,))[0], began)
+            for inner in loops.blocks(step):
+                visit(inner)
+            if loops.blocks(step):
+                spans.append((began, clock))
+
+    visit(steps)
+    for buffer, (born, dies) in lives.items():
+        for began, ended in spans:
+            inside = began < born and dies <= ended
+            if not inside and born <= ended and dies >= began:
+                born, dies = min(born, began), max(dies, ended)
+        lives[buffer] = (born, dies)
+    return lives
