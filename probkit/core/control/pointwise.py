@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -21,6 +22,15 @@ from probkit.core.tracing import Spec, trace_graph
 
 AUTOMATIC: Any = object()
 _BLOCKS = (16, 8192)  # Eager calls share code compiled for these lengths, whatever their shape.
+
+
+class _Running(threading.local):
+    """Native code hands back a primitive that it cannot lower, which must then be interpreted."""
+
+    primitives: tuple[Elementwise, ...] = ()
+
+
+_running = _Running()
 
 
 def pointwise(
@@ -76,15 +86,19 @@ def _evaluate(primitive: Elementwise, arrays: tuple[Array, ...], params: dict[st
     size, device, key = math.prod(shape), device_of(arrays[0]), tuple(params.items())
     flat = [np.broadcast_to(x.astype(accumulator_dtype(x.dtype)), shape).ravel() for x in arrays]
     out = np.empty_like(flat[0], dtype=primitive.result or arrays[-1].dtype)
-    if not native.enabled():
+    if not native.enabled() or primitive in _running.primitives:
         graph = scalar_graph(primitive, tuple(x.dtype for x in flat), key)
         for i in range(size):
             out[i] = graph.interpret(*[x[i, ...] for x in flat])[0]
         return out.reshape(shape)
     block = _BLOCKS[size > 32 * _BLOCKS[0]]
     specs = tuple(Spec((block,), x.dtype, device) for x in flat)
-    for start in range(0, size, block):
-        run = native.runner(_block_graph(primitive, specs, key))
-        pieces = [np.resize(x[start : start + block], block) for x in flat]
-        out[start : start + block] = run(*pieces)[0][: size - start]
+    _running.primitives += (primitive,)
+    try:
+        for start in range(0, size, block):
+            run = native.runner(_block_graph(primitive, specs, key))
+            pieces = [np.resize(x[start : start + block], block) for x in flat]
+            out[start : start + block] = run(*pieces)[0][: size - start]
+    finally:
+        _running.primitives = _running.primitives[:-1]
     return out.reshape(shape)
