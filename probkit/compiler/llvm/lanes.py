@@ -34,12 +34,12 @@ def computes(node: Node) -> bool:
         return converts or primitive.name == "bitcast"
     if instruction(primitive.name, dtype):
         return True
-    if dtype.kind != "f" and primitive.libm:
-        return False
     if primitive.expand is None:
-        return primitive.libm is not None
+        return primitive.libm is not None and dtype.kind == "f"
     graph = definition(primitive, [x.dtype for x in node.inputs], node.params)
-    return all(computes(n) for n in graph.walk() if not n.primitive.multiple)
+    return bool(graph.outputs) and all(
+        computes(n) for n in graph.walk() if not n.primitive.multiple
+    )
 
 
 def apply(

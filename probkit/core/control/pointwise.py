@@ -70,10 +70,17 @@ def pointwise(
 
 @cache
 def scalar_graph(primitive: Elementwise, dtypes: tuple[DType, ...], params: Any) -> Graph:
-    """The graph of a primitive's `expand` on scalars. `params` is a tuple of its items."""
-    expand: Any = primitive.expand
-    graph = trace_graph(lambda *xs: [expand(*xs, **dict(params))], [Spec((), d) for d in dtypes])
-    return graph.pruned()
+    """The graph of a primitive's `expand` on scalars, with no output if it declines these dtypes.
+
+    `params` is a tuple of the parameters' items.
+    """
+
+    def expand(*args: Tensor) -> list[Tensor]:
+        assert primitive.expand is not None
+        out = primitive.expand(*args, **dict(params))
+        return [] if out is NotImplemented else [out]
+
+    return trace_graph(expand, [Spec((), dtype) for dtype in dtypes]).pruned()
 
 
 @cache
