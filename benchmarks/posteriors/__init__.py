@@ -24,6 +24,7 @@ REFERENCES = {
     "nes": "nes2000-nes",
 }
 NAMES = [*REFERENCES, "radon"]
+SIZES = {"chains": 2, "warmup": 1000, "draws": 2000}
 
 
 def _read(path):

@@ -8,7 +8,7 @@ import numpyro
 from numpyro import deterministic, sample
 from numpyro import distributions as dist
 from numpyro.distributions import constraints
-from numpyro.infer import NUTS
+from numpyro.infer import MCMC, NUTS
 
 numpyro.set_host_device_count(2)
 numpyro.enable_x64()
@@ -86,17 +86,14 @@ def radon(county, floor, y):
     sample("y", dist.Normal(mean, sample("sigma", dist.HalfNormal(1))), obs=y)
 
 
-def sampler(name, data, dense=False):
-    """See `in_probkit.sampler`. `MCMC.run` compiles at every call; under `pmap` it does so once."""
+def samplers(name, data, patience):
+    """See `in_probkit.samplers`. `MCMC.run` compiles at each call; under one `pmap`, only once."""
     model = functools.partial(globals()[name], **data)
 
     @functools.cache
     def compiled(warmup, draws):
         def chain(key):
-            kernel = NUTS(model, dense_mass=dense)
-            mcmc = numpyro.infer.MCMC(
-                kernel, num_warmup=warmup, num_samples=draws, progress_bar=False
-            )
+            mcmc = MCMC(NUTS(model), num_warmup=warmup, num_samples=draws, progress_bar=False)
             mcmc.run(key)
             return mcmc.get_samples()
 
@@ -106,4 +103,4 @@ def sampler(name, data, dense=False):
         keys = jax.random.split(jax.random.PRNGKey(seed), chains)
         return jax.device_get(compiled(warmup, draws)(keys))
 
-    return run
+    return {"NumPyro": run}

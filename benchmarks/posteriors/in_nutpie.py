@@ -1,5 +1,7 @@
 """The models in PyMC, compiled by Numba and sampled by nutpie."""
 
+from functools import partial
+
 import numpy as np
 import nutpie
 import pymc as pm
@@ -71,24 +73,25 @@ def nes(x, y):
 
 def radon(county, floor, y):
     mu, tau = pm.Normal("mu", 0, 10), pm.HalfNormal("tau", 1)
-    z = pm.Normal("z", shape=county.max() + 1)
+    z = pm.Normal("z", shape=int(county.max()) + 1)
     mean = (mu + tau * z)[county] + pm.Normal("beta", 0, 10) * floor
     pm.Normal("y", mean, pm.HalfNormal("sigma", 1), observed=y)
 
 
-def samplers(name, data):
-    """A sampler for each metric, by name. See `in_probkit.sampler`."""
+def samplers(name, data, patience):
+    """See `in_probkit.samplers`. A run that outlasts `patience` seconds gives None."""
     with pm.Model() as model:
         globals()[name](**data)
     compiled = nutpie.compile_pymc_model(model, backend="numba")
 
-    def with_metric(adaptation):
-        def run(seed, *, chains, warmup, draws):
-            sizes = {"chains": chains, "cores": chains, "tune": warmup, "draws": draws}
-            options = {"adaptation": adaptation, "save_warmup": False, "progress_bar": False}
-            trace = nutpie.sample(compiled, seed=seed, **sizes, **options)
-            return {key: x.values for key, x in trace.posterior.data_vars.items()}
+    def run(low_rank, seed, *, chains, warmup, draws):
+        options = {"chains": chains, "cores": chains, "tune": warmup, "draws": draws, "seed": seed}
+        options |= {"save_warmup": False, "progress_bar": False, "blocking": False}
+        running = nutpie.sample(compiled, low_rank_modified_mass_matrix=low_rank, **options)
+        try:
+            trace = running.wait(timeout=patience)
+        except TimeoutError:
+            return running.cancel()
+        return {key: x.values for key, x in trace.posterior.data_vars.items()}
 
-        return run
-
-    return {"nutpie, diagonal": with_metric("diag"), "nutpie, low rank": with_metric("low_rank")}
+    return {"nutpie, diagonal": partial(run, False), "nutpie, low rank": partial(run, True)}

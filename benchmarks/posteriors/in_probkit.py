@@ -72,7 +72,7 @@ def radon(m, county, floor, y):
     m.observe("y", dist.Normal(mean, m.param("sigma", dist.HalfNormal(1))), y)
 
 
-def sampler(name, data):
-    """A function from a seed to draws by name, each shaped (chains, draws, ...)."""
+def samplers(name, data, patience):
+    """By label, functions from a seed and sizes to draws, each shaped (chains, draws, ...)."""
     model = pk.Model(globals()[name], data)
-    return lambda seed, **sizes: model.sample(seed=seed, **sizes).draws
+    return {"probkit": lambda seed, **sizes: model.sample(seed=seed, **sizes).draws}

@@ -1,0 +1,140 @@
+"""The kernel against a plain recursive NUTS, and warm-up on densities with known moments."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import probkit as pk
+from probkit.core import random
+from probkit.core.random.keys import unit
+from probkit.infer.sampling.chain import Kernel, Settings, advance, begin
+from probkit.infer.sampling.diagnostics import diagnose
+from probkit.infer.sampling.metric import diagonal, learn
+
+
+def banana(x):
+    return -(x[0] ** 2) / 8 - (x[1] - x[0] ** 2 / 4) ** 2 / 2 - x[2] ** 4
+
+
+def banana_gradient(x):
+    bend = x[1] - x[0] ** 2 / 4
+    return np.array([-x[0] / 4 + bend * x[0] / 2, -bend, -4 * x[2] ** 3])
+
+
+def recursive_nuts(x, step, key, max_depth):
+    """The textbook algorithm on lists of states, with the kernel's random numbers."""
+    uniform = lambda number: float(unit(random.fold_in(key, number)))
+    energy = lambda state: state[1] @ state[1] / 2 - banana(state[0])
+    path = [(x, random.normal(x.shape, seed=key).numpy())]
+    initial, steps, chosen = energy(path[0]), 0, x
+    weight = lambda states: sum(np.exp(initial - energy(state)) for state in states)
+
+    def turned(states):
+        half = len(states) // 2
+        spans = [[p for _, p in s] for s in (states, states[: half + 1], states[half - 1 :])]
+        return any(min(sum(span) @ span[0], sum(span) @ span[-1]) <= 0 for span in spans)
+
+    def build(state, depth):
+        nonlocal steps
+        if depth == 0:
+            p = state[1] + step / 2 * banana_gradient(state[0])
+            q = state[0] + step * p
+            steps, state = steps + 1, (q, p + step / 2 * banana_gradient(q))
+            return [state] if energy(state) - initial <= 1000 else None
+        left = build(state, depth - 1)
+        right = left and build(left[-1], depth - 1)
+        return left + right if right and not turned(left + right) else None
+
+    for depth in range(max_depth):
+        number = np.uint64(2**64 - 1 - depth)
+        if int(random.fold_in(key, number)) & 1:
+            path, step = path[::-1], -step
+        new = build(path[-1], depth)
+        if new is None:
+            break
+        for i, state in enumerate(new):
+            if uniform(len(path) + i) * weight(new[: i + 1]) < weight([state]):
+                candidate = state[0]
+        if uniform(number) * weight(path) < weight(new):
+            chosen = candidate
+        path += new
+        if turned(path):
+            break
+    return chosen, steps
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    return Kernel(pk.value_and_grad(banana), 3, 10)
+
+
+def started(kernel, settings, position=None):
+    position = np.full(kernel.size, 0.5) if position is None else position
+    return begin(kernel.evaluate(position), np.array(7, np.uint64), settings)
+
+
+def drawn(kernel, settings, position=None, seconds=np.inf):
+    chain, pieces = started(kernel, settings, position), []
+    while chain.iteration < settings.warmup + settings.draws:
+        chain, more = advance(kernel, chain, settings, min(seconds, 60))
+        pieces += more
+    return [np.concatenate(part) for part in zip(*pieces)]
+
+
+@pytest.mark.parametrize("step", [0.1, 0.4, 0.9])
+def test_every_transition_is_that_of_the_recursive_algorithm(kernel, step):
+    chain = started(kernel, Settings(0, 40, 5, None))
+    chain = chain._replace(metric=diagonal(np.ones(3)), step_size=np.array(step))
+    rows = kernel.run(chain, np.zeros(40), 5, 60)[1]
+    assert len(rows.positions) == 40
+    for i, before in enumerate([chain.point.position, *rows.positions[:-1]]):
+        with np.errstate(all="ignore"):
+            position, steps = recursive_nuts(before, step, random.fold_in(7, i), 5)
+        np.testing.assert_allclose(rows.positions[i], position, atol=1e-9)
+        assert rows.report.n_steps[i] == steps
+
+
+def test_draws_follow_a_curved_density(kernel):
+    x = drawn(kernel, Settings(1000, 100_000, 10, None))[0][::20].T
+    assert stats.kstest(x[0] / 2, "norm").pvalue > 0.001
+    assert stats.kstest(x[1] - x[0] ** 2 / 4, "norm").pvalue > 0.001
+    assert stats.kstest(x[2], stats.gennorm(4).cdf).pvalue > 0.001
+
+
+def test_draws_do_not_depend_on_the_slices(kernel):
+    settings = Settings(120, 50, 10, None)
+    np.testing.assert_equal(drawn(kernel, settings), drawn(kernel, settings, seconds=1e-9))
+
+
+def correlated(size, rank, seed=0):
+    """A covariance's factor, with wild scales and `rank` directions that are long or thin."""
+    rng = np.random.default_rng(seed)
+    axes = np.linalg.qr(rng.normal(size=(size, size))).Q
+    widths = np.ones(size)
+    widths[:rank] = np.geomspace(100, 0.01, rank)
+    return np.exp(3 * rng.normal(size=(size, 1))) * axes * widths
+
+
+def test_the_metric_of_a_normal_is_exact_even_from_the_wrong_draws():
+    factor = correlated(5, 5)
+    x = np.random.default_rng(1).uniform(3, 4, size=(3000, 5))
+    metric = learn(x, -np.linalg.solve(factor @ factor.T, x.T).T, diagonal(np.ones(5)))
+    learned = np.array([metric.expand(pk.asarray(v)).numpy() for v in np.eye(5)]).T
+    widths = np.linalg.svd(np.linalg.solve(factor, learned), compute_uv=False)
+    np.testing.assert_allclose(widths, 1, rtol=0.1)
+
+
+def test_noise_adds_no_directions():
+    x = np.random.default_rng(0).logistic(size=(300, 400))
+    assert learn(x, -np.tanh(x / 2), diagonal(np.ones(400))).rank == 0
+
+
+@pytest.mark.parametrize(("size", "rank"), [(20, 20), (120, 4)])
+def test_warm_up_makes_a_badly_conditioned_normal_easy(size, rank):
+    inverse = np.linalg.inv(correlated(size, rank))
+    kernel = Kernel(pk.value_and_grad(lambda x: -pk.sum((inverse @ x) ** 2) / 2), size, 10)
+    x, reports = drawn(kernel, Settings(1000, 1000, 10, None))
+    z = inverse @ x.T
+    assert reports[:, -1].mean() < 16
+    assert diagnose(z[:, None]).ess_bulk.min() > 400
+    assert np.abs(z.mean(axis=1)).max() < 0.2 and np.abs(z.std(axis=1) - 1).max() < 0.2

@@ -1,0 +1,116 @@
+"""What a Posterior works out from its draws, on a model whose answers are known."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import probkit as pk
+from probkit import distributions as dist
+
+REGION = np.repeat(["east", "north", "west"], 10)
+Y = np.repeat([-1.0, 0.5, 2.0], 10) + np.random.default_rng(0).normal(size=30)
+MEANS = Y.reshape(3, 10).sum(axis=1) / 10.25  # The effects' variance is 1 / 10.25.
+
+
+def regions(m, region, y):
+    effect = m.latent("effect", dist.Normal(0, 2), by="region")
+    m.derived("gap", effect[2] - effect[0])
+    m.observe("y", dist.Normal(effect[region], 1), y)
+
+
+@pytest.fixture(scope="module")
+def posterior():
+    return pk.Model(regions, {"region": REGION, "y": Y}).sample(seed=0)
+
+
+def test_draws_and_statistics(posterior):
+    effect = posterior.draws["effect"]
+    assert effect.shape == (4, 1000, 3)
+    np.testing.assert_allclose(posterior.draws["gap"], effect[..., 2] - effect[..., 0])
+    assert {x.shape for x in posterior.stats.values()} == {(4, 1000)}
+    assert posterior.stats["diverging"].dtype == bool and not posterior.warnings
+    assert posterior.stats["lp"][1, 5] == pytest.approx(float(posterior.model.log_density(effect[1, 5])))
+    kinetic = posterior.stats["energy"] + posterior.stats["lp"]
+    assert kinetic.mean() == pytest.approx(1.5, rel=0.1)
+
+
+def test_summary(posterior):
+    summary = posterior.summary()
+    assert summary.labels == ["effect[east]", "effect[north]", "effect[west]", "gap"]
+    assert np.all(np.abs(summary["mean"][:3] - MEANS) < 4 * summary["mcse_mean"][:3])
+    np.testing.assert_allclose(summary["97.5%"][:3], MEANS + 1.96 / 10.25**0.5, atol=0.06)
+    assert "Divergences: 0" in str(summary)
+    assert posterior.summary(["gap", "effect[west]"], level=0.5)["gap", "75%"] > 0
+    with pytest.raises(ValueError, match="did you mean 'effect'"):
+        posterior.summary("effects")
+
+
+def test_predictions_keep_the_coding_and_draw_new_levels(posterior):
+    new = {"region": ["west", "south", "south"]}
+    y = posterior.predict(new, seed=0)["y"]
+    assert y.shape == (4, 1000, 3)
+    np.testing.assert_allclose(y.mean(axis=(0, 1)), [MEANS[2], 0, 0], atol=0.12)
+    covariance = [[1 + 1 / 10.25, 0, 0], [0, 5, 4], [0, 4, 5]]
+    np.testing.assert_allclose(np.cov(y.reshape(-1, 3).T), covariance, atol=0.35)
+    np.testing.assert_equal(posterior.predict(new, seed=0)["y"], y)
+    assert posterior.predict()["y"].shape == (4, 1000, 30)
+
+
+def test_loo_matches_exact_refits(posterior):
+    others = np.repeat(Y.reshape(3, 10).sum(axis=1), 10) - Y
+    exact = stats.norm(others / 9.25, np.sqrt(1 + 1 / 9.25)).logpdf(Y)
+    loo = posterior.loo()
+    np.testing.assert_allclose(loo.pointwise, exact, atol=0.05)
+    assert loo.difference(loo) == (0, 0) and f"{loo.elpd:.2f}" in str(loo)
+
+
+def test_arviz_agrees_on_the_export(posterior):
+    with warnings.catch_warnings(action="ignore"):
+        az = pytest.importorskip("arviz")
+    data = posterior.to_arviz()
+    assert list(data.posterior["effect"].coords["region"].values) == ["east", "north", "west"]
+    np.testing.assert_equal(data.observed_data["y"].values, Y)
+    np.testing.assert_allclose(az.ess(data)["effect"], posterior.diagnostics.ess_bulk[:3])
+    ours, theirs = posterior.loo(), az.loo(data, pointwise=True)
+    if az.__version__.startswith("0."):
+        expected = [theirs.elpd_loo, theirs.se, theirs.p_loo, *theirs.pareto_k.values]
+        np.testing.assert_allclose([ours.elpd, ours.se, ours.p_loo, *ours.pareto_k], expected)
+    else:  # It chooses the tail's length in another way.
+        assert ours.elpd == pytest.approx(theirs.elpd, abs=0.02)
+
+
+def test_loo_warns_of_an_influential_row_and_refuses_coupled_ones():
+    def level(m, y):
+        m.observe("y", dist.Normal(m.param("level"), m.param("scale", dist.HalfCauchy(1))), y)
+
+    def walk(m, y):
+        m.observe("y", dist.Normal(m.param("pull") * y[:-1], 1), y[1:])
+
+    draws = np.random.default_rng(0).normal([0, 1.5], [1, 0.2], size=(2, 500, 2))
+    outlier = pk.Model(level, {"y": [0.0, 0.1, 40.0]})
+    with pytest.warns(pk.SamplingWarning, match="Pareto k.*row 2"):
+        pk.Posterior.from_vectors(outlier, draws, method="hand").loo()
+    with pytest.raises(ValueError, match="coupled"):
+        pk.Posterior.from_vectors(pk.Model(walk, {"y": Y}), draws[..., :1], method="hand").loo()
+
+
+def test_plots(posterior):
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    trace, pairs, predictive = map(posterior.plot, ["trace", "pairs", "predictive"])
+    np.testing.assert_equal(trace.axes[7].lines[2].get_ydata(), posterior.draws["gap"][2])
+    assert len(pairs.axes) == 10 and pairs.axes[-1].get_xlabel() == "gap"
+    assert predictive.axes[0].patches[-1].get_data().values.sum() == 30
+    assert len(posterior.plot(names="gap").axes) == 2
+    with pytest.raises(ValueError, match="kind"):
+        posterior.plot("violin")
+    pyplot.close("all")
+
+
+def test_without_its_model_it_summarises_but_does_not_predict(posterior):
+    detached = replace(posterior, model=None)
+    assert str(detached.summary()) == str(posterior.summary())
+    with pytest.raises(ValueError, match="model="):
+        detached.predict()
