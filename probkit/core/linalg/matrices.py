@@ -79,7 +79,7 @@ def system_primitive(name: str, used: Rule, **rules: Any) -> Primitive:
 
 
 def succeeded(ok: Tensor, message: str) -> None:
-    """Raise LinAlgError unless `ok` holds for each matrix of a stack; it names the first to fail."""
+    """Raise LinAlgError unless `ok` holds for each matrix, naming the first that fails."""
     if not ok.size:
         return
     if not ok.ndim:
