@@ -1,7 +1,9 @@
 """Models, and the ways to learn their unknowns from data."""
 
+from probkit.infer.comparison import compare, likelihood_ratio_test
+from probkit.infer.families import fit_distribution
 from probkit.infer.messages import FitWarning
 from probkit.infer.model import Model
 from probkit.infer.results import Fit
 
-__all__ = ["Model", "Fit", "FitWarning"]
+__all__ = ["Model", "Fit", "FitWarning", "fit_distribution", "compare", "likelihood_ratio_test"]

@@ -14,7 +14,7 @@ from probkit.infer.evaluation import along, evaluate
 from probkit.infer.messages import listed, warn
 from probkit.infer.objective import Objective
 from probkit.infer.results import Fit
-from probkit.infer.search import Optimum
+from probkit.infer.search import Optimum, descend
 from probkit.infer.sites import Site
 
 if TYPE_CHECKING:
@@ -26,7 +26,10 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
     if not model.layout.size:
         raise ValueError("the model has no unknowns to fit; declare one with m.param")
     objective = model.objective
+    objective.restart()
     optimum = model.find_optimum(init)
+    if not objective.confirm(optimum.x):
+        optimum = descend(objective, optimum.x)
     log_likelihood = objective.log_likelihood(optimum.x)
     kept = optimum.basis.shape[1]
     vector, directions = objective.complete(optimum.x, np.hstack([optimum.basis, optimum.doubtful]))
@@ -63,6 +66,8 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
         root=moves[kinds == "param", :kept],
         vector=vector,
         basis=optimum.basis,
+        doubtful=optimum.doubtful,
+        observed_total=model.observed_total,
         log_likelihood=log_likelihood,
         log_prior=-optimum.value - log_likelihood,
         parameters=objective.size,

@@ -52,6 +52,7 @@ class Model:
     data: Data
     layout: Layout
     observations: int
+    observed_total: float  # Tells apart fits of different responses.
 
     def __init__(
         self,
@@ -68,6 +69,7 @@ class Model:
             raise ValueError(f"missing must be one of {listed(POLICIES)}, not {missing!r}")
         self.fn, self.missing, self.device = fn, missing, device
         self.name = getattr(fn, "__name__", type(fn).__name__)
+        self._coupling: dict[str, str | None] = {}
         self._load(Table(data), dict(levels or {}))
         if self.data.rows.dropped:
             self.require_independent_rows("missing='drop'", need="exchangeable")
@@ -134,6 +136,8 @@ class Model:
                 for site in run.observations.values()
             )
             self.layout, self.observations = _layout(run), _count_observations(run)
+            values = [o.value for o in run.observations.values() if o.value is not None]
+            self.observed_total = float(sum(np.nansum(abs(x.numpy())) for x in values if is_concrete(x)))
 
         with eagerly(), tolerating_failures():
             stage(explore, [], f"the model {self.name}")
@@ -309,17 +313,18 @@ class Model:
 
     def require_independent_rows(self, purpose: str, *, need: str = "independent") -> None:
         """Raise unless rows are "independent", "exchangeable" or "separable", as `purpose` needs."""
-        reason = validation.coupling(self, need)
+        reason = self.coupling(need)
         if reason:
             raise ValueError(
                 f"{purpose} needs rows that are independent given the unknowns, but this model's "
                 f"are coupled: {reason}"
             )
 
-    @cached_property
-    def mixes_rows(self) -> bool:
-        """Whether what the model says of a row depends on which other rows are present."""
-        return "depends on" in (validation.coupling(self, "separable") or "")
+    def coupling(self, need: str) -> str | None:
+        """Why the rows are not as `need` asks, or None if they are."""
+        if need not in self._coupling:
+            self._coupling[need] = validation.coupling(self, need)
+        return self._coupling[need]
 
     def predictor(self, data: Any = None) -> Predictor:
         """The model on new rows."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from probkit.core.batching import vmap
 from probkit.core.context import eagerly, tolerating_failures
 from probkit.core.derivatives import hvp, value_and_grad
 from probkit.core.tensor import Tensor
-from probkit.infer import validation
+from probkit.infer.covariance import group_codes
 from probkit.infer.evaluation import CELLS, along, evaluate
 
 if TYPE_CHECKING:
@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 
 _BLOCK_CELLS = 2**16  # Rows times directions in one block of a Hessian, which then stays in cache.
 _ROUGH_ROWS = 2**14
+
+
+class ScoreProducts(NamedTuple):
+    """The middle of a sandwich covariance, and how many rows and groups went into it."""
+
+    matrix: np.ndarray
+    rows: int
+    groups: int
 
 
 class Objective:
@@ -55,9 +63,16 @@ class Objective:
         """The Hessian's mean over data drawn from the model."""
         raise NotImplementedError
 
-    def scores(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        """Each row's gradient of the log likelihood, shaped (directions, rows)."""
+    def score_products(self, x: np.ndarray, basis: np.ndarray, groups: Any) -> ScoreProducts:
+        """The outer products of the likelihood's gradients by row, or by group, summed."""
         raise NotImplementedError
+
+    def restart(self) -> None:
+        """Forget whatever earlier searches have left behind."""
+
+    def confirm(self, x: np.ndarray) -> bool:
+        """False if an assumption proved wrong at `x`, and was corrected: search again."""
+        return True
 
     def complete(self, x: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The model's whole vector, random effects included, and how it moves along `basis`."""
@@ -69,6 +84,10 @@ class Objective:
         If `local`, covariances between unrelated random effects are not needed.
         """
         return np.zeros((self.size, 0))
+
+    def draw_effects(self, x: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        """Deviations of the random effects from their mode, from (effects, draws) normals."""
+        return normals
 
 
 class Likelihood(Objective):
@@ -101,7 +120,7 @@ class Likelihood(Objective):
     @cached_property
     def _block_rows(self) -> int:
         """How many rows a Hessian takes at a time."""
-        if not self.costly or validation.coupling(self.model, "separable"):
+        if not self.costly or self.model.coupling("separable"):
             return self.rows
         return min(max(_BLOCK_CELLS // self.size, 2048), self.rows)
 
@@ -138,9 +157,14 @@ class Likelihood(Objective):
         matrix = products[:count] @ basis
         return (matrix + matrix.T) / 2
 
-    def scores(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    def score_products(self, x: np.ndarray, basis: np.ndarray, groups: Any) -> ScoreProducts:
         self.model.require_independent_rows("a robust or clustered covariance")
-        return along(lambda at: self.model.run(at).pointwise(), x, basis, self.rows)
+        scores = along(lambda at: self.model.run(at).pointwise(), x, basis, self.rows)
+        rows = scores.shape[1]
+        if groups is not None:
+            codes = group_codes(groups, self.model.data.rows, rows)
+            scores = np.array([np.bincount(codes, score) for score in scores])
+        return ScoreProducts(scores @ scores.T, rows, scores.shape[1])
 
     def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
         with eagerly():

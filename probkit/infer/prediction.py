@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,11 +36,17 @@ class Predictor:
         absent = [name for name in model.data.columns if name not in self.data.columns]
         if absent:
             self._stand_in_for(absent)
-        if data is not None and model.mixes_rows:
+        if data is not None and "depends on" in (model.coupling("separable") or ""):
             warn(
                 "the model computes across its rows (a mean or a lag, say), and does so afresh for "
                 "the new ones; to centre or scale a column, do it in the table beforehand"
             )
+
+    def at_rows(self, rows: np.ndarray) -> Predictor:
+        """The predictor for some of its rows."""
+        part = copy.copy(self)
+        part.data = self.data.take(rows)
+        return part
 
     def run(self, vector: TensorLike, seed: Any = None, data: Data | None = None) -> Run:
         """The model at `vector`. New random effects are drawn, or with no seed are central."""

@@ -37,7 +37,8 @@ class Fit:
     `bic` count `parameters` and `observations`.
 
     Everything but `model` is plain data. Flat arrays run over the entries of `quantities`; `root`
-    is a square root of the parameters' covariance, and `basis` is one in the model's coordinates.
+    is a square root of the parameters' covariance, and `basis` is one in the model's coordinates,
+    which leaves out the `doubtful` directions.
     """
 
     name: str
@@ -48,10 +49,12 @@ class Fit:
     root: np.ndarray
     vector: np.ndarray
     basis: np.ndarray
+    doubtful: np.ndarray
     log_likelihood: float
     log_prior: float
     parameters: int
     observations: int
+    observed_total: float
     converged: bool
     notes: tuple[str, ...] = ()
     model: Model | None = field(default=None)
@@ -244,14 +247,16 @@ class Fit:
 
     def sample(self, draws: int = 4000, *, seed: Any = None) -> Any:
         """A Posterior drawn from the normal approximation, in unconstrained coordinates."""
-        from probkit.infer.sampling import normal_posterior
+        from probkit.infer.forecasts import normal_vectors
+        from probkit.infer.sampling import Posterior, normal_posterior
 
-        model, x = self.attached("sample")
+        model, _ = self.attached("sample")
         if not self.converged:
             raise ValueError("this fit found no strict maximum, so it has no normal approximation")
-        objective = model.objective
-        root = np.hstack([objective.complete(x, self.basis)[1], objective.conditional_root(x)])
-        return normal_posterior(model, self.vector, root, draws=draws, seed=seed)
+        if not model.layout.latent.any():
+            return normal_posterior(model, self.vector, self.basis, draws=draws, seed=seed)
+        vectors = normal_vectors(self, draws, seed)[0]
+        return Posterior.from_vectors(model, vectors[None], method="normal approximation")
 
 
 def critical_value(level: float) -> float:

@@ -1,0 +1,45 @@
+"""Covariances other than the inverse Hessian."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from probkit.infer.data import Rows
+from probkit.infer.tables import Column, read_column
+
+if TYPE_CHECKING:
+    from probkit.infer.results import Fit
+
+
+def in_basis(fit: Fit, kind: str, groups: Any) -> np.ndarray:
+    """The covariance in the fit's basis, where the observed one is the identity."""
+    model, x = fit.attached(f"cov({kind!r})")
+    if kind == "expected":
+        return np.linalg.inv(model.objective.expected_information(x, fit.basis))
+    if kind == "robust":
+        return model.objective.score_products(x, fit.basis, None)[0]
+    products, rows, count = model.objective.score_products(x, fit.basis, groups)
+    if count < 2:
+        raise ValueError("a clustered covariance needs at least two groups")
+    # As in Stata and statsmodels, the factor counts coefficients, and not a scale beside them.
+    coefficients = np.isinf(fit.bounds[:, fit.entries(None, "param")]).all(axis=0).sum()
+    return products * count / (count - 1) * (rows - 1) / max(rows - coefficients, 1)
+
+
+def group_codes(groups: Any, rows: Rows, length: int) -> np.ndarray:
+    """A code for each of the `length` rows in use, from a column's name or from labels."""
+    if isinstance(groups, str):
+        if rows.table is None:
+            raise ValueError("this model no longer has its table; give groups= a label for each row")
+        column = rows.table.read(groups)
+    else:
+        column = read_column("groups", groups)
+    if not isinstance(column, Column) or rows.select(column).values.shape != (length,):
+        raise ValueError(f"groups must name a column, or give one label for each of {length} rows")
+    column = rows.select(column)
+    if column.missing is not None:
+        row = rows.name(int(column.missing.argmax()))
+        raise ValueError(f"column {column.name!r} has a missing value in {row}; give it a group")
+    return column.as_categories().values

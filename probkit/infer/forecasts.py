@@ -1,0 +1,185 @@
+"""A fit's predictions, their intervals, and its residuals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from probkit import distributions as dist
+from probkit.core import ops, random, special
+from probkit.core.batching import vmap
+from probkit.core.tensor import Tensor
+from probkit.infer.evaluation import CELLS, along, evaluate
+from probkit.infer.messages import warn
+from probkit.infer.prediction import Predictor
+from probkit.infer.results import critical_value, wald
+from probkit.infer.sites import Observation, draw
+
+if TYPE_CHECKING:
+    from probkit.infer.results import Fit
+
+_DRAWS = 1000
+_BLOCK_ROWS = 4096
+
+
+class Prediction(NamedTuple):
+    """Predicted means, and the two ends of their intervals."""
+
+    mean: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def centre(site: Observation) -> Tensor:
+    """A site's mean; its median where it has no mean; for a category, the probabilities."""
+    law = site.uncensored
+    if isinstance(law, dist.Categorical):
+        logs = [law.log_prob(k) for k in range(next(iter(law.parameters.values())).shape[-1])]
+        return ops.exp(ops.stack([ops.broadcast_to(x, site.shape) for x in logs], axis=-1))
+    try:
+        mean = law.mean()
+    except NotImplementedError:
+        mean = law.quantile(0.5)
+    if isinstance(law, dist.StudentT | dist.Cauchy):
+        mean = law.parameters["loc"]
+    return ops.broadcast_to(ops.asarray(mean, float), site.shape)
+
+
+def _centres(predictor: Predictor, vector: Tensor, seed: Any = None) -> dict[str, Tensor]:
+    return {name: centre(o) for name, o in predictor.run(vector, seed).observations.items()}
+
+
+def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Any) -> dict[str, Any]:
+    """See `Fit.predict`."""
+    if interval not in (None, "confidence", "prediction"):
+        raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
+    critical_value(level)
+    predictor = fit.attached("predict")[0].predictor(data)
+    means = evaluate(lambda vector: _centres(predictor, vector), fit.vector)
+    means = {name: np.array(mean) for name, mean in means.items()}
+    if interval is None:
+        return means
+    if not fit.converged:
+        warn("these intervals leave out the uncertainty of estimates that have no standard error")
+    generator = random.as_generator(seed)
+    if interval == "confidence":
+        ends = _confidence(fit, predictor, means, level, generator)
+    else:
+        repeats = int(np.clip(CELLS // (_DRAWS * max(predictor.data.length, 1)), 1, 40))
+
+        def outcomes(part: Predictor, vector: Tensor) -> dict[str, Tensor]:
+            sites = part.run(vector, generator).observations.items()
+            return {n: draw(o.uncensored, (repeats, *o.shape), generator) for n, o in sites}
+
+        ends = _simulated(predictor, plausible_vectors(fit, generator), outcomes, level)
+    return {name: Prediction(mean, *ends[name]) for name, mean in means.items()}
+
+
+def _confidence(
+    fit: Fit, predictor: Predictor, means: dict[str, np.ndarray], level: float, generator: Any
+) -> dict[str, np.ndarray]:
+    """By the delta method, but by simulation for rows that need a new random effect."""
+    model, x = fit.attached("predict")
+    root = np.hstack([model.objective.complete(x, fit.basis)[1], model.objective.conditional_root(x)])
+
+    def bounds(vector: Tensor) -> dict[str, Any]:
+        found = {}
+        for name, site in predictor.run(vector).observations.items():
+            low, high = (getattr(site.uncensored.support, end, None) for end in ("low", "high"))
+            found[name] = -math.inf if low is None else low, math.inf if high is None else high
+            if isinstance(site.uncensored, dist.Categorical):
+                found[name] = 0.0, 1.0
+        return found
+
+    limits, size = evaluate(bounds, fit.vector), predictor.data.length
+    variances = {name: np.zeros(mean.shape) for name, mean in means.items()}
+    for part in np.array_split(root, math.ceil(max(root.shape[1] * size, 1) / (8 * CELLS)), axis=1):
+        for name, moves in along(lambda v: _centres(predictor, v), fit.vector, part, size).items():
+            variances[name] += np.sum(moves**2, axis=0)
+    ends = {n: wald(mean, np.sqrt(variances[n]), limits[n], level) for n, mean in means.items()}
+    if predictor.unseen:
+        drawn = lambda part, v: {n: c[None] for n, c in _centres(part, v, generator).items()}
+        wide = _simulated(predictor, plausible_vectors(fit, generator), drawn, level)
+        other = evaluate(lambda vector: _centres(predictor, vector, generator), fit.vector)
+        ends = {name: np.where(other[name] != means[name], wide[name], ends[name]) for name in ends}
+    return ends
+
+
+def normal_vectors(fit: Fit, count: int, seed: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Whole vectors from the fit's normal approximation, and the normals behind the parameters."""
+    model, x = fit.attached("sampling")
+    latent, width = model.layout.latent, fit.basis.shape[1]
+    normals = random.normal((count, width + int(latent.sum())), seed=seed).numpy()
+    vectors = fit.vector + normals[:, :width] @ model.objective.complete(x, fit.basis)[1].T
+    vectors[:, latent] += model.objective.draw_effects(x, normals[:, width:].T).T
+    return vectors, normals[:, :width]
+
+
+def plausible_vectors(fit: Fit, generator: Any) -> np.ndarray:
+    """Draws of the unknowns, resampled by their likelihood where that is cheap.
+
+    The normal approximation alone makes a small sample's scale too small, and takes a barely known
+    parameter to values that the data rule out.
+    """
+    model, _ = fit.attached("predict")
+    width = fit.basis.shape[1]
+    if model.objective.costly or model.data.length > 50_000 or not 0 < width <= 30:
+        return normal_vectors(fit, _DRAWS, generator)[0]
+    vectors, normals = normal_vectors(fit, _DRAWS, generator)
+    vectors = np.concatenate([vectors, 2 * fit.vector - vectors])
+    stretch = 1 + 0.5 / math.sqrt(width)  # A wider proposal keeps the weights bounded.
+    vectors = fit.vector + stretch * (vectors - fit.vector)
+    logs = np.tile(np.sum(normals**2, axis=1) / 2, 2) - [*map(model.objective.value, vectors)]
+    logs = np.where(np.isfinite(logs), logs, -np.inf)
+    weights = np.exp(logs - logs.max())
+    totals = np.cumsum(np.minimum(weights, weights.sum() / math.sqrt(len(weights))))
+    return vectors[np.searchsorted(totals, (np.arange(_DRAWS) + 0.5) / _DRAWS * totals[-1])]
+
+
+def _simulated(
+    predictor: Predictor, vectors: np.ndarray, function: Callable[..., Any], level: float
+) -> dict[str, np.ndarray]:
+    """The central quantiles of `function(predictor, vector)`, over vectors and its first axis."""
+    parts, length = [predictor], predictor.data.length
+    if length > _BLOCK_ROWS and not predictor.model.coupling("separable"):
+        blocks = np.array_split(np.arange(length), math.ceil(length / _BLOCK_ROWS))
+        parts = [predictor.at_rows(rows) for rows in blocks]
+    found: dict[str, list[np.ndarray]] = {}
+    for part in parts:
+        for name, values in evaluate(vmap(lambda v, part=part: function(part, v)), vectors).items():
+            values = values.reshape(-1, *values.shape[2:])
+            ends = np.quantile(values, [0.5 - level / 2, 0.5 + level / 2], 0, method="inverted_cdf")
+            found.setdefault(name, []).append(ends)
+    return {n: np.concatenate(ends, axis=1) if ends[1:] else ends[0] for n, ends in found.items()}
+
+
+def residuals(fit: Fit, kind: str, seed: Any) -> dict[str, np.ndarray]:
+    """See `Fit.residuals`."""
+    if kind not in ("quantile", "response"):
+        raise ValueError(f"kind must be 'quantile' or 'response', not {kind!r}")
+    model, generator = fit.attached("residuals")[0], random.as_generator(seed)
+
+    def of(site: Observation) -> Tensor:
+        return site.value - centre(site) if kind == "response" else _quantile_residual(site, generator)
+
+    every = lambda vector: {name: of(o) for name, o in model.run(vector).observations.items()}
+    return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}
+
+
+def _quantile_residual(site: Observation, seed: Any) -> Tensor:
+    """The normal score of a value's place in its distribution (Dunn and Smyth, 1996)."""
+    law, value = site.uncensored, ops.astype(site.value, float)
+    if law.event_shape:
+        raise NotImplementedError(f"site {site.name!r} is multivariate; use kind='response'")
+    previous = value - 1 if law.support.is_discrete else value
+    below, above = [law.cdf(previous), law.cdf(value)], [law.sf(previous), law.sf(value)]
+    if law is not site.distribution:
+        for end, side in enumerate(("left", "right")):
+            if (mask := site.distribution.parameters.get(side)) is not None:
+                below[end], above[end] = ops.where(mask, end, below[end]), ops.where(mask, 1 - end, above[end])
+    chance = random.uniform(value.shape, seed=seed, device=value.device)
+    lower, upper = (a + chance * (b - a) for a, b in (below, above))
+    return ops.where(lower < 0.5, special.ndtri(lower), -special.ndtri(upper))
