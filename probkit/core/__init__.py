@@ -2,6 +2,6 @@
 
 # Tensor comes first: its module ends by importing the operations, which need the class.
 from probkit.core import tensor  # isort: skip
-from probkit.core import control, dispatch, ops, primitive, sparse
+from probkit.core import control, dispatch, memory, ops, primitive, sparse
 
-__all__ = ["control", "dispatch", "ops", "primitive", "sparse", "tensor"]
+__all__ = ["control", "dispatch", "memory", "ops", "primitive", "sparse", "tensor"]

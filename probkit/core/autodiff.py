@@ -21,10 +21,12 @@ def backward(
 ) -> dict[Tensor, list[Cotangent]]:
     """Pull `seeds` back through `nodes`. Gives the parts of each connected source's cotangent."""
     kept = set(sources)
-    active, path = set(kept), []
+    active, path = {x for x in kept if x.dtype.kind in "fc"}, []
     for node in nodes:
         if not active.isdisjoint(node.inputs):
-            active.update(node.outputs)
+            for x in node.outputs:
+                if x.dtype.kind in "fc":
+                    active.add(x)
             path.append(node)
 
     parts: dict[Tensor, list[Cotangent]] = {}
@@ -47,7 +49,7 @@ def backward(
         return known[0] if len(known) == 1 and type(known[0]) is Tensor else total(known, x)
 
     for x, seed in seeds:
-        if x in active and x.dtype.kind in "fc":
+        if x in active:
             accumulate(x, seed)
     for node in reversed(path):
         primitive, inputs, outputs, _ = node
@@ -62,7 +64,7 @@ def backward(
                 continue
         elif (cotangent := take(outputs[0])) is None:
             continue
-        wanted = [x in active and x.dtype.kind in "fc" for x in inputs]
+        wanted = [x in active for x in inputs]
         assert primitive.vjp is not None
         for x, want, result in zip(inputs, wanted, primitive.vjp(node, cotangent, wanted)):
             if want and result is not None:
@@ -77,16 +79,23 @@ def unbroadcast(cotangent: Tensor, x: Tensor) -> Tensor:
     return ops.reshape(ops.sum(cotangent, axis=tuple(axes)), x.shape)
 
 
-def forward(nodes: Sequence[Node], seeds: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor]:
-    """Push `seeds` forward through `nodes`. Gives the tangent of every tensor that they reach."""
+def forward(
+    nodes: Sequence[Node], seeds: Iterable[tuple[Tensor, Tensor]], targets: Sequence[Tensor]
+) -> list[Maybe]:
+    """The tangents of `targets`, from pushing `seeds` through the nodes that lead to them."""
+    needed, path = set(targets), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            path.append(node)
     tangents = dict(seeds)
-    for node in nodes:
+    for node in reversed(path):
         given = [tangents.get(x) for x in node.inputs]
         if any(t is not None for t in given):
             for x, tangent in zip(node.outputs, _node_tangents(node, given)):
                 if tangent is not None:
                     tangents[x] = tangent
-    return tangents
+    return [tangents.get(y) for y in targets]
 
 
 def _node_tangents(node: Node, tangents: list[Maybe]) -> Sequence[Maybe]:
@@ -161,8 +170,8 @@ def pushforward(
 ) -> tuple[list[Tensor], list[Maybe]]:
     """A flat function's outputs and their tangents."""
     outputs, handed, recording = record(function, args, [t is not None for t in tangents])
-    found = forward(recording.nodes, [(x, t) for x, t in zip(handed, tangents) if t is not None])
-    return list(outputs), [found.get(y) for y in outputs]
+    seeds = [(x, t) for x, t in zip(handed, tangents) if t is not None]
+    return list(outputs), forward(recording.nodes, seeds, outputs)
 
 
 def dense(cotangent: Cotangent | None, like: Tensor) -> Maybe:

@@ -60,7 +60,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         axes = _axes((prefix, 0), (args, kwargs), "in_axes")
         mapped = {
-            i: _axis_first(as_tensor(leaves[i]), axis, tree.paths(structure)[i])
+            i: _axis_first(as_tensor(leaves[i]), axis, structure, i)
             for i, axis in enumerate(axes)
             if axis is not None
         }
@@ -78,7 +78,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         staged = stage(one, map(example, mapped.values()), name)
         own = {v: x for v in staged.written if (x := v._per_example(size)) is not None}
-        state = [own[v] if v in own else v.value for v in staged.variables]  # noqa: SIM401
+        state = [own[v] if v in own else staged.read(v) for v in staged.variables]
         flags = [True] * len(mapped) + [False] * len(staged.captured)
         flags += [v in own for v in staged.variables]
         outputs, varying = run_batched(
@@ -113,8 +113,9 @@ def _axes(prefix: Any, values: Any, what: str) -> list[Any]:
         raise ValueError(f"vmap's {what} does not match the values: {error}") from None
 
 
-def _axis_first(x: Tensor, axis: int, path: str) -> Tensor:
+def _axis_first(x: Tensor, axis: int, structure: tree.Structure, i: int) -> Tensor:
     if not -x.ndim <= axis < x.ndim:
+        path = tree.paths(structure)[i]
         raise ValueError(
             f"vmap cannot map axis {axis} of argument {path[3:]}, of shape {x.shape}; "
             "give None in in_axes to share it (a list counts as a tree, not as an array)"

@@ -9,6 +9,8 @@ from typing import Any
 from probkit.core import ops, tree
 from probkit.core.autodiff import backward, forward, or_zeros, record
 from probkit.core.batching import vmap
+from probkit.core.graph import Graph
+from probkit.core.primitive import Node
 from probkit.core.sparse import total
 from probkit.core.tensor import Tensor, as_tensor, describe
 
@@ -44,8 +46,8 @@ class Linearization:
 
     def push(self, tangents: Sequence[Tensor]) -> list[Tensor]:
         """The outputs' tangents, from the inputs'."""
-        found = forward(self.nodes, zip(self.inputs, tangents))
-        return [or_zeros(found.get(y), y) for y in self.outputs]
+        found = forward(self.nodes, zip(self.inputs, tangents), self.outputs)
+        return [or_zeros(t, y) for t, y in zip(found, self.outputs)]
 
 
 def _differentiable(value: Any) -> Tensor:
@@ -62,17 +64,20 @@ def _differentiable(value: Any) -> Tensor:
 
 def matching(given: Any, structure: tree.Structure, like: Sequence[Tensor], what: str) -> list[Any]:
     """The leaves of `given` as tensors with the shapes and dtypes of `like`; None stays None."""
+    if type(given) in (list, tuple) and structure.type in (list, tuple):
+        given = structure.type(given)
     try:
         leaves = structure.flatten_up_to(given)
     except ValueError as error:
         raise ValueError(f"the {what} must be a tree like {structure}: {error}") from None
     results: list[Any] = []
-    for leaf, x, path in zip(leaves, like, tree.paths(structure)):
+    for i, (leaf, x) in enumerate(zip(leaves, like)):
         if leaf is None or x.dtype.kind not in "fc":
             results.append(None)
             continue
         results.append(ops.asarray(leaf, x.dtype))
         if results[-1].shape != x.shape:
+            path = tree.paths(structure)[i]
             raise ValueError(f"the {what}{path} has shape {results[-1].shape}, not {x.shape}")
     return results
 
@@ -183,7 +188,7 @@ def jacobian(f: Function, argnums: Positions = 0, *, has_aux: bool = False) -> F
     """A function that gives the Jacobian of `f`, shaped (*output shape, *argument shape).
 
     For trees, each leaf of the result holds a tree like the argument. Forward mode is used unless
-    there are fewer outputs than inputs.
+    there are fewer outputs than inputs, or `f` has a `custom_vjp` in it.
 
     >>> pk.jacobian(lambda x: x * x[0])(pk.asarray([1.0, 2.0]))
     Tensor([[2., 0.],
@@ -194,7 +199,8 @@ def jacobian(f: Function, argnums: Positions = 0, *, has_aux: bool = False) -> F
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         linear = _linearize_at(f, argnums, args, kwargs, has_aux)
         inputs, outputs = linear.inputs, linear.outputs
-        if sum(y.size for y in outputs) < sum(x.size for x in inputs):
+        wide = sum(y.size for y in outputs) < sum(x.size for x in inputs)
+        if wide or _has_custom_rule(linear.nodes):
             blocks = _blocks(linear.pull, outputs)
         else:
             columns = _blocks(linear.push, inputs)
@@ -206,6 +212,11 @@ def jacobian(f: Function, argnums: Positions = 0, *, has_aux: bool = False) -> F
         return (result, linear.aux) if has_aux else result
 
     return wrapped
+
+
+def _has_custom_rule(nodes: Sequence[Node]) -> bool:
+    """Forward mode would differentiate such a rule, which may be plain Python or not linear."""
+    return any(node.primitive.name == "custom_vjp" for node in Graph((), nodes, ()).walk())
 
 
 def _blocks(product: Function, seeded: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -229,14 +240,14 @@ def _rotate(x: Tensor, count: int) -> Tensor:
     return ops.permute_dims(x, (*range(count, x.ndim), *range(count)))
 
 
-def hessian(f: Function, argnums: Positions = 0) -> Function:
+def hessian(f: Function, argnums: Positions = 0, *, has_aux: bool = False) -> Function:
     """A function that gives the second derivatives of `f`: (n, n) for a scalar `f` of (n,).
 
     >>> pk.hessian(lambda x: x[0] ** 2 * x[1])(pk.asarray([1.0, 3.0]))
     Tensor([[6., 2.],
             [2., 0.]])
     """
-    return jacobian(jacobian(f, argnums), argnums)
+    return jacobian(jacobian(f, argnums, has_aux=has_aux), argnums, has_aux=has_aux)
 
 
 def hvp(f: Function, x: Any, v: Any) -> Any:

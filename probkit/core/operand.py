@@ -22,9 +22,16 @@ if TYPE_CHECKING:
 _SCALARS = (bool, int, float, complex)
 
 
+def _foreign(value: Any) -> bool:
+    """Whether an operator should leave the operation to `value`, which is no kind of array."""
+    if getattr(type(value), "__array_ufunc__", True) is None:  # NumPy's way to ask for that.
+        return True
+    return not (isinstance(value, (list, tuple, range, *_SCALARS)) or hasattr(value, "__array__"))
+
+
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def method(self: Operand, other: Any) -> Tensor:
-        if other is None or type(other) is str:
+        if type(other) not in _SCALARS and not isinstance(other, Operand) and _foreign(other):
             return NotImplemented
         function = getattr(core.ops, name)
         out = function(other, self) if reflected else function(self, other)
@@ -125,7 +132,11 @@ class Operand:
 
     def numpy(self) -> np.ndarray:
         """A NumPy copy of the value, of the same shape, detached from any tape."""
-        return self._host(".numpy()").copy()
+        array = self._host(".numpy()")
+        try:
+            return array.copy()
+        except MemoryError:
+            raise core.memory.out_of_memory(".numpy()", self.shape, self.dtype) from None
 
     def item(self) -> Any:
         """The only element as a Python number, detached from any tape."""
@@ -210,7 +221,7 @@ class Operand:
         return complex(self._host("complex()").item())
 
     def __index__(self) -> int:
-        return operator.index(self._host("a length, range or list index"))
+        return operator.index(self._host("a length, slice bound or list index"))
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(float(self)) if digits is None else np.round(self, digits)

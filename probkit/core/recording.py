@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from probkit.core.context import change, current
+from probkit.core.graph import bits, node_flow
 from probkit.core.primitive import Node, Primitive
 from probkit.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from probkit.core.variable import Variable
+
+_new_tuple = tuple.__new__  # A named tuple's own constructor takes twice as long.
 
 
 class Recording:
@@ -37,11 +40,17 @@ class Recording:
         if skipped and not any(x in tracked for i, x in enumerate(args) if i not in skipped):
             return
         if primitive.multiple:
-            tracked.update(x for x in out if x.dtype.kind in "fc")
-            self.nodes.append(Node(primitive, args, tuple(out), params))
+            node, varying = (
+                Node(primitive, args, tuple(out), params),
+                bits([x in tracked for x in args]),
+            )
+            reached = [x for x, mask in zip(out, node_flow(node, True)) if mask & varying]
+            if reached:
+                tracked.update(reached)
+                self.nodes.append(node)
         elif out.dtype.kind in "fc":
             tracked.add(out)
-            self.nodes.append(Node(primitive, args, (out,), params))
+            self.nodes.append(_new_tuple(Node, (primitive, args, (out,), params)))
 
     def note_read(self, variable: Variable, value: Tensor) -> None:
         """Track one read of a variable, if it is watched."""

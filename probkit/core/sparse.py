@@ -9,15 +9,17 @@ import numpy as np
 
 from probkit.core import ops, tree
 from probkit.core.dtypes import DType, Shape
+from probkit.core.operand import Operand
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
 
-class IndexedSlices:
+class IndexedSlices(Operand):
     """A gradient that is zero outside some rows, as a tape gives for a table that was looked up.
 
     `values[i]` is added to row `indices[i]` of zeros shaped `dense_shape`; rows may repeat.
     `indices` is (n,) and `values` (n, *dense_shape[1:]). After a lookup by k coordinates,
-    `indices` is (n, k) and `values` (n, *dense_shape[k:]).
+    `indices` is (n, k) and `values` (n, *dense_shape[k:]). In arithmetic, and wherever else
+    a tensor is expected, it stands for the dense gradient.
 
     >>> pk.IndexedSlices([1.0, 2.0], [2, 2], (3,)).to_dense()
     Tensor([0., 0., 3.])
@@ -40,17 +42,28 @@ class IndexedSlices:
         return f"IndexedSlices({self.values!r}, {self.indices!r}, {self.dense_shape})"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.to_dense(), dtype)
+        return self.to_dense().__array__(dtype, copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self.dense_shape, (self.values, self.indices))
+
+    def _read(self) -> Tensor:
+        return self.to_dense()
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> Shape:  # type: ignore[override]
         """The shape of the dense gradient."""
         return self.dense_shape
 
     @property
-    def dtype(self) -> DType:
+    def dtype(self) -> DType:  # type: ignore[override]
         """The dtype of the values."""
         return self.values.dtype
+
+    @property
+    def device(self) -> str:  # type: ignore[override]
+        """The device of the values."""
+        return self.values.device
 
     @property
     def coordinates(self) -> tuple[Tensor, ...]:
@@ -64,10 +77,6 @@ class IndexedSlices:
     def to_dense(self) -> Tensor:
         """The whole gradient, shaped `dense_shape`, with repeated rows summed."""
         return self.add_to(ops.zeros(self.shape, dtype=self.dtype, device=self.values.device))
-
-    def numpy(self) -> np.ndarray:
-        """The dense gradient as a NumPy array."""
-        return self.to_dense().numpy()
 
 
 def _rebuild(dense_shape: Shape, children: Sequence[Any]) -> IndexedSlices:

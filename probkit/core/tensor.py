@@ -41,6 +41,12 @@ class Tensor(Operand):
     def __reduce__(self) -> tuple[Any, ...]:
         return wrap, (concrete(self, "pickling"),)
 
+    def __copy__(self) -> Tensor:
+        return self  # A new object would not be followed by the tapes that follow this one.
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self
+
     def __repr__(self) -> str:
         if self._data is None:
             return f"Tensor(traced {describe(self)})"
@@ -89,10 +95,11 @@ def wrap(array: Array) -> Tensor:
     tensor = _new(Tensor)
     if type(array) is np.ndarray:
         tensor.device = CPU
-    else:
-        if not is_device_array(array):
-            array = np.asarray(array)
+    elif not isinstance(array, np.generic) and is_device_array(array):
         tensor.device = device_of(array)
+    else:
+        array = np.asarray(array)
+        tensor.device = CPU
     tensor._data = array
     tensor.shape = array.shape
     tensor.dtype = array.dtype
@@ -118,20 +125,23 @@ def as_tensor(value: TensorLike) -> Tensor:
     kind = type(value)
     if kind is Tensor:
         return value
+    if kind is np.ndarray and value.dtype in SUPPORTED:
+        return wrap(value.copy("K"))
     if kind in PYTHON_SCALARS:
         tensor = wrap(to_array(value))
         tensor._weak = True
         return tensor
     if isinstance(value, Operand):
         return value._read()
-    if kind in (list, tuple) and _holds_tensors(value):
+    if kind in (list, tuple) and holds_tensors(value):
         return ops.stack(value)
     return wrap(to_array(value))
 
 
-def _holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
+def holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether a nested list has a tensor or a variable in it."""
     return any(
-        isinstance(item, Operand) or (type(item) in (list, tuple) and _holds_tensors(item))
+        isinstance(item, Operand) or (type(item) in (list, tuple) and holds_tensors(item))
         for item in items
     )
 

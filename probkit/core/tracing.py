@@ -47,6 +47,7 @@ class Trace:
         self.captured: dict[Tensor, Tensor] = {}
         self.first_reads: dict[Variable, Tensor] = {}
         self.writes: dict[Variable, Tensor] = {}
+        self.used: set[Variable] = set()  # Those read for more than their own assignment.
         self.constants: dict[int, weakref.ref[Tensor]] = {}
 
     def new(self, like: Any) -> Tensor:
@@ -57,9 +58,11 @@ class Trace:
         """What stands for `x` in this graph: itself, a constant, or an input that captures it."""
         if x._trace is self:
             return x
+        if x in self.captured:
+            return self.captured[x]
         if x._data is None:
             owner = self.parent
-            while owner is not None and owner is not x._trace:
+            while owner is not None and owner is not x._trace and x not in owner.captured:
                 owner = owner.parent
             if owner is None:
                 raise escaped(x)
@@ -68,8 +71,7 @@ class Trace:
         elif not any(x in tape.tracked for tape in self.outer_tapes):
             self.constants[id(x)] = weakref.ref(x)
             return x
-        if x not in self.captured:
-            self.captured[x] = self.new(x)
+        self.captured[x] = self.new(x)
         return self.captured[x]
 
     def apply(self, primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
@@ -95,6 +97,10 @@ class Trace:
         """The variable's value at this point of the graph."""
         if variable in self.writes:
             return self.writes[variable]
+        return self.first_read(variable)
+
+    def first_read(self, variable: Variable) -> Tensor:
+        """The variable's value when the graph starts."""
         if variable not in self.first_reads:
             self.first_reads[variable] = self.new(variable)
         return self.first_reads[variable]
@@ -104,7 +110,7 @@ class Trace:
         self.closed = True
         self.parent, self.outer_tapes = None, ()
         self.nodes, self.captured, self.constants = [], {}, {}
-        self.first_reads, self.writes = {}, {}
+        self.first_reads, self.writes, self.used = {}, {}, set()
 
 
 def _worth_folding(node: Node, kinds: Sequence[tuple[Shape, DType]]) -> bool:
@@ -128,6 +134,7 @@ class Staged:
     variables: list[Variable]
     written: list[Variable]
     constants: list[weakref.ref[Tensor]]
+    used: set[Variable]
 
     @property
     def results(self) -> tuple[Tensor, ...]:
@@ -136,7 +143,11 @@ class Staged:
 
     def surroundings(self) -> list[Tensor]:
         """The inputs that follow the arguments, as they are now."""
-        return self.captured + [variable.value for variable in self.variables]
+        return self.captured + [self.read(variable) for variable in self.variables]
+
+    def read(self, variable: Variable) -> Tensor:
+        """A variable's value for the graph. Tapes do not watch one that it only assigns."""
+        return variable.value if variable in self.used else variable._peek()
 
     def finish(self, outputs: Sequence[Tensor]) -> Any:
         """Write the variables from the graph's outputs, and give the function's result."""
@@ -150,9 +161,15 @@ class Staged:
         return [x for reference in self.constants if (x := reference()) is not None]
 
 
-def stage(function: Callable[..., Any], args: Iterable[Any], name: str) -> Staged:
-    """Trace `function` on placeholders like `args`. `name` tells the user who is tracing."""
+def stage(
+    function: Callable[..., Any], args: Iterable[Any], name: str, closure: Iterable[Tensor] = ()
+) -> Staged:
+    """Trace `function` on placeholders like `args`. `name` tells the user who is tracing.
+
+    The tensors in `closure` count as captured, even if the trace that made them has ended.
+    """
     trace = Trace(name)
+    trace.captured.update((x, trace.new(x)) for x in closure)
     inputs = []
     for arg in args:
         inputs.append(trace.new(arg))
@@ -169,7 +186,9 @@ def stage(function: Callable[..., Any], args: Iterable[Any], name: str) -> Stage
         inputs += [*trace.captured.values(), *trace.first_reads.values()]
         graph = Graph(inputs, trace.nodes, outputs)
         constants = [r for r in trace.constants.values() if r() is not None]
-        return Staged(graph, structure, [*trace.captured], variables, written, constants)
+        return Staged(
+            graph, structure, [*trace.captured], variables, written, constants, trace.used
+        )
     finally:
         trace.close()
 

@@ -60,18 +60,23 @@ class Variable(Operand):
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("a Variable changes as a whole: use v.assign(v.at[index].set(value))")
 
-    def _read(self) -> Tensor:
-        trace, tapes, _ = current()
+    def _peek(self) -> Tensor:
+        """The value, without counting as a use that a tape would watch."""
+        trace = current().trace
         if self._owner is not None and self._owner.closed:
             raise TypeError(
                 f"{self!r} was made inside {self._owner.name} and is used after it, at "
                 f"{user_frame()[0]}; make the variable before calling that function"
             )
-        if trace is None:
-            value = wrap(self._array)
-        else:
+        return wrap(self._array) if trace is None else trace.read(self)
+
+    def _read(self) -> Tensor:
+        trace, tapes, _ = current()
+        value = self._peek()
+        if trace is not None:
+            trace.used.add(self)
             # Each read is a tensor of its own, so that a tape can tell it from other uses.
-            value = identity(trace.read(self)) if tapes else trace.read(self)
+            value = identity(value) if tapes else value
         if self.dtype.kind in "fc":
             for tape in tapes:
                 tape.note_read(self, value)
@@ -90,18 +95,18 @@ class Variable(Operand):
             self._array = concrete(new, "assignment")
         else:
             with using(tapes=()):
-                trace.writes[self] = overwrite(self._read(), new)
+                trace.writes[self] = overwrite(self._peek(), new)
         return self
 
     def assign_add(self, value: TensorLike) -> Variable:
         """Add `value`, which broadcasts to this variable's shape. Returns the variable."""
         with using(tapes=()):
-            return self.assign(self._read() + value)
+            return self.assign(self._peek() + value)
 
     def assign_sub(self, value: TensorLike) -> Variable:
         """Subtract `value`, which broadcasts to this variable's shape. Returns the variable."""
         with using(tapes=()):
-            return self.assign(self._read() - value)
+            return self.assign(self._peek() - value)
 
     def to(self, device: str) -> Variable:
         """Move the variable itself to `device`, and return it."""

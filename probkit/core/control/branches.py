@@ -51,7 +51,7 @@ def cond(
     captured = list(dict.fromkeys(yes.captured + no.captured))
     variables = list(dict.fromkeys(yes.variables + no.variables))
     written = list(dict.fromkeys(yes.written + no.written))
-    inputs = [*args, *captured, *[v.value for v in variables]]
+    inputs = [*args, *captured, *[(yes if v in yes.used else no).read(v) for v in variables]]
 
     def on_shared_inputs(branch: Staged) -> Graph:
         def run(*xs: Tensor) -> list[Tensor]:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from probkit.core import native, ops, tree
 from probkit.core.autodiff import Maybe, or_zeros
 from probkit.core.graph import Graph, bits, union
@@ -56,6 +58,7 @@ def trace_body(
     carries = [as_tensor(x) for x in leaves]
     count = len(carries)
     adapted: dict[int, Tensor] = {}
+    hardened: dict[int, Tensor] = {}
     result_structure: Any = None
 
     def flat(*args: Tensor) -> list[Any]:
@@ -68,6 +71,8 @@ def trace_body(
             if old._weak and differs and not x.shape and x.dtype == ops.result_type(old, x):
                 adapted[i] = x
                 continue
+            if old._weak and not x._weak and old.dtype == x.dtype and not x.shape:
+                hardened[i] = x
             if x._weak and ops.result_type(old.dtype, x) == old.dtype:
                 new[i] = x = ops.astype(x, old.dtype)
             if (old.shape, old.dtype) != (x.shape, x.dtype):
@@ -79,11 +84,13 @@ def trace_body(
         return new + results
 
     staged = stage(flat, [*carries, *rows], name)
-    while adapted:
-        for i, like in adapted.items():
+    # A scalar that stops being weak after one trip must not be rounded to float32 on all of them.
+    while adapted or (hardened and _narrows(staged.graph)):
+        for i, like in (adapted or hardened).items():
             carries[i] = ops.asarray(carries[i], like.dtype, like.device)
             carries[i]._weak = like._weak
         adapted.clear()
+        hardened.clear()
         staged = stage(flat, [*carries, *rows], name)
 
     inputs, outputs = staged.graph.inputs, staged.graph.outputs
@@ -104,11 +111,19 @@ def trace_body(
     )
     return Body(
         graph,
-        staged.captured + [v.value for v in read],
-        carries + [v.value for v in staged.written],
+        staged.captured + [staged.read(v) for v in read],
+        carries + [staged.read(v) for v in staged.written],
         staged.written,
         structure,
         result_structure,
+    )
+
+
+def _narrows(graph: Graph) -> bool:
+    """Whether a scalar is converted to a narrower dtype, as a weak one may be."""
+    casts = [n.inputs + n.outputs for n in graph.walk() if n.primitive is ops.conversion.astype_p]
+    return any(
+        not x.shape and y.dtype.kind != "b" and not np.can_cast(x.dtype, y.dtype) for x, y in casts
     )
 
 

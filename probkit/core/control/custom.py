@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,16 @@ import numpy as np
 from probkit.core import ops, tree
 from probkit.core.autodiff import Maybe, or_zeros
 from probkit.core.batching import vmap
-from probkit.core.context import user_frame
+from probkit.core.context import current, user_frame
 from probkit.core.control.scans import one_at_a_time
 from probkit.core.derivatives import matching
 from probkit.core.devices import CPU, Array, device_of, move
 from probkit.core.dtypes import as_dtype
 from probkit.core.ops.shaping import with_batch
-from probkit.core.primitive import Node, Primitive
-from probkit.core.tensor import Tensor, as_tensor
-from probkit.core.tracing import Spec
+from probkit.core.primitive import Node, Primitive, Rule
+from probkit.core.tensor import Tensor, as_tensor, is_differentiated
+from probkit.core.tracing import Spec, Trace, stage
+from probkit.core.variable import Variable
 
 
 def callback(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
@@ -83,7 +86,7 @@ class custom_vjp:
     `f.defvjp(forward, backward)` sets the rule. `forward(*args)` gives `(f(*args), residuals)`, and
     `backward(residuals, cotangent)` a tuple with a cotangent, or None, shaped like each argument.
     Arguments at `nondiff_argnums` may be any Python values, and come first in `backward`'s call.
-    `forward` runs when the derivative is asked for, so it must not draw random numbers.
+    `forward` may run again when a derivative is asked for, so it should have no side effects.
 
     >>> clipped = pk.custom_vjp(lambda x: x)
     >>> clipped.defvjp(lambda x: (x, None), lambda _, g: (pk.clip(g, -1, 1),))
@@ -101,37 +104,118 @@ class custom_vjp:
         """Set the derivative rule."""
         self._rule = forward, backward
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = getattr(self._f, "__name__", "this function")
         if self._rule is None:
             raise TypeError(f"{name} has no rule yet; call .defvjp(forward, backward) first")
-        forward, backward = self._rule
-        static = {i: args[i] for i in self._static}
-        leaves, structure = tree.flatten(tuple(x for i, x in enumerate(args) if i not in static))
-        inputs, count = [as_tensor(x) for x in leaves], len(args)
-
-        def arguments(tensors: Sequence[Tensor]) -> list[Any]:
-            dynamic = iter(structure.unflatten(tensors))
-            return [static[i] if i in static else next(dynamic) for i in range(count)]
-
-        results, result_structure = tree.flatten(self._f(*arguments(ops.stop_gradient(inputs))))
-
-        def pull(tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Maybe]:
-            residuals = forward(*arguments(tensors))[1]
-            found = backward(*static.values(), residuals, result_structure.unflatten(cotangents))
-            children = structure.children()
-            if not isinstance(found, tuple | list) or len(found) != len(children):
-                raise TypeError(f"{name}'s backward must return a tuple of {len(children)}")
-            filled = tuple(
-                child.unflatten([None] * child.num_leaves) if g is None else g
-                for g, child in zip(found, children)
-            )
-            return matching(filled, structure, tensors, f"cotangent from {name}'s backward")
-
+        if kwargs or getattr(self._f, "__defaults__", None):
+            bound = inspect.signature(self._f).bind(*args, **kwargs)
+            bound.apply_defaults()
+            if bound.kwargs:
+                raise TypeError(f"{name} has a custom rule, so it takes no keyword-only arguments")
+            args = bound.args
+        call = _Call(name, *self._rule, args, self._static)
+        inputs, (trace, tapes, _) = call.inputs, current()
+        constants = call.arguments(ops.stop_gradient(inputs))
+        before = dict(trace.writes) if trace else {}
+        if trace is None and tapes and any(map(is_differentiated, inputs)):
+            result, residuals = call.forward(constants)
+            call.saved = [residuals]
+        else:
+            result = self._f(*constants)
+        results, call.result_structure = tree.flatten(result)
         outputs = [as_tensor(x) for x in results]
-        return result_structure.unflatten(
-            attach_p(*outputs, *inputs, count=len(outputs), pull=pull)
+        pull: Rule = call.pull
+        closure: list[Tensor] = []
+        if trace is not None and not _probing.get():
+            pull, closure = _close_over(call, outputs, trace, before)
+        return call.result_structure.unflatten(
+            attach_p(*outputs, *inputs, *closure, count=len(outputs), pull=pull)
         )
+
+
+class _Call:
+    """One use of a function with a custom rule, which works on flat lists of tensors."""
+
+    def __init__(
+        self, name: str, forward: Rule, backward: Rule, args: Sequence[Any], static: Sequence[int]
+    ) -> None:
+        self.name, self._forward, self._backward, self._count = name, forward, backward, len(args)
+        self.static = {i: args[i] for i in static}
+        dynamic = tuple(x for i, x in enumerate(args) if i not in static)
+        leaves, self.structure = tree.flatten(dynamic)
+        self.inputs = [as_tensor(x) for x in leaves]
+        self.result_structure: Any = None
+        self.saved: list[Any] = []
+
+    def arguments(self, tensors: Sequence[Tensor]) -> list[Any]:
+        dynamic = iter(self.structure.unflatten(tensors))
+        return [self.static[i] if i in self.static else next(dynamic) for i in range(self._count)]
+
+    def forward(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        pair = self._forward(*arguments)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"{self.name}'s forward must return (result, residuals)")
+        return pair
+
+    def pull(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Maybe]:
+        # Saved residuals are constants, so a higher derivative has to work them out again.
+        if self.saved and not any(map(is_differentiated, tensors)):
+            (residuals,) = self.saved
+        else:
+            residuals = self.forward(self.arguments(tensors))[1]
+        cotangent = self.result_structure.unflatten(cotangents)
+        found = self._backward(*self.static.values(), residuals, cotangent)
+        children = self.structure.children()
+        if not isinstance(found, tuple | list) or len(found) != len(children):
+            raise TypeError(
+                f"{self.name}'s backward must return a tuple of {len(children)}, "
+                "with a cotangent or None for each argument"
+            )
+        filled = tuple(
+            child.unflatten([None] * child.num_leaves) if g is None else g
+            for g, child in zip(found, children)
+        )
+        return matching(filled, self.structure, tensors, f"cotangent from {self.name}'s backward")
+
+
+_probing = ContextVar("probing", default=False)
+
+
+def _close_over(
+    call: _Call, outputs: Sequence[Tensor], trace: Trace, before: dict[Variable, Tensor]
+) -> tuple[Rule, list[Tensor]]:
+    """The rule, with the traced values and variables that it reads turned into more inputs.
+
+    The rule may run after this trace has ended, or the variables have changed. It is traced now
+    only to see what it reads, since it usually calls the function again, and so on for ever.
+    """
+    count, name = len(call.inputs), f"the derivative rule of {call.name}"
+
+    def flat(*tensors: Tensor) -> list[Maybe]:
+        return call.pull(tensors[:count], tensors[count:])
+
+    token = _probing.set(True)
+    try:
+        probe = stage(flat, [*call.inputs, *outputs], name)
+    except Exception:  # It matters only if the derivative is asked for, and will recur then.
+        return call.pull, []
+    finally:
+        _probing.reset(token)
+    captured, variables = probe.captured, probe.variables
+    if not captured and not variables:
+        return call.pull, []
+
+    def pull(tensors: Sequence[Tensor], cotangents: Sequence[Tensor]) -> list[Maybe]:
+        args = [*tensors[:count], *cotangents]
+        staged = stage(flat, args, name, captured)
+        values = dict(zip([*captured, *variables], tensors[count:]))
+        reads = [values.get(x, x) for x in [*staged.captured, *staged.variables]]
+        found = staged.graph(*args, *map(as_tensor, reads))[: len(staged.results)]
+        return staged.structure.unflatten(found) + [None] * len(values)
+
+    values = [before[v] if v in before else trace.first_read(v) for v in variables]
+    return pull, [*captured, *values]
 
 
 def _attach_vjp(node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool]) -> list[Maybe]:

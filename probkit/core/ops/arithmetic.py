@@ -14,12 +14,18 @@ from probkit.core.ops.logic import where
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
 
+def may_hold_nan(x: Array) -> bool:
+    """False only if no element is NaN; found without a temporary, or waiting for a device."""
+    if type(x) is np.ndarray:
+        x = x.ravel("K")
+        x = x.dot(x)
+    return not isinstance(x, np.generic) or x != x
+
+
 def _chain(a: Array, b: Array) -> Array:
     product = a * b
-    if isinstance(product, np.ndarray | np.generic):
-        probe = np.vdot(product, product)
-        if probe == probe:  # No NaN anywhere, found without a temporary.
-            return product
+    if not may_hold_nan(product):
+        return product
     return np.where((a == 0) | (b == 0), product.dtype.type(0), product)
 
 
@@ -158,13 +164,19 @@ def sign(x: TensorLike, /) -> Tensor:
 def clip(x: TensorLike, /, min: TensorLike = None, max: TensorLike = None) -> Tensor:
     """`x` held within bounds that broadcast against it. At a bound, the derivative goes to `x`."""
     x = as_tensor(x)
-    if min is not None:
-        min = as_tensor(min)
-        x = where((x < min) | (min != min), min, x)
-    if max is not None:
-        max = as_tensor(max)
-        x = where((x > max) | (max != max), max, x)
+    for bound, sense in ((min, -1), (max, 1)):
+        if bound is None or (type(bound) is int and _beyond(x, bound, sense)):
+            continue
+        bound = bound if type(bound) in (int, float) else as_tensor(bound)
+        outside, undefined = x > bound if sense > 0 else x < bound, bound != bound
+        x = where(outside if undefined is False else outside | undefined, bound, x)
     return x
+
+
+def _beyond(x: Tensor, bound: int, sense: int) -> bool:
+    if x.dtype.kind not in "iu":
+        return False
+    return bound > np.iinfo(x.dtype).max if sense > 0 else bound < np.iinfo(x.dtype).min
 
 
 def stop_gradient(x: Any) -> Any:

@@ -20,7 +20,7 @@ from probkit.core.dtypes import SUPPORTED, DType, as_dtype, real_dtype
 from probkit.core.operand import Operand
 from probkit.core.ops.elementwise import FLOAT, promote
 from probkit.core.primitive import Linear, Primitive
-from probkit.core.tensor import PYTHON_SCALARS, Tensor, TensorLike, as_tensor, wrap
+from probkit.core.tensor import PYTHON_SCALARS, Tensor, TensorLike, as_tensor, holds_tensors, wrap
 
 
 def _join(re: Array, im: Array) -> Array:
@@ -86,6 +86,8 @@ def asarray(
         out = wrap(np.array(x, wanted))
     else:
         out = as_tensor(x)
+        if wanted is not None and wanted.kind in "iu" and type(x) in (list, tuple):
+            out = out if holds_tensors(x) else wrap(np.array(x, wanted))  # Checks the range.
     if wanted is not None:
         out = astype(out, wanted)
     if device is not None and as_device(device) != out.device:
@@ -111,6 +113,8 @@ def astype(x: TensorLike, dtype: Any, /, *, copy: bool = True, device: Any = Non
     if x.dtype is dtype and not x._weak:
         return x
     dtype = as_dtype(dtype)
+    if x._weak and x._data is not None and x.dtype.kind in "iu" and dtype.kind in "iu":
+        return wrap(np.array(x.item(), dtype))  # Raises where a cast would wrap round.
     if x.dtype.kind == "c" and dtype.kind != "c":
         x = x != 0 if dtype.kind == "b" else real(x)
     return x if x.dtype == dtype and not x._weak else astype_p(x, dtype=dtype)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import probkit.core as core
-from probkit.core.dtypes import DType, Shape, float64
+from probkit.core.dtypes import DType, Shape, bool_, float64
 from probkit.core.primitive import PRIMITIVES, Node, Primitive, Rule
-from probkit.core.tensor import PYTHON_SCALARS, Tensor, TensorLike, as_tensor, wrap
+from probkit.core.tensor import PYTHON_SCALARS, Tensor, TensorLike, as_tensor, to_array, wrap
 
 # The dtype kinds that an operation computes in. Under FLOAT or INEXACT, integers become float64.
 ANY, NUMERIC, ORDERED, REAL, INTEGRAL, FLOAT, INEXACT = (
@@ -66,7 +66,20 @@ class Elementwise(Primitive):
     def __call__(self, *args: TensorLike, **params: Any) -> Tensor:
         if len(args) != len(self.partials):
             raise TypeError(f"{self.name} takes {len(self.partials)} arguments, not {len(args)}")
-        return self.bind(*promote(*args, kinds=self.kinds, name=self.name), **params)
+        x, y = args[0], args[-1]
+        if len(args) <= 2 and type(x) is Tensor and x.dtype.kind == "f" and "f" in self.kinds:
+            # The commonest calls need no promotion, which would double their cost.
+            if type(y) is Tensor and y.dtype is x.dtype:
+                return self.bind(*args, **params)
+            if type(y) is float or type(y) is int:
+                return self.bind(x, wrap(np.array(y, x.dtype)), **params)
+        try:
+            tensors = promote(*args, kinds=self.kinds, name=self.name)
+        except OverflowError:
+            if self.result != bool_:
+                raise
+            tensors = promote(*[wrap(to_array(x)) if type(x) is int else x for x in args])
+        return self.bind(*tensors, **params)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _registered, (self.name,)
@@ -93,6 +106,8 @@ class Elementwise(Primitive):
         if isinstance(partial, int):
             return factor if partial == 1 else core.ops.negative.bind(factor)
         slope = partial(node.outputs[0], *node.inputs, **node.params)
+        if type(slope) is Tensor and slope.dtype is factor.dtype:
+            return core.ops.chain.bind(factor, slope)
         if type(slope) is Tensor and slope.dtype.kind == "b":
             return core.ops.where(slope, factor, 0)
         return core.ops.chain(factor, slope)
@@ -128,19 +143,21 @@ def broadcast_shapes(*shapes: Shape, name: str = "broadcasting") -> Shape:
 
 def promote(*args: TensorLike, kinds: str = ANY, name: str = "this operation") -> list[Tensor]:
     """Tensors of one dtype among `kinds`, by NumPy's rules: Python scalars adapt to arrays."""
-    dtype = None
-    for x in args:
+    values = [x if type(x) is Tensor or type(x) in PYTHON_SCALARS else as_tensor(x) for x in args]
+    dtype, scalar_kinds = None, kinds
+    for x in values:  # Tensors of one dtype, and Python numbers that suit it, need no rules.
         if type(x) is Tensor:
             if x._weak or not (dtype is None or x.dtype is dtype):
                 break
             dtype = x.dtype
-        elif type(x) is not float and type(x) is not int:
+        elif type(x) is complex:
             break
+        else:
+            scalar_kinds = "fc" if type(x) is float or scalar_kinds == "fc" else "iufc"
     else:
-        if dtype is not None and dtype.kind == "f" and "f" in kinds:
-            return [x if type(x) is Tensor else wrap(np.array(x, dtype)) for x in args]
+        if dtype is not None and dtype.kind in kinds and dtype.kind in scalar_kinds:
+            return [x if type(x) is Tensor else wrap(np.array(x, dtype)) for x in values]
 
-    values = [x if type(x) in PYTHON_SCALARS else as_tensor(x) for x in args]
     dtype = result_type(*values)
     if dtype.kind not in kinds:
         if dtype.kind in "biu" and kinds in (FLOAT, INEXACT):

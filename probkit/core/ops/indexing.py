@@ -12,6 +12,7 @@ from probkit.core.dtypes import Shape, int64
 from probkit.core.ops.checks import valid_index
 from probkit.core.ops.conversion import asarray, astype
 from probkit.core.ops.elementwise import broadcast_shapes
+from probkit.core.ops.logic import where
 from probkit.core.ops.lookup import gather_p, scatter
 from probkit.core.ops.shaping import (
     as_axis,
@@ -22,7 +23,7 @@ from probkit.core.ops.shaping import (
     slice_p,
     slice_update_p,
 )
-from probkit.core.tensor import Tensor, TensorLike, as_tensor, concrete, wrap
+from probkit.core.tensor import Tensor, TensorLike, as_tensor, concrete, is_concrete, wrap
 
 
 class Selection(NamedTuple):
@@ -53,6 +54,10 @@ class Selection(NamedTuple):
 
 def _entry(key: Any) -> Any:
     """One entry of an index as None, Ellipsis, a slice, an int or a tensor."""
+    if type(key) is slice:
+        for bound in (key.start, key.stop, key.step):
+            if type(bound) is Tensor:
+                concrete(bound, "a slice (x[start + pk.arange(length)] does without one)")
     if key is None or key is Ellipsis or type(key) in (slice, int):
         return key
     if isinstance(key, np.integer):
@@ -133,6 +138,10 @@ def select(x: Tensor, key: Any) -> Selection:
 
 def getitem(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
+    if type(key) is int and x.shape and 0 <= key < x.shape[0]:  # As loops do, many times over.
+        rest, ndim = x.shape[1:], len(x.shape)
+        row = slice_p(x, start=(key,) + (0,) * (ndim - 1), step=(1,) * ndim, shape=(1, *rest))
+        return reshape(row, rest)
     selection = select(x, key)
     x = selection.window(x)
     if not selection.indices:
@@ -143,11 +152,17 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 
 def update(x: Tensor, key: Any, values: TensorLike, combine: str) -> Tensor:
     """A copy of `x` with `values` set or added at `key`."""
-    selection, values = select(x, key), as_tensor(values)
+    values = as_tensor(values)
     integers = values.dtype.kind in "iu" and x.dtype.kind in "iu"
     if not (integers or np.can_cast(values.dtype, x.dtype, "same_kind")):
         raise TypeError(f"putting {values.dtype} into {x.dtype} would lose digits; use astype")
     values = asarray(values, x.dtype, None if values.shape else x.device)
+    if _is_traced_mask(key, x) and values.ndim <= x.ndim - key.ndim:
+        # Each selected place gets the same values, so their number need not be known.
+        values = _fit(values, x.shape[key.ndim :])
+        mask = reshape(key, key.shape + (1,) * values.ndim)
+        return where(mask, values if combine == "set" else x + values, x)
+    selection = select(x, key)
     if selection.indices:
         leading = range(len(selection.axes))
         base = moveaxis(selection.window(x), selection.axes, leading)
@@ -160,6 +175,11 @@ def update(x: Tensor, key: Any, values: TensorLike, combine: str) -> Tensor:
     if selection.is_whole(x):
         return values if combine == "set" else x + values
     return slice_update_p(x, values, start=selection.start, step=selection.step, combine=combine)
+
+
+def _is_traced_mask(key: Any, x: Tensor) -> bool:
+    traced = type(key) is Tensor and not is_concrete(key)
+    return traced and key.dtype.kind == "b" and key.shape == x.shape[: key.ndim]
 
 
 def _fit(values: Tensor, shape: Shape) -> Tensor:

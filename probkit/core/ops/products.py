@@ -10,9 +10,10 @@ import numpy as np
 
 from probkit.core.devices import Array
 from probkit.core.dtypes import DType, Shape, accumulator_dtype
+from probkit.core.ops.arithmetic import may_hold_nan
 from probkit.core.ops.conversion import astype
 from probkit.core.ops.elementwise import align_batches, broadcast_shapes, promote
-from probkit.core.ops.shaping import matrix_transpose, moveaxis, reshape
+from probkit.core.ops.shaping import matrix_transpose, moveaxis, reshape, reshape_p
 from probkit.core.primitive import Node, Primitive
 from probkit.core.tensor import Tensor, TensorLike
 
@@ -24,13 +25,21 @@ def _infer(a: Tensor, b: Tensor, masked: int | None) -> tuple[Shape, DType]:
 
 def _evaluate(a: Array, b: Array, masked: int | None) -> Array:
     out = a @ b
-    if masked is None or not isinstance(out, np.ndarray) or not np.isnan(out).any():
+    if masked is None or not isinstance(out, np.ndarray) or not may_hold_nan(out):
         return out
-    pair = [a, b]
-    broken = ~np.isfinite(pair[1 - masked])
-    reach = [(x != 0 if i == masked else broken).astype(np.float32) for i, x in enumerate(pair)]
-    pair[1 - masked] = np.where(broken, 0, pair[1 - masked])
-    return np.where(reach[0] @ reach[1] > 0, out, pair[0] @ pair[1])
+
+    def pairs(of_a: Array, of_b: Array) -> Array:
+        return of_a.astype(np.float64) @ of_b.astype(np.float64)
+
+    # Sum the finite terms, and count the others that no zero cancels.
+    bad_a, bad_b = ~np.isfinite(a), ~np.isfinite(b)
+    finite = np.where(bad_a, 0, a) @ np.where(bad_b, 0, b)
+    others = pairs(bad_a, b != 0) + pairs(a != 0, bad_b)
+    if out.dtype.kind == "f":
+        sign_a, sign_b = np.sign(np.nan_to_num(a)), np.sign(np.nan_to_num(b))
+        balance = pairs(sign_a * bad_a, sign_b) + pairs(sign_a, sign_b * bad_b)
+        out = np.where(abs(balance) == others, balance * np.inf, np.nan).astype(out.dtype)
+    return np.where(others > 0, out, finite)
 
 
 def _vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -45,17 +54,17 @@ def _batch(size: int, args: Sequence[Tensor], batched: Sequence[bool], **params:
     return _product(*align_batches(args, batched), **params)
 
 
-# `masked` names the operand that is a derivative. As in `chain`, its zeros beat the other's
-# infinities and NaNs, so rows that were masked out do not spoil a gradient.
+# `masked` names the operand that is a derivative, if one is. Then each term is a `chain`, in which
+# a zero beats an infinity or NaN, so rows that were masked out do not spoil a gradient.
 matmul_p = Primitive("matmul", infer=_infer, evaluate=_evaluate, vjp=_vjp, batch=_batch)
 
 
 def _product(a: Tensor, b: Tensor, masked: int | None) -> Tensor:
     """A batch of products with one shared matrix is a single large product, where that is free."""
-    if a.ndim > 2 and b.ndim == 2:
+    if len(a.shape) > 2 and len(b.shape) == 2:
         rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
         return reshape(matmul_p(rows, b, masked=masked), (*a.shape[:-1], b.shape[-1]))
-    if b.ndim > 2 and a.ndim == 2 and b.shape[-1] == 1:
+    if len(b.shape) > 2 and len(a.shape) == 2 and b.shape[-1] == 1:
         swapped = None if masked is None else 1 - masked
         return moveaxis(_product(matrix_transpose(b), matrix_transpose(a), swapped), -1, -2)
     return matmul_p(a, b, masked=masked)
@@ -68,12 +77,12 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     Tensor([3., 7.])
     """
     a, b = promote(x1, x2)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
         raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
-    left = reshape(a, (1, *a.shape)) if a.ndim == 1 else a
-    right = reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
-    wide = accumulator_dtype(a.dtype)
-    out = astype(_product(astype(left, wide), astype(right, wide), None), a.dtype)
-    rows = a.shape[-2:-1]
-    columns = b.shape[-1:] if b.ndim > 1 else ()
-    return reshape(out, out.shape[:-2] + rows + columns)
+    if (wide := accumulator_dtype(a.dtype)) is not a.dtype:
+        return astype(matmul(astype(a, wide), astype(b, wide)), a.dtype)
+    rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
+    left = a if rows else reshape_p(a, shape=(1, *a.shape))
+    right = b if columns else reshape_p(b, shape=(*b.shape, 1))
+    out = _product(left, right, None)
+    return out if rows and columns else reshape_p(out, shape=out.shape[:-2] + rows + columns)

@@ -22,6 +22,12 @@ Axes = int | Sequence[int]
 
 def as_shape(shape: Any, *, free: bool = False) -> Shape:
     """A length or lengths as a tuple. With `free`, -1 is allowed."""
+    if type(shape) is tuple:
+        for n in shape:
+            if type(n) is not int or n < 0:
+                break
+        else:
+            return shape
     try:
         lengths = tuple(map(operator.index, shape)) if _is_sequence(shape) else None
         lengths = (operator.index(shape),) if lengths is None else lengths
@@ -35,7 +41,7 @@ def as_shape(shape: Any, *, free: bool = False) -> Shape:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
 
 
 def as_axis(axis: int, ndim: int) -> int:
@@ -60,6 +66,12 @@ def as_axes(axes: Axes | None, ndim: int) -> tuple[int, ...]:
 def with_batch(x: Tensor, batched: bool, size: int) -> Tensor:
     """`x` with a leading batch axis, by broadcasting if it has none."""
     return x if batched else broadcast_to(x, (size, *x.shape))
+
+
+def _broadcast(x: Array, shape: Shape) -> Array:
+    if x.shape or type(x) is not np.ndarray:
+        return np.broadcast_to(x, shape)
+    return np.ndarray(shape, x.dtype, x, strides=(0,) * len(shape))  # Five times quicker.
 
 
 def _slices(start: Shape, step: Shape, shape: Shape) -> tuple[Any, ...]:
@@ -104,20 +116,22 @@ reshape_p = Linear(
     "reshape",
     infer=lambda x, shape: (shape, x.dtype),
     evaluate=lambda x, shape: x.reshape(shape),
-    transpose=lambda node, g, i: reshape(g, node.inputs[0].shape),
+    transpose=lambda node, g, i: reshape_p(g, shape=node.inputs[0].shape),
     batch=lambda size, args, batched, shape: reshape(args[0], (size, *shape)),
 )
 permute_p = Linear(
     "permute_dims",
     infer=lambda x, axes: (tuple([x.shape[i] for i in axes]), x.dtype),
     evaluate=lambda x, axes: x.transpose(axes),
-    transpose=lambda node, g, i: permute_dims(g, np.argsort(node.params["axes"]).tolist()),
+    transpose=lambda node, g, i: permute_p(
+        g, axes=tuple(map(node.params["axes"].index, range(g.ndim)))
+    ),
     batch=lambda size, args, batched, axes: permute_dims(args[0], (0, *[i + 1 for i in axes])),
 )
 broadcast_p = Linear(
     "broadcast_to",
     infer=lambda x, shape: (shape, x.dtype),
-    evaluate=lambda x, shape: np.broadcast_to(x, shape),
+    evaluate=_broadcast,
     transpose=lambda node, g, i: g,
     batch=lambda size, args, batched, shape: broadcast_to(
         expand_dims(args[0], range(1, len(shape) + 2 - args[0].ndim)), (size, *shape)
@@ -158,9 +172,10 @@ concat_p = Linear(
 def reshape(x: TensorLike, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The elements of `x`, in C order, in another shape. One length may be -1."""
     x, asked = as_tensor(x), as_shape(shape, free=True)
-    known = math.prod(n for n in asked if n != -1)
-    shape = tuple([x.size // known if n == -1 and known else n for n in asked])
-    if math.prod(shape) != x.size or asked.count(-1) > 1 or -1 in shape:
+    shape = asked
+    if asked.count(-1) == 1 and (known := -math.prod(asked)):
+        shape = tuple([x.size // known if n == -1 else n for n in asked])
+    if math.prod(shape) != math.prod(x.shape) or -1 in shape:
         raise ValueError(f"cannot reshape the {x.size} elements of shape {x.shape} to {asked}")
     return x if shape == x.shape else reshape_p(x, shape=shape)
 
@@ -177,9 +192,10 @@ def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
 def matrix_transpose(x: TensorLike, /) -> Tensor:
     """(..., m, n) to (..., n, m)."""
     x = as_tensor(x)
-    if x.ndim < 2:
+    if len(x.shape) < 2:
         raise ValueError(f"a matrix transpose needs at least two axes, not shape {x.shape}")
-    return moveaxis(x, -1, -2)
+    *batch, rows, columns = range(len(x.shape))
+    return permute_p(x, axes=(*batch, columns, rows))
 
 
 def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
@@ -197,7 +213,7 @@ def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
 def expand_dims(x: TensorLike, /, axis: Axes = 0) -> Tensor:
     """`x` with new axes of length 1 at the positions `axis` of the result."""
     x = as_tensor(x)
-    ndim = x.ndim + np.size(axis)
+    ndim = x.ndim + (len(axis) if _is_sequence(axis) else 1)  # type: ignore[arg-type]
     new, lengths = as_axes(axis, ndim), iter(x.shape)
     return reshape(x, [1 if i in new else next(lengths) for i in range(ndim)])
 
@@ -214,12 +230,12 @@ def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
 def broadcast_to(x: TensorLike, /, shape: Any) -> Tensor:
     """`x` repeated to `shape`, without copying."""
     x = as_tensor(x)
+    shape = as_shape(shape)
     if x.shape == shape:
         return x
-    shape = as_shape(shape)
     if broadcast_shapes(x.shape, shape, name="broadcast_to") != shape:
         raise ValueError(f"cannot broadcast shape {x.shape} to {shape}")
-    return x if x.shape == shape else broadcast_p(x, shape=shape)
+    return broadcast_p(x, shape=shape)
 
 
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
