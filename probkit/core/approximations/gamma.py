@@ -18,6 +18,7 @@ from probkit.core.approximations import coefficients
 from probkit.core.approximations.floats import either, fitted, pieces, polynomial, width
 from probkit.core.control import while_loop
 from probkit.core.approximations.evaluation import from_scipy
+from probkit.core.ops import elementary
 from probkit.core.ops.elementwise import Elementwise
 from probkit.core.tensor import Tensor
 
@@ -98,7 +99,8 @@ def _over_power(
     error = ops.fma(-r, (shift - base) + x, ops.fma(-r, base, 1))
     # Most of `top` goes inside the power, which then leaves the range only when the result does.
     lift = rounded(math.log2(top) / power)
-    out = (r * 2.0**lift) ** power * float(top / Fraction(2) ** (lift * power))
+    raise_to = ops.pow if power < 4 else elementary.power  # Three products would round too much.
+    out = raise_to(r * 2.0**lift, power) * float(top / Fraction(2) ** (lift * power))
     return ops.where(ops.isfinite(out + error), ops.fma(out, power * error, out), out)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -48,24 +48,30 @@ def pointwise(
     `function` itself, and so on to any order. With no `evaluate`, eager calls run it natively too.
     """
 
-    def automatic(i: int) -> Rule:
-        def slope(*args: Tensor, **params: Any) -> Tensor:
-            seeds = [ops.ones_like(x) if j == i else None for j, x in enumerate(args)]
-            (y,), (tangent,) = pushforward(lambda *xs: [function(*xs, **params)], args, seeds)
-            return or_zeros(tangent, y)
-
-        @cache
-        def derivative() -> Elementwise:
-            rules = [None if partial is None else AUTOMATIC for partial in partials]
-            return pointwise(f"{name}_d{i}", doc, slope, *rules, **{**options, "register": False})
-
-        return lambda out, *args, **params: derivative().bind(*args, **params)
-
-    rules = [automatic(i) if rule is AUTOMATIC else rule for i, rule in enumerate(partials)]
     options.setdefault("kinds", FLOAT)
+
+    def automatic(wrt: tuple[int, ...]) -> Rule:
+        return lambda out, *args, **params: derivative(tuple(sorted(wrt))).bind(*args, **params)
+
+    @cache  # By sorted arguments, so that equal mixed partials are compiled and computed once.
+    def derivative(wrt: tuple[int, ...]) -> Elementwise:
+        rules = [None if rule is None else automatic((*wrt, i)) for i, rule in enumerate(partials)]
+        label, slope = name + "".join(f"_d{i}" for i in wrt), reduce(_slope, wrt, function)
+        return pointwise(label, doc, slope, *rules, **{**options, "register": False})
+
+    rules = [automatic((i,)) if rule is AUTOMATIC else rule for i, rule in enumerate(partials)]
     run = evaluate or (lambda *arrays, **params: _evaluate(primitive, arrays, params))
     primitive = Elementwise(name, doc, run, *rules, expand=function, **options)
     return primitive
+
+
+def _slope(function: Callable[..., Tensor], i: int) -> Callable[..., Tensor]:
+    def slope(*args: Tensor, **params: Any) -> Tensor:
+        seeds = [ops.ones_like(x) if j == i else None for j, x in enumerate(args)]
+        (y,), (tangent,) = pushforward(lambda *xs: [function(*xs, **params)], args, seeds)
+        return or_zeros(tangent, y)
+
+    return slope
 
 
 @cache
