@@ -83,3 +83,12 @@ def line(c):
     )
     ours, theirs = quantity(c.ours, c.unit), quantity(c.theirs, c.unit)
     return f"{c.name}: {ours} against {theirs} for {c.rival}: {c.ratio:.2f}x{verdict}"
+
+
+def jax_in_float64():
+    """JAX, in double precision and returning only when its work is done."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    return jax

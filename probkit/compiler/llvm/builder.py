@@ -166,6 +166,14 @@ class Function:
         self.do(f"br label %{done}")
         self.start(done)
 
+    def any(self, mask: Value) -> str:
+        """An i1 that says whether any lane is true."""
+        if mask.lanes == 1:
+            return mask.text
+        return self.emit(
+            f"icmp ne i{mask.lanes} {self.emit(f'bitcast {mask} to i{mask.lanes}')}, 0"
+        )
+
     def splat(self, value: Value, lanes: int) -> Value:
         """A scalar in every lane."""
         if lanes == value.lanes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,12 +10,23 @@ from typing import Any
 
 from probkit.compiler.llvm import lanes, machine
 from probkit.compiler.llvm.builder import Function, Value, constant, memory_type
-from probkit.compiler.llvm.instructions import COMBINERS, INSTRUCTIONS, add, astype, where
+from probkit.compiler.llvm.instructions import (
+    COMBINERS,
+    INSTRUCTIONS,
+    add,
+    astype,
+    either,
+    multiply,
+    not_equal,
+    where,
+)
+from probkit.compiler.llvm.speculation import speculate
 from probkit.compiler.loops import Buffer, Expr, Index, Kernel, Store, neutral
 from probkit.compiler.nests import operation_cost
 from probkit.core.dtypes import bool_, float32, float64, int64
 
-_HOT_TRIPS = 4096  # From here on, maths functions are worth copying into the loop.
+_HOT_TRIPS = 400  # From here on, a loop is worth more code: its own maths functions, say.
+_LONGEST_INTERLEAVED = 400  # Operations.
 _LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
 CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine.
 
@@ -71,10 +83,18 @@ class KernelWriter:
         dtypes = [x.dtype for x in varying] + [s.value.dtype for s in self.kernel.stores]
         sizes = [d.itemsize for d in dtypes if d.kind == "f"] or [d.itemsize for d in dtypes]
         width = max(2, machine.host().vector_bytes // max(4, *sizes))
-        # A short body would wait on its own sums, so it takes several registers at a time.
-        if length >= 32 * width and sum(map(operation_cost, varying)) <= 8:
-            width *= 4 if len(self.kernel.stores) == 1 else 2
-        return width
+        # One register at a time would wait on its own results: a short body on its sums, and a
+        # long one on its chain of operations. Loops inside a function would go on for longer.
+        cost = sum(map(operation_cost, varying))
+        if (
+            length < 32 * width
+            or cost > _LONGEST_INTERLEAVED
+            or not all(map(lanes.inlines, varying))
+        ):
+            return width
+        if cost <= 8:
+            return width * (4 if len(self.kernel.stores) == 1 else 2)
+        return 2 * width if self.kernel.trips >= _HOT_TRIPS else width
 
     def _level(self, item: Expr | Index) -> int:
         """The innermost loop that an expression or index changes with; -1 for none."""
@@ -141,30 +161,19 @@ class KernelWriter:
         if rest:
             self._trip(str(length - rest), rest, False)
 
-    def _trip(self, i: str, count: int, inline: bool) -> None:
+    def _trip(self, i: str, count: int, hot: bool) -> None:
         """One vector of trips, from `i`. Lanes past `count` repeat the last, and store nothing."""
         assert self.inner is not None
-        f = self.f
+        f, body = self.f, self.at_level[len(self.kernel.loops) - 1]
         self.scalars[self.inner] = Value(i, int64)
         self.addresses = {}
-        padding = [min(lane, count - 1) for lane in range(self.lanes)]
-        for expr in self.at_level[len(self.kernel.loops) - 1]:
-            if expr.op == "load" and expr.index.stride(self.inner) == 1 < count:
-                value = f.load(self._address(expr, expr.index), expr.dtype, count)
-                value = value if count == self.lanes else f.shuffle(value, padding)
-            elif expr.op == "load":
-                each = [
-                    f.load(self._address(expr, expr.index, n), expr.dtype) for n in range(count)
-                ]
-                value = f.gather([each[lane] for lane in padding])
-            elif expr.op == "position":
-                stride = expr.index.stride(self.inner) or 0
-                steps = f"<{', '.join(f'i64 {lane * stride}' for lane in padding)}>"
-                first = f.splat(self._scalar(expr), self.lanes)
-                value = add(f, first, Value(steps, int64, self.lanes))
-            else:
-                value = self._compute(expr, self.vectors, inline)
-            self.vectors[expr] = value
+        plan = speculate(body, self.kernel.stores) if hot else None
+        for expr in plan.before if plan else body:
+            self.vectors[expr] = self._vector(expr, count, hot)
+        if plan:
+            self._try(plan.tried, plan.tested)
+            for expr in plan.after:
+                self.vectors[expr] = self._vector(expr, count, hot)
         for store in self.kernel.stores:
             value = self.vectors[store.value]
             if store in self.sums:
@@ -175,6 +184,36 @@ class KernelWriter:
             else:
                 for lane in range(count):
                     self._put(self._address(store, store.index, lane), f.lane(value, lane), store)
+
+    def _vector(self, expr: Expr, count: int, hot: bool) -> Value:
+        assert self.inner is not None
+        f, padding = self.f, [min(lane, count - 1) for lane in range(self.lanes)]
+        if expr.op == "load" and expr.index.stride(self.inner) == 1 < count:
+            value = f.load(self._address(expr, expr.index), expr.dtype, count)
+            return value if count == self.lanes else f.shuffle(value, padding)
+        if expr.op == "load":
+            each = [f.load(self._address(expr, expr.index, n), expr.dtype) for n in range(count)]
+            return f.gather([each[lane] for lane in padding])
+        if expr.op == "position":
+            stride = expr.index.stride(self.inner) or 0
+            steps = f"<{', '.join(f'i64 {lane * stride}' for lane in padding)}>"
+            return add(f, f.splat(self._scalar(expr), self.lanes), Value(steps, int64, self.lanes))
+        return self._compute(expr, self.vectors, hot)
+
+    def _try(self, tried: list[Expr], tested: list[Expr]) -> None:
+        f, vectors = self.f, self.vectors
+        for expr in tried:
+            if expr.op == "chain":
+                vectors[expr] = multiply(f, *[vectors[arg] for arg in expr.args])
+            else:
+                vectors[expr] = self._compute(expr, vectors, True)
+        results = lanes.Cells(f, [vectors[expr] for expr in tried])
+        spoiled = [not_equal(f, vectors[expr], vectors[expr]) for expr in tested]
+        with f.when(f.any(functools.reduce(functools.partial(either, f), spoiled)), rarely=True):
+            for expr in tried:
+                vectors[expr] = self._compute(expr, vectors, False)
+            results.set([vectors[expr] for expr in tried])
+        vectors.update(zip(tried, results.get()))
 
     def _scalar(self, expr: Expr) -> Value:
         f = self.f

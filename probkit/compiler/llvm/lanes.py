@@ -14,6 +14,7 @@ from probkit.compiler.functions import definition
 from probkit.compiler.llvm import machine
 from probkit.compiler.llvm.builder import Function, Module, Value, constant
 from probkit.compiler.llvm.instructions import both, instruction, invert, where
+from probkit.compiler.loops import Expr
 from probkit.core.dtypes import DType, bool_, float16, float32
 from probkit.core.graph import Graph
 from probkit.core.primitive import Node
@@ -42,6 +43,20 @@ def computes(node: Node) -> bool:
     )
 
 
+def inlines(expr: Expr) -> bool:
+    """Whether a hot loop computes an expression itself, with no call."""
+    if not hasattr(expr, "primitive") or instruction(expr.op, expr.args[-1].dtype):
+        return True
+    if expr.primitive.expand is None:
+        return False
+    return _fits(definition(expr.primitive, [arg.dtype for arg in expr.args], expr.params))
+
+
+def _fits(graph: Graph) -> bool:
+    loops = any(node.primitive.name in ("while_loop", "scan") for node in graph.nodes)
+    return not loops and sum(1 for _ in graph.walk()) <= _LARGEST_INLINED
+
+
 def apply(
     f: Function,
     primitive: Any,
@@ -62,7 +77,7 @@ def apply(
     graph = definition(primitive, [arg.dtype for arg in args], params)
     active = active or constant(True, bool_, lanes)
     straight = not any(node.primitive.multiple for node in graph.nodes)
-    if len(graph.nodes) <= (_LARGEST_INLINED if inline else 8 * straight):
+    if _fits(graph) if inline else straight and len(graph.nodes) <= 8:
         return _run(f, graph, args, active, inline)[0]
     if (graph, lanes) not in _symbols:
         _symbols[graph, lanes] = f"{primitive.name}.{lanes}x{dtype}.{next(_numbers)}"
@@ -113,13 +128,7 @@ def _run(
     return [value(x) for x in graph.outputs]
 
 
-def _any(f: Function, mask: Value) -> str:
-    if mask.lanes == 1:
-        return mask.text
-    return f.emit(f"icmp ne i{mask.lanes} {f.emit(f'bitcast {mask} to i{mask.lanes}')}, 0")
-
-
-class _Cells:
+class Cells:
     """Vectors that change as control flow goes on."""
 
     def __init__(self, f: Function, initial: Sequence[Value]) -> None:
@@ -140,13 +149,13 @@ class _Cells:
 def _cond(f: Function, args: list[Value], active: Value, if_true: Graph, if_false: Graph) -> Any:
     """Each branch runs if any lane takes it, and writes the lanes that do."""
     predicate, *operands = args
-    results = _Cells(f, [_zero(x.dtype, active.lanes) for x in if_true.outputs])
+    results = Cells(f, [_zero(x.dtype, active.lanes) for x in if_true.outputs])
     for first, branch, taken in (
         (True, if_false, invert(f, predicate)),
         (False, if_true, predicate),
     ):
         mask = both(f, active, taken)
-        with f.when(_any(f, mask)):
+        with f.when(f.any(mask)):
             results.set(_run(f, branch, operands, mask, False), None if first else mask)
     return results.get()
 
@@ -154,7 +163,7 @@ def _cond(f: Function, args: list[Value], active: Value, if_true: Graph, if_fals
 def _loop(f: Function, args: list[Value], active: Value, inline: bool, **params: Any) -> Any:
     """A while loop goes on until every lane has stopped; those that have keep their values."""
     body, count = params["body"], params["constants"]
-    carries = _Cells(f, args[count:])
+    carries = Cells(f, args[count:])
     if "length" in params:
         with f.loop(0, params["length"]):
             carries.set(_run(f, body, args[:count] + carries.get(), active, inline))
@@ -162,7 +171,7 @@ def _loop(f: Function, args: list[Value], active: Value, inline: bool, **params:
     with f.forever() as done:
         current = carries.get()
         mask = both(f, active, current[0])
-        f.leave_unless(_any(f, mask), done)
+        f.leave_unless(f.any(mask), done)
         carries.set(_run(f, body, args[:count] + current, mask, inline), mask)
     return carries.get()
 

@@ -1,0 +1,41 @@
+# Every target sets up what it needs in $(VENV), and nothing outside it.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TEST_EXTRAS := tables,plot,cluster,test
+
+.PHONY: demo test test-slow lint notebooks bench clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/wages.py
+
+# Two workers with one BLAS thread each: the tests are many and small.
+test: $(VENV)/.test
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 -m slow $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Some machines pin OpenBLAS to an old kernel, which would slow rivals and probkit unevenly.
+bench: $(VENV)/.bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
+
+clean:
+	rm -rf $(VENV) .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: EXTRAS := tables,demo
+$(VENV)/.test: EXTRAS := $(TEST_EXTRAS)
+$(VENV)/.lint: EXTRAS := $(TEST_EXTRAS),lint
+$(VENV)/.bench: EXTRAS := $(TEST_EXTRAS),bench
+$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
