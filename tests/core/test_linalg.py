@@ -152,6 +152,11 @@ def test_square_derivatives(name, dtype):
     check_grads(ours, (make((2, 4, 4), dtype),), order=1 if iterative else 2)
 
 
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_large_cholesky_derivatives_go_by_blocks(dtype):
+    check_grads(la.cholesky, (definite((321, 321), dtype),), order=1)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("function", [la.sqrtm, la.logm])
 def test_second_derivatives_of_iterations(function):

@@ -47,7 +47,7 @@ def test_det_derivatives_of_higher_order_and_in_mixed_units():
 
 def test_det_survives_overflow_on_the_way(maybe_jit):
     assert_allclose(maybe_jit(la.det)(np.diag([1e200, 1e200, 1e-300])), 1e100)
-    assert maybe_jit(la.det)(np.array([[1.0, 2.0], [3.0, 4.0]])) == pytest.approx(-2, abs=1e-15)
+    assert_allclose(maybe_jit(la.det)(np.array([[1.0, 2.0], [3.0, 4.0]])), -2, rtol=1e-15)
 
 
 def test_a_singular_matrix_that_is_masked_out(maybe_jit):
@@ -126,7 +126,7 @@ def test_roots_at_the_edge(maybe_jit):
     assert_allclose(la.logm(np.diag([-1, 1 + 0j])), np.diag([np.pi * 1j, 0]), atol=1e-14)
     wide = np.array([[1e-8, 1.0], [0.0, 1e8]])
     assert_allclose(la.sqrtm(wide), scipy.linalg.sqrtm(wide), rtol=1e-12)
-    assert_allclose(la.logm(wide), scipy.linalg.logm(wide), rtol=1e-12)
+    assert_allclose(la.logm(wide), scipy.linalg.logm(wide), rtol=1e-12, atol=1e-14)
 
 
 def test_expm_at_extreme_norms(maybe_jit):

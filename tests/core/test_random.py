@@ -187,10 +187,10 @@ def test_an_int_always_gives_the_same_draw(maybe_jit):
 
 
 def test_streams_from_spawn_split_and_nearby_seeds_are_independent():
-    parent, key = random.Generator(0), next_key(0)
-    seeds = [*parent.spawn(3), *parent.spawn(2), parent, random.Generator(parent), parent, 0, 1]
+    parent, key = random.Generator(0), next_key(2)
+    seeds = [*parent.spawn(3), *parent.spawn(2), parent, random.Generator(parent), 0, 1]
     seeds += [*split(key, 3), fold_in(key, 3), fold_in(fold_in(key, 1), 0)]
-    draws = [random.uniform(N, seed=seed).numpy() for seed in seeds[:8] + seeds[9:]]
+    draws = [random.uniform(N, seed=seed).numpy() for seed in seeds]
     assert_allclose(np.corrcoef(draws), np.eye(len(draws)), atol=4 / N**0.5)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,10 @@ from probkit.core.linalg.matrices import (
     succeeded,
     system_primitive,
 )
-from probkit.core.primitive import Node, Primitive
+from probkit.core.primitive import Primitive
 from probkit.core.tensor import Tensor, TensorLike
+
+_LEAST_SPLIT = 160  # Rows.
 
 
 def _substitute(a: Array, b: Array, *, lower: bool, transposed: bool, unit: bool) -> Array:
@@ -109,12 +110,23 @@ def _cholesky(a: Array) -> Array:
     return guarded(factor, 0.5 * a + 0.5 * a.swapaxes(-1, -2).conj())[0]
 
 
-def _cholesky_vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
-    """Murray (2016): the lower half of `L' g`, solved against L on both sides."""
-    factor = node.outputs[0]
-    half = ops.tril(factor.mT @ ops.tril(g)) * (1 - 0.5 * identity_like(factor))
-    left = substitute(factor, half, lower=True, transposed=True)
-    return [hermitian_part(substitute(factor, adjoint(left), lower=True, transposed=True))]
+def _pull_back(factor: Tensor, g: Tensor, splits: int = 2) -> Tensor:
+    """The cotangent of the matrix from its factor's (Murray, 2016).
+
+    Working on blocks leaves out products with the zero triangles: two splits save three quarters.
+    """
+    if factor.shape[-1] < _LEAST_SPLIT or not splits:
+        half = ops.tril(factor.mT @ ops.tril(g)) * (1 - 0.5 * identity_like(factor))
+        left = substitute(factor, half, lower=True, transposed=True)
+        return hermitian_part(substitute(factor, adjoint(left), lower=True, transposed=True))
+    h = factor.shape[-1] // 2
+    corner, below = factor[..., :h, :h], ops.conj(factor[..., h:, :h])
+    last = _pull_back(factor[..., h:, h:], g[..., h:, h:], splits - 1)
+    side = 0.5 * adjoint(g[..., h:, :h]) - adjoint(below) @ last
+    side = substitute(corner, side, lower=True, transposed=True)
+    first = _pull_back(corner, g[..., :h, :h] - 2 * (side @ below), splits - 1)
+    rows = [ops.concat(pair, axis=-1) for pair in ([first, side], [adjoint(side), last])]
+    return ops.concat(rows, axis=-2)
 
 
 # The lower factor of the Hermitian part of its input; all NaN if that is not positive definite.
@@ -122,7 +134,7 @@ cholesky_p = Primitive(
     "cholesky",
     infer=lambda a: (a.shape, a.dtype),
     evaluate=_cholesky,
-    vjp=_cholesky_vjp,
+    vjp=lambda node, g, wanted: [_pull_back(node.outputs[0], g)],
     expand=tiny.cholesky,
 )
 

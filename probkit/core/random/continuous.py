@@ -56,7 +56,8 @@ def uniform(
     valid = (width >= 0) & (width < math.inf)
     require(valid, "uniform needs finite bounds with low <= high, but got {} and {}", low, high)
     u = draw(_uniform, shape, seed=seed, device=device, digits=digits)
-    x = ops.astype(low + ops.where(valid, width, math.nan) * u, dtype)
+    # `abs` keeps the product from fusing with the sum, which would change the last bit.
+    x = ops.astype(low + ops.abs(ops.where(valid, width, math.nan) * u), dtype)
     return ops.where(x >= ops.astype(high, dtype), ops.astype(low, dtype), x)  # Rounded up to it.
 
 

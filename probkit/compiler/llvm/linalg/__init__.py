@@ -1,0 +1,1 @@
+"""Native routines for the factorisations and solves of real matrices."""
