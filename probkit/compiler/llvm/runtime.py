@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from probkit.compiler import loops
-from probkit.compiler.llvm import blas, lanes, machine, threads
+from probkit.compiler.llvm import blas, lanes, machine, routines, threads
 from probkit.compiler.llvm.steps import OUT_OF_MEMORY, ROUTINES, Rendering
 from probkit.compiler.loops import External, Program, View
 from probkit.compiler.planning import remove_copies
@@ -18,7 +18,7 @@ from probkit.core.dtypes import uint8
 from probkit.core.memory import format_bytes, out_of_memory
 from probkit.core.tensor import wrap
 
-ROUTINES["matmul"] = blas.matmul
+ROUTINES.update(routines.ROUTINES, matmul=blas.matmul)
 computes = lanes.computes
 
 # Calls borrow an arena and give it back, so that its pages are not faulted in again each time.
