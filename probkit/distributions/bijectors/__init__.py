@@ -1,0 +1,25 @@
+"""Bijectors: invertible maps that know the determinant of their Jacobian."""
+
+from probkit.distributions.bijectors.base import Bijector
+from probkit.distributions.bijectors.composed import Chain, Inverse
+from probkit.distributions.bijectors.elementwise import (
+    Affine,
+    Exp,
+    Identity,
+    Sigmoid,
+    Softplus,
+    Tanh,
+)
+from probkit.distributions.bijectors.structured import (
+    CholeskyCorrelation,
+    Ordered,
+    PositiveDefinite,
+    Simplex,
+)
+
+# fmt: off
+__all__ = [
+    "Bijector", "Identity", "Affine", "Exp", "Softplus", "Sigmoid", "Tanh", "Chain", "Inverse",
+    "Ordered", "Simplex", "CholeskyCorrelation", "PositiveDefinite",
+]
+# fmt: on

@@ -1,0 +1,267 @@
+"""The base class of all distributions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar, Self, TypedDict
+
+from probkit.core import ops, random
+from probkit.core.dtypes import DType, Shape, accumulator_dtype, float64, int64
+from probkit.core.ops.shaping import as_shape
+from probkit.core.random import Seed
+from probkit.core.tensor import Tensor, TensorLike, as_tensor
+from probkit.distributions import fisher
+from probkit.distributions.numerics import append_axes, diagonal, patch, spread
+from probkit.distributions.parametrised import Parametrised
+from probkit.distributions.supports import Support
+
+
+class Options(TypedDict, total=False):
+    """The options that every distribution takes."""
+
+    validate_args: bool
+    allow_nan_stats: bool
+
+
+class Distribution(Parametrised):
+    """A batch of probability distributions, and a tree of its parameters.
+
+    A value is shaped (*sample axes, *batch_shape, *event_shape), and broadcasts against the batch.
+    Parameters may be `Variable`s, which are read at each call.
+
+    With `validate_args`, an invalid parameter raises ValueError if its value is known; otherwise
+    it makes results NaN. With `allow_nan_stats`, an undefined statistic is NaN; otherwise it raises.
+
+    A subclass lists its parameters in `constraints`, passes them to this constructor in a dict,
+    and gives `support`, `_log_prob` and `_sample`, and any of `_mean`, `_variance` and the like.
+    Those methods find the parameters as attributes: tensors that are valid and of one dtype.
+    """
+
+    # Methods that are exact in float32. The others work in float64, and round their result.
+    _single_precision: ClassVar[tuple[str, ...]] = ()
+    _valid: Tensor | None = None
+
+    def __init__(
+        self,
+        parameters: dict[str, Any],
+        *,
+        validate_args: bool = True,
+        allow_nan_stats: bool = True,
+    ) -> None:
+        self.allow_nan_stats = bool(allow_nan_stats)
+        super().__init__(parameters, validate_args=validate_args)
+
+    @property
+    def event_shape(self) -> Shape:
+        """The shape of one draw from one member of the batch."""
+        return ()
+
+    @property
+    def support(self) -> Support:
+        """The set of possible values."""
+        raise self._lacks("support")
+
+    def couples_rows(self, shape: Shape) -> bool:
+        """Whether the first axis of a value of `shape` lies within one joint event."""
+        return 0 < len(shape) <= len(self.event_shape)
+
+    def log_prob(self, value: TensorLike) -> Tensor:
+        """The log density or mass, shaped `value` without its event axes, broadcast with the batch.
+
+        It is -inf outside the support.
+        """
+        d, x, dtype = self._with_value("log_prob", value)
+        result = patch(d._excludes(x), -math.inf, d._log_prob(x))
+        return d._finish(result, dtype)
+
+    def prob(self, value: TensorLike) -> Tensor:
+        """The density or mass, shaped as `log_prob`."""
+        return ops.exp(self.log_prob(value))
+
+    def sample(self, shape: Any = (), *, seed: Seed = None) -> Tensor:
+        """Draws shaped (*shape, *batch_shape, *event_shape).
+
+        Continuous draws are differentiable in the parameters. Discrete draws are int64.
+        """
+        dtype = self.dtype
+        d = self._read("sample", dtype)
+        x = d._sample(as_shape(shape), random.as_generator(seed))
+        support = d.support
+        if not support.is_discrete:
+            return support.nearest(d._finish(x, dtype, len(d.event_shape)))
+        if d._valid is not None:  # An integer cannot be NaN.
+            ops.check(d._valid, ValueError, f"{type(d).__name__} has an invalid parameter")
+        return ops.astype(x, int64)
+
+    def mean(self) -> Tensor:
+        """The mean, shaped (*batch_shape, *event_shape)."""
+        return self._statistic("mean", self.event_shape)
+
+    def variance(self) -> Tensor:
+        """The variance of each element, shaped (*batch_shape, *event_shape)."""
+        return self._statistic("variance", self.event_shape)
+
+    def stddev(self) -> Tensor:
+        """The standard deviation of each element, shaped (*batch_shape, *event_shape)."""
+        return self._statistic("stddev", self.event_shape)
+
+    def mode(self) -> Tensor:
+        """The most probable value, shaped (*batch_shape, *event_shape)."""
+        return self._statistic("mode", self.event_shape)
+
+    def entropy(self) -> Tensor:
+        """The entropy in nats, shaped `batch_shape`."""
+        return self._statistic("entropy", ())
+
+    def covariance(self) -> Tensor:
+        """The covariance of the elements, shaped (*batch_shape, *event_shape, *event_shape)."""
+        return self._statistic("covariance", self.event_shape * 2)
+
+    def cdf(self, value: TensorLike) -> Tensor:
+        """The probability of a draw at or below `value`, broadcast with the batch."""
+        raise self._lacks("cdf")
+
+    def log_cdf(self, value: TensorLike) -> Tensor:
+        """The logarithm of `cdf`, exact where that underflows or rounds to 1."""
+        raise self._lacks("log_cdf")
+
+    def sf(self, value: TensorLike) -> Tensor:
+        """The probability of a draw above `value`, broadcast with the batch."""
+        raise self._lacks("sf")
+
+    def log_sf(self, value: TensorLike) -> Tensor:
+        """The logarithm of `sf`, exact where that underflows or rounds to 1."""
+        raise self._lacks("log_sf")
+
+    def quantile(self, p: TensorLike) -> Tensor:
+        """The least value whose `cdf` reaches `p`, broadcast with the batch; NaN outside [0, 1]."""
+        raise self._lacks("quantile")
+
+    def fisher_sqrt(self, *, seed: Seed = None, draws: int = 8) -> dict[str, Any]:
+        """A square root of the Fisher information, by parameter.
+
+        Each entry is shaped (K, *batch_shape, *that parameter's event shape), and the information
+        of a member of the batch is the sum over K of outer products. A parameter that is a
+        distribution has a dict of its own. Counts, masks and bounds of the support have no entry.
+        Where there is no closed form, the root is an unbiased estimate from `draws` draws.
+        """
+        if draws < 1:
+            raise ValueError(f"draws must be at least 1, but is {draws}")
+        dtype = self.dtype
+        d = self._read("fisher_sqrt", dtype)
+        return fisher.finish(d, d._fisher_sqrt(seed, draws), dtype)
+
+    def fisher_leaves(self, *, seed: Seed = None, draws: int = 8) -> list[Tensor | None]:
+        """`fisher_sqrt` in the order of this tree's leaves, with None for those without an entry."""
+        return fisher.by_leaf(self, self.fisher_sqrt(seed=seed, draws=draws))
+
+    def fisher_information(self, *, seed: Seed = None, draws: int = 4096) -> Tensor:
+        """The Fisher information, shaped (*batch_shape, P, P).
+
+        Its rows run over the entries of `fisher_sqrt` in the constructor's order, each flattened.
+
+        >>> pk.distributions.Normal(0, 2).fisher_information().numpy().round(3)
+        array([[0.25, 0.  ],
+               [0.  , 0.5 ]])
+        """
+        return fisher.information(self.fisher_leaves(seed=seed, draws=draws), self.batch_shape)
+
+    # What a family gives.
+
+    def _log_prob(self, x: Tensor) -> Tensor:
+        raise self._lacks("log_prob")
+
+    def _excludes(self, x: Tensor) -> Tensor | None:
+        """Where `_log_prob` must be replaced by -inf."""
+        return self.support.excludes(x)
+
+    def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
+        raise self._lacks("sample")
+
+    def _mean(self) -> Tensor:
+        raise self._lacks("mean")
+
+    def _variance(self) -> Tensor:
+        if len(self.event_shape) == 1 and type(self)._covariance is not Distribution._covariance:
+            return diagonal(self._covariance())
+        raise self._lacks("variance")
+
+    def _stddev(self) -> Tensor:
+        return ops.sqrt(self._variance())
+
+    def _mode(self) -> Tensor:
+        raise self._lacks("mode")
+
+    def _entropy(self) -> Tensor:
+        raise self._lacks("entropy")
+
+    def _covariance(self) -> Tensor:
+        raise self._lacks("covariance", "" if self.event_shape else "; use variance()")
+
+    def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
+        """Each parameter's root: a whole tensor, or a list of K rows that broadcast."""
+        return fisher.sampled(self, seed, draws)
+
+    # What the public methods share.
+
+    def _lacks(self, method: str, advice: str = "") -> NotImplementedError:
+        return NotImplementedError(f"{type(self).__name__} has no {method}{advice}")
+
+    def _working_dtype(self, method: str, dtype: DType) -> DType:
+        return accumulator_dtype(dtype) if method in self._single_precision else float64
+
+    def _read(self, method: str, dtype: DType) -> Self:
+        """A copy for one call of `method`, with the parameters read, checked and converted."""
+        now = self if self._checked else self._map_own(as_tensor)
+        d = now._cast(dtype, self._working_dtype(method, dtype))
+        d._valid, d._checked = now._validity(), True
+        return d
+
+    def _with_value(self, method: str, value: TensorLike) -> tuple[Self, Tensor, DType]:
+        """`_read`, the value in the working dtype, and the dtype of the result."""
+        x = as_tensor(value)
+        if x.dtype.kind == "c":
+            raise TypeError(f"{type(self).__name__}.{method} takes real values, not {x.dtype}")
+        self._check_value_shape(method, x.shape)
+        dtype = self._dtype_with(x)
+        x = ops.astype(x, dtype) if x._weak and x.dtype.kind == "f" else x
+        return self._read(method, dtype), ops.astype(x, self._working_dtype(method, dtype)), dtype
+
+    def _check_value_shape(self, method: str, shape: Shape) -> None:
+        event, batch = self.event_shape, self.batch_shape
+        cut = len(shape) - len(event)
+        pairs = zip(shape[:cut][::-1], batch[::-1])
+        if cut < 0 or shape[cut:] != event or any(a != b and 1 not in (a, b) for a, b in pairs):
+            raise ValueError(
+                f"{type(self).__name__}.{method}: a value of shape {shape} does not fit "
+                f"batch shape {batch} and event shape {event}"
+            )
+
+    def _finish(self, x: Tensor, dtype: DType, event_ndims: int = 0) -> Tensor:
+        """A result in `dtype`, which is NaN wherever a parameter is invalid."""
+        if self._valid is not None:
+            spoilt = ops.astype(ops.where(self._valid, 0.0, math.nan), x.dtype)
+            x = x + append_axes(spoilt, event_ndims)
+        return ops.astype(spread(x, self.batch_shape + (1,) * event_ndims), dtype)
+
+    def _statistic(self, name: str, event: Shape) -> Tensor:
+        dtype = self.dtype
+        d = self._read(name, dtype)
+        value = ops.astype(getattr(d, f"_{name}")(), float64)
+        return d._finish(spread(value, d.batch_shape + event), dtype, len(event))
+
+    def _defined(self, ok: TensorLike, value: TensorLike, rule: str) -> Tensor:
+        """A statistic that exists only where `ok` holds. `rule` says so, after the family's name."""
+        if not self.allow_nan_stats:
+            advice = "pass allow_nan_stats=True to get NaN instead"
+            ops.check(ok, ValueError, f"{type(self).__name__}'s {rule}; {advice}")
+        return ops.where(ok, value, math.nan)
+
+    def _noise(self, draw: Any, shape: Shape, seed: Seed, event: Shape = ()) -> Tensor:
+        """Float64 draws of a `random` function without parameters, one for each of the batch."""
+        return draw(shape + self.batch_shape + event, device=self._device, seed=seed)
+
+    def _batched(self, x: Tensor, event_ndims: int = 0) -> Tensor:
+        """A parameter with the whole batch shape, as a `random` function needs it."""
+        x = spread(x, self.batch_shape + (1,) * event_ndims)
+        return ops.asarray(x, device=self._device)

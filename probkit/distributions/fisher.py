@@ -1,0 +1,100 @@
+"""Square roots of the Fisher information: sampling, assembling and multiplying them out."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from probkit.core import ops, tree
+from probkit.core.derivatives import grad
+from probkit.core.dtypes import DType, Shape
+from probkit.core.random import Seed
+from probkit.core.tensor import Tensor, as_tensor
+from probkit.distributions.numerics import append_axes, identity
+from probkit.distributions.parametrised import Parametrised
+
+if TYPE_CHECKING:
+    from probkit.distributions.distribution import Distribution
+
+
+def moving_support(d: object, *names: str) -> ValueError:
+    """The error for a Fisher information that does not exist."""
+    return ValueError(
+        f"{type(d).__name__} has no Fisher information, because its support moves with "
+        f"{' and '.join(names)}; use the empirical Fisher instead"
+    )
+
+
+def sampled(d: Distribution, seed: Seed, draws: int) -> dict[str, Any]:
+    """The scores of `draws` draws, scaled so that their outer products sum to their mean."""
+    copies = d._expand((draws, *d.batch_shape))
+    x = ops.stop_gradient(copies.sample(seed=seed))
+    return scores(copies, lambda e: ops.sum(e.log_prob(x)) / math.sqrt(draws))
+
+
+def scores(d: Parametrised, function: Any) -> dict[str, Any]:
+    """The gradient of a function of `d`, in the form of a root."""
+    leaves, structure = tree.flatten(d)
+    moving = [i for i, x in enumerate(leaves) if x.dtype.kind == "f"]
+
+    def rebuilt(values: list[Tensor]) -> Any:
+        changed = dict(zip(moving, values))
+        return structure.unflatten(changed.get(i, x) for i, x in enumerate(leaves))
+
+    return _as_dicts(rebuilt(grad(lambda xs: function(rebuilt(xs)))([leaves[i] for i in moving])))
+
+
+def _as_dicts(x: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(map(_as_dicts, x))
+    if not isinstance(x, Parametrised):
+        return x
+    skipped = x._bounds()
+    names = [name for name in x._names if not x._is_count(name) and name not in skipped]
+    return {name: _as_dicts(vars(x)[name]) for name in names}
+
+
+def finish(d: Distribution, roots: dict[str, Any], dtype: DType) -> dict[str, Any]:
+    """A family's roots, with lists of rows stacked, in full shape and in `dtype`."""
+    batch = d.batch_shape
+
+    def whole(name: str, root: Any) -> Any:
+        if type(root) is not list:
+            return root
+        shape = batch + d._split_shape(name, vars(d)[name])[1]
+        like = vars(d)[name]
+        rows = [ops.asarray(row, like.dtype, d._device) for row in root]
+        return ops.stack([ops.broadcast_to(row, shape) for row in rows])
+
+    def rounded(root: Tensor) -> Tensor:
+        if d._valid is not None:
+            root = ops.where(append_axes(d._valid, root.ndim - 1 - len(batch)), root, math.nan)
+        return ops.astype(root, dtype)
+
+    return {name: tree.map(rounded, whole(name, root)) for name, root in roots.items()}
+
+
+def units(size: int, like: Tensor, batch_ndims: int) -> Tensor:
+    """The unit vectors of length `size` along a first axis, with room for a batch between."""
+    return ops.reshape(identity(size, like), (size, *(1,) * batch_ndims, size))
+
+
+def by_leaf(x: Any, root: Any) -> list[Tensor | None]:
+    """The entries of `root` in the order of the leaves of `x`."""
+    if root is None:
+        return [None] * len(tree.leaves(x))
+    if type(x) is tuple:
+        return [leaf for part, entry in zip(x, root) for leaf in by_leaf(part, entry)]
+    if isinstance(x, Parametrised):
+        return [leaf for name in x._names for leaf in by_leaf(vars(x)[name], root.get(name))]
+    return [as_tensor(root)]
+
+
+def information(roots: list[Tensor | None], batch: Shape) -> Tensor:
+    """The matrices that these roots are the roots of."""
+    cut = 1 + len(batch)
+    flat = [
+        ops.reshape(x, (*x.shape[:cut], math.prod(x.shape[cut:]))) for x in roots if x is not None
+    ]
+    root = ops.moveaxis(ops.concat(flat, axis=-1), 0, -2)
+    return root.mT @ root

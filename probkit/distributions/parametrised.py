@@ -1,0 +1,275 @@
+"""What distributions and bijectors share: each is a tree of its checked constructor arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from probkit.core import ops, tree
+from probkit.core.context import eagerly
+from probkit.core.devices import CPU
+from probkit.core.dtypes import DType, Shape, float64
+from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete
+from probkit.core.variable import Variable
+
+if TYPE_CHECKING:
+    from probkit.distributions.supports import Support
+
+# A parameter's name, its value, where that is acceptable, and what it must be.
+Requirement = tuple[str, Tensor, Tensor, str]
+
+
+class Parametrised:
+    """An object whose tensor arguments are attributes, and the leaves of its tree.
+
+    An argument may also be another such object, or a tuple of them. Every other attribute is
+    static, and must be hashable.
+    """
+
+    constraints: ClassVar[dict[str, Support]] = {}
+    _settings: ClassVar[tuple[str, ...]] = ()  # Constructor arguments that are static.
+    _checked = False  # Whether the parameters are constants that were found valid.
+
+    def __init_subclass__(cls) -> None:
+        tree.register(cls, _split, lambda static, children: _rebuild(cls, static, children))
+
+    def __init__(self, parameters: dict[str, Any], *, validate_args: bool = True) -> None:
+        self.validate_args = bool(validate_args)
+        self._names = tuple(parameters)
+        for name, value in parameters.items():
+            vars(self)[name] = self._accept(name, value)
+        self._check_shapes()
+        own = [x for x in self._values() if isinstance(x, Tensor | Variable)]
+        with eagerly():
+            valid = self._map_own(_now)._validity(only_concrete=True)
+        self._checked = valid is None and all(type(x) is Tensor and is_concrete(x) for x in own)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The constructor's arguments by name, without the options."""
+        return {name: vars(self)[name] for name in self._names + self._settings}
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The broadcast shape of the parameters, without their event axes."""
+        shapes = [
+            (name, self._split_shape(name, part)[0])
+            for name in self._names
+            for part in _parts(vars(self)[name])
+        ]
+        try:
+            return ops.broadcast_shapes(*[shape for _, shape in shapes])
+        except ValueError:
+            listed = " and ".join(f"{name} {shape}" for name, shape in shapes if shape)
+            raise ValueError(
+                f"{type(self).__name__}: the batch shapes of {listed} do not broadcast"
+            ) from None
+
+    @property
+    def dtype(self) -> DType:
+        """The floating-point dtype of results. Python numbers adapt to the other parameters."""
+        return self._dtype_with()
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={_brief(x)}" for name, x in self.parameters.items())
+        return f"{type(self).__name__}({listed})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: x.item() if getattr(x, "_weak", False) else x for k, x in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name in self._names:
+            vars(self)[name] = self._accept(name, state[name])
+
+    def _accept(self, name: str, value: Any) -> Any:
+        """An argument as it is stored."""
+        label = f"{type(self).__name__}: {name}"
+        if name not in self.constraints and all(isinstance(x, Parametrised) for x in _parts(value)):
+            return value
+        try:
+            x = value if isinstance(value, Variable) else as_tensor(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{label} must be a number or an array of numbers: {error}") from None
+        if x.dtype.kind == "c":
+            raise TypeError(f"{label} must be real, not {x.dtype}")
+        if x.dtype.kind == "f" or isinstance(x, Variable) or self._is_count(name):
+            return x
+        return as_tensor(float(x)) if x._weak and is_concrete(x) else ops.astype(x, float64)
+
+    def _is_count(self, name: str) -> bool:
+        """Whether a parameter is a count or a mask, which has no derivative and sets no dtype."""
+        return name in self.constraints and self.constraints[name].is_discrete
+
+    def _bounds(self) -> tuple[str, ...]:
+        """The parameters that move the edge of a support, and so have no Fisher information."""
+        return ()
+
+    def _values(self) -> list[Any]:
+        return [vars(self)[name] for name in self._names]
+
+    def _event_ndims(self, name: str) -> int:
+        """How many of a parameter's last axes belong to one member of the batch."""
+        return self.constraints[name].event_ndims if name in self.constraints else 0
+
+    def _split_shape(self, name: str, part: Any) -> tuple[Shape, Shape]:
+        """A parameter's batch shape and event shape."""
+        shape = part.batch_shape if isinstance(part, Parametrised) else getattr(part, "shape", ())
+        cut = len(shape) - self._event_ndims(name)
+        if cut < 0:
+            raise ValueError(
+                f"{type(self).__name__}: {name} needs at least {self._event_ndims(name)} "
+                f"axes, but has shape {shape}"
+            )
+        return shape[:cut], shape[cut:]
+
+    def _check_shapes(self) -> None:
+        """Raise if the parameters' shapes do not fit together."""
+        _ = self.batch_shape
+
+    def _relations(self) -> Iterator[Requirement]:
+        """What the parameters must satisfy beyond `constraints`."""
+        return iter(())
+
+    def _validity(self, *, only_concrete: bool = False) -> Tensor | None:
+        """Where in the batch the parameters are valid; None if they are known to be everywhere."""
+        if self._checked:
+            return None
+        own = {name: x for name in self._names if type(x := vars(self)[name]) is Tensor}
+        requirements = [
+            (name, x, support.contains(x), str(support))
+            for name, x in own.items()
+            if (support := self.constraints.get(name))
+            and (is_concrete(x) or not (only_concrete or support.needs_no_check))
+        ]
+        if not only_concrete or all(map(is_concrete, own.values())):
+            requirements += self._relations()
+        valid = None
+        for name, x, ok, wanted in requirements:
+            if is_concrete(ok) and ok.numpy().all():
+                continue
+            if is_concrete(ok) and self.validate_args:
+                raise ValueError(f"{type(self).__name__}: {_complaint(name, x, ok, wanted)}")
+            valid = ok if valid is None else valid & ok
+        return valid
+
+    def _replace(self, **attributes: Any) -> Self:
+        """A copy with other attributes, which are not checked."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **attributes)
+        return copy
+
+    def _map_own(self, function: Callable[[Any], Tensor]) -> Self:
+        """A copy with `function` applied to each parameter that is a tensor."""
+        pairs = zip(self._names, self._values())
+        return self._replace(**{name: function(x) for name, x in pairs if not _is_nested(x)})
+
+    def _map(self, on_tensor: Callable[..., Any], on_nested: Callable[..., Any]) -> Self:
+        """A copy with one function of `(name, value)` applied to tensors, and one to the rest."""
+
+        def apply(name: str, x: Any) -> Any:
+            if not _is_nested(x):
+                return on_tensor(name, x)
+            return tuple(on_nested(name, p) for p in x) if type(x) is tuple else on_nested(name, x)
+
+        return self._replace(**{name: apply(name, vars(self)[name]) for name in self._names})
+
+    def _floats(self) -> Iterator[Any]:
+        """The parameters that decide the dtype, nested ones included."""
+        for name, x in zip(self._names, self._values()):
+            if _is_nested(x):
+                for part in _parts(x):
+                    yield from part._floats()
+            elif not self._is_count(name):
+                yield x
+
+    def _dtype_with(self, *values: Tensor) -> DType:
+        """The dtype of a result for these values. Whole-number values have no say."""
+        dtype = ops.result_type(0.0, *self._floats(), *[x for x in values if x.dtype.kind == "f"])
+        return dtype if dtype.kind == "f" else float64
+
+    @property
+    def _device(self) -> str:
+        return max([getattr(x, "device", CPU) for x in tree.leaves(self)], default=CPU)
+
+    def _cast(self, dtype: DType, working: DType) -> Self:
+        """A copy with variables read, rounded to `dtype`, and then widened to `working`."""
+
+        def cast(name: str, x: TensorLike) -> Tensor:
+            if self._is_count(name):
+                return as_tensor(x) if as_tensor(x).dtype.kind == "b" else ops.astype(x, working)
+            return ops.astype(ops.astype(x, dtype), working)
+
+        return self._map(cast, lambda name, part: part._cast(dtype, working))
+
+    def _expand(self, batch: Shape) -> Self:
+        """A copy in which every parameter has the whole batch shape `batch`."""
+        return self._map(
+            lambda name, x: ops.broadcast_to(x, batch + self._split_shape(name, x)[1]),
+            lambda name, part: part._expand(batch + self._split_shape(name, part)[1]),
+        )
+
+
+class derived:
+    """An attribute computed from the parameters, unless it was itself given as one."""
+
+    def __init__(self, function: Callable[[Any], Tensor]) -> None:
+        self._function, self.__doc__ = function, function.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else self._function(instance)
+
+
+def one_of(family: object, **alternatives: TensorLike) -> dict[str, TensorLike]:
+    """The one alternative that was given."""
+    given = {name: value for name, value in alternatives.items() if value is not None}
+    if len(given) != 1:
+        names = " and ".join(alternatives)
+        raise ValueError(f"{type(family).__name__} needs exactly one of {names}")
+    return given
+
+
+def _now(x: Tensor | Variable) -> Any:
+    """A parameter's present value. A variable that is local to a trace has none, and stays."""
+    return x if isinstance(x, Variable) and x._array is None else as_tensor(x)
+
+
+def _parts(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple and value else (value,)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(_parts(value)[0], Parametrised)
+
+
+def _split(x: Parametrised) -> tuple[list[Any], Any]:
+    dynamic = {*x._names, "_checked"}
+    return x._values(), tuple(sorted(item for item in vars(x).items() if item[0] not in dynamic))
+
+
+def _rebuild(cls: type[Parametrised], static: Any, children: Any) -> Parametrised:
+    x = object.__new__(cls)
+    vars(x).update(static)
+    vars(x).update(zip(x._names, children))
+    return x
+
+
+def _brief(x: Any) -> str:
+    if not isinstance(x, Tensor):
+        return repr(x)
+    if is_concrete(x) and x.size <= 6:
+        return " ".join(np.array2string(x.numpy(), separator=", ").split())
+    return f"<{x.dtype} of shape {x.shape}>"
+
+
+def _complaint(name: str, x: Tensor, ok: Tensor, wanted: str) -> str:
+    """Which element is the first to fail a requirement."""
+    index = tuple(int(i) for i in np.unravel_index(ok.numpy().argmin(), ok.shape))
+    values = x.numpy() if x.ndim > ok.ndim else np.broadcast_to(x.numpy(), ok.shape)
+    place = f"{name}[{', '.join(map(str, index))}]" if index else "it"
+    shown = " ".join(np.array2string(values[index], separator=", ", threshold=20).split())
+    return (
+        f"{name} must be {wanted}, but {place} is {shown if values[index].ndim else values[index]}"
+    )

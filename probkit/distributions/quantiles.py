@@ -1,0 +1,175 @@
+"""Quantiles by root-finding, with derivatives of any order by implicit differentiation."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from probkit.core import ops, special, tree
+from probkit.core.control import custom_vjp, while_loop
+from probkit.core.derivatives import grad
+from probkit.core.tensor import Tensor
+from probkit.distributions.numerics import spread
+from probkit.distributions.supports import Interval, Support
+
+if TYPE_CHECKING:
+    from probkit.distributions.univariate import Univariate
+
+_REACH = 750.0  # Beyond this, exp and sinh give zero or infinity.
+_MOST_STEPS = 200
+
+
+class Level(NamedTuple):
+    """A probability `p` and its complement `q`, with logarithms that outlast their underflow."""
+
+    p: Tensor
+    q: Tensor
+    log_p: Tensor
+    log_q: Tensor
+
+    @classmethod
+    def of(cls, p: Tensor) -> Level:
+        return cls(p, 1 - p, ops.log(p), ops.log1p(-p))
+
+    @classmethod
+    def of_logs(cls, log_p: Tensor, log_q: Tensor) -> Level:
+        """From two logarithms, of which only the smaller need be exact."""
+        upper = log_q < log_p
+        small = ops.where(upper, log_q, log_p)
+        large = special.log1mexp(small)
+        log_p, log_q = ops.where(upper, large, small), ops.where(upper, small, large)
+        return cls(ops.exp(log_p), ops.exp(log_q), log_p, log_q)
+
+    @classmethod
+    def of_log_sf(cls, log_q: Tensor) -> Level:
+        return cls(-ops.expm1(log_q), ops.exp(log_q), special.log1mexp(log_q), log_q)
+
+    @property
+    def upper(self) -> Tensor:
+        """Whether the level is above the median."""
+        return self.q < self.p
+
+    @property
+    def log_tail(self) -> Tensor:
+        """The logarithm of the smaller of `p` and `q`."""
+        return ops.where(self.upper, self.log_q, self.log_p)
+
+    def flipped(self, where: Tensor | None = None) -> Level:
+        """The level of the mirror image, everywhere or only `where`."""
+        mirror = Level(self.q, self.p, self.log_q, self.log_p)
+        return mirror if where is None else Level(*map(ops.where, [where] * 4, mirror, self))
+
+    def normal(self) -> Tensor:
+        """The quantile of the standard normal."""
+        z = special.ndtri_exp(self.log_tail)
+        central = special.ndtri(self.p)  # A logarithm would blur the distance from one half.
+        return ops.where(abs(self.p - 0.5) < 0.25, central, ops.where(self.upper, -z, z))
+
+
+def bounds(support: Support) -> tuple[Any, Any]:
+    """The ends of a support, infinite where it has none."""
+    low, high = support.low, support.high
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
+def _log_tail(d: Univariate, x: Tensor, upper: Tensor) -> Tensor:
+    return ops.where(upper, d.log_sf(x), d.log_cdf(x))
+
+
+def solve(d: Univariate, level: Level) -> Tensor:
+    """The quantiles of a continuous distribution."""
+    d = d._replace(_valid=None)
+    upper, target = level.upper, level.log_tail
+    shape = ops.broadcast_shapes(target.shape, d.batch_shape)
+    fixed, constant = _constant(d), ops.stop_gradient(level)
+    root = _newton(fixed, upper, spread(constant.log_tail, shape), fixed._guess(constant))
+    leaves, structure = tree.flatten(d)
+
+    def rebuilt(values: list[Tensor]) -> Univariate:
+        return structure.unflatten(values)._replace(_checked=True)
+
+    # The root, as a function of what it depends on: its derivative rule refers to itself.
+    def forward(*args: Any) -> tuple[Tensor, Any]:
+        x = attach(*args)
+        return x, (x, *args[1:])
+
+    def backward(saved: Any, cotangent: Tensor) -> tuple[Any, ...]:
+        x, upper, target, values = saved
+        run = ops.exp(target - rebuilt(values).log_prob(x))  # Of x, for a unit rise of the target.
+        weight = ops.chain(cotangent, ops.where(upper, -run, run))
+
+        def residual(target: Tensor, values: list[Tensor]) -> Tensor:
+            return ops.sum(ops.chain(weight, target - _log_tail(rebuilt(values), x, upper)))
+
+        # Fresh tensors, so that the derivative is partial: it does not pass through `x`.
+        return None, None, *grad(residual, (0, 1))(*tree.map(ops.identity, (target, values)))
+
+    attach = custom_vjp(lambda root, upper, target, values: root)
+    attach.defvjp(forward, backward)
+    return attach(root, upper, target, leaves)
+
+
+def _constant(d: Univariate) -> Univariate:
+    return ops.stop_gradient(d)._replace(_checked=True)
+
+
+def _newton(d: Univariate, upper: Tensor, target: Tensor, guess: Tensor | None) -> Tensor:
+    """Newton's method on a log tail, in a coordinate where that is nearly straight.
+
+    It keeps a bracket, which it halves whenever a step would leave it or is not shrinking.
+    """
+    support = d.support
+    if support.low is None and support.high is None:
+        forward, inverse = ops.sinh, ops.asinh
+        log_slope: Any = lambda u: abs(u) + ops.log1p(ops.exp(-2 * abs(u))) - math.log(2)
+    else:
+        warp = Interval(support.low, support.high).bijector
+        forward, inverse, log_slope = warp.forward, warp.inverse, warp.forward_log_det_jacobian
+
+    def step(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        count, done, u, low, high, last, before = state
+        x = forward(u)
+        tail = _log_tail(d, x, upper)
+        error = ops.where(upper, target - tail, tail - target)
+        low, high = ops.where(error < 0, u, low), ops.where(error < 0, high, u)
+        change = ops.chain(error, ops.exp(tail - d.log_prob(x) - log_slope(u)))
+        close = abs(error) < 1e-9
+        trusted = (u - change >= low) & (u - change <= high) & (close | (abs(change) < before / 2))
+        new = ops.where(trusted, u - change, ops.where(close, u, (low + high) / 2))
+        new = ops.where(error != error, math.nan, new)
+        stop = close | ~(abs(new - u) > 2e-16 * abs(u))
+        return count + 1, done | stop, ops.where(done, u, new), low, high, abs(new - u), last
+
+    reach = ops.full_like(target, _REACH)
+    start = ops.zeros_like(target) if guess is None else spread(inverse(guess), target.shape)
+    start = ops.clip(ops.where(start != start, 0, start), -700, 700)
+    state = (ops.asarray(0), ~ops.isfinite(target), start, -reach, reach, 4 * reach, 4 * reach)
+    u = while_loop(lambda s: (s[0] < _MOST_STEPS) & ~ops.all(s[1]), step, state)[2]
+    # A root beyond the range of floats leaves the search at the last of them.
+    x = forward(u)
+    x = ops.where(abs(x) > 1.797e308, x * math.inf, ops.where(abs(x) < 2e-323, 0, x))
+    return ops.where(target != target, math.nan, x)
+
+
+def search(d: Univariate, level: Level) -> Tensor:
+    """The quantiles of a distribution on whole numbers: strides that double, then bisection."""
+    d, level = _constant(d._replace(_valid=None)), ops.stop_gradient(level)
+    upper, target = level.upper, level.log_tail
+    target = spread(target, d.batch_shape)
+    slack = 1e-14 * (1 + abs(target))  # The rounding of a log tail.
+
+    def middle(low: Tensor, high: Tensor) -> Tensor:
+        return ops.floor(ops.minimum(low + 4 * abs(low) + 8, low / 2 + high / 2))
+
+    def open_(low: Tensor, high: Tensor) -> Tensor:
+        return (middle(low, high) > low) & (middle(low, high) < high) & ops.isfinite(target)
+
+    def step(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        low, high = state
+        k, active = middle(low, high), open_(low, high)
+        tail = _log_tail(d, k, upper)
+        short = ops.where(upper, tail > target + slack, tail < target - slack)
+        return ops.where(active & short, k, low), ops.where(active & ~short, k, high)
+
+    first, last = (ops.zeros_like(target) + x for x in bounds(d.support))
+    return while_loop(lambda state: ops.any(open_(*state)), step, (first - 1, last))[1]

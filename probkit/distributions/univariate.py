@@ -1,0 +1,89 @@
+"""Distributions of one number, which have a cdf and quantiles."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from probkit.core import ops, random
+from probkit.core.dtypes import Shape
+from probkit.core.tensor import Tensor, TensorLike
+from probkit.distributions import quantiles
+from probkit.distributions.distribution import Distribution
+from probkit.distributions.numerics import patch
+from probkit.distributions.quantiles import Level
+
+
+class Univariate(Distribution):
+    """A distribution of scalars.
+
+    A subclass gives `_log_cdf` and `_log_sf`, which need be right only inside the support. Without
+    a `_quantile` it gets one by root-finding, and without a `_sample`, draws by inversion.
+    """
+
+    def cdf(self, value: TensorLike) -> Tensor:
+        return self._tail("cdf", value, 0.0, 1.0)
+
+    def log_cdf(self, value: TensorLike) -> Tensor:
+        return self._tail("log_cdf", value, -math.inf, 0.0)
+
+    def sf(self, value: TensorLike) -> Tensor:
+        return self._tail("sf", value, 1.0, 0.0)
+
+    def log_sf(self, value: TensorLike) -> Tensor:
+        return self._tail("log_sf", value, 0.0, -math.inf)
+
+    def quantile(self, p: TensorLike) -> Tensor:
+        d, p, dtype = self._with_value("quantile", p)
+        if d.support.is_discrete:  # So that a rounded cdf leads back to the value that it is of.
+            p = ops.where(p == 1, p, p * (1 - float(np.finfo(dtype).eps)))
+        x = d._inside(Level.of(p))
+        return d._finish(patch(~((p >= 0) & (p <= 1)), math.nan, x), dtype)
+
+    def _log_cdf(self, x: Tensor) -> Tensor:
+        raise self._lacks("cdf")
+
+    def _log_sf(self, x: Tensor) -> Tensor:
+        raise self._lacks("sf")
+
+    def _cdf(self, x: Tensor) -> Tensor:
+        return ops.exp(self._log_cdf(x))
+
+    def _sf(self, x: Tensor) -> Tensor:
+        return ops.exp(self._log_sf(x))
+
+    def _quantile(self, level: Level) -> Tensor:
+        """The quantile at a level strictly between 0 and 1."""
+        if self.support.is_discrete:
+            return quantiles.search(self, level)
+        return quantiles.solve(self, level)
+
+    def _guess(self, level: Level) -> Tensor | None:
+        """Where root-finding starts, if the family can tell."""
+        return None
+
+    def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
+        log_q = -self._noise(random.exponential, shape, seed)
+        return self._quantile(Level.of_log_sf(log_q))
+
+    def _tail(self, method: str, value: TensorLike, below: float, above: float) -> Tensor:
+        d, x, dtype = self._with_value(method, value)
+        support = d.support
+        low, high = quantiles.bounds(support)
+        if support.is_discrete:
+            x = ops.floor(x)
+        result = patch(x >= high, above, getattr(d, f"_{method}")(x))
+        result = patch(x < low if support.is_discrete else x <= low, below, result)
+        return d._finish(patch(x != x, math.nan, result), dtype)
+
+    def _inside(self, level: Level) -> Tensor:
+        """The quantile at any level, 0 and 1 included."""
+        low, high = quantiles.bounds(self.support)
+        x = patch(level.log_p == -math.inf, low, self._quantile(level))
+        return patch(level.log_q == -math.inf, high, x)
+
+    def _at(self, level: Level) -> Tensor:
+        """`quantile` for another distribution's use, in float64."""
+        d = self._read("quantile", level.p.dtype)
+        return d._finish(d._inside(level), level.p.dtype)
