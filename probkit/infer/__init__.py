@@ -2,8 +2,10 @@
 
 from probkit.infer.comparison import compare, likelihood_ratio_test
 from probkit.infer.families import fit_distribution
+from probkit.infer.formulas import regression
 from probkit.infer.messages import FitWarning
 from probkit.infer.model import Model
 from probkit.infer.results import Fit
 
-__all__ = ["Model", "Fit", "FitWarning", "fit_distribution", "compare", "likelihood_ratio_test"]
+__all__ = ["Model", "Fit", "FitWarning", "regression"]
+__all__ += ["fit_distribution", "compare", "likelihood_ratio_test"]

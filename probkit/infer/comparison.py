@@ -35,9 +35,14 @@ def likelihood_ratio_test(first: Fit, second: Fit) -> LikelihoodRatio:
     """
     _require_comparable([first, second])
     small, large = sorted([first, second], key=lambda fit: fit.parameters)
-    df, statistic = large.parameters - small.parameters, 2 * (large.log_likelihood - small.log_likelihood)
+    df, statistic = (
+        large.parameters - small.parameters,
+        2 * (large.log_likelihood - small.log_likelihood),
+    )
     if not df:
-        raise ValueError("both fits have as many parameters, so neither contains the other; use AIC")
+        raise ValueError(
+            "both fits have as many parameters, so neither contains the other; use AIC"
+        )
     if small.log_prior or large.log_prior:
         warn("a likelihood-ratio test assumes maximum likelihood, but these fits used priors")
     elif statistic < -1e-4:

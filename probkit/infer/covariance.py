@@ -32,8 +32,12 @@ def group_codes(groups: Any, rows: Rows, length: int) -> np.ndarray:
     """A code for each of the `length` rows in use, from a column's name or from labels."""
     if isinstance(groups, str):
         if rows.table is None:
-            raise ValueError("this model no longer has its table; give groups= a label for each row")
+            raise ValueError(
+                "this model no longer has its table; give groups= a label for each row"
+            )
         column = rows.table.read(groups)
+    elif rows.table is not None:
+        column = rows.table.read_beside("groups", groups)
     else:
         column = read_column("groups", groups)
     if not isinstance(column, Column) or rows.select(column).values.shape != (length,):

@@ -85,11 +85,11 @@ def complete_rows(table: Table, columns: Iterable[Column], missing: str) -> Rows
 
 
 def refuse_infinite(name: str, values: np.ndarray, rows: Rows) -> None:
-    """Raise if a column holds an infinity."""
-    if values.dtype.kind == "f" and np.isinf(values).any():
-        place = tuple(np.argwhere(np.isinf(values))[0])
+    """Raise if a column holds an infinity or NaN."""
+    if not np.isfinite(values).all():
+        row = int(np.isfinite(values).argmin())
         raise ValueError(
-            f"column {name!r} is {values[place]} in {rows.name(place[0])}; correct or remove it"
+            f"{name!r} is {values[row]} in {rows.name(row)}; correct or remove that row"
         )
 
 

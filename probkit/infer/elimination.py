@@ -141,5 +141,7 @@ class Factor:
             values, corner = np.empty(stage.count), values[stage.kept]
             values[stage.corner] = corner
             values[stage.border] = values[stage.mirror] = border
-            values[stage.diagonal] = 1 / pivots - np.bincount(stage.rows, ratios * border, len(pivots))
+            values[stage.diagonal] = 1 / pivots - np.bincount(
+                stage.rows, ratios * border, len(pivots)
+            )
         return values

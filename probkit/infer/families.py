@@ -30,7 +30,9 @@ def fit_distribution(family: type, sample: Any, **fixed: Any) -> Fit:
         raise TypeError(f"family must be a class such as dist.Gamma, not {family!r:.60}")
     arguments = inspect.signature(family).parameters
     for name in fixed.keys() - arguments.keys():
-        raise TypeError(f"{family.__name__} has no argument {name!r}; {suggestion(name, arguments)}")
+        raise TypeError(
+            f"{family.__name__} has no argument {name!r}; {suggestion(name, arguments)}"
+        )
     free = {name: support for name, support in family.constraints.items() if name not in fixed}
     for first, second in _ALTERNATIVES:
         if first in arguments and second in arguments:

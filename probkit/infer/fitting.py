@@ -44,7 +44,12 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
     doubts = []
     if not optimum.proper:
         reach = np.linalg.norm(
-            along(model.report, vector, objective.complete(optimum.x, np.diag(1 / optimum.scale))[1], estimates.size),
+            along(
+                model.report,
+                vector,
+                objective.complete(optimum.x, np.diag(1 / optimum.scale))[1],
+                estimates.size,
+            ),
             axis=0,
         )
         # Which entries each doubtful direction moves, beyond rounding.
@@ -83,7 +88,10 @@ def _described(model: Model, vector: Tensor) -> list[Tensor]:
     run = model.run(vector)
     limits = {name: _limits(site) for site in run.sites.values() for name in site.names}
     rows = [
-        [ops.broadcast_to(ops.asarray(x, float, value.device), value.shape).ravel() for x in (value, *limits.get(name, (-np.inf, np.inf)))]
+        [
+            ops.broadcast_to(ops.asarray(x, float, value.device), value.shape).ravel()
+            for x in (value, *limits.get(name, (-np.inf, np.inf)))
+        ]
         for name, value in run.values().items()
     ]
     return [ops.concat(list(column)) for column in zip(*rows)]
@@ -113,7 +121,9 @@ def _saturated(
     for direction in optimum.doubtful.T:
         back = vector.copy()
         back[fixed] = np.where(direction, 0.0, optimum.x)
-        found.append(on_bound & (evaluate(model.report, back) != estimates) if on_bound.any() else on_bound)
+        found.append(
+            on_bound & (evaluate(model.report, back) != estimates) if on_bound.any() else on_bound
+        )
     return np.array(found, bool).reshape(-1, len(estimates)).T
 
 
@@ -125,6 +135,8 @@ def _doubts(
     bounded: np.ndarray,
 ) -> list[str]:
     """A sentence for each way in which the optimum falls short of a strict maximum."""
+    if optimum.reason:
+        return [optimum.reason]
     if not optimum.settled:
         where = f" in {listed(labels[moved.any(axis=1)])}" if moved.any() else ""
         return [

@@ -83,7 +83,9 @@ def _confidence(
 ) -> dict[str, np.ndarray]:
     """By the delta method, but by simulation for rows that need a new random effect."""
     model, x = fit.attached("predict")
-    root = np.hstack([model.objective.complete(x, fit.basis)[1], model.objective.conditional_root(x)])
+    root = np.hstack(
+        [model.objective.complete(x, fit.basis)[1], model.objective.conditional_root(x)]
+    )
 
     def bounds(vector: Tensor) -> dict[str, Any]:
         found = {}
@@ -163,7 +165,9 @@ def residuals(fit: Fit, kind: str, seed: Any) -> dict[str, np.ndarray]:
     model, generator = fit.attached("residuals")[0], random.as_generator(seed)
 
     def of(site: Observation) -> Tensor:
-        return site.value - centre(site) if kind == "response" else _quantile_residual(site, generator)
+        return (
+            site.value - centre(site) if kind == "response" else _quantile_residual(site, generator)
+        )
 
     every = lambda vector: {name: of(o) for name, o in model.run(vector).observations.items()}
     return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}
@@ -179,7 +183,10 @@ def _quantile_residual(site: Observation, seed: Any) -> Tensor:
     if law is not site.distribution:
         for end, side in enumerate(("left", "right")):
             if (mask := site.distribution.parameters.get(side)) is not None:
-                below[end], above[end] = ops.where(mask, end, below[end]), ops.where(mask, 1 - end, above[end])
+                below[end], above[end] = (
+                    ops.where(mask, end, below[end]),
+                    ops.where(mask, 1 - end, above[end]),
+                )
     chance = random.uniform(value.shape, seed=seed, device=value.device)
     lower, upper = (a + chance * (b - a) for a, b in (below, above))
     return ops.where(lower < 0.5, special.ndtri(lower), -special.ndtri(upper))

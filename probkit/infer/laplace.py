@@ -87,7 +87,11 @@ def _lookups(graph: Graph, positions: np.ndarray) -> dict[Tensor, np.ndarray]:
     """The results of gathers that only pick effects out of the input, and which ones they pick."""
     known, found = {graph.inputs[0]: ops.asarray(positions, device=graph.inputs[0].device)}, {}
     for primitive, inputs, outputs, params in graph.nodes:
-        if primitive.name in _REARRANGEMENTS and inputs[0] in known and all(map(is_concrete, inputs[1:])):
+        if (
+            primitive.name in _REARRANGEMENTS
+            and inputs[0] in known
+            and all(map(is_concrete, inputs[1:]))
+        ):
             picked = primitive(known[inputs[0]], *inputs[1:], **params)
             if primitive.name != "gather":
                 known[outputs[0]] = picked
@@ -132,7 +136,9 @@ class Marginal(Objective):
 
         return jvp(slope, (w,), (v,), has_aux=True)
 
-    def _third_order(self, x: Tensor, w: Tensor, v: Tensor, weights: Tensor, z: Tensor, own: Tensor) -> Any:
+    def _third_order(
+        self, x: Tensor, w: Tensor, v: Tensor, weights: Tensor, z: Tensor, own: Tensor
+    ) -> Any:
         def total(x: Tensor, w: Tensor) -> Tensor:
             gradient, product, (value, _) = self._second_order(x, w, v)
             return own * value + ops.sum(weights * product - z * gradient)
@@ -229,7 +235,9 @@ class Marginal(Objective):
             before = gain
             for length in 0.4 ** np.arange(40):
                 trial = self._expand(x, u + length * step)
-                if trial[0] <= value - 1e-4 * length * gain or (gain < 1e-5 and trial[0] < math.inf):
+                if trial[0] <= value - 1e-4 * length * gain or (
+                    gain < 1e-5 and trial[0] < math.inf
+                ):
                     break
             else:
                 return None
@@ -260,7 +268,9 @@ class Marginal(Objective):
             direct, indirect, zero = np.zeros(self.size), np.zeros(len(w)), np.zeros(len(w))
             for v, entries in self._colouring.classes:
                 weights = np.bincount(self._colouring.element[entries], halves[entries], len(w))
-                in_x, in_w = run_compiled(self._third, self.model, x, w, v, weights, zero, np.array(0.0))
+                in_x, in_w = run_compiled(
+                    self._third, self.model, x, w, v, weights, zero, np.array(0.0)
+                )
                 direct, indirect = direct + in_x, indirect + in_w
             # The mode moves with x, which matters to the determinant alone.
             z = mode.factor.solve(self.joint.collect(indirect)[:, None])[:, 0]
@@ -320,7 +330,12 @@ class Marginal(Objective):
         if basis.size:
             w = mode.u[self.joint.index]
             slope = lambda at, w: grad(self.joint, 1, has_aux=True)(at, w)[0]
-            pulls = along(lambda at: slope(at, ops.asarray(w, device=at.device)), x, basis, self.model.data.length)
+            pulls = along(
+                lambda at: slope(at, ops.asarray(w, device=at.device)),
+                x,
+                basis,
+                self.model.data.length,
+            )
             moves[self.latent] = -mode.factor.solve(np.transpose([*map(self.joint.collect, pulls)]))
         return vector, moves
 

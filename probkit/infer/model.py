@@ -137,7 +137,9 @@ class Model:
             )
             self.layout, self.observations = _layout(run), _count_observations(run)
             values = [o.value for o in run.observations.values() if o.value is not None]
-            self.observed_total = float(sum(np.nansum(abs(x.numpy())) for x in values if is_concrete(x)))
+            self.observed_total = float(
+                sum(np.nansum(abs(x.numpy())) for x in values if is_concrete(x))
+            )
 
         with eagerly(), tolerating_failures():
             stage(explore, [], f"the model {self.name}")
@@ -249,8 +251,11 @@ class Model:
     def call(self, data: Data, fill: Callable[[Site], None], discovering: bool = False) -> Run:
         """Call the function on `data`. `fill` gives each unknown its value."""
         run = Run(data, None if discovering else self.layout, fill)
-        self.fn(run, **{name: data.columns[name] for name in self._arguments})
+        self._call_with(run, data)
         return run
+
+    def _call_with(self, run: Run, data: Data) -> None:
+        self.fn(run, **{name: data.columns[name] for name in self._arguments})
 
     def run(self, vector: TensorLike, *, rows: TensorLike = None, data: Data | None = None) -> Run:
         """The model at a flat vector, on all its rows or those at `rows`. Both may be traced."""
@@ -342,7 +347,7 @@ class Model:
             if name in own.levels:
                 arrays[name] = column.take(None).recode(own.levels[name], extend=name in open_ended)
             elif column.levels is not None:
-                raise ValueError(f"column {name!r} held numbers in the fit, but now holds text")
+                arrays[name] = column.as_numbers()
         lengths = {name: len(c.values) for name, c in arrays.items() if name in own.per_row}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"the new columns differ in length: {lengths}")

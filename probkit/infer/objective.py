@@ -113,7 +113,9 @@ class Likelihood(Objective):
             rows = start + ops.arange(self._block_rows, device=at.device)
             run = self.model.run(at, rows=ops.minimum(rows, self.rows - 1))
             likelihood = ops.sum(ops.where(rows < self.rows, run.pointwise(), 0))
-            return -weight * likelihood - ops.where(start == 0, run.fitting_prior(), 0) * self.priors
+            return (
+                -weight * likelihood - ops.where(start == 0, run.fitting_prior(), 0) * self.priors
+            )
 
         return vmap(lambda v: hvp(loss, x, v))(directions)
 
@@ -217,7 +219,9 @@ def _site_information(site: Any, tangents: list[np.ndarray]) -> np.ndarray:
             )
         if root is not None:
             shape = root.shape[1:]
-            tangent = tangent.reshape(count, *(1,) * (len(shape) + 1 - tangent.ndim), *tangent.shape[1:])
+            tangent = tangent.reshape(
+                count, *(1,) * (len(shape) + 1 - tangent.ndim), *tangent.shape[1:]
+            )
             moves.append(np.broadcast_to(tangent, (count, *shape)).reshape(count, cells, -1))
             roots.append(root.numpy().reshape(len(root), cells, -1))
     root = np.concatenate(roots, axis=2).transpose(1, 0, 2)

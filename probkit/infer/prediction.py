@@ -22,10 +22,11 @@ class Predictor:
     """A model on new data (or on its own, given None), as functions of its flat vector.
 
     A level of a random effect that the model has not seen gets a new effect from the prior.
-    `unseen` gives the shape of the new entries, by site.
+    `unseen` gives the shape of the new entries, by site. `complete` says that the model reads
+    all that it needs from new data, so that no column has to be stood in for.
     """
 
-    def __init__(self, model: Model, data: Any = None) -> None:
+    def __init__(self, model: Model, data: Any = None, *, complete: bool = False) -> None:
         self.model = model
         self.data = model.data if data is None else model.read_new(data)
         self.unseen = {
@@ -34,7 +35,7 @@ class Predictor:
             if unknown.by and (extra := len(self.data.levels[unknown.by]) - unknown.shape[0])
         }
         absent = [name for name in model.data.columns if name not in self.data.columns]
-        if absent:
+        if absent and not complete:
             self._stand_in_for(absent)
         if data is not None and "depends on" in (model.coupling("separable") or ""):
             warn(

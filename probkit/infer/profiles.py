@@ -49,7 +49,9 @@ class Profiler:
             direction = doubtful @ bad / abs(bad).max()
             direction /= 8 * np.max(abs(direction) / np.maximum(abs(self.x), 1e-3))
             # The free directions are tilted, so that they too leave the entry as it is.
-            tilt = np.outer(doubtful @ bad / (bad @ bad), good * (abs(good) > 1e-9 * abs(bad).max()))
+            tilt = np.outer(
+                doubtful @ bad / (bad @ bad), good * (abs(good) > 1e-9 * abs(bad).max())
+            )
             return Path(self, direction, basis - tilt)
         if not good.any() or not np.isfinite(good).all():
             return None
@@ -70,7 +72,11 @@ class Profiler:
                 return fit.bounds[(side + 1) // 2, i]
             value, ahead = self.entry(path.solved[distance], i)
             sizes = np.linalg.norm(slopes), np.linalg.norm(ahead)
-            if not (determined and 0 < sizes[1] < np.inf and slopes @ ahead < (1 - 1e-7) * math.prod(sizes)):
+            if not (
+                determined
+                and 0 < sizes[1] < np.inf
+                and slopes @ ahead < (1 - 1e-7) * math.prod(sizes)
+            ):
                 break
             slopes = slopes / sizes[0] + 2 * ahead / sizes[1]
         return value
@@ -78,7 +84,7 @@ class Profiler:
     def curve(self, i: int, height: float) -> Iterator[tuple[float, float]]:
         """Values of entry `i` and their deviances, out to `height` squared on each side."""
         for side in (-1, 1):
-            for level in np.linspace(0, height, 9)[:: side]:
+            for level in np.linspace(0, height, 9)[::side]:
                 value = self.end(i, side, level) if level else self.fit.estimates[i]
                 if self.fit.bounds[0, i] < value < self.fit.bounds[1, i]:
                     yield value, level**2

@@ -188,7 +188,9 @@ class Fit:
         estimates, errors, bounds = self.estimates[rows], errors[rows], self.bounds[:, rows]
         low, high = wald(estimates, errors, bounds, level)
         with np.errstate(all="ignore"):
-            z = np.where((bounds[0] < 0) & (bounds[1] > 0) & (errors > 0), estimates / errors, np.nan)
+            z = np.where(
+                (bounds[0] < 0) & (bounds[1] > 0) & (errors > 0), estimates / errors, np.nan
+            )
         columns = {
             "estimate": estimates,
             "stderr": errors,
@@ -205,7 +207,9 @@ class Fit:
         }
         method = "Posterior mode" if self.log_prior else "Maximum likelihood"
         title = f"{method}{'' if self.converged else ' (not converged)'}: {self.name}"
-        labels = [label for kind in kinds for q in self.quantities if q.kind == kind for label in q.labels]
+        labels = [
+            label for kind in kinds for q in self.quantities if q.kind == kind for label in q.labels
+        ]
         formats = {"z": ".2f", "p": "p"}
         return Summary(title, labels, columns, formats=formats, facts=facts, notes=notes)
 

@@ -46,6 +46,7 @@ class Optimum:
     doubtful: np.ndarray
     scale: np.ndarray
     settled: bool
+    reason: str = ""  # Why not, if that is known.
 
     @property
     def proper(self) -> bool:
@@ -92,12 +93,19 @@ def descend(objective: Objective, x: np.ndarray) -> Optimum:
             basis = curvature.basis[:, curvature.signs != 0]
             gain = 0.5 * np.sum((gradient @ basis) ** 2)
             convex = (curvature.signs >= 0).all()
-            if (convex and gain < (1e-8 if status == "unbounded" else 1e-14)) and status != "stalled":
+            if (
+                convex and gain < (1e-8 if status == "unbounded" else 1e-14)
+            ) and status != "stalled":
                 break
             if turn and not before - value > 1e-9:
                 break
             stalled = status == "stalled"
-            if stalled and gain > _SETTLED or not basis.size or (stalled and basis.shape != identity.shape):
+            if (
+                stalled
+                and gain > _SETTLED
+                or not basis.size
+                or (stalled and basis.shape != identity.shape)
+            ):
                 basis = identity / curvature.scale
         return _judge(objective, hessian, x, curvature)
 

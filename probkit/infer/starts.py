@@ -50,10 +50,14 @@ class Starts:
             self.kinds[name] = kind
             centre = site.free
             if kind == "real" and "loc" in getattr(site.prior, "parameters", ()):
-                centre = ops.broadcast_to(ops.asarray(site.prior.parameters["loc"], float), site.shape)
+                centre = ops.broadcast_to(
+                    ops.asarray(site.prior.parameters["loc"], float), site.shape
+                )
             centres.append(centre.ravel())
         observed = [o for o in run.observations.values() if o.value is not None]
-        self.mixture = bool(run.factors) or any(isinstance(o.uncensored, dist.Mixture) for o in observed)
+        self.mixture = bool(run.factors) or any(
+            isinstance(o.uncensored, dist.Mixture) for o in observed
+        )
         values = [o.value for o in observed] or [
             self.model.data.columns[name] for name in self.model.data.per_row
         ]
@@ -86,7 +90,10 @@ class Starts:
             for choice in choices[name]:
                 trial = x.copy()
                 trial[self.spans[name]] = choice
-                if not np.array_equal(trial, x) and -np.inf < (value := self.objective.value(trial)) < best:
+                if (
+                    not np.array_equal(trial, x)
+                    and -np.inf < (value := self.objective.value(trial)) < best
+                ):
                     x, best = trial, value
         return x
 
@@ -106,7 +113,9 @@ class Starts:
         for name, span in self.spans.items():
             if self.kinds[name] == "positive":
                 wide[span] = max(np.log(self.sample.std() or 1.0), 0)
-        options = [self._improve(start, choices) for start in ([x, wide] if (wide != x).any() else [x])]
+        options = [
+            self._improve(start, choices) for start in ([x, wide] if (wide != x).any() else [x])
+        ]
         if options := [option for option in options if self._finite(option)]:
             return min(options, key=self.objective.value)
         unset = np.concatenate([np.zeros(0, int), *self.spans.values()])
@@ -132,10 +141,14 @@ class Starts:
                     places = self.random.uniform(size=len(span))
                     if attempt % 2:  # A small, distant cluster lies between few quantiles.
                         ends = self.sample.min(), self.sample.max()
-                        places = np.searchsorted(np.sort(self.sample), np.interp(places, [0, 1], ends))
+                        places = np.searchsorted(
+                            np.sort(self.sample), np.interp(places, [0, 1], ends)
+                        )
                         places = places / len(self.sample)
                     options = self._choices(name, places)[1:4]
-                    x[span] = min(options, key=lambda c, span=span: abs(np.mean(c) - first[span].mean()))
+                    x[span] = min(
+                        options, key=lambda c, span=span: abs(np.mean(c) - first[span].mean())
+                    )
                 elif kind == "real":
                     x[span] += noise * np.where(first[span], 0.5 * abs(first[span]), 1.0)
                 else:
@@ -158,7 +171,9 @@ def best_optimum(model: Model, objective: Objective, init: Mapping[str, Any] | N
                 best = _better(best, descend(objective, again))
         if init or not starts.spans:
             return best
-        work = max(model.data.length, 100) * max(objective.size, 1) * (50 if objective.costly else 1)
+        work = (
+            max(model.data.length, 100) * max(objective.size, 1) * (50 if objective.costly else 1)
+        )
         allowed = int(np.clip(_WORK // work, 4 if starts.mixture or not best.settled else 0, 30))
         patience = 8 if starts.mixture else 3
         for count, start in zip(range(allowed), starts.others(first)):

@@ -50,6 +50,13 @@ class Column:
         levels = tuple(map(_tidy, distinct.tolist()))
         return replace(self, values=codes.reshape(self.values.shape), levels=levels, declared=True)
 
+    def as_numbers(self) -> Column:
+        """A column of categories as the numbers that label them. Raises if they are text."""
+        for level in self.levels or ():
+            if not isinstance(level, numbers.Real):
+                raise ValueError(f"column {self.name!r} held numbers in the fit, but now {level!r}")
+        return Column(self.name, np.array(self.levels)[self.values])
+
     def recode(self, known: Sequence[Any], *, extend: bool = False) -> Column:
         """The column in the coding `known`. Other levels follow them if `extend`, or raise."""
         column = self.as_categories()
@@ -115,16 +122,20 @@ class Table:
             raise self.unknown(name)
         source = self._source
         value = source[key] if isinstance(source, Mapping) else source.get_column(key)
-        if hasattr(value, "iloc") and isinstance(source, Mapping):
-            self._check_alignment(key, value.index)
-        return read_column(str(key), value)
+        return self.read_beside(str(key), value)
+
+    def read_beside(self, name: str, value: Any) -> Any:
+        """As `read`, for values whose rows should be the table's."""
+        if hasattr(value, "iloc"):
+            self._check_alignment(name, value.index)
+        return read_column(name, value)
 
     def _check_alignment(self, name: str, index: Any) -> None:
         if self._index is None:
             self._index = index
         elif len(index) == len(self._index) and not index.equals(self._index):
             raise ValueError(
-                f"column {name!r} has another index than the columns before it, so their rows may "
+                f"column {name!r} has another index than the other columns, so their rows may "
                 "not match; join them in one DataFrame, or pass .to_numpy() to go by position"
             )
 
