@@ -4,9 +4,17 @@ from probkit.distributions import bijectors
 from probkit.distributions.beta import Beta, Dirichlet
 from probkit.distributions.binomial import Bernoulli, Binomial
 from probkit.distributions.categorical import Categorical, Multinomial
+from probkit.distributions.censored import Censored
 from probkit.distributions.distribution import Distribution
+from probkit.distributions.elliptical import MultivariateNormal, MultivariateStudentT
 from probkit.distributions.gamma import Exponential, Gamma, InverseGamma
+from probkit.distributions.half import HalfCauchy, HalfNormal, HalfStudentT
+from probkit.distributions.independent import Independent
+from probkit.distributions.kl import kl_divergence, register_kl
+from probkit.distributions.lifetimes import LogNormal, Weibull
+from probkit.distributions.lkj import LKJCholesky
 from probkit.distributions.location_scale import Gumbel, Laplace, Logistic, Normal
+from probkit.distributions.mixture import Mixture
 from probkit.distributions.poisson import NegativeBinomial, Poisson
 from probkit.distributions.student_t import Cauchy, StudentT
 from probkit.distributions.supports import (
@@ -21,15 +29,22 @@ from probkit.distributions.supports import (
     simplex,
     unit_interval,
 )
+from probkit.distributions.transformed import Transformed
+from probkit.distributions.truncated import Truncated
+from probkit.distributions.uniform import Uniform
 from probkit.distributions.univariate import Univariate
+from probkit.distributions.vector_exponential import VectorExponential, VectorExponentialDiag
 
 # fmt: off
 __all__ = [
-    "Distribution", "Univariate", "bijectors",
-    "StudentT", "Beta", "Normal", "Gamma", "Exponential", "Cauchy", "Laplace",
-    "Logistic", "Gumbel", "InverseGamma",
+    "Distribution", "Univariate", "bijectors", "kl_divergence", "register_kl",
+    "StudentT", "Beta", "Normal", "Gamma", "Exponential", "Uniform", "Cauchy", "Laplace",
+    "Logistic", "Gumbel", "LogNormal", "HalfNormal", "HalfCauchy", "HalfStudentT", "InverseGamma",
+    "Weibull",
     "Bernoulli", "Binomial", "Categorical", "Multinomial", "Poisson", "NegativeBinomial",
-    "Dirichlet",
+    "VectorExponential", "VectorExponentialDiag", "MultivariateNormal", "MultivariateStudentT",
+    "Dirichlet", "LKJCholesky",
+    "Independent", "Mixture", "Transformed", "Truncated", "Censored",
     "Support", "real", "positive", "nonnegative", "unit_interval", "interval", "simplex", "ordered",
     "cholesky_correlation", "positive_definite",
 ]

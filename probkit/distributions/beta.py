@@ -49,7 +49,7 @@ def _beta_kernel(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _fisher_root(a: Tensor) -> Tensor:
-    """The root of `diag(trigamma(a)) - trigamma(sum(a))`, as a rank-one change of the diagonal's."""
+    """The root of `diag(trigamma(a)) - trigamma(sum(a))`, a rank-one change of the diagonal's."""
     own, shared = special.polygamma(1, a), special.polygamma(1, ops.sum(a, axis=-1, keepdims=True))
     left = ops.clip(1 - shared * ops.sum(1 / own, axis=-1, keepdims=True), 0)
     common = ops.moveaxis(shared / (1 + ops.sqrt(left)) / ops.sqrt(own), -1, 0)
@@ -116,7 +116,7 @@ class Beta(Univariate):
         return _entropy(self._pair())
 
     def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
-        return dict(zip(self._names, ops.unstack(_fisher_root(self._pair()), axis=-1)))
+        return dict(zip(self._given, ops.unstack(_fisher_root(self._pair()), axis=-1)))
 
 
 class Dirichlet(Distribution):

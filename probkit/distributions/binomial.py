@@ -40,7 +40,7 @@ class _Trials(Univariate):
 
     def _chances(self) -> Level:
         """The probabilities of success and of failure."""
-        if "probs" in self._names:
+        if "probs" in self._given:
             return Level.of(self.probs)
         x = self.logits
         return Level(
@@ -49,7 +49,7 @@ class _Trials(Univariate):
 
     def _root(self, trials: TensorLike) -> dict[str, Any]:
         variance = self._chances().p * self._chances().q
-        if "probs" in self._names:
+        if "probs" in self._given:
             return {"probs": [ops.sqrt(trials / variance)]}
         return {"logits": [ops.sqrt(trials * variance)]}
 
@@ -72,7 +72,7 @@ class Bernoulli(_Trials):
         super().__init__(one_of(self, probs=probs, logits=logits), **options)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        if "logits" in self._names:
+        if "logits" in self._given:
             return -special.softplus((1 - 2 * x) * self.logits)
         p = self.probs
         return patch(x != x, x, ops.where(x == 1, ops.log(p), ops.log1p(0 - p)))

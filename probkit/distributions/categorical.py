@@ -53,24 +53,26 @@ class _Choices(Distribution):
         return ops.log(self.probs)
 
     @property
+    def _name(self) -> str:
+        return "probs" if "probs" in self._given else "logits"
+
+    @property
     def _size(self) -> int:
-        return getattr(self, self._names[-1]).shape[-1]
+        return getattr(self, self._name).shape[-1]
 
     def _check_shapes(self) -> None:
         super()._check_shapes()
         if not self._size:
-            raise ValueError(
-                f"{type(self).__name__}: {self._names[-1]} needs at least one category"
-            )
+            raise ValueError(f"{type(self).__name__}: {self._name} needs at least one category")
 
     def _relations(self) -> Iterator[Requirement]:
-        if "logits" in self._names and is_concrete(self.logits):  # Else NaN follows by itself.
+        if "logits" in self._given and is_concrete(self.logits):  # Else NaN follows by itself.
             possible = ops.any(self.logits > -math.inf, axis=-1)
             yield "logits", self.logits, possible, "above -inf for some category"
 
     def _chances(self) -> tuple[Tensor, Tensor]:
         """The probabilities and their logarithms, normalised."""
-        if "logits" in self._names:
+        if "logits" in self._given:
             return self.probs, special.log_softmax(self.logits, axis=-1)
         p = self.probs / ops.sum(self.probs, axis=-1, keepdims=True)
         return p, ops.log(p)
@@ -80,7 +82,7 @@ class _Choices(Distribution):
         p = self._batched(self._chances()[0], 1)
         weight = ops.moveaxis(ops.sqrt(p), -1, 0)[..., None]
         centred = fisher.units(self._size, p, p.ndim - 1) - p
-        return weight * centred if "logits" in self._names else ops.chain(centred, 1 / p) * weight
+        return weight * centred if "logits" in self._given else ops.chain(centred, 1 / p) * weight
 
 
 class Categorical(_Choices, Univariate):
@@ -134,19 +136,19 @@ class Categorical(_Choices, Univariate):
 
     def mode(self) -> Tensor:
         """The most probable index, as int64, shaped `batch_shape`."""
-        return ops.argmax(getattr(self._read("mode", self.dtype), self._names[0]), axis=-1)
+        return ops.argmax(getattr(self._read("mode", self.dtype), self._name), axis=-1)
 
     def _entropy(self) -> Tensor:
         return -ops.sum(ops.chain(*self._chances()), axis=-1)
 
     def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
-        return {self._names[0]: self._root()}
+        return {self._name: self._root()}
 
 
 class _Counts(Support):
     """Vectors of counts with a given sum."""
 
-    event_ndims, is_discrete = 1, True
+    event_ndims, is_discrete, is_fixed = 1, True, False
 
     def __init__(self, total: TensorLike) -> None:
         self.total = total
@@ -219,4 +221,4 @@ class Multinomial(_Choices):
         return diagonal_matrix(mean) - mean[..., :, None] * self._chances()[0][..., None, :]
 
     def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
-        return {self._names[1]: ops.sqrt(self.total_count)[..., None] * self._root()}
+        return {self._name: ops.sqrt(self.total_count)[..., None] * self._root()}

@@ -30,7 +30,7 @@ class Distribution(Parametrised):
     Parameters may be `Variable`s, which are read at each call.
 
     With `validate_args`, an invalid parameter raises ValueError if its value is known; otherwise
-    it makes results NaN. With `allow_nan_stats`, an undefined statistic is NaN; otherwise it raises.
+    it makes results NaN. With `allow_nan_stats`, an undefined statistic is NaN, and not an error.
 
     A subclass lists its parameters in `constraints`, passes them to this constructor in a dict,
     and gives `support`, `_log_prob` and `_sample`, and any of `_mean`, `_variance` and the like.
@@ -40,6 +40,7 @@ class Distribution(Parametrised):
     # Methods that are exact in float32. The others work in float64, and round their result.
     _single_precision: ClassVar[tuple[str, ...]] = ()
     _valid: Tensor | None = None
+    _precision: DType | None = None  # The dtype that the caller's numbers were rounded to.
 
     def __init__(
         self,
@@ -147,12 +148,13 @@ class Distribution(Parametrised):
         """
         if draws < 1:
             raise ValueError(f"draws must be at least 1, but is {draws}")
+        fisher.refuse_fitted_bounds(self)
         dtype = self.dtype
         d = self._read("fisher_sqrt", dtype)
         return fisher.finish(d, d._fisher_sqrt(seed, draws), dtype)
 
     def fisher_leaves(self, *, seed: Seed = None, draws: int = 8) -> list[Tensor | None]:
-        """`fisher_sqrt` in the order of this tree's leaves, with None for those without an entry."""
+        """`fisher_sqrt` in the order of this tree's leaves; None for those without an entry."""
         return fisher.by_leaf(self, self.fisher_sqrt(seed=seed, draws=draws))
 
     def fisher_information(self, *, seed: Seed = None, draws: int = 4096) -> Tensor:
@@ -202,6 +204,10 @@ class Distribution(Parametrised):
         """Each parameter's root: a whole tensor, or a list of K rows that broadcast."""
         return fisher.sampled(self, seed, draws)
 
+    def _typical(self, seed: Seed) -> Tensor:
+        """A draw at which to take the score."""
+        return self.sample(seed=seed)
+
     # What the public methods share.
 
     def _lacks(self, method: str, advice: str = "") -> NotImplementedError:
@@ -214,7 +220,7 @@ class Distribution(Parametrised):
         """A copy for one call of `method`, with the parameters read, checked and converted."""
         now = self if self._checked else self._map_own(as_tensor)
         d = now._cast(dtype, self._working_dtype(method, dtype))
-        d._valid, d._checked = now._validity(), True
+        d._valid, d._checked, d._precision = now._validity(), True, dtype
         return d
 
     def _with_value(self, method: str, value: TensorLike) -> tuple[Self, Tensor, DType]:
@@ -251,7 +257,7 @@ class Distribution(Parametrised):
         return d._finish(spread(value, d.batch_shape + event), dtype, len(event))
 
     def _defined(self, ok: TensorLike, value: TensorLike, rule: str) -> Tensor:
-        """A statistic that exists only where `ok` holds. `rule` says so, after the family's name."""
+        """A statistic that exists only where `ok` holds. `rule` says so in a message."""
         if not self.allow_nan_stats:
             advice = "pass allow_nan_stats=True to get NaN instead"
             ops.check(ok, ValueError, f"{type(self).__name__}'s {rule}; {advice}")
@@ -265,3 +271,19 @@ class Distribution(Parametrised):
         """A parameter with the whole batch shape, as a `random` function needs it."""
         x = spread(x, self.batch_shape + (1,) * event_ndims)
         return ops.asarray(x, device=self._device)
+
+    def _part(self, part: Distribution) -> Distribution:
+        """A distribution that this one is built from, as strict about statistics as this one."""
+        return part if self.allow_nan_stats else part._replace(allow_nan_stats=False)
+
+
+def checked_distribution(
+    owner: object, part: Any, name: str = "base", *, scalar: bool = False
+) -> Distribution:
+    """`part`, which must be a distribution, and if `scalar`, one of numbers."""
+    label = f"{type(owner).__name__}: {name}"
+    if not isinstance(part, Distribution):
+        raise TypeError(f"{label} must be a distribution, not {part!r:.60}")
+    if scalar and part.event_shape:
+        raise ValueError(f"{label} must have scalar draws, but has event shape {part.event_shape}")
+    return part

@@ -9,7 +9,8 @@ from probkit.core import ops, tree
 from probkit.core.derivatives import grad
 from probkit.core.dtypes import DType, Shape
 from probkit.core.random import Seed
-from probkit.core.tensor import Tensor, as_tensor
+from probkit.core.tensor import Tensor, as_tensor, is_differentiated
+from probkit.core.variable import Variable
 from probkit.distributions.numerics import append_axes, identity
 from probkit.distributions.parametrised import Parametrised
 
@@ -25,10 +26,20 @@ def moving_support(d: object, *names: str) -> ValueError:
     )
 
 
+def refuse_fitted_bounds(d: Any) -> None:
+    """Raise if an edge of the support, here or in a part, is plainly being fitted."""
+    for name in d._bounds():
+        for x in tree.leaves(d._given[name]):
+            if x.trainable if isinstance(x, Variable) else is_differentiated(as_tensor(x)):
+                raise moving_support(d, name)
+    for part in d._nested():
+        refuse_fitted_bounds(part)
+
+
 def sampled(d: Distribution, seed: Seed, draws: int) -> dict[str, Any]:
     """The scores of `draws` draws, scaled so that their outer products sum to their mean."""
     copies = d._expand((draws, *d.batch_shape))
-    x = ops.stop_gradient(copies.sample(seed=seed))
+    x = ops.stop_gradient(copies._typical(seed))
     return scores(copies, lambda e: ops.sum(e.log_prob(x)) / math.sqrt(draws))
 
 
@@ -50,8 +61,8 @@ def _as_dicts(x: Any) -> Any:
     if not isinstance(x, Parametrised):
         return x
     skipped = x._bounds()
-    names = [name for name in x._names if not x._is_count(name) and name not in skipped]
-    return {name: _as_dicts(vars(x)[name]) for name in names}
+    names = [name for name in x._given if not x._is_count(name) and name not in skipped]
+    return {name: _as_dicts(x._given[name]) for name in names}
 
 
 def finish(d: Distribution, roots: dict[str, Any], dtype: DType) -> dict[str, Any]:
@@ -61,8 +72,8 @@ def finish(d: Distribution, roots: dict[str, Any], dtype: DType) -> dict[str, An
     def whole(name: str, root: Any) -> Any:
         if type(root) is not list:
             return root
-        shape = batch + d._split_shape(name, vars(d)[name])[1]
-        like = vars(d)[name]
+        shape = batch + d._split_shape(name, d._given[name])[1]
+        like = d._given[name]
         rows = [ops.asarray(row, like.dtype, d._device) for row in root]
         return ops.stack([ops.broadcast_to(row, shape) for row in rows])
 
@@ -86,7 +97,7 @@ def by_leaf(x: Any, root: Any) -> list[Tensor | None]:
     if type(x) is tuple:
         return [leaf for part, entry in zip(x, root) for leaf in by_leaf(part, entry)]
     if isinstance(x, Parametrised):
-        return [leaf for name in x._names for leaf in by_leaf(vars(x)[name], root.get(name))]
+        return [leaf for name in x._given for leaf in by_leaf(x._given[name], root.get(name))]
     return [as_tensor(root)]
 
 

@@ -125,7 +125,7 @@ class Gamma(Univariate):
         return entropy(self.concentration) - ops.log(self.rate)
 
     def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
-        return dict(zip(self._names, _fisher_root(self.concentration, self.rate)))
+        return dict(zip(self._given, _fisher_root(self.concentration, self.rate)))
 
 
 class InverseGamma(Univariate):
@@ -181,7 +181,7 @@ class InverseGamma(Univariate):
         return entropy(a) + ops.log(self.scale) - 2 * special.digamma(a)
 
     def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
-        return dict(zip(self._names, _fisher_root(self.concentration, self.scale)))
+        return dict(zip(self._given, _fisher_root(self.concentration, self.scale)))
 
 
 class Exponential(Univariate):

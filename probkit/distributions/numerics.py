@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from probkit.core import ops, special
+from probkit.core import linalg, ops, special
 from probkit.core.autodiff import or_zeros, pushforward
+from probkit.core.context import tolerating_failures
 from probkit.core.ops.elementwise import FLOAT, Elementwise
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete
 
@@ -123,12 +124,6 @@ def log1mexp_exp(log_t: Tensor) -> Tensor:
     return ops.where(log_t < -20, log_t - t * (0.5 - t / 24), special.log1mexp(-t))
 
 
-def logaddexp(a: Tensor, b: Tensor) -> Tensor:
-    """`log(exp(a) + exp(b))`."""
-    high, low = ops.where(a > b, a, b), ops.where(a > b, b, a)
-    return ops.where(low == -math.inf, high, high + special.softplus(low - high))
-
-
 def sum_last(x: Tensor, count: int) -> Tensor:
     """The sum over the last `count` axes."""
     return ops.sum(x, axis=tuple(range(-count, 0))) if count else x
@@ -152,8 +147,7 @@ def identity(size: int, like: Tensor) -> Tensor:
 
 def diagonal(matrix: Tensor) -> Tensor:
     """The diagonals of a batch of square matrices."""
-    size = matrix.shape[-1]
-    return ops.reshape(matrix, (*matrix.shape[:-2], size * size))[..., :: size + 1]
+    return linalg.diagonal(matrix)
 
 
 def diagonal_matrix(vector: Tensor) -> Tensor:
@@ -165,6 +159,17 @@ def below_diagonal(matrix: Tensor, *, strictly: bool = False) -> Tensor:
     """A mask of the lower triangle of a square matrix."""
     index = ops.arange(matrix.shape[-1], device=matrix.device)
     return index[:, None] > index if strictly else index[:, None] >= index
+
+
+def log_determinant(matrix: Tensor) -> Tensor:
+    """The logarithm of the size of the determinant."""
+    return linalg.slogdet(matrix)[1]
+
+
+def invert(matrix: Tensor) -> Tensor:
+    """The inverse, or NaN."""
+    with tolerating_failures():
+        return linalg.inv(matrix)
 
 
 def apply(matrix: Tensor, x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -30,34 +31,47 @@ class Parametrised:
 
     constraints: ClassVar[dict[str, Support]] = {}
     _settings: ClassVar[tuple[str, ...]] = ()  # Constructor arguments that are static.
+    _given: dict[str, Any] = {}  # noqa: RUF012  (replaced, never changed)
+    validate_args = True
     _checked = False  # Whether the parameters are constants that were found valid.
 
     def __init_subclass__(cls) -> None:
-        tree.register(cls, _split, lambda static, children: _rebuild(cls, static, children))
+        tree.register(cls, _split, partial(_rebuild, cls))
 
     def __init__(self, parameters: dict[str, Any], *, validate_args: bool = True) -> None:
         self.validate_args = bool(validate_args)
-        self._names = tuple(parameters)
-        for name, value in parameters.items():
-            vars(self)[name] = self._accept(name, value)
+        self._given = {name: self._accept(name, x) for name, x in parameters.items()}
         self._check_shapes()
-        own = [x for x in self._values() if isinstance(x, Tensor | Variable)]
+        own = [x for x in self._given.values() if isinstance(x, Tensor | Variable)]
         with eagerly():
             valid = self._map_own(_now)._validity(only_concrete=True)
         self._checked = valid is None and all(type(x) is Tensor and is_concrete(x) for x in own)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._given:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return self._given[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._given:
+            raise AttributeError(
+                f"{type(self).__name__}'s {name} cannot be replaced; give it as a Variable, "
+                "and assign to that"
+            )
+        super().__setattr__(name, value)
+
     @property
     def parameters(self) -> dict[str, Any]:
         """The constructor's arguments by name, without the options."""
-        return {name: vars(self)[name] for name in self._names + self._settings}
+        return self._given | {name: vars(self)[name] for name in self._settings}
 
     @property
     def batch_shape(self) -> Shape:
         """The broadcast shape of the parameters, without their event axes."""
         shapes = [
             (name, self._split_shape(name, part)[0])
-            for name in self._names
-            for part in _parts(vars(self)[name])
+            for name, x in self._given.items()
+            for part in _parts(x)
         ]
         try:
             return ops.broadcast_shapes(*[shape for _, shape in shapes])
@@ -77,12 +91,13 @@ class Parametrised:
         return f"{type(self).__name__}({listed})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: x.item() if getattr(x, "_weak", False) else x for k, x in vars(self).items()}
+        # A pickled tensor forgets that it stood for a Python number.
+        given = {k: x.item() if getattr(x, "_weak", False) else x for k, x in self._given.items()}
+        return vars(self) | {"_given": given}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for name in self._names:
-            vars(self)[name] = self._accept(name, state[name])
+        self._given = {name: self._accept(name, x) for name, x in self._given.items()}
 
     def _accept(self, name: str, value: Any) -> Any:
         """An argument as it is stored."""
@@ -106,9 +121,6 @@ class Parametrised:
     def _bounds(self) -> tuple[str, ...]:
         """The parameters that move the edge of a support, and so have no Fisher information."""
         return ()
-
-    def _values(self) -> list[Any]:
-        return [vars(self)[name] for name in self._names]
 
     def _event_ndims(self, name: str) -> int:
         """How many of a parameter's last axes belong to one member of the batch."""
@@ -137,7 +149,7 @@ class Parametrised:
         """Where in the batch the parameters are valid; None if they are known to be everywhere."""
         if self._checked:
             return None
-        own = {name: x for name in self._names if type(x := vars(self)[name]) is Tensor}
+        own = {name: x for name, x in self._given.items() if type(x) is Tensor}
         requirements = [
             (name, x, support.contains(x), str(support))
             for name, x in own.items()
@@ -158,13 +170,13 @@ class Parametrised:
     def _replace(self, **attributes: Any) -> Self:
         """A copy with other attributes, which are not checked."""
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self), **attributes)
+        given = {name: attributes.pop(name, x) for name, x in self._given.items()}
+        vars(copy).update(vars(self), _given=given, **attributes)
         return copy
 
     def _map_own(self, function: Callable[[Any], Tensor]) -> Self:
         """A copy with `function` applied to each parameter that is a tensor."""
-        pairs = zip(self._names, self._values())
-        return self._replace(**{name: function(x) for name, x in pairs if not _is_nested(x)})
+        return self._map(lambda name, x: function(x), lambda name, part: part)
 
     def _map(self, on_tensor: Callable[..., Any], on_nested: Callable[..., Any]) -> Self:
         """A copy with one function of `(name, value)` applied to tensors, and one to the rest."""
@@ -174,11 +186,15 @@ class Parametrised:
                 return on_tensor(name, x)
             return tuple(on_nested(name, p) for p in x) if type(x) is tuple else on_nested(name, x)
 
-        return self._replace(**{name: apply(name, vars(self)[name]) for name in self._names})
+        return self._replace(**{name: apply(name, x) for name, x in self._given.items()})
+
+    def _nested(self) -> list[Parametrised]:
+        """The parameters that are not tensors."""
+        return [part for x in self._given.values() if _is_nested(x) for part in _parts(x)]
 
     def _floats(self) -> Iterator[Any]:
         """The parameters that decide the dtype, nested ones included."""
-        for name, x in zip(self._names, self._values()):
+        for name, x in self._given.items():
             if _is_nested(x):
                 for part in _parts(x):
                     yield from part._floats()
@@ -219,7 +235,10 @@ class derived:
         self._function, self.__doc__ = function, function.__doc__
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else self._function(instance)
+        if instance is None:
+            return self
+        name = self._function.__name__
+        return instance._given[name] if name in instance._given else self._function(instance)
 
 
 def one_of(family: object, **alternatives: TensorLike) -> dict[str, TensorLike]:
@@ -229,6 +248,20 @@ def one_of(family: object, **alternatives: TensorLike) -> dict[str, TensorLike]:
         names = " and ".join(alternatives)
         raise ValueError(f"{type(family).__name__} needs exactly one of {names}")
     return given
+
+
+def split_vector_or_matrix(owner: Parametrised, name: str, matrix: str) -> tuple[Shape, Shape]:
+    """The batch and event shapes of a square matrix, or of a vector that must match it."""
+    shape, square = owner._given[name].shape, owner._given[matrix].shape[-2:]
+    label = type(owner).__name__
+    if len(square) < 2 or square[0] != square[1] or not square[0]:
+        shape = owner._given[matrix].shape
+        raise ValueError(f"{label}: {matrix} must be a square matrix, but has shape {shape}")
+    if name == matrix:
+        return shape[:-2], square
+    if shape and shape[-1] != square[0]:
+        raise ValueError(f"{label}: {name} has length {shape[-1]}, but {matrix} is {square}")
+    return shape[:-1], square[:1]
 
 
 def _now(x: Tensor | Variable) -> Any:
@@ -244,15 +277,14 @@ def _is_nested(value: Any) -> bool:
     return isinstance(_parts(value)[0], Parametrised)
 
 
-def _split(x: Parametrised) -> tuple[list[Any], Any]:
-    dynamic = {*x._names, "_checked"}
-    return x._values(), tuple(sorted(item for item in vars(x).items() if item[0] not in dynamic))
+def _split(x: Parametrised) -> tuple[Any, Any]:
+    static = sorted(item for item in vars(x).items() if item[0] not in ("_given", "_checked"))
+    return list(x._given.values()), (tuple(x._given), tuple(static))
 
 
 def _rebuild(cls: type[Parametrised], static: Any, children: Any) -> Parametrised:
     x = object.__new__(cls)
-    vars(x).update(static)
-    vars(x).update(zip(x._names, children))
+    vars(x).update(static[1], _given=dict(zip(static[0], children)))
     return x
 
 

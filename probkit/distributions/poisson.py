@@ -82,13 +82,13 @@ class Poisson(Univariate):
 
     def _entropy(self) -> Tensor:
         rate, large = self.rate, self.rate > 1e4
-        small = self._replace(**{self._names[0]: ops.where(large, 1, self._values()[0])})
+        small = self._replace(**{name: ops.where(large, 1, x) for name, x in self._given.items()})
         series = (1 / 12 + (1 / 24 + 19 / 360 / rate) / rate) / rate
         normal = 0.5 * (math.log(2 * math.pi * math.e) + self.log_rate)
         return ops.where(large, normal - series, -expect(small, small.log_prob))
 
     def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
-        if "rate" in self._names:
+        if "rate" in self._given:
             return {"rate": [1 / ops.sqrt(self.rate)]}
         return {"log_rate": [ops.exp(0.5 * self.log_rate)]}
 
@@ -129,13 +129,8 @@ class NegativeBinomial(Univariate):
     ) -> None:
         super().__init__({"mean": mean, "dispersion": dispersion}, **options)
 
-    @property
-    def mean(self) -> Any:  # A property takes precedence over the parameter of the same name.
-        """`mean()` gives the mean, shaped `batch_shape`."""
-        return super().mean
-
     def _mean(self) -> Tensor:
-        return vars(self)["mean"]
+        return self._given["mean"]
 
     def _size(self) -> Tensor:
         return ops.clip(self.dispersion, max=1e30)

@@ -78,39 +78,50 @@ def _log_tail(d: Univariate, x: Tensor, upper: Tensor) -> Tensor:
 
 def solve(d: Univariate, level: Level) -> Tensor:
     """The quantiles of a continuous distribution."""
-    d = d._replace(_valid=None)
-    upper, target = level.upper, level.log_tail
-    shape = ops.broadcast_shapes(target.shape, d.batch_shape)
     fixed, constant = _constant(d), ops.stop_gradient(level)
-    root = _newton(fixed, upper, spread(constant.log_tail, shape), fixed._guess(constant))
-    leaves, structure = tree.flatten(d)
+    target = spread(constant.log_tail, d.batch_shape)
+    root = _newton(fixed, level.upper, target, fixed._guess(constant))
+    return implicit(d, root, (level.upper, level.log_tail))
+
+
+def implicit(d: Univariate, root: Tensor, level: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """`root`, with the derivatives of a quantile of `d`.
+
+    `level` is which tail, and its log probability. Without it, the level of `root` is held fixed.
+    """
+    leaves, structure = tree.flatten(d._replace(_valid=None))
 
     def rebuilt(values: list[Tensor]) -> Univariate:
         return structure.unflatten(values)._replace(_checked=True)
 
-    # The root, as a function of what it depends on: its derivative rule refers to itself.
-    def forward(*args: Any) -> tuple[Tensor, Any]:
-        x = attach(*args)
-        return x, (x, *args[1:])
+    def forward(root: Tensor, level: Any, values: list[Tensor]) -> tuple[Tensor, Any]:
+        x = attach(root, level, values)  # The rule refers to itself, so every order follows.
+        return x, (x, level, values)
 
     def backward(saved: Any, cotangent: Tensor) -> tuple[Any, ...]:
-        x, upper, target, values = saved
+        x, level, values = saved
+        if level is None:
+            fixed, point = _constant(rebuilt(values)), ops.stop_gradient(x)
+            upper = fixed.cdf(point) > 0.5
+            target = _log_tail(fixed, point, upper)
+        else:
+            upper, target = level
         run = ops.exp(target - rebuilt(values).log_prob(x))  # Of x, for a unit rise of the target.
         weight = ops.chain(cotangent, ops.where(upper, -run, run))
 
         def residual(target: Tensor, values: list[Tensor]) -> Tensor:
             return ops.sum(ops.chain(weight, target - _log_tail(rebuilt(values), x, upper)))
 
-        # Fresh tensors, so that the derivative is partial: it does not pass through `x`.
-        return None, None, *grad(residual, (0, 1))(*tree.map(ops.identity, (target, values)))
+        for_target, for_values = grad(residual, (0, 1))(target, values)
+        return None, level and (ops.zeros_like(upper), for_target), for_values
 
-    attach = custom_vjp(lambda root, upper, target, values: root)
+    attach = custom_vjp(lambda root, level, values: root)
     attach.defvjp(forward, backward)
-    return attach(root, upper, target, leaves)
+    return attach(ops.stop_gradient(root), level, leaves)
 
 
 def _constant(d: Univariate) -> Univariate:
-    return ops.stop_gradient(d)._replace(_checked=True)
+    return ops.stop_gradient(d._replace(_valid=None))._replace(_checked=True)
 
 
 def _newton(d: Univariate, upper: Tensor, target: Tensor, guess: Tensor | None) -> Tensor:
@@ -153,7 +164,7 @@ def _newton(d: Univariate, upper: Tensor, target: Tensor, guess: Tensor | None) 
 
 def search(d: Univariate, level: Level) -> Tensor:
     """The quantiles of a distribution on whole numbers: strides that double, then bisection."""
-    d, level = _constant(d._replace(_valid=None)), ops.stop_gradient(level)
+    d, level = _constant(d), ops.stop_gradient(level)
     upper, target = level.upper, level.log_tail
     target = spread(target, d.batch_shape)
     slack = 1e-14 * (1 + abs(target))  # The rounding of a log tail.

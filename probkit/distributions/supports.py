@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probkit.core import ops
+from probkit.core import linalg, ops
 from probkit.core.context import tolerating_failures
 from probkit.core.dtypes import float64
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete
@@ -31,6 +31,7 @@ class Support:
     is_discrete = False
     allows_missing = False
     needs_no_check = False  # True if a parameter outside it spoils every result by itself.
+    is_fixed = True  # False if it differs between members of a batch, or from call to call.
     low: Any = None
     high: Any = None
 
@@ -71,6 +72,7 @@ class Interval(Support):
     ) -> None:
         self.low, self.high, self.closed = low, high, closed
         self.needs_no_check = low is None and high is None
+        self.is_fixed = all(isinstance(x, int | float | None) for x in (low, high))
 
     def __str__(self) -> str:
         low, high = (None if x is None else _shown(x) for x in (self.low, self.high))
@@ -92,10 +94,6 @@ class Interval(Support):
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def _fixed(self) -> bool:
-        """Whether the bounds are plain numbers, and so finite."""
-        return all(isinstance(x, int | float | None) for x in (self.low, self.high))
-
     def contains(self, x: TensorLike) -> Tensor:
         x = floating(x)
         if self.low is None and self.high is None:
@@ -103,7 +101,7 @@ class Interval(Support):
         less = ops.less_equal if self.closed else ops.less
         above = x > -math.inf if self.low is None else less(self.low, x)
         below = x < math.inf if self.high is None else less(x, self.high)
-        return above & below if self._fixed() else above & below & ops.isfinite(x)
+        return above & below if self.is_fixed else above & below & ops.isfinite(x)
 
     def excludes(self, x: Tensor) -> Tensor | None:
         if self.low is None and self.high is None:
@@ -113,16 +111,19 @@ class Interval(Support):
 
     def nearest(self, x: Tensor) -> Tensor:
         limits = np.finfo(x.dtype)
-        low = -float(limits.max) if self.low is None else self.low
-        high = float(limits.max) if self.high is None else self.high
-        if not self.closed:  # Only 0 and 1 are open edges.
-            low = low if self.low is None else low + float(limits.tiny)
-            high = high if self.high is None else high * (1 - float(limits.epsneg))
-        return ops.clip(x, ops.astype(low, x.dtype), ops.astype(high, x.dtype))
+        largest = float(limits.max)
+        low = -largest if self.low is None else self.low
+        high = largest if self.high is None else self.high
+        low, high = (ops.clip(ops.astype(end, x.dtype), -largest, largest) for end in (low, high))
+        if not self.closed:
+            tiny = float(limits.tiny)
+            low = ops.maximum(ops.nextafter(low, high), low + tiny)
+            high = ops.minimum(ops.nextafter(high, low), high - tiny)
+        return ops.clip(x, low, high)
 
     @property
     def bijector(self) -> Bijector:
-        if self._fixed() and (self.low, self.high) in _STANDARD_MAPS:
+        if self.is_fixed and (self.low, self.high) in _STANDARD_MAPS:
             return _STANDARD_MAPS[self.low, self.high]
         low = -math.inf if self.low is None else self.low
         return Between(low, math.inf if self.high is None else self.high)
@@ -219,7 +220,7 @@ class Product(Support):
         self.base, self.ndims = base, ndims
         self.event_ndims = base.event_ndims + ndims
         self.is_discrete, self.allows_missing = base.is_discrete, base.allows_missing
-        self.needs_no_check = base.needs_no_check
+        self.needs_no_check, self.is_fixed = base.needs_no_check, base.is_fixed
 
     def __str__(self) -> str:
         return f"{self.base} in every element"
@@ -321,8 +322,6 @@ class PositiveDefinite(Support):
         return f"symmetric and positive {'semi-definite' if self.singular else 'definite'}"
 
     def contains(self, x: TensorLike) -> Tensor:
-        from probkit.core import linalg
-
         x = floating(x)
         tolerance, x = _tolerance(x), ops.astype(x, float64)
         variances = diagonal(x)

@@ -35,6 +35,8 @@ class Univariate(Distribution):
         return self._tail("log_sf", value, 0.0, -math.inf)
 
     def quantile(self, p: TensorLike) -> Tensor:
+        if self.event_shape:
+            raise self._lacks("quantile")
         d, p, dtype = self._with_value("quantile", p)
         if d.support.is_discrete:  # So that a rounded cdf leads back to the value that it is of.
             p = ops.where(p == 1, p, p * (1 - float(np.finfo(dtype).eps)))
@@ -68,6 +70,8 @@ class Univariate(Distribution):
         return self._quantile(Level.of_log_sf(log_q))
 
     def _tail(self, method: str, value: TensorLike, below: float, above: float) -> Tensor:
+        if self.event_shape:
+            raise self._lacks(method)
         d, x, dtype = self._with_value(method, value)
         support = d.support
         low, high = quantiles.bounds(support)

@@ -12,6 +12,7 @@ from probkit.distributions.bijectors.elementwise import (
 )
 from probkit.distributions.bijectors.structured import (
     CholeskyCorrelation,
+    Linear,
     Ordered,
     PositiveDefinite,
     Simplex,
@@ -20,6 +21,6 @@ from probkit.distributions.bijectors.structured import (
 # fmt: off
 __all__ = [
     "Bijector", "Identity", "Affine", "Exp", "Softplus", "Sigmoid", "Tanh", "Chain", "Inverse",
-    "Ordered", "Simplex", "CholeskyCorrelation", "PositiveDefinite",
+    "Linear", "Ordered", "Simplex", "CholeskyCorrelation", "PositiveDefinite",
 ]
 # fmt: on

@@ -7,6 +7,7 @@ from probkit.core.dtypes import Shape
 from probkit.core.ops.elementwise import FLOAT
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions.numerics import (
+    all_last,
     slope,
     spread,
 )
@@ -22,8 +23,6 @@ class Bijector(Parametrised):
 
     input_ndims = 0
     event_ndims = 0
-    _names: tuple[str, ...] = ()
-    validate_args = True
 
     def __init__(self, **parameters: TensorLike) -> None:
         super().__init__(parameters)
@@ -54,6 +53,17 @@ class Bijector(Parametrised):
     def inverse_shape(self, shape: Shape) -> Shape:
         """The shape of the tensor whose image has `shape`."""
         return tuple(shape)
+
+    def _reaches(self, x: TensorLike) -> Tensor:
+        """Whether `x` is the image of anything, shaped `x` without its event axes."""
+        u = self.inverse(x)
+        reached = all_last(ops.isfinite(u), self.input_ndims)
+        if not self.event_ndims:
+            return reached
+        # An inverse may ignore what makes a vector or matrix unreachable, such as its sum.
+        x = floating(x)
+        size = ops.max(abs(x), tuple(range(-self.event_ndims, 0)), keepdims=True)
+        return reached & all_last(abs(self.forward(u) - x) <= 1e-4 * (size + 1), self.event_ndims)
 
     def _increases(self, u: Tensor) -> Tensor:
         """Whether an elementwise map, which is defined at `u`, keeps the order of numbers."""

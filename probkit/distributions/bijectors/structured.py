@@ -3,21 +3,54 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from probkit.core import ops, special
+from probkit.core import linalg, ops, special
+from probkit.core.context import tolerating_failures
 from probkit.core.dtypes import Shape
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.bijectors.base import Bijector, floating
 from probkit.distributions.bijectors.elementwise import log_sech
 from probkit.distributions.numerics import (
     LOG_2,
+    apply,
     below_diagonal,
     diagonal,
     identity,
+    invert,
+    log_determinant,
+    spread,
     sum_last,
 )
+from probkit.distributions.parametrised import Requirement, split_vector_or_matrix
+
+
+class Linear(Bijector):
+    """`x = loc + matrix @ u`, for an invertible `matrix` (*batch, k, k) and `loc` (*batch, k)."""
+
+    input_ndims = event_ndims = 1
+    matrix: Tensor
+    loc: Tensor
+
+    def __init__(self, matrix: TensorLike, loc: TensorLike = 0.0) -> None:
+        super().__init__(matrix=matrix, loc=loc)
+
+    def _split_shape(self, name: str, part: Tensor) -> tuple[Shape, Shape]:
+        return split_vector_or_matrix(self, name, "matrix")
+
+    def _relations(self) -> Iterator[Requirement]:
+        yield "matrix", self.matrix, ops.isfinite(log_determinant(self.matrix)), "invertible"
+
+    def forward(self, u: TensorLike) -> Tensor:
+        return self.loc + apply(self.matrix, floating(u))
+
+    def inverse(self, x: TensorLike) -> Tensor:
+        return apply(invert(self.matrix), floating(x) - self.loc)
+
+    def forward_log_det_jacobian(self, u: TensorLike) -> Tensor:
+        return spread(log_determinant(self.matrix), floating(u).shape[:-1])
 
 
 class Ordered(Bijector):
@@ -148,9 +181,8 @@ class PositiveDefinite(_FromTriangle):
         return factor @ factor.mT
 
     def inverse(self, x: TensorLike) -> Tensor:
-        from probkit.core import linalg
-
-        factor = linalg.cholesky(floating(x))
+        with tolerating_failures():
+            factor = linalg.cholesky(floating(x))
         return self._list(
             ops.where(identity(factor.shape[-1], factor) > 0, ops.log(factor), factor)
         )

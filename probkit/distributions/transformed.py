@@ -1,0 +1,173 @@
+"""The image of a distribution under a bijector."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Unpack
+
+from probkit.core import ops, random, tree
+from probkit.core.dtypes import Shape
+from probkit.core.random import Seed
+from probkit.core.tensor import Tensor, TensorLike
+from probkit.distributions import quantiles
+from probkit.distributions.bijectors import Affine, Bijector, Chain, Linear
+from probkit.distributions.distribution import Distribution, Options, checked_distribution
+from probkit.distributions.numerics import all_last, patch, spread, sum_last
+from probkit.distributions.quantiles import Level
+from probkit.distributions.supports import Interval, Support
+from probkit.distributions.univariate import Univariate
+
+
+class _Image(Support):
+    """The image of a support."""
+
+    is_fixed = False
+
+    def __init__(self, base: Support, bijector: Bijector) -> None:
+        self._base, self._map = base, bijector
+        self.event_ndims = base.event_ndims + bijector.event_ndims - bijector.input_ndims
+        if not self.event_ndims:
+            a, b = (bijector.forward(ops.astype(x, "float64")) for x in quantiles.bounds(base))
+            self.low, self.high = ops.minimum(a, b), ops.maximum(a, b)
+
+    def __str__(self) -> str:
+        return f"the image under {self._map} of what is {self._base}"
+
+    def contains(self, x: TensorLike) -> Tensor:
+        inside = self._base.contains(self._map.inverse(x))
+        return inside & all_last(self._map._reaches(x), self.event_ndims - self._map.event_ndims)
+
+    def nearest(self, x: Tensor) -> Tensor:
+        return x if self.event_ndims else Interval(self.low, self.high, closed=False).nearest(x)
+
+    @property
+    def bijector(self) -> Bijector:
+        return Chain([self._map, self._base.bijector])
+
+
+class Transformed(Univariate):
+    """The law of `bijector.forward(u)`, where `u` is a draw from the continuous `base`.
+
+    `bijector` may also be a support, which stands for its bijector, or a list for a `Chain`.
+    Moments and entropy are known only for `Affine` and `Linear`.
+
+    >>> dist = pk.distributions
+    >>> dist.Transformed(dist.Normal(), dist.bijectors.Exp()).cdf(1.0)
+    Tensor(0.5)
+    """
+
+    base: Any
+    bijector: Bijector
+
+    def __init__(
+        self,
+        base: Distribution,
+        bijector: Bijector | Support | list[Bijector],
+        **options: Unpack[Options],
+    ) -> None:
+        if isinstance(bijector, Support):
+            bijector = bijector.bijector
+        elif isinstance(bijector, list | tuple):
+            bijector = Chain(bijector)
+        if not isinstance(bijector, Bijector):
+            raise TypeError(
+                f"Transformed needs a Bijector, such as bijectors.Exp(), not {bijector!r}"
+            )
+        if checked_distribution(self, base).support.is_discrete:
+            raise ValueError(f"Transformed needs a continuous base, not {type(base).__name__}")
+        if len(base.event_shape) < bijector.input_ndims:
+            raise ValueError(
+                f"Transformed: {type(bijector).__name__} takes {bijector.input_ndims} event axes, "
+                f"but the base has event shape {base.event_shape}; wrap the base in Independent"
+            )
+        super().__init__({"base": base, "bijector": bijector}, **options)
+
+    @property
+    def _extra(self) -> int:
+        """The number of event axes along which the bijector acts separately."""
+        return len(self.base.event_shape) - self.bijector.input_ndims
+
+    def _split_shape(self, name: str, part: Any) -> tuple[Shape, Shape]:
+        shape = part.batch_shape
+        if name == "base" or not self._extra:
+            return shape, ()
+        event = self.base.event_shape[: self._extra]
+        if ops.broadcast_shapes(shape[-self._extra :], event, name="Transformed") != event:
+            raise ValueError(f"Transformed: the bijector's shape {shape} exceeds the event {event}")
+        return shape[: -self._extra], event
+
+    def _bounds(self) -> tuple[str, ...]:
+        return () if self.base.support.needs_no_check else ("bijector",)
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.bijector.forward_shape(self.base.event_shape)
+
+    @property
+    def support(self) -> Support:
+        return _Image(self.base.support, self.bijector)
+
+    def _log_prob(self, x: Tensor) -> Tensor:
+        u = self.bijector.inverse(x)
+        density = self.base.log_prob(u)
+        volume = sum_last(self.bijector.forward_log_det_jacobian(u), self._extra)
+        return patch(density == -math.inf, -math.inf, density - volume)
+
+    def _excludes(self, x: Tensor) -> Tensor:
+        reached = all_last(self.bijector._reaches(x), self._extra)
+        return ~reached & all_last(x == x, len(self.event_shape))
+
+    def _increases(self) -> Tensor:
+        return self.bijector._increases(self.base.support.bijector.forward(ops.zeros(())))
+
+    def _log_cdf(self, x: Tensor) -> Tensor:
+        u = self.bijector.inverse(x)
+        return patch(~self._increases(), lambda: self.base.log_sf(u), self.base.log_cdf(u))
+
+    def _log_sf(self, x: Tensor) -> Tensor:
+        u = self.bijector.inverse(x)
+        return patch(~self._increases(), lambda: self.base.log_cdf(u), self.base.log_sf(u))
+
+    def _quantile(self, level: Level) -> Tensor:
+        return self.bijector.forward(self.base._at(level.flipped(~self._increases())))
+
+    def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
+        return self.bijector.forward(self.base._expand(self.batch_shape).sample(shape, seed=seed))
+
+    def _affine(self, statistic: str) -> Distribution:
+        """The base, whose statistic carries over only if the map is affine."""
+        if not isinstance(self.bijector, Affine | Linear):
+            raise self._lacks(statistic, " in closed form; estimate it from draws")
+        return self._part(self.base)
+
+    def _mean(self) -> Tensor:
+        return self.bijector.forward(self._affine("mean").mean())
+
+    def _mode(self) -> Tensor:
+        return self.bijector.forward(self._affine("mode").mode())
+
+    def _variance(self) -> Tensor:
+        base = self._affine("variance")
+        if isinstance(self.bijector, Linear):
+            return super()._variance()
+        return base.variance() * self.bijector.scale**2
+
+    def _covariance(self) -> Tensor:
+        if len(self.event_shape) != 1:
+            return super()._covariance()
+        covariance = self._affine("covariance").covariance()
+        if isinstance(self.bijector, Linear):
+            return self.bijector.matrix @ covariance @ self.bijector.matrix.mT
+        scale = spread(self.bijector.scale, self.event_shape)
+        return covariance * scale[..., :, None] * scale[..., None, :]
+
+    def _entropy(self) -> Tensor:
+        anywhere = ops.zeros(self.base.event_shape, device=self._device)
+        entropy = self._affine("entropy").entropy()
+        return entropy + sum_last(self.bijector.forward_log_det_jacobian(anywhere), self._extra)
+
+    def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
+        if tree.leaves(self.bijector) and not self._bounds():
+            return super()._fisher_sqrt(seed, draws)
+        # A fixed map neither adds information nor loses any.
+        return {"base": self.base._expand(self.batch_shape).fisher_sqrt(seed=seed, draws=draws)}

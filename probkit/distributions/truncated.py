@@ -1,0 +1,178 @@
+"""A distribution restricted to an interval."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+from probkit.core import ops, special
+from probkit.core.ops.arithmetic import overwrite
+from probkit.core.tensor import Tensor, TensorLike
+from probkit.distributions import quantiles
+from probkit.distributions.categorical import Categorical
+from probkit.distributions.distribution import Options, checked_distribution
+from probkit.distributions.expectations import expect
+from probkit.distributions.numerics import append_axes, patch
+from probkit.distributions.parametrised import Requirement, derived
+from probkit.distributions.quantiles import Level
+from probkit.distributions.supports import Integers, Interval, Support
+from probkit.distributions.univariate import Univariate
+
+
+class _Within(Interval):
+    """The part of a continuous support that lies between two bounds."""
+
+    def __init__(self, base: Support, low: Any, high: Any) -> None:
+        super().__init__(low, high)
+        self._base, self.is_fixed, self.needs_no_check = base, False, False
+
+    def contains(self, x: TensorLike) -> Tensor:
+        return super().contains(x) & self._base.contains(x)
+
+    def nearest(self, x: Tensor) -> Tensor:
+        return super().nearest(self._base.nearest(x))
+
+
+class Truncated(Univariate):
+    """`base`, given that its draw is from `low` to `high`, both included.
+
+    A bound may be None or infinite. Moments and entropy come from quadrature, or from a sum.
+
+    >>> far = pk.distributions.Truncated(pk.distributions.Normal(), 45, 46)
+    >>> round(float(far.mean()), 9)
+    45.022200328
+    """
+
+    base: Univariate
+
+    def __init__(
+        self,
+        base: Univariate,
+        low: TensorLike = None,
+        high: TensorLike = None,
+        **options: Unpack[Options],
+    ) -> None:
+        checked_distribution(self, base, scalar=True)
+        bounds = {name: x for name, x in (("low", low), ("high", high)) if x is not None}
+        super().__init__({"base": base, **bounds}, **options)
+
+    @derived
+    def low(self) -> Any:
+        """The lower bound, or None."""
+        return None
+
+    @derived
+    def high(self) -> Any:
+        """The upper bound, or None."""
+        return None
+
+    def _bounds(self) -> tuple[str, ...]:
+        return tuple(self._given)[1:]
+
+    def _relations(self) -> Iterator[Requirement]:
+        support = self.support
+        low, high = quantiles.bounds(support)
+        room = ops.less_equal(low, high) if support.is_discrete else ops.less(low, high)
+        for name in self._bounds()[:1]:
+            wanted = "below high" if name == "low" and self.high is not None else "a number"
+            yield name, self._given[name], room, f"{wanted}, and leave some of the base's support"
+
+    @property
+    def support(self) -> Support:
+        base = self.base.support
+        low, high = self.low, self.high
+        if base.is_discrete:
+            low, high = (
+                low if low is None else ops.ceil(low),
+                high if high is None else ops.floor(high),
+            )
+        low = base.low if low is None else ops.clip(low, min=base.low)
+        high = base.high if high is None else ops.clip(high, max=base.high)
+        return Integers(low, high) if base.is_discrete else _Within(base, low, high)
+
+    def _start(self) -> Tensor | None:
+        """The greatest value whose mass is cut off below."""
+        discrete = self.low is not None and self.base.support.is_discrete
+        return ops.ceil(self.low) - 1 if discrete else self.low
+
+    def _log_mass(self, a: Tensor | None, b: Tensor | None) -> Tensor:
+        """The base's log probability of (a, b], from whichever tail loses fewer digits."""
+        base = self.base
+        if a is None:
+            return ops.zeros(()) if b is None else base.log_cdf(b)
+        if b is None:
+            return base.log_sf(a)
+        below, above = base.log_cdf(b), base.log_sf(a)
+        upper = above < below
+        tail = ops.where(upper, above, below)
+        cut = ops.where(upper, base.log_sf(b), base.log_cdf(a))
+        gap = ops.where(cut == -math.inf, -math.inf, ops.clip(cut - tail, max=0))
+        mass = tail + special.log1mexp(gap)
+        if base.support.is_discrete:
+            return mass
+
+        def by_quadrature() -> Tensor:
+            """The tails all but agree, so Gauss's two-point rule is better, unless it disagrees."""
+            nodes = ops.asarray([0.5 - 12**-0.5, 0.5 + 12**-0.5], device=mass.device)
+            logs = base.log_prob(a + (b - a) * append_axes(nodes, mass.ndim))
+            rule = ops.logaddexp(logs[0], logs[1]) + ops.log((b - a) / 2)
+            agrees = abs(ops.exp(rule - tail) + ops.expm1(gap)) < 1e-14 * (1 - tail)
+            return ops.where(agrees, rule, mass)
+
+        return patch(gap > -1e-4, by_quadrature, mass)
+
+    def _log_total(self) -> Tensor:
+        return self._log_mass(self._start(), self.high)
+
+    def _log_prob(self, x: Tensor) -> Tensor:
+        return self.base.log_prob(x) - self._log_total()
+
+    def _level(self, x: Tensor) -> Level:
+        total = self._log_total()
+        below, above = self._log_mass(self._start(), x), self._log_mass(x, self.high)
+        return Level.of_logs(below - total, above - total)
+
+    def _log_cdf(self, x: Tensor) -> Tensor:
+        return self._level(x).log_p
+
+    def _log_sf(self, x: Tensor) -> Tensor:
+        return self._level(x).log_q
+
+    def _quantile(self, level: Level) -> Tensor:
+        start, total = self._start(), self._log_total()
+        log_p, log_q = level.log_p + total, level.log_q + total
+        if start is not None:
+            log_p = ops.logaddexp(self.base.log_cdf(start), log_p)
+        if self.high is not None:
+            log_q = ops.logaddexp(self.base.log_sf(self.high), log_q)
+        x, support = self.base._at(Level.of_logs(log_p, log_q)), self.support
+        return overwrite(x, ops.clip(x, support.low, support.high))
+
+    def _unbounded(self, statistic: str) -> tuple[Tensor, Tensor]:
+        """Whether each tail is left whole, and is too heavy for a statistic to be finite."""
+        low, high = (ops.isinf(x) for x in quantiles.bounds(self.support))
+        base = self.base._replace(allow_nan_stats=True)
+        heavy = patch(low | high, lambda: ~ops.isfinite(getattr(base, statistic)()), low & high)
+        return low & heavy, high & heavy
+
+    def _mean(self) -> Tensor:
+        left, right = self._unbounded("mean")
+        mean = ops.where(right, math.inf, ops.where(left, -math.inf, expect(self, lambda x: x)))
+        return self._defined(~(left & right), mean, "mean is undefined, as its base's is")
+
+    def _variance(self) -> Tensor:
+        mean, (left, right) = self._mean(), self._unbounded("variance")
+        variance = ops.where(left | right, math.inf, expect(self, lambda x: (x - mean) ** 2))
+        return self._defined(ops.isfinite(mean), variance, "variance is undefined without a mean")
+
+    def _mode(self) -> Tensor:
+        if isinstance(self.base, Categorical):  # The only family whose mode is not its only peak.
+            raise self._lacks("mode")
+        support = self.support
+        return ops.clip(self._part(self.base).mode(), support.low, support.high)
+
+    def _entropy(self) -> Tensor:
+        support = self.support
+        inside = (lambda x: x) if support.is_discrete else support.nearest
+        return -expect(self, lambda x: self.log_prob(inside(x)))
