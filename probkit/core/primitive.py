@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,31 @@ PRIMITIVES: dict[str, Primitive] = {}
 # Copying it is ten times cheaper than entering np.errstate.
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
+
+# By thread, since evaluation leaves the caller's context.
+_observers: dict[int, Rule] = {}
+
+
+@contextmanager
+def observing(observer: Rule | None) -> Iterator[None]:
+    """Have `observer(primitive, args, params)` run this thread's operations, for a block."""
+
+    def install(new: Rule | None) -> Rule | None:
+        old = _observers.pop(get_ident(), None)
+        if new is not None:
+            _observers[get_ident()] = new
+        return old
+
+    before = install(observer)
+    try:
+        yield
+    finally:
+        install(before)
+
+
+def is_observed() -> bool:
+    """Whether an observer needs to see each operation, so that loops must not compile."""
+    return get_ident() in _observers
 
 
 class Node(NamedTuple):
@@ -87,7 +114,12 @@ class Primitive:
     def bind(self, *args: Tensor, **params: Any) -> Any:
         """Evaluate or trace this primitive, and tell the open tapes."""
         trace, tapes, _ = current()
-        out = self.run(args, params) if trace is None else trace.apply(self, args, params)
+        if trace is not None:
+            out = trace.apply(self, args, params)
+        elif _observers and (observer := _observers.get(get_ident())):
+            out = observer(self, args, params)
+        else:
+            out = self.run(args, params)
         if tapes and self.vjp is not None:
             for tape in tapes:
                 tape.record(self, args, out, params)

@@ -48,7 +48,9 @@ def array(seed, shape, dtype, layout="C", broken=False):
     if kind in "biu":
         x = rng.integers(-6 * (kind == "i"), 2 if kind == "b" else 7, shape).astype(dtype)
     else:
-        x = np.array(rng.normal(size=shape) + (1j * rng.normal(size=shape) if kind == "c" else 0), dtype)
+        x = np.array(
+            rng.normal(size=shape) + (1j * rng.normal(size=shape) if kind == "c" else 0), dtype
+        )
         if broken and kind == "f" and x.size:
             x.flat[rng.integers(x.size, size=2)] = rng.choice([np.nan, np.inf, -np.inf, 0.0], 2)
     if layout == "strided" and x.ndim:
@@ -199,7 +201,10 @@ class _Block:
         x, trips = self.value("fc"), f"pk.sum({self.value('iu')}) % 4"
         end = lambda block, k, p: f"{k} + 1, {p} / 2 + like({block.value()}, {p})"
         name, *lines = self.function(["pk.asarray(0)", x], end)
-        return f"pk.while_loop(lambda s: s[0] < {trips}, lambda s: {name}(*s), (pk.asarray(0), {x}))[1]", *lines
+        return (
+            f"pk.while_loop(lambda s: s[0] < {trips}, lambda s: {name}(*s), (pk.asarray(0), {x}))[1]",
+            *lines,
+        )
 
     def mapped(self):
         x, axis = self.value(axes=1), self.choose([0, 0, -1])
@@ -311,7 +316,9 @@ def generate(seed):
     allowed = [name for name in TRANSFORMS if name != "vmap" or not variables]
     transforms = tuple(choose(allowed) for _ in range(choose([0, 1, 1, 2, 3])))
     eps = max(float(np.finfo(dtype).eps) for dtype in floats)
-    return Program(tuple(setup), inputs, "\n".join(block.lines), (*results, "x0 * 1"), transforms, eps)
+    return Program(
+        tuple(setup), inputs, "\n".join(block.lines), (*results, "x0 * 1"), transforms, eps
+    )
 
 
 def _is_read(node):
@@ -335,7 +342,7 @@ def disagreement(program):
     for i, (a, b) in enumerate(zip(found, expected, strict=True)):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return f"result {i} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
-        tolerance = program.eps ** 0.6
+        tolerance = program.eps**0.6
         wrong = _differs(a, b, tolerance)
         # Where a few roundings in the inputs move the answer as much, it is no fault of either.
         for nudge in (2, 3, 5, 8, 13, 21):
@@ -352,10 +359,17 @@ def _smaller(program):
         yield replace(program, transforms=program.transforms[:i] + program.transforms[i + 1 :])
     for name in program.results if len(program.results) > 1 else ():
         yield replace(program, results=(name,))
-    for name in [node.id for node in ast.walk(ast.parse(program.body)) if isinstance(node, ast.Name)][::-1]:
-        if len(program.results) == 1 and f"\n{name} = " in "\n" + program.body.partition(f"\n{program.results[0]} = ")[0]:
+    for name in [
+        node.id for node in ast.walk(ast.parse(program.body)) if isinstance(node, ast.Name)
+    ][::-1]:
+        if (
+            len(program.results) == 1
+            and f"\n{name} = " in "\n" + program.body.partition(f"\n{program.results[0]} = ")[0]
+        ):
             yield replace(program, results=(name,))
-    statements = [n for n in ast.walk(ast.parse(program.body)) if isinstance(n, ast.Assign | ast.FunctionDef)]
+    statements = [
+        n for n in ast.walk(ast.parse(program.body)) if isinstance(n, ast.Assign | ast.FunctionDef)
+    ]
     lines = program.body.split("\n")
     for node in sorted(statements, key=lambda node: -node.lineno):
         yield replace(program, body="\n".join(lines[: node.lineno - 1] + lines[node.end_lineno :]))
@@ -388,7 +402,10 @@ if __name__ == "__main__":
         try:
             program.run(compiled=False)
         except Exception as error:
-            print(f"\n# Seed {seed} fails in the interpreter: {error!r}\n{program.source()}", flush=True)
+            print(
+                f"\n# Seed {seed} fails in the interpreter: {error!r}\n{program.source()}",
+                flush=True,
+            )
         if failure(program):
             program = shrink(program)
             print(f"\n# Seed {seed}: {failure(program)}\n{program.source()}", flush=True)

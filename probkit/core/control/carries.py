@@ -5,6 +5,7 @@ A loop's node takes `(*constants, *carries, ...)` and gives `(*carries, ...)`, a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +15,13 @@ import numpy as np
 from probkit.core import native, ops, tree
 from probkit.core.autodiff import Maybe, or_zeros
 from probkit.core.graph import Graph, bits, union
-from probkit.core.primitive import Primitive
+from probkit.core.primitive import Primitive, is_observed
 from probkit.core.tensor import Tensor, as_tensor, describe, wrap
 from probkit.core.tracing import stage, trace_graph
 from probkit.core.variable import Variable
 
 # Outside jit, a loop is interpreted for up to this many operations: about the time to compile it.
-INTERPRETED_WORK = 8000
+_INTERPRETED_WORK = 8000
 
 
 @dataclass
@@ -165,6 +166,13 @@ def without_effects(graph: Graph) -> Graph:
     if not any(node.primitive.effect == "calls" for node in graph.walk()):
         return graph
     return graph.remember("without effects", lambda: graph.pruned(effects=False))
+
+
+def interpreted_trips(*bodies: Graph) -> float:
+    """How many trips through `bodies` to interpret before the loop is worth compiling."""
+    if not native.enabled() or is_observed():
+        return math.inf
+    return _INTERPRETED_WORK // (1 + sum(1 for body in bodies for _ in body.walk()))
 
 
 def run_natively(primitive: Primitive, arrays: Sequence[Any], **params: Any) -> list[Any]:

@@ -98,15 +98,15 @@ class custom_vjp:
         functools.update_wrapper(self, f, updated=())
         self._f = f
         self._static = tuple(sorted(nondiff_argnums))
-        self._rule: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self.rule: tuple[Rule, Rule] | None = None  # Public, so that jit watches what it reads.
 
     def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
         """Set the derivative rule."""
-        self._rule = forward, backward
+        self.rule = forward, backward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = getattr(self._f, "__name__", "this function")
-        if self._rule is None:
+        if self.rule is None:
             raise TypeError(f"{name} has no rule yet; call .defvjp(forward, backward) first")
         if kwargs or getattr(self._f, "__defaults__", None):
             bound = inspect.signature(self._f).bind(*args, **kwargs)
@@ -114,7 +114,7 @@ class custom_vjp:
             if bound.kwargs:
                 raise TypeError(f"{name} has a custom rule, so it takes no keyword-only arguments")
             args = bound.args
-        call = _Call(name, *self._rule, args, self._static)
+        call = _Call(name, *self.rule, args, self._static)
         inputs, (trace, tapes, _) = call.inputs, current()
         constants = call.arguments(ops.stop_gradient(inputs))
         before = dict(trace.writes) if trace else {}

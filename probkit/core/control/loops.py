@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from probkit.core import native, tree
+from probkit.core import tree
 from probkit.core.autodiff import Maybe, or_zeros, pullback, pushforward
 from probkit.core.batching import run_batched
 from probkit.core.control.branches import as_predicate
 from probkit.core.control.carries import (
-    INTERPRETED_WORK,
     instantiate,
+    interpreted_trips,
     loop_flow,
     reached,
     run_natively,
@@ -62,13 +62,9 @@ def _run(step: Callable[[Any, Any], tuple[Any, None]], init: Any, name: str) -> 
     return body.finish(while_p(*body.constants, *body.carries, body=body.graph, constants=count))[0]
 
 
-def _trip_cost(*graphs: Graph) -> int:
-    return 1 + sum(1 for graph in graphs for _ in graph.walk())
-
-
 def _evaluate(*arrays: Array, body: Graph, constants: int) -> list[Array]:
     fixed, carry = arrays[:constants], list(arrays[constants:])
-    budget = INTERPRETED_WORK // _trip_cost(body) if native.enabled() else -1
+    budget = interpreted_trips(body)
     while carry[0]:
         if budget == 0:
             return run_natively(while_p, [*fixed, *carry], body=body, constants=constants)
@@ -148,7 +144,7 @@ while_p = Primitive(
 def _rewind(*arrays: Array, **params: Any) -> list[Array]:
     body, reverse, count = params["body"], params["reverse"], params["constants"]
     fixed, carry = arrays[:count], list(arrays[count : len(body.inputs)])
-    budget = INTERPRETED_WORK // _trip_cost(body, reverse) if native.enabled() else -1
+    budget = interpreted_trips(body, reverse)
     stack: list[list[Array]] = []
     while carry[0]:
         if len(stack) == budget:

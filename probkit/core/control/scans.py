@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from probkit.core import native, ops, tree
+from probkit.core import ops, tree
 from probkit.core.autodiff import Maybe, dense, pullback, pushforward
 from probkit.core.batching import example, run_batched
 from probkit.core.control.carries import (
-    INTERPRETED_WORK,
     instantiate,
+    interpreted_trips,
     loop_flow,
     reached,
     run_natively,
@@ -94,7 +94,7 @@ def _infer(*args: Tensor, body: Graph, carries: int, length: int, **_: Any) -> A
 
 def _evaluate(*arrays: Array, **params: Any) -> list[Array]:
     body, count, length = params["body"], params["carries"], params["length"]
-    if native.enabled() and length * (1 + sum(1 for _ in body.walk())) > INTERPRETED_WORK:
+    if length > interpreted_trips(body):
         return run_natively(scan_p, arrays, **params)
     constants, carry, xs = split(arrays, **params)
     ys = [array_module(y.device).empty((length, *y.shape), y.dtype) for y in body.outputs[count:]]
