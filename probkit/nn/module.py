@@ -44,7 +44,7 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, x)")
 
     def __repr__(self) -> str:
-        shown = []
+        shown: list[str] = []
         for name, value in self._config_arguments().items():
             if name.startswith("*"):
                 shown += map(_brief, value)

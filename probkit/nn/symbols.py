@@ -143,7 +143,7 @@ def wire(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if any(None in x.shape for x in symbols):
             error.add_note(f"(While shapes are worked out, {_STAND_INS[0]} stands for None.)")
         raise
-    call = Call(function, structure.unflatten(leaves))
+    call = Call(function, tree.map(lambda x: x, (args, kwargs)))  # A copy: lists may change.
     results = zip(*[[Spec(y.shape, y.dtype) for y in trace.results] for trace in traces])
     call.results = [Symbol(both, call, i) for i, both in enumerate(results)]
     return traces[0].structure.unflatten(call.results)

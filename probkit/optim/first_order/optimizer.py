@@ -10,6 +10,7 @@ from probkit.compiler.jit import Jit
 from probkit.core import ops
 from probkit.core.context import current, using
 from probkit.core.dtypes import accumulator_dtype, float16, float64, int32
+from probkit.core.ops.lookup import gather_p, scatter
 from probkit.core.sparse import IndexedSlices
 from probkit.core.tape import GradientTape
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, describe, is_concrete
@@ -262,14 +263,17 @@ class Optimizer:
         self, variable: Variable, gradient: Any, holders: Tensor | None, rate: Tensor, count: Tensor
     ) -> None:
         rows = None
-        if holders is not None:  # Repeats of a row all compute, and write, the same values.
-            rows, gradient = gradient.indices, gradient.values[holders]
+        if holders is not None:
+            rows, gradient = gradient.indices, gradient.values
 
         def read(source: Variable) -> Tensor:
-            return source.value if rows is None else source[rows]
+            return source.value if rows is None else gather_p(source.value, rows)
 
         def write(target: Variable, new: Tensor) -> None:
-            target.assign(new if rows is None else target.at[rows].set(new))
+            if rows is not None:  # Every repeat of a row writes what its holder computed.
+                new = gather_p(ops.astype(new, target.dtype), holders)
+                new = scatter(target.value, new, [rows], "set")
+            target.assign(new)
 
         stored = self._slots[variable]
         if any(slot.shape and slot.device != variable.device for slot in stored.values()):
@@ -313,6 +317,7 @@ def _name_variables(variables: Any) -> dict[Variable, str]:
     variables = getattr(variables, "named_variables", variables)
     if isinstance(variables, Variable):
         variables = [variables]
+    named: list[tuple[str | None, Any]]
     if isinstance(variables, Mapping):
         named = [(str(name), variable) for name, variable in variables.items()]
     elif isinstance(variables, Iterable) and not hasattr(variables, "shape"):
