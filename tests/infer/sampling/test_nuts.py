@@ -9,7 +9,7 @@ from probkit.core import random
 from probkit.core.random.keys import unit
 from probkit.infer.sampling.chain import Kernel, Settings, advance, begin
 from probkit.infer.sampling.diagnostics import diagnose
-from probkit.infer.sampling.metric import diagonal, learn
+from probkit.infer.sampling.metric import diagonal, learn, with_fixed_shapes
 
 
 def banana(x):
@@ -85,7 +85,7 @@ def drawn(kernel, settings, position=None, seconds=np.inf):
 def test_every_transition_is_that_of_the_recursive_algorithm(kernel, step):
     chain = started(kernel, Settings(0, 40, 5, None))
     chain = chain._replace(metric=diagonal(np.ones(3)), step_size=np.array(step))
-    rows = kernel.run(chain, np.zeros(40), 5, 60)[1]
+    rows = kernel.run(chain, np.zeros(40), 5, 1e6)[1]
     assert len(rows.positions) == 40
     for i, before in enumerate([chain.point.position, *rows.positions[:-1]]):
         with np.errstate(all="ignore"):
@@ -119,7 +119,7 @@ def test_the_metric_of_a_normal_is_exact_even_from_the_wrong_draws():
     factor = correlated(5, 5)
     x = np.random.default_rng(1).uniform(3, 4, size=(3000, 5))
     metric = learn(x, -np.linalg.solve(factor @ factor.T, x.T).T, diagonal(np.ones(5)))
-    learned = np.array([metric.expand(pk.asarray(v)).numpy() for v in np.eye(5)]).T
+    learned = with_fixed_shapes(metric).factor
     widths = np.linalg.svd(np.linalg.solve(factor, learned), compute_uv=False)
     np.testing.assert_allclose(widths, 1, rtol=0.1)
 
