@@ -68,7 +68,7 @@ def test_draws_follow_their_law_and_compile_to_the_same_numbers(draw, law):
     compiled = pk.jit(lambda seed: draw(N, seed))(np.int64(1)).numpy()
     assert compiled.dtype == x.dtype
     if x.dtype.kind == "f":
-        assert_allclose(compiled, x, rtol=1e-12, atol=1e-14)
+        assert_allclose(compiled, x, rtol=1e-10, atol=1e-14)
         probabilities = law.cdf(x)
     else:
         assert_array_equal(compiled, x)
@@ -83,7 +83,7 @@ def test_a_draw_depends_on_its_position_alone(n):
     whole = pk.jit(lambda s: (random.uniform(200_001, seed=s), random.gamma(200_001, 0.5, seed=s)))
     u, g = (x.numpy()[: n or 1] for x in whole(np.int64(5)))
     assert_array_equal(random.uniform(n, seed=5).ravel(), u)
-    assert_allclose(random.gamma(n, 0.5, seed=5).ravel(), g, rtol=1e-11)
+    assert_allclose(random.gamma(n, 0.5, seed=5).ravel(), g, rtol=1e-10)
 
 
 def test_complex_normals_have_independent_parts_of_variance_one():

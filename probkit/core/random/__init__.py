@@ -9,6 +9,7 @@ from probkit.core.random.continuous import exponential, gamma, log_gamma, normal
 from probkit.core.random.discrete import bernoulli, binomial, integers, poisson
 from probkit.core.random.generator import Generator, Seed, as_generator, next_key
 from probkit.core.random.keys import fold_in, split
+from probkit.core.random.samplers import in_one_pass
 from probkit.core.random.selection import categorical, choice, permutation
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "exponential",
     "fold_in",
     "gamma",
+    "in_one_pass",
     "integers",
     "log_gamma",
     "next_key",

@@ -14,7 +14,7 @@ from probkit.core.ops.elementwise import FLOAT
 from probkit.core.ops.shaping import as_shape
 from probkit.core.random.generator import Seed
 from probkit.core.random.keys import WORD, unit, words
-from probkit.core.random.samplers import checked_dtype, draw, repeat, require, sampler
+from probkit.core.random.samplers import checked_dtype, draw, rarely, repeat, require, sampler
 from probkit.core.tensor import Tensor, TensorLike, is_concrete
 
 
@@ -47,23 +47,35 @@ def uniform(
     """
     standard = (type(low), type(high)) == (int, int) and (low, high) == (0, 1)
     dtype, low, high = _parameters("uniform", dtype, low, high)
-    shape = as_shape(shape) + ops.broadcast_shapes(low.shape, high.shape)
-    device = device or max(low.device, high.device)
-    digits = np.finfo(dtype).nmant + 1
-    if standard:
-        return ops.astype(draw(_uniform, shape, seed=seed, device=device, digits=digits), dtype)
-    width = high - low
-    valid = (width >= 0) & (width < math.inf)
-    require(valid, "uniform needs finite bounds with low <= high, but got {} and {}", low, high)
-    u = draw(_uniform, shape, seed=seed, device=device, digits=digits)
+    options: dict[str, Any] = {"digits": np.finfo(dtype).nmant + 1}
+    if not standard:
+        width = high - low
+        valid = (width >= 0) & (width < math.inf)
+        require(valid, "uniform needs finite bounds with low <= high, but got {} and {}", low, high)
+        options |= {"finish": _between, "extras": (low, high, ops.where(valid, width, math.nan))}
+    return draw(_uniform, shape, seed=seed, device=device, dtype=dtype, **options)
+
+
+def _between(u: Tensor, low: Tensor, high: Tensor, width: Tensor, *, dtype: DType) -> Tensor:
     # `abs` keeps the product from fusing with the sum, which would change the last bit.
-    x = ops.astype(low + ops.abs(ops.where(valid, width, math.nan) * u), dtype)
+    x = ops.astype(low + ops.abs(width * u), dtype)
     return ops.where(x >= ops.astype(high, dtype), ops.astype(low, dtype), x)  # Rounded up to it.
+
+
+def _sine(x: Tensor) -> Tensor:
+    """Within a quarter turn of zero, the power series needs no reduction of its argument."""
+    if is_concrete(x):
+        return ops.sin(x)
+    first, *rest = [(-1) ** (k // 2) / math.factorial(k) for k in range(21, 0, -2)]
+    square, total = x * x, ops.asarray(first)
+    for coefficient in rest:
+        total = total * square + coefficient
+    return x * total
 
 
 def _box_muller(radial: Tensor, angular: Tensor) -> Tensor:
     radius = ops.sqrt(-2 * ops.log(unit(radial, open_at_zero=True)))
-    return radius * ops.sin(math.pi * (unit(angular, open_at_zero=True) - 0.5))
+    return radius * _sine(math.pi * (unit(angular, open_at_zero=True) - 0.5))
 
 
 @sampler()
@@ -84,7 +96,7 @@ def normal(
     if dtype.kind == "c":
         parts = normal((*as_shape(shape), 2), dtype=real_dtype(dtype), device=device, seed=seed)
         return ops.make_complex(parts[..., 0], parts[..., 1])
-    return ops.astype(draw(_normal, shape, seed=seed, device=device), dtype)
+    return draw(_normal, shape, seed=seed, device=device, dtype=dtype)
 
 
 @sampler(lambda out, key, index, mean: out / mean)
@@ -111,7 +123,7 @@ def exponential(
     """Exponential draws with mean `1 / rate`, shaped `shape` followed by the shape of `rate`."""
     dtype, rate = _parameters("exponential", dtype, rate)
     mean = 1 / _positive(rate, "rate")
-    return ops.astype(draw(_exponential, shape, mean, seed=seed, device=device), dtype)
+    return draw(_exponential, shape, mean, seed=seed, device=device, dtype=dtype)
 
 
 def _log_gamma_slope(log_x: Tensor, a: Tensor) -> Tensor:
@@ -139,32 +151,46 @@ def _gamma_slope(out: Tensor, key: Tensor, index: Tensor, a: Tensor, *, log: boo
 def _gamma(key: Tensor, index: Tensor, a: Tensor, *, log: bool) -> Tensor:
     """A gamma of unit rate, or its logarithm, by Marsaglia and Tsang's method (2000)."""
 
-    def attempt(
-        trial: Tensor, _: Tensor, __: Tensor, key: Tensor, index: Tensor, d: Tensor, c: Tensor
-    ) -> tuple[Tensor, ...]:
+    def attempt(trial: Tensor, _: Tensor, __: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
+        key, index, d, c, small = given
         first, second = words(key, index, trial)  # 48 bits for each logarithm, 32 for the angle.
         z = _box_muller(first, (first << 48) | ((second & 0xFFFF) << 32))
-        t = c * z
-        log_ratio = 0.5 * z * z + d * (3 * ops.log1p(t) - t * (3 + t * (3 + t)))
-        margin = ops.log(unit(second, open_at_zero=True)) - log_ratio
-        return ((t > -1) & (margin < 0)) | (d != d), 1 + t, margin
+        t, u = c * z, unit(second, open_at_zero=True)
+        # A bound on the remainder of log1p's series settles nearly every case without logarithms.
+        sure = (1 - u) * ops.minimum(1 + t, 1) > 0.75 * d * ops.square(t * t)
+
+        def margin() -> Tensor:
+            return ops.log(u) - 0.5 * z * z - d * (3 * ops.log1p(t) - t * (3 + t * (3 + t)))
+
+        found = rarely(small | ~sure, margin, ops.asarray(-1.0))
+        return (found < 0) | (d != d), 1 + t, found
 
     small = a < 1
     d = ops.where(small, a + 2 / 3, a - 1 / 3)
     zero = ops.zeros(())
-    root, margin = repeat(attempt, [zero, zero], [key, index, d, 1 / (3 * ops.sqrt(d))])
+    root, margin = repeat(attempt, [zero, zero], [key, index, d, 1 / (3 * ops.sqrt(d)), small])
+    x = d * root * root * root
     # Gamma(a) is Gamma(a + 1) * U**(1 / a). Once accepted, the margin is such an independent log U.
-    x, boost = d * root * root * root, margin * ops.where(small, 1 / a, 0)
-    return ops.log(x) + boost if log else x * ops.exp(boost)
+    if log:
+        return ops.log(x) + ops.where(small, margin / a, 0)
+    return rarely(small, lambda: x * ops.exp(margin / a), x)
 
 
-def _standard_gamma(
-    shape: Any, concentration: TensorLike, rate: TensorLike, dtype: Any, **options: Any
-) -> tuple[Tensor, Tensor, DType]:
+def _over_rate(x: Tensor, rate: Tensor, *, dtype: DType) -> Tensor:
+    return ops.maximum(ops.astype(x / rate, dtype), float(np.finfo(dtype).tiny))
+
+
+def _less_log_rate(x: Tensor, rate: Tensor, *, dtype: DType) -> Tensor:
+    return ops.astype(x - ops.log(rate), dtype)
+
+
+def _draw_gamma(
+    shape: Any, concentration: TensorLike, rate: TensorLike, dtype: Any, log: bool, **options: Any
+) -> Tensor:
     dtype, a, rate = _parameters("gamma", dtype, concentration, rate)
     a, rate = _positive(a, "concentration"), _positive(rate, "rate")
-    a = ops.broadcast_to(a, ops.broadcast_shapes(a.shape, rate.shape))
-    return draw(_gamma, shape, a, **options), rate, dtype
+    finish = _less_log_rate if log else _over_rate
+    return draw(_gamma, shape, a, dtype=dtype, finish=finish, extras=(rate,), log=log, **options)
 
 
 def gamma(
@@ -184,10 +210,7 @@ def gamma(
     >>> pk.random.gamma(5, [1.0, 2.0, 3.0], seed=0).shape
     (5, 3)
     """
-    x, rate, dtype = _standard_gamma(
-        shape, concentration, rate, dtype, seed=seed, device=device, log=False
-    )
-    return ops.maximum(ops.astype(x / rate, dtype), float(np.finfo(dtype).tiny))
+    return _draw_gamma(shape, concentration, rate, dtype, False, seed=seed, device=device)
 
 
 def log_gamma(
@@ -204,7 +227,4 @@ def log_gamma(
     >>> bool(pk.random.log_gamma((), 1e-6, seed=0) < -1000)
     True
     """
-    x, rate, dtype = _standard_gamma(
-        shape, concentration, rate, dtype, seed=seed, device=device, log=True
-    )
-    return ops.astype(x - ops.log(rate), dtype)
+    return _draw_gamma(shape, concentration, rate, dtype, True, seed=seed, device=device)

@@ -33,6 +33,10 @@ def _below(key: Tensor, index: Tensor, n: Tensor) -> Tensor:
     return repeat(attempt, [ops.zeros((), dtype=uint64)], [key, index, n])[0]
 
 
+def _after(offset: Tensor, start: Tensor, *, dtype: DType) -> Tensor:
+    return ops.astype(start + offset, dtype)
+
+
 def _bound(value: TensorLike, name: str, dtype: DType, offset: int) -> Tensor:
     """`value + offset` in `dtype`, which must hold it."""
     limits = np.iinfo(dtype)
@@ -79,7 +83,9 @@ def integers(
     require(first <= last, message, first, last, dtype=dtype)
     start = ops.astype(first, uint64)
     count = ops.astype(last, uint64) - start + 1
-    return ops.astype(start + draw(_below, shape, count, seed=seed, device=device), dtype)
+    return draw(
+        _below, shape, count, seed=seed, device=device, dtype=dtype, finish=_after, extras=(start,)
+    )
 
 
 def _real(name: str, value: TensorLike) -> Tensor:

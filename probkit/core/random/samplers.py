@@ -1,39 +1,40 @@
 """Samplers: elementwise primitives of a key, a position and a distribution's parameters.
 
 One function states each. The compiler takes it on scalars, and fuses it into the loop that uses the
-draws. Eager calls run it on whole arrays, or natively where there are many.
+draws. Eager calls run it on whole arrays.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from probkit.core import native, ops
-from probkit.core.control import while_loop
-from probkit.core.devices import CPU, Array, device_of
+from probkit.core import native, ops, tree
+from probkit.core.context import current, eagerly
+from probkit.core.control import cond, while_loop
+from probkit.core.control.call import call_staged
+from probkit.core.devices import Array
 from probkit.core.dtypes import DType, as_dtype, float64, uint64
-from probkit.core.graph import Graph
 from probkit.core.ops.elementwise import Elementwise
 from probkit.core.ops.shaping import as_shape
 from probkit.core.primitive import Rule, common_device
 from probkit.core.random.generator import Seed, next_key
-from probkit.core.tensor import Tensor, is_concrete, wrap
-from probkit.core.tracing import Spec, trace_graph
+from probkit.core.tensor import Tensor, as_tensor, is_concrete, wrap
+from probkit.core.tracing import Spec, Staged, stage
 
-# Draws of this many values or more run natively, a block at a time. Size alone decides, since the
-# two routes round differently and one seed must always give the same numbers.
-_BLOCK = 1 << 16
+# Eager draws of this many values or more are compiled. Size alone decides, since the two routes
+# round differently and one seed must always give the same numbers.
+_MANY = 1 << 16
 
 
 def sampler(*partials: Rule | None, result: DType = float64) -> Callable[[Rule], Elementwise]:
     """Make a primitive of `function(key, index, *parameters)`, with a partial for each parameter.
 
-    The function is straight-line code, but for `repeat`.
+    The function is straight-line code, but for `repeat` and `rarely`.
     """
 
     def make(function: Rule) -> Elementwise:
@@ -41,9 +42,6 @@ def sampler(*partials: Rule | None, result: DType = float64) -> Callable[[Rule],
             return function(key, ops.bitcast(index, uint64), *parameters, **options)
 
         def evaluate(*arrays: Array, **options: Any) -> Array:
-            shape = np.broadcast_shapes(*[x.shape for x in arrays])
-            if math.prod(shape) >= _BLOCK and native.enabled() and device_of(arrays[1]) == CPU:
-                return _in_blocks(primitive, arrays, shape, tuple(options.items()))
             return expand(*map(wrap, arrays), **options)._data
 
         primitive = Elementwise(
@@ -55,21 +53,11 @@ def sampler(*partials: Rule | None, result: DType = float64) -> Callable[[Rule],
     return make
 
 
-@cache
-def _block_graph(primitive: Elementwise, specs: tuple[Spec, ...], options: Any) -> Graph:
-    return trace_graph(lambda *xs: [primitive.bind(*xs, **dict(options))], specs)
-
-
-def _in_blocks(primitive: Elementwise, arrays: Sequence[Array], shape: Any, options: Any) -> Array:
-    size = math.prod(shape)
-    flat = [x.reshape(()) if x.size == 1 else np.broadcast_to(x, shape).ravel() for x in arrays]
-    specs = tuple(Spec((_BLOCK,) * x.ndim, x.dtype) for x in flat)
-    run = native.runner(_block_graph(primitive, specs, options))
-    out = np.empty(size, primitive.result)
-    for start in range(0, size, _BLOCK):
-        block = slice(first := min(start, size - _BLOCK), first + _BLOCK)
-        out[block] = run(*[x[block] if x.ndim else x for x in flat])[0]
-    return out.reshape(shape)
+def rarely(needed: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
+    """`compute()` where it is `needed`. Native code skips it unless some lane needs it."""
+    if not is_concrete(needed):
+        return cond(needed, compute, lambda: otherwise)
+    return ops.where(needed, compute(), otherwise) if needed._data.any() else otherwise
 
 
 def repeat(step: Rule, state: Sequence[Tensor], fixed: Sequence[Tensor]) -> list[Tensor]:
@@ -99,19 +87,57 @@ def repeat(step: Rule, state: Sequence[Tensor], fixed: Sequence[Tensor]) -> list
     return [wrap(x.reshape(shape)) for x in results]
 
 
+def in_one_pass(function: Rule, size: int, *args: Any, **static: Any) -> Any:
+    """`function(*args, **static)`, compiled if it makes many values and nothing is tracing.
+
+    `args` are trees of tensors, a key among them. `function` must not be made anew for each call.
+    """
+    if size < _MANY or current().trace is not None or not native.enabled():
+        return function(*args, **static)
+    leaves, structure = tree.flatten(args)
+    leaves = [as_tensor(x) for x in leaves]
+    specs = tuple(Spec(x.shape, x.dtype, x.device) for x in leaves)
+    return call_staged(_staged(function, structure, specs, tuple(static.items())), leaves)
+
+
+@lru_cache(maxsize=64)
+def _staged(function: Rule, structure: Any, specs: tuple[Spec, ...], static: Any) -> Staged:
+    with eagerly():
+        return stage(
+            lambda *xs: function(*structure.unflatten(xs), **dict(static)), specs, "a draw"
+        )
+
+
+def _cast(x: Tensor, *, dtype: DType) -> Tensor:
+    return ops.astype(x, dtype)
+
+
+def _bind(key: Tensor, parameters: Any, extras: Any, *, plan: Any, **options: Any) -> Tensor:
+    primitive, shape, device, finish, dtype = plan
+    index = ops.reshape(ops.iota(math.prod(shape), device), shape)
+    return finish(primitive.bind(key, index, *parameters, **options), *extras, dtype=dtype)
+
+
 def draw(
     primitive: Elementwise,
     shape: Any,
     *parameters: Tensor,
     seed: Seed,
     device: str | None = None,
+    dtype: DType | None = None,
+    finish: Rule = _cast,
+    extras: tuple[Tensor, ...] = (),
     **options: Any,
 ) -> Tensor:
-    """One value for each position of `shape` followed by the parameters' broadcast shape."""
-    shape = as_shape(shape) + ops.broadcast_shapes(*[x.shape for x in parameters])
-    device = device or common_device(primitive.name, parameters)
-    index = ops.reshape(ops.iota(math.prod(shape), device), shape)
-    return primitive.bind(next_key(seed), index, *parameters, **options)
+    """`finish(x, *extras, dtype=dtype)`, where `x` holds a value of the sampler at each position.
+
+    Its shape is `shape`, followed by the broadcast shape of the parameters and extras.
+    """
+    tensors = parameters + extras
+    shape = as_shape(shape) + ops.broadcast_shapes(*[x.shape for x in tensors])
+    device = device or common_device(primitive.name, tensors)
+    options["plan"] = primitive, shape, device, finish, primitive.result if dtype is None else dtype
+    return in_one_pass(_bind, math.prod(shape), next_key(seed), parameters, extras, **options)
 
 
 def require(ok: Tensor, message: str, *values: Tensor, dtype: DType = float64) -> None:

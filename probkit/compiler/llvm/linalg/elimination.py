@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from probkit.compiler.llvm import machine
-from probkit.compiler.llvm.blas import PREFIXES, fortran
-from probkit.compiler.llvm.builder import Function, Value, constant
-from probkit.compiler.llvm.instructions import astype
 from probkit.compiler.llvm.arrays import (
     Cell,
     Elements,
@@ -18,6 +15,9 @@ from probkit.compiler.llvm.arrays import (
     symmetrise,
     transposed,
 )
+from probkit.compiler.llvm.blas import PREFIXES, fortran
+from probkit.compiler.llvm.builder import Function, Value, constant
+from probkit.compiler.llvm.instructions import astype
 from probkit.compiler.llvm.steps import Writer
 from probkit.compiler.loops import View
 from probkit.core.dtypes import bool_, int32, int64

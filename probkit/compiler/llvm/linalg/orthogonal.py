@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from probkit.compiler.llvm.blas import PREFIXES, fortran
-from probkit.compiler.llvm.builder import Value, constant
 from probkit.compiler.llvm.arrays import (
     Cell,
     Elements,
@@ -20,6 +18,8 @@ from probkit.compiler.llvm.arrays import (
     symmetrise,
     transposed,
 )
+from probkit.compiler.llvm.blas import PREFIXES, fortran
+from probkit.compiler.llvm.builder import Value, constant
 from probkit.compiler.llvm.steps import Writer
 from probkit.compiler.loops import View
 from probkit.core.dtypes import DType, bool_, int32, int64
