@@ -16,6 +16,7 @@ from probkit.distributions.lkj import LKJCholesky
 from probkit.distributions.location_scale import Gumbel, Laplace, Logistic, Normal
 from probkit.distributions.mixture import Mixture
 from probkit.distributions.poisson import NegativeBinomial, Poisson
+from probkit.distributions.state_space import LinearGaussianStateSpace
 from probkit.distributions.student_t import Cauchy, StudentT
 from probkit.distributions.supports import (
     Support,
@@ -43,7 +44,7 @@ __all__ = [
     "Weibull",
     "Bernoulli", "Binomial", "Categorical", "Multinomial", "Poisson", "NegativeBinomial",
     "VectorExponential", "VectorExponentialDiag", "MultivariateNormal", "MultivariateStudentT",
-    "Dirichlet", "LKJCholesky",
+    "Dirichlet", "LKJCholesky", "LinearGaussianStateSpace",
     "Independent", "Mixture", "Transformed", "Truncated", "Censored",
     "Support", "real", "positive", "nonnegative", "unit_interval", "interval", "simplex", "ordered",
     "cholesky_correlation", "positive_definite",

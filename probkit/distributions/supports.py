@@ -226,7 +226,8 @@ class Product(Support):
         return f"{self.base} in every element"
 
     def contains(self, x: TensorLike) -> Tensor:
-        return all_last(self.base.contains(x), self.ndims)
+        inside = self.base.contains(x)
+        return all_last(inside, min(self.ndims, inside.ndim))  # A number stands for equal elements.
 
     def excludes(self, x: Tensor) -> Tensor | None:
         outside = self.base.excludes(x)
