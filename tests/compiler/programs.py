@@ -9,6 +9,7 @@ import sys
 import textwrap
 import warnings
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 
@@ -105,6 +106,7 @@ class _Block:
             if len(self.made) >= count:
                 break
             kinds = [self.unary] * 5 + [self.binary] * 9 + [self.view, self.reduce] * 4
+            kinds += [self.product] * 3
             kinds += [self.where, self.gather, self.gather, self.scatter, self.update]
             kinds += [self.assign] * bool(self.variables)
             if self.depth:
@@ -137,6 +139,15 @@ class _Block:
 
     def binary(self):
         return self.template(BINARY)
+
+    def product(self):
+        a, b = self.value(axes=1), self.value(axes=1)
+        left, right = self.choose([a, f"{a}.T"]), self.choose([b, f"{b}.T"])
+        inner = f"min({left}.shape[-1], {right}.shape[-2:][0])"
+        rows = f"[:{inner}]" if self.scope[b].ndim == 1 else f"[..., :{inner}, :]"
+        if self.scope[a].size * self.scope[b].size > 1000 * LARGEST:
+            raise ValueError("too large")
+        return (f"{left}[..., :{inner}] @ {right}{rows}",)
 
     def view(self):
         return self.template(VIEWS)
@@ -194,17 +205,16 @@ class _Block:
             return f"({first}, {self.choose([q, f'like({p}, {q})'])}), {block.value()}"
 
         name, *lines = self.function([a, b, f"{xs}[0]"], end)
-        call = f"pk.scan(lambda c, x: {name}(*c, x), ({a}, {b}), {xs}, reverse={self.rng.random() < 0.3})"
+        options = f"{xs}, reverse={self.rng.random() < 0.3}"
+        call = f"pk.scan(lambda c, x: {name}(*c, x), ({a}, {b}), {options})"
         return call + self.choose(["[0][0]", "[0][1]", "[1]"]), *lines
 
     def loop(self):
         x, trips = self.value("fc"), f"pk.sum({self.value('iu')}) % 4"
         end = lambda block, k, p: f"{k} + 1, {p} / 2 + like({block.value()}, {p})"
         name, *lines = self.function(["pk.asarray(0)", x], end)
-        return (
-            f"pk.while_loop(lambda s: s[0] < {trips}, lambda s: {name}(*s), (pk.asarray(0), {x}))[1]",
-            *lines,
-        )
+        functions = f"lambda s: s[0] < {trips}, lambda s: {name}(*s)"
+        return f"pk.while_loop({functions}, (pk.asarray(0), {x}))[1]", *lines
 
     def mapped(self):
         x, axis = self.value(axes=1), self.choose([0, 0, -1])
@@ -259,8 +269,6 @@ class Program:
 
 
 def _compiling(enabled):
-    from unittest import mock
-
     return mock.patch.dict("os.environ", {} if enabled else {"PROBKIT_JIT": "0"})
 
 
@@ -350,26 +358,22 @@ def disagreement(program):
                 moved = program.run(compiled=False, nudge=nudge * program.eps)[i]
                 wrong &= ~_differs(moved, b, tolerance / 4)
         if wrong.any():
-            return f"result {i} is {a[wrong][:3]}, not {b[wrong][:3]}, at {np.argwhere(wrong)[:3].tolist()}"
+            places = np.argwhere(wrong)[:3].tolist()
+            return f"result {i} is {a[wrong][:3]}, not {b[wrong][:3]}, at {places}"
     return None
 
 
 def _smaller(program):
     for i in range(len(program.transforms)):
         yield replace(program, transforms=program.transforms[:i] + program.transforms[i + 1 :])
-    for name in program.results if len(program.results) > 1 else ():
-        yield replace(program, results=(name,))
-    for name in [
-        node.id for node in ast.walk(ast.parse(program.body)) if isinstance(node, ast.Name)
-    ][::-1]:
-        if (
-            len(program.results) == 1
-            and f"\n{name} = " in "\n" + program.body.partition(f"\n{program.results[0]} = ")[0]
-        ):
-            yield replace(program, results=(name,))
-    statements = [
-        n for n in ast.walk(ast.parse(program.body)) if isinstance(n, ast.Assign | ast.FunctionDef)
-    ]
+    body = ast.parse(program.body)
+    made = [node.targets[0].id for node in body.body if isinstance(node, ast.Assign)]
+    if len(program.results) > 1:
+        yield from (replace(program, results=(name,)) for name in program.results)
+    elif program.results[0] in made:
+        earlier = made[: made.index(program.results[0])]
+        yield from (replace(program, results=(name,)) for name in earlier)
+    statements = [n for n in ast.walk(body) if isinstance(n, ast.Assign | ast.FunctionDef)]
     lines = program.body.split("\n")
     for node in sorted(statements, key=lambda node: -node.lineno):
         yield replace(program, body="\n".join(lines[: node.lineno - 1] + lines[node.end_lineno :]))
