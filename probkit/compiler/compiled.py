@@ -52,6 +52,10 @@ class Compiled:
         return program
 
     def __call__(self, *arrays: Array) -> list[Array]:
+        return self.for_strides_of(arrays)(*arrays)
+
+    def for_strides_of(self, arrays: Sequence[Array]) -> Callable[..., list[Array]]:
+        """A function from inputs with these strides to the outputs."""
         key = tuple([array.strides for array in arrays])
         run = self._by_strides.get(key)
         if run is None:
@@ -59,7 +63,7 @@ class Compiled:
                 run = self._specialize(arrays)
                 if len(self._by_strides) < 16 * _MOST_LAYOUTS:
                     self._by_strides[key] = run
-        return run(arrays)
+        return run
 
     def _specialize(self, arrays: Sequence[Array]) -> Callable[..., list[Array]]:
         layout = tuple(_canonical(a.shape, [s // a.itemsize for s in a.strides]) for a in arrays)
@@ -67,7 +71,7 @@ class Compiled:
         ragged = any(s % a.itemsize for a in arrays for n, s in zip(a.shape, a.strides) if n > 1)
         if ragged or (layout not in self._by_layout and len(self._by_layout) >= _MOST_LAYOUTS):
             run = self._executable(dense)
-            return lambda arrays: run([a if a.flags.c_contiguous else a.copy("C") for a in arrays])
+            return lambda *xs: run(*[x if x.flags.c_contiguous else x.copy("C") for x in xs])
         return self._executable(layout)
 
     def _executable(self, layout: tuple[Shape, ...]) -> Callable[..., list[Array]]:
@@ -75,7 +79,7 @@ class Compiled:
             graph = self.simplified
             tensors = [*graph.inputs, *graph.outputs, *[x for n in graph.walk() for x in n.outputs]]
             target = "llvm" if all(x.device == CPU for x in tensors) else "cuda"
-            self._by_layout[layout] = back_end(target).Executable(self.program(target, layout))
+            self._by_layout[layout] = back_end(target).Executable(self.program(target, layout)).run
         return self._by_layout[layout]
 
 

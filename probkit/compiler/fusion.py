@@ -124,10 +124,19 @@ class Fusion:
                 self._store(out)
         elif name == "gather" or name in UPDATES:
             self._store(inputs[0])
+        if name in UPDATES and self._is_small_update(node):
+            for x in inputs[1:]:  # They may read the base, which is about to change in place.
+                if self._is_computed(x):
+                    self._store(x)
         if name in UPDATES or not self._inlines(node):
             self.stored.add(out)
         elif self.places[out].base not in self.stored:
             self.traits[out] = self._traits(node)
+
+    def _is_small_update(self, node: Node) -> bool:
+        """Whether an update would spend most of its time copying, were it not in place."""
+        base, values = self.places[node.inputs[0]].base, node.inputs[1]
+        return base._data is None and base.size > 2 * max(values.size, TINY)
 
     def _inlines(self, node: Node) -> bool:
         name, (out,) = node.primitive.name, node.outputs
@@ -172,7 +181,8 @@ class Fusion:
         if _rest(value) <= _SHORT and (traits.shares or over_rows or name == "scatter"):
             return (rows,)
         thin = _rest(value) <= _THIN and traits.wide_cost <= _CHEAP
-        return (rows,) if thin and over_rows and traits.shares else axes
+        by_column = node is not None and over_rows and node.outputs[0].size == _rest(value)
+        return (rows,) if thin and by_column and traits.shares else axes
 
     def _store_repeated_work(self) -> None:
         """A computed value is stored if a loop would compute it again for each broadcast copy."""
@@ -212,9 +222,7 @@ class Fusion:
                 continue
             elif name in UPDATES:
                 # Waiting lets the last other reader go first, so that the update is in place.
-                base = self.places[node.inputs[0]].base
-                large = base.size > 8 * max(node.inputs[1].size, TINY)
-                new = [Job(out, node.inputs[1], node, late=large and base._data is None)]
+                new = [Job(out, node.inputs[1], node, late=self._is_small_update(node))]
             elif self._inlines(node):
                 new = [Job(out, out)]
             else:

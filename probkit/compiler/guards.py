@@ -28,23 +28,11 @@ _PLAIN = (bool, int, float, complex, str, bytes, np.generic)
 Guard = tuple[Callable[..., Any], Any, Any, Any, str]  # read(holder, key), its value, a label
 
 
-def _attribute(holder: Any, name: str) -> Any:
-    return getattr(holder, name, _MISSING)
-
-
-def _item(holder: Any, key: Any) -> Any:
-    return holder.get(key, _MISSING)
-
-
-def _cell(cell: Any, _: None) -> Any:
+def _read(read: Callable[..., Any], holder: Any, key: Any) -> Any:
     try:
-        return cell.cell_contents
-    except ValueError:
+        return read(holder, key)
+    except (AttributeError, LookupError, ValueError):
         return _MISSING
-
-
-def _element(holder: list[Any], index: int) -> Any:
-    return holder[index] if index < len(holder) else _MISSING
 
 
 def _length(holder: Any, _: None) -> int:
@@ -90,7 +78,7 @@ class _Search:
 
     def watch(self, read: Callable[..., Any], holder: Any, key: Any, label: str) -> None:
         place = (read, id(holder), None if read is _contents else key)
-        if place in self.guards or (value := read(holder, key)) is _MISSING:
+        if place in self.guards or (value := _read(read, holder, key)) is _MISSING:
             return
         library = isinstance(value, ModuleType) and _in_library(value.__name__)
         if not library:
@@ -123,14 +111,15 @@ class _Search:
         module, code = function.__globals__.get("__name__"), function.__code__
         cells = zip(code.co_freevars, function.__closure__ or ())
         if _in_library(module):  # Its own globals are steady, but it may wrap the user's code.
-            self.pending += [(_cell(cell, None), name) for name, cell in cells]
+            self.pending += [(_read(getattr, cell, "cell_contents"), name) for name, cell in cells]
             return
         names = _names(code)
         self.names |= names
         for name in sorted(names):
-            self.watch(_item, function.__globals__, name, name)
+            if name in function.__globals__:
+                self.watch(dict.get, function.__globals__, name, name)
         for name, cell in cells:
-            self.watch(_cell, cell, None, name)
+            self.watch(getattr, cell, "cell_contents", name)
         self.pending += [
             (function.__defaults__, "a default"),
             (function.__kwdefaults__, "a default"),
@@ -143,16 +132,16 @@ class _Search:
             self.pending += [(x, label) for x in value[:_LARGEST_CONTAINER]]
         else:
             self.watch(_length, value, None, f"the length of {label}")
-            read = _item if isinstance(value, dict) else _element
-            keys = list(value) if read is _item else range(min(len(value), _LARGEST_CONTAINER))
-            for key in keys:
+            read = dict.get if isinstance(value, dict) else list.__getitem__
+            count = min(len(value), _LARGEST_CONTAINER)
+            for key in list(value) if isinstance(value, dict) else range(count):
                 self.watch(read, value, key, f"{label}[{key!r}]")
 
     def attributes(self, holder: Any, label: str) -> None:
         kind = holder if isinstance(holder, type) else type(holder)
         if isinstance(holder, dict):
-            for name in sorted(self.names):
-                self.watch(_item, holder, name, f"{label}[{name!r}]")
+            for name in sorted(self.names.intersection(holder)):
+                self.watch(dict.get, holder, name, f"{label}[{name!r}]")
             return
         own = getattr(holder, "__dict__", {})
         if not isinstance(holder, ModuleType) and _in_library(kind.__module__):
@@ -164,7 +153,7 @@ class _Search:
             else:
                 names = []
             for name in names:
-                self.watch(_item, own, name, f"{label}.{name}")
+                self.watch(getattr, holder, name, f"{label}.{name}")
             return
         shared = [vars(c) for c in reversed(kind.__mro__) if not _in_library(c.__module__)]
         defined = {name: value for names in shared for name, value in names.items()}
@@ -174,9 +163,9 @@ class _Search:
                 if id(member) not in self.seen:
                     self.pending.append((member, name))
             elif name in own or name in defined:
-                stable = _attribute(holder, name) is _attribute(holder, name)
+                stable = _read(getattr, holder, name) is _read(getattr, holder, name)
                 if stable:
-                    self.watch(_attribute, holder, name, f"{label}.{name}")
+                    self.watch(getattr, holder, name, f"{label}.{name}")
 
 
 def find_guards(roots: Iterable[Any]) -> list[Guard]:
@@ -189,9 +178,14 @@ def find_guards(roots: Iterable[Any]) -> list[Guard]:
 def changed(guards: Iterable[Guard]) -> Guard | None:
     """The first guard whose place no longer holds its value."""
     for guard in guards:
-        now, then = guard[0](guard[1], guard[2]), guard[3]
-        if now is not then and not (
-            type(now) is type(then) and isinstance(now, _PLAIN) and now == then
-        ):
+        try:
+            now = guard[0](guard[1], guard[2])
+        except (AttributeError, LookupError, ValueError):
+            return guard
+        if now is not guard[3] and not _equal(now, guard[3]):
             return guard
     return None
+
+
+def _equal(now: Any, then: Any) -> bool:
+    return type(now) is type(then) and isinstance(now, _PLAIN) and bool(now == then)

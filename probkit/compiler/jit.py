@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from probkit.compiler.guards import Guard, changed, find_guards
+from probkit.compiler.shortcuts import describe_call
 from probkit.compiler.traced import Traced
 from probkit.core import tree
 from probkit.core.context import PLAIN, current, user_frame
@@ -25,6 +26,7 @@ from probkit.core.variable import Variable
 _TRACES_BEFORE_WARNING = 10
 _MOST_SIGNATURES = 128
 _STATIC = object()
+Entry = tuple[Traced, list[Guard]]
 
 
 class Jit:
@@ -36,7 +38,8 @@ class Jit:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._guarded = guarded
-        self._cache: dict[Any, tuple[Traced, list[Guard]]] = {}
+        self._cache: dict[Any, Entry] = {}
+        self._shortcuts: dict[Any, tuple[Callable[..., Any], list[Guard]]] = {}
         self._lock = threading.RLock()
         self._traces = 0
 
@@ -46,17 +49,27 @@ class Jit:
     def __reduce__(self) -> tuple[Any, ...]:
         return Jit, (self._function, self._guarded)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        traced, arrays, values = self._find(args, kwargs)
-        if current() is PLAIN and arrays is not None:
-            return traced.run(arrays)
-        return call_staged(traced.staged, [as_tensor(x) for x in values])
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        plain = current() is PLAIN
+        key: list[Any] = [bool(kwargs)]
+        given: list[Any] = []
+        quick = plain and describe_call((args, kwargs) if kwargs else args, key, given)
+        if quick and (shortcut := self._shortcuts.get(tuple(key))) and not changed(shortcut[1]):
+            return shortcut[0](given)
+        (traced, guards), arrays, values = self._find(args, kwargs)
+        if not plain or arrays is None:
+            return call_staged(traced.staged, [as_tensor(x) for x in values])
+        run = traced.runner(arrays)
+        unconverted = all(a.dtype == b.dtype for a, b in zip(arrays, given))
+        if quick and unconverted and len(self._shortcuts) < 4 * _MOST_SIGNATURES:
+            self._shortcuts[tuple(key)] = (run, guards)
+        return run(arrays)
 
-    def trace(self, *args: Any, **kwargs: Any) -> Traced:
+    def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
         """The graph for these arguments, without running it. Print it, or ask for its source."""
-        return self._find(args, kwargs)[0]
+        return self._find(args, kwargs)[0][0]
 
-    def _find(self, args: Any, kwargs: Any) -> tuple[Traced, list[Any] | None, list[Any]]:
+    def _find(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any] | None, list[Any]]:
         """The trace for these arguments, their arrays if all are concrete, and the traced ones."""
         leaves, structure = tree.flatten((args, kwargs) if kwargs else args)
         context = current()
@@ -88,7 +101,7 @@ class Jit:
         if entry is None or changed(entry[1]) or (context is not PLAIN and _watched(entry[0])):
             with self._lock:
                 entry = self._trace(signature, leaves, values, entry)
-        return entry[0], arrays if concrete else None, values
+        return entry, arrays if concrete else None, values
 
     @property
     def _name(self) -> str:
@@ -96,7 +109,7 @@ class Jit:
 
     def _trace(
         self, signature: tuple[Any, ...], leaves: list[Any], values: list[Any], stale: Any
-    ) -> tuple[Traced, list[Guard]]:
+    ) -> Entry:
         if self._cache.get(signature, stale) is not stale:  # Another thread got here first.
             return self._cache[signature]
         structure, keywords, _, *kinds = signature
@@ -117,6 +130,8 @@ class Jit:
         entry = (traced, guards)
         if not traced.staged.captured:
             self._warn_if_retracing(signature, stale)
+            if stale or len(self._cache) >= _MOST_SIGNATURES:
+                self._shortcuts.clear()
             if len(self._cache) >= _MOST_SIGNATURES:
                 del self._cache[next(iter(self._cache))]
             self._cache[signature] = entry

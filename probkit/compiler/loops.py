@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -35,6 +36,12 @@ class Buffer:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def is_finite(self) -> bool:
+        """Whether it is known to hold no infinity or NaN."""
+        with np.errstate(all="ignore"):
+            return self.data is not None and bool(np.isfinite(self.data.sum()))
 
     @property
     def nbytes(self) -> int:

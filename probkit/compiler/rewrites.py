@@ -115,9 +115,10 @@ def _chain(facts: Facts, a: Tensor, b: Tensor) -> Tensor | None:
     for factor, other in ((a, b), (b, a)):
         if _scalar(factor) == 0:
             return _like(factor, other)
-        if factor._data is not None and np.all(np.isfinite(factor._data) & (factor._data != 0)):
+        known = facts.constant_source(factor)
+        if known is not None and known._data.all() and np.isfinite(known._data.sum()):
             return ops.multiply(a, b)
-    return None
+    return ops.multiply(a, a) if a is b else None
 
 
 def _add(facts: Facts, a: Tensor, b: Tensor) -> Tensor | None:
@@ -214,12 +215,8 @@ def _matmul(facts: Facts, a: Tensor, b: Tensor, masked: int | None) -> Tensor | 
         thin or a.dtype.kind != "f" or math.prod(lengths) <= _LARGEST_LOOPED_PRODUCT
     ):
         return None
-    pair = [a[..., None], b[..., None, :, :]]
-    if masked is not None:
-        data = facts.constant_source(pair[1 - masked])
-        if data is None or not np.isfinite(data._data).all():
-            pair[1 - masked] = ops.where(pair[masked] == 0, 0, pair[1 - masked])
-    return ops.sum(pair[0] * pair[1], -2, dtype=a.dtype)
+    product = ops.multiply if masked is None else ops.chain
+    return ops.sum(product(a[..., None], b[..., None, :, :]), -2, dtype=a.dtype)
 
 
 def _valid_index(facts: Facts, index: Tensor, size: int, axis: int) -> Tensor | None:

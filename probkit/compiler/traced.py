@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
+from probkit.compiler.loops import contiguous_strides
 from probkit.core import native
 from probkit.core.control.call import call_staged
 from probkit.core.devices import Array
+from probkit.core.dtypes import Shape
 from probkit.core.graph import Graph
 from probkit.core.tensor import wrap
 from probkit.core.tracing import Staged
@@ -19,6 +21,7 @@ from probkit.core.variable import Variable
 if TYPE_CHECKING:
     from probkit.compiler.compiled import Compiled
 
+Slot = tuple[Variable, Shape, bool]  # With its array's strides, and whether it is written.
 _LARGEST_COMPILED = 30_000  # Nodes. LLVM would take minutes, so a larger graph is interpreted.
 
 
@@ -92,38 +95,52 @@ class Traced:
         local = any(v._owner is not None for v in self.staged.variables)
         return native.enabled() and self._small and not local
 
-    def run(self, arrays: list[Array]) -> Any:
-        """Run outside any tape or trace. The arrays are read where they are, and never kept."""
-        staged = self.staged
-        if not self._runs_natively:
-            return call_staged(staged, [wrap(array.copy()) for array in arrays])
-        if self._written:
-            with self._lock:
-                outputs = self._run_in_place(arrays)
-        else:
-            outputs = self._native(*arrays, *[v._array for v in staged.variables])
-        return staged.structure.unflatten(map(wrap, outputs))
+    def runner(self, arrays: list[Array]) -> Callable[[list[Array]], Any]:
+        """The function for arguments with these strides, outside any tape or trace.
 
-    def _run_in_place(self, arrays: list[Array]) -> list[Array]:
-        """A variable's array is overwritten if nothing else can see it, and copied first if not."""
-        variables = self.staged.variables
-        state = [v._array for v in variables]
-        for i in self._written:
-            flags = state[i].flags
-            private = flags.owndata and flags.c_contiguous and getattr(flags, "writeable", True)
-            del flags  # It refers to the array.
-            if not private or sys.getrefcount(state[i]) > _UNSHARED:
-                state[i] = state[i].copy("C")
-        outputs = self._native(*arrays, *state)
-        for i in self._written:
-            variables[i]._array = state[i]
-        return outputs
+        It reads its arrays where they are, and keeps none of them.
+        """
+        staged, lock = self.staged, self._lock
+        if not self._runs_natively:
+            return lambda arrays: call_staged(staged, [wrap(array.copy()) for array in arrays])
+        slots, unflatten = self._slots, staged.structure.unflatten
+        with lock:
+            run = self._native.for_strides_of([*arrays, *_state(slots)])
+
+        def reading(arrays: list[Array]) -> Any:
+            return unflatten(map(wrap, run(*arrays, *_state(slots)) if slots else run(*arrays)))
+
+        def writing(arrays: list[Array]) -> Any:
+            with lock:
+                return unflatten(map(wrap, run(*arrays, *_state(slots))))
+
+        return writing if self._written else reading
+
+    @cached_property
+    def _slots(self) -> list[Slot]:
+        written = set(self.staged.written)
+        return [
+            (v, tuple(n * v.dtype.itemsize for n in contiguous_strides(v.shape)), v in written)
+            for v in self.staged.variables
+        ]
+
+
+def _state(slots: list[Slot]) -> list[Array]:
+    """The variables' arrays, in C order. One that will be overwritten is its variable's alone."""
+    state = []
+    for variable, strides, written in slots:
+        array = variable._array
+        shared = written and (getrefcount(array) > _UNSHARED or array.base is not None)
+        if shared or (array.strides != strides and not array.flags.c_contiguous):
+            array = variable._array = array.copy("C")
+        state.append(array)
+    return state
 
 
 def _references_when_unshared() -> int:
     holder = [object()]
-    state = [*holder]
-    return sys.getrefcount(state[0])
+    array = holder[0]
+    return getrefcount(array)
 
 
 _UNSHARED = _references_when_unshared()

@@ -74,17 +74,13 @@ def matmul(writer: Writer, step: External) -> bool:
 
     writer.for_each([*[_over_batch(v, batch) for v in step.inputs], out], len(batch), product)
     if masked is not None and out.size:
-        # A non-finite element of the other operand spoils a whole row or column of the result,
-        # so one line across them shows whether the careful evaluation is needed.
-        line = [i for i in range(len(out.shape)) if i != len(batch) + masked]
-        shape, strides = (tuple(values[i] for i in line) for values in (out.shape, out.strides))
+        # A non-finite element of an operand spoils a whole row or column of the result, so the
+        # first row and column show whether the careful evaluation is needed.
         total = writer.scratch((), out.dtype)
         f.store(writer.address(total), constant(0, out.dtype))
-        writer.copy(
-            out._replace(shape=shape, strides=strides),
-            total._replace(shape=shape, strides=(0,) * len(shape)),
-            "add",
-        )
+        for shape in ((*batch, 1, out.shape[-1]), (*out.shape[:-1], 1)):
+            spread = total._replace(shape=shape, strides=(0,) * len(shape))
+            writer.copy(out._replace(shape=shape), spread, "add")
         value = f.load(writer.address(total), out.dtype)
         residue = value._replace(text=f.emit(f"fsub {value}, {value.text}"))
         with f.when(not_equal(f, residue, residue).text, rarely=True):

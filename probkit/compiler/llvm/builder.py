@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -158,11 +158,23 @@ class Function:
     @contextmanager
     def when(self, condition: str, *, rarely: bool = False) -> Iterator[None]:
         """The block runs if an i1 is true."""
-        if rarely:
-            condition = self.call("llvm.expect.i1", "i1", f"i1 {condition}", "i1 false")
-        done = self.name("done")
-        self.leave_unless(condition, done)
-        yield
+        with self.branches(condition, rarely=rarely) as otherwise:
+            yield
+            otherwise()
+
+    @contextmanager
+    def branches(self, condition: str, *, rarely: bool = False) -> Iterator[Callable[[], None]]:
+        """The block is written for a true i1 until it calls what it is given, then for a false."""
+        yes, no, done = self.name("then"), self.name("else"), self.name("done")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rarely
+        self.do(f"br i1 {condition}, label %{yes}, label %{no}{weights}")
+        self.start(yes)
+
+        def otherwise() -> None:
+            self.do(f"br label %{done}")
+            self.start(no)
+
+        yield otherwise
         self.do(f"br label %{done}")
         self.start(done)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,9 +14,9 @@ from probkit.compiler.llvm.instructions import (
     INSTRUCTIONS,
     add,
     astype,
-    either,
     multiply,
     not_equal,
+    subtract,
     where,
 )
 from probkit.compiler.llvm.speculation import speculate
@@ -25,7 +24,7 @@ from probkit.compiler.loops import Buffer, Expr, Index, Kernel, Store, neutral
 from probkit.compiler.nests import operation_cost
 from probkit.core.dtypes import bool_, float32, float64, int64
 
-_HOT_TRIPS = 400  # From here on, a loop is worth more code: its own maths functions, say.
+_HOT_TRIPS = 150  # From here on, a loop is worth more code: its own maths functions, say.
 _LONGEST_INTERLEAVED = 400  # Operations.
 _LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
 CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine.
@@ -49,7 +48,8 @@ def address(f: Function, pointer: str, buffer: Buffer, index: Index, known: Any)
 
 
 class KernelWriter:
-    """Writes one kernel into a function. `counters` holds the enclosing loops' variables."""
+    """Writes one kernel into a function. `counters` holds the enclosing loops' variables,
+    and `repeats` is how many times they are known to run it."""
 
     def __init__(
         self,
@@ -57,7 +57,9 @@ class KernelWriter:
         kernel: Kernel,
         pointer: Callable[[Buffer], str],
         counters: dict[Expr, Value],
+        repeats: int = 1,
     ) -> None:
+        self.hot = kernel.trips * repeats >= _HOT_TRIPS
         self.f, self.kernel, self.pointer = f, kernel, pointer
         self.scalars = dict(counters)
         self.vectors: dict[Expr, Value] = {}
@@ -71,6 +73,7 @@ class KernelWriter:
                 self.at_level[self._level(expr)].append(expr)
         varying = self.at_level[len(kernel.loops) - 1] if kernel.loops else []
         operands = [arg for x in varying if x.op not in ("load", "position") for arg in x.args]
+        operands += [a for s in kernel.stores if s.value.op == "chain" for a in s.value.args]
         self.splatted = {*operands, *[s.value for s in kernel.stores]} if kernel.loops else set()
         self.sums: dict[Store, tuple[str, Value]] = {}
         self.addresses: dict[Any, str] = {}
@@ -94,7 +97,7 @@ class KernelWriter:
             return width
         if cost <= 8:
             return width * (4 if len(self.kernel.stores) == 1 else 2)
-        return 2 * width if self.kernel.trips >= _HOT_TRIPS else width
+        return 2 * width if self.hot else width
 
     def _level(self, item: Expr | Index) -> int:
         """The innermost loop that an expression or index changes with; -1 for none."""
@@ -104,7 +107,10 @@ class KernelWriter:
 
     def write(self) -> None:
         """Emit the whole kernel."""
-        self._nest(-1)
+        if self.kernel.loops:
+            self._nest(-1)
+        else:
+            self._body(self.at_level[-1], self.scalars, self._scalar, 1, self.hot)
 
     def _nest(self, level: int) -> None:
         """What belongs inside loop `level` and outside the next one."""
@@ -114,10 +120,6 @@ class KernelWriter:
             self.scalars[expr] = self._scalar(expr)
             if expr in self.splatted:
                 self.vectors[expr] = f.splat(self.scalars[expr], self.lanes)
-        if not loops:
-            for store in self.kernel.stores:
-                self._put(self._address(store, store.index), self.scalars[store.value], store)
-            return
         sums = [
             s for s in self.kernel.stores if s.combine != "set" and self._level(s.index) == level
         ]
@@ -145,7 +147,7 @@ class KernelWriter:
 
     def _vector_loop(self, start: Any, stop: Any, length: int) -> None:
         f, rest = self.f, length % self.lanes
-        hot = self.kernel.trips >= _HOT_TRIPS
+        hot = self.hot
         if isinstance(stop, str):
             with f.loop(start, f.emit(f"sub i64 {stop}, {self.lanes - 1}"), self.lanes) as i:
                 self._trip(i, self.lanes, hot)
@@ -164,26 +166,57 @@ class KernelWriter:
     def _trip(self, i: str, count: int, hot: bool) -> None:
         """One vector of trips, from `i`. Lanes past `count` repeat the last, and store nothing."""
         assert self.inner is not None
-        f, body = self.f, self.at_level[len(self.kernel.loops) - 1]
         self.scalars[self.inner] = Value(i, int64)
         self.addresses = {}
-        plan = speculate(body, self.kernel.stores) if hot else None
-        for expr in plan.before if plan else body:
-            self.vectors[expr] = self._vector(expr, count, hot)
-        if plan:
-            self._try(plan.tried, plan.tested)
-            for expr in plan.after:
-                self.vectors[expr] = self._vector(expr, count, hot)
+        body = self.at_level[len(self.kernel.loops) - 1]
+        self._body(body, self.vectors, lambda x: self._vector(x, count, hot), count, hot)
+
+    def _body(
+        self,
+        body: list[Expr],
+        values: dict[Expr, Value],
+        compute: Callable[[Expr], Value],
+        count: int,
+        hot: bool,
+    ) -> None:
+        """Evaluate the innermost expressions into `values`, and make the stores."""
+        f, plan = self.f, speculate(body, self.kernel.stores) if hot else None
+        plain = set(plan.affected if plan else ())
+        for x in body:
+            tried = x.op == "chain" and x in plain
+            values[x] = multiply(f, *[values[arg] for arg in x.args]) if tried else compute(x)
+        if plan is None:
+            self._stores(values, count, ("multiply",))
+            return
+        widest = max((values[x].dtype for x in plan.tested), key=lambda dtype: dtype.itemsize)
+        terms = [astype(f, values[x], widest) for x in plan.tested]
+        while len(terms) > 1:
+            terms = [*terms[2:], add(f, *terms[:2])]
+        residue = subtract(f, terms[0], terms[0])
+        addresses = dict(self.addresses)
+        with f.branches(f.any(not_equal(f, residue, residue)), rarely=True) as otherwise:
+            quick = dict(values)
+            for x in plan.affected:
+                values[x] = compute(x)
+            self._stores(values, count, ("multiply",))
+            otherwise()
+            self.addresses = addresses
+            values.update(quick)
+            self._stores(values, count, ("multiply", "chain"))
+
+    def _stores(self, values: dict[Expr, Value], count: int, products: tuple[str, ...]) -> None:
+        """`products` names the operations that are plain products, and may fuse with a sum."""
         for store in self.kernel.stores:
-            value = self.vectors[store.value]
+            value = values[store.value]
             if store in self.sums:
-                self._add_to_sum(store, count)
-            elif store.index.stride(self.inner) == 1:
-                value = value if count == self.lanes else f.shuffle(value, range(count))
+                self._add_to_sum(store, count, products)
+            elif self.inner is not None and store.index.stride(self.inner) == 1:
+                value = value if count == self.lanes else self.f.shuffle(value, range(count))
                 self._put(self._address(store, store.index), value, store)
             else:
                 for lane in range(count):
-                    self._put(self._address(store, store.index, lane), f.lane(value, lane), store)
+                    pointer = self._address(store, store.index, lane)
+                    self._put(pointer, self.f.lane(value, lane), store)
 
     def _vector(self, expr: Expr, count: int, hot: bool) -> Value:
         assert self.inner is not None
@@ -200,21 +233,6 @@ class KernelWriter:
             return add(f, f.splat(self._scalar(expr), self.lanes), Value(steps, int64, self.lanes))
         return self._compute(expr, self.vectors, hot)
 
-    def _try(self, tried: list[Expr], tested: list[Expr]) -> None:
-        f, vectors = self.f, self.vectors
-        for expr in tried:
-            if expr.op == "chain":
-                vectors[expr] = multiply(f, *[vectors[arg] for arg in expr.args])
-            else:
-                vectors[expr] = self._compute(expr, vectors, True)
-        results = lanes.Cells(f, [vectors[expr] for expr in tried])
-        spoiled = [not_equal(f, vectors[expr], vectors[expr]) for expr in tested]
-        with f.when(f.any(functools.reduce(functools.partial(either, f), spoiled)), rarely=True):
-            for expr in tried:
-                vectors[expr] = self._compute(expr, vectors, False)
-            results.set([vectors[expr] for expr in tried])
-        vectors.update(zip(tried, results.get()))
-
     def _scalar(self, expr: Expr) -> Value:
         f = self.f
         if expr.op == "constant":
@@ -226,7 +244,7 @@ class KernelWriter:
             for term, stride in expr.index.terms:
                 total = f.emit(f"add i64 {total}, {f.emit(f'mul {self.scalars[term]}, {stride}')}")
             return Value(total, int64)
-        return self._compute(expr, self.scalars, False)
+        return self._compute(expr, self.scalars, self.hot and self.inner is None)
 
     def _compute(self, expr: Expr, values: dict[Expr, Value], inline: bool) -> Value:
         args = [values[arg] for arg in expr.args]
@@ -263,10 +281,10 @@ class KernelWriter:
         self.sums[store] = (self.f.slot(start.type), start)
         self.f.do(f"store {start}, ptr {self.sums[store][0]}")
 
-    def _add_to_sum(self, store: Store, count: int) -> None:
+    def _add_to_sum(self, store: Store, count: int, products: tuple[str, ...]) -> None:
         f, (slot, start), term = self.f, self.sums[store], store.value
         old = start._replace(text=f.emit(f"load {start.type}, ptr {slot}"))
-        product = term.op == "multiply" and term.dtype == start.dtype and term.dtype.kind == "f"
+        product = term.op in products and term.dtype == start.dtype and term.dtype.kind == "f"
         if store.combine == "add" and product and self.inner in term.counters:
             new = INSTRUCTIONS["muladd"](f, *[self.vectors[arg] for arg in term.args], old)
         else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,7 +40,7 @@ def source(main: Program) -> str:
 
 
 class Executable:
-    """A planned program as native code. Calling it on its input arrays gives its outputs."""
+    """A planned program as native code."""
 
     def __init__(self, main: Program) -> None:
         with machine.lock:
@@ -58,7 +57,8 @@ class Executable:
         self._arena_bytes = rendering.arena_bytes
         self._largest = max(rendering.offsets, key=lambda buffer: buffer.nbytes, default=None)
 
-    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        """The outputs for these inputs, which have the strides that the program was made for."""
         try:
             arena = _arenas.pop()
         except IndexError:

@@ -1,7 +1,8 @@
-"""Finding the part of a loop body that can be tried with plain products in place of `chain`.
+"""Finding where a loop body can use plain products in place of `chain`.
 
-`chain(a, b)` takes five instructions, and differs from `a * b` only where that is NaN. So a hot loop
-multiplies, looks for NaN in the few values that it would have reached, and only then takes care.
+`chain(a, b)` takes five instructions, and differs from `a * b` only where a factor is not finite.
+So a hot loop multiplies, tests the few values that a NaN would have reached, and does that trip
+again with care if any is not finite.
 """
 
 from __future__ import annotations
@@ -18,20 +19,20 @@ _SPREADS_NAN = frozenset(
 
 
 class Speculation(NamedTuple):
-    """A loop body in three parts. If no `tested` value is NaN, `tried` needed no care."""
+    """`affected` is what depends on a chain. If all of `tested` are finite, it needed no care."""
 
-    before: list[Expr]
-    tried: list[Expr]
+    affected: list[Expr]
     tested: list[Expr]
-    after: list[Expr]
 
 
 def speculate(body: Sequence[Expr], stores: Sequence[Store]) -> Speculation | None:
-    """How to split `body`, if that would save work."""
+    """What to test in `body`, if that would save work."""
     affected: set[Expr] = set()
     for x in body:
         if x.op == "chain" or not affected.isdisjoint(x.args):
             affected.add(x)
+    if any(operation_cost(x) > 4 or x.op == "load" for x in affected):
+        return None
     # A NaN must be caught before it meets an operation that could hide it, or is stored.
     exposed = {arg for x in affected if x.op not in _SPREADS_NAN for arg in x.args}
     unchecked: set[Expr] = set()
@@ -39,18 +40,18 @@ def speculate(body: Sequence[Expr], stores: Sequence[Store]) -> Speculation | No
         carried = x.op in _SPREADS_NAN and any(a in unchecked and a not in exposed for a in x.args)
         if x.op == "chain" or carried:
             unchecked.add(x)
-    exposed.update(store.value for store in stores)
     tested = [x for x in body if x in unchecked and x in exposed]
-    tried = set(tested)
-    for x in reversed(body):
-        if x in tried:
-            tried.update(affected.intersection(x.args))
-    saved = 4 * sum(x.op == "chain" for x in tried)
-    if saved <= len(tested) + 4 or any(operation_cost(x) > 4 or x.op == "load" for x in tried):
+    for store in stores:
+        if store.value.op == "chain" and store.combine == "add":
+            # Testing the factors lets the product fuse with its sum, and rows share a factor.
+            tested += [x for x in store.value.args if not _is_finite(x)]
+        elif store.value in unchecked:
+            tested.append(store.value)
+    tested = list(dict.fromkeys(tested))
+    if not tested or 4 * sum(x.op == "chain" for x in affected) <= len(tested) + 4:
         return None
-    return Speculation(
-        [x for x in body if x not in affected],
-        [x for x in body if x in tried],
-        tested,
-        [x for x in body if x in affected and x not in tried],
-    )
+    return Speculation([x for x in body if x in affected], tested)
+
+
+def _is_finite(x: Expr) -> bool:
+    return x.op == "load" and x.buffer.is_finite

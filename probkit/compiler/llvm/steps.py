@@ -24,6 +24,7 @@ OUT_OF_MEMORY = -1  # What the host function is called with instead of a step's 
 
 _ON_STACK = 64  # Bytes. LLVM keeps buffers this small in registers.
 _WORK_BETWEEN_POLLS = 100_000_000  # Operations between looks for Ctrl-C: some tens of milliseconds.
+_SHORT_BODY = 2000  # Operations.
 _WORK_WITH_GIL = 20_000  # A call shorter than this is over before another thread could start.
 _ARENA, _CONSTANTS, _HOST, _BUDGET, _STACKS = range(5)  # The words of a call's context.
 
@@ -113,6 +114,7 @@ class Writer:
         self.arena = self._context_word(_ARENA)
         self.table = self._context_word(_CONSTANTS)
         self._scratch = 0
+        self._repeats = 1
 
     def _context_word(self, index: int) -> str:
         word = self.f.offset("%context", "i64", index, first=True)
@@ -180,10 +182,9 @@ class Writer:
             elif isinstance(step, loops.While):
                 self._while(step)
             elif isinstance(step, loops.Branch):
-                taken = self._flag(step.condition)
-                with f.when(taken):
+                with f.branches(self._flag(step.condition)) as otherwise:
                     self.steps(step.if_true)
-                with f.when(f.emit(f"xor i1 {taken}, true")):
+                    otherwise()
                     self.steps(step.if_false)
             elif isinstance(step, loops.Call):
                 pointers = ["%context", *map(self.address, step.inputs + step.outputs)]
@@ -198,7 +199,7 @@ class Writer:
     def _kernel(self, kernel: Kernel) -> None:
         f = self.f
         if kernel.chunk is None:
-            KernelWriter(f, kernel, self.pointer, self.counters).write()
+            KernelWriter(f, kernel, self.pointer, self.counters, self._repeats).write()
             return
         # Threads run the kernel as a function of its own, which finds what it needs in a table.
         name = f"chunk{len(f.module.functions)}"
@@ -273,7 +274,11 @@ class Writer:
             self.counters[step.counter] = Value(i, int64)
             if _step_work(step) > _WORK_BETWEEN_POLLS:
                 self._poll(step.body)
+            # Only a short body is treated as hot: in a long one, more code would cost more.
+            outside = self._repeats
+            self._repeats *= step.length if total_work(step.body) < _SHORT_BODY else 1
             self.steps(step.body)
+            self._repeats = outside
         del self.counters[step.counter]
 
     def _while(self, step: loops.While) -> None:
