@@ -115,7 +115,7 @@ class Data:
 
     @classmethod
     def of(cls, columns: Mapping[str, Any], rows: Rows, device: str | None) -> Data:
-        """Hold `columns`, which have only the rows in use. The commonest length counts as theirs."""
+        """Hold `columns`, which have only the rows in use. The commonest length is theirs."""
         arrays = {name: c for name, c in columns.items() if isinstance(c, Column)}
         tensors = {name: hold(column.values, device) for name, column in arrays.items()}
         levels = {name: c.levels for name, c in arrays.items() if c.levels is not None}

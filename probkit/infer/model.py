@@ -44,7 +44,8 @@ class Model:
 
     >>> from probkit import distributions as dist
     >>> def coin(m, heads):
-    ...     m.observe("heads", dist.Bernoulli(probs=m.param("p", support=dist.unit_interval)), heads)
+    ...     p = m.param("p", support=dist.unit_interval)
+    ...     m.observe("heads", dist.Bernoulli(probs=p), heads)
     >>> pk.Model(coin, {"heads": [1, 0, 1, 1]}).fit().params["p"].round(6)
     np.float64(0.75)
     """
@@ -190,7 +191,7 @@ class Model:
         seed: Any = None,
         **options: Any,
     ) -> Any:
-        """A Posterior from a fitted normal. `probkit.infer.sampling.variational` has the options."""
+        """A Posterior from a fitted normal. `probkit.infer.sampling.variational` says more."""
         from probkit.infer.sampling import variational
 
         return variational(self, family=family, batch_size=batch_size, seed=seed, **options)
@@ -279,7 +280,7 @@ class Model:
     def starting_point(
         self, init: Mapping[str, Any] | None = None, base: np.ndarray | None = None
     ) -> tuple[np.ndarray, list[str]]:
-        """`initial_vector`, with `base` in place of zero, and the sites that `base` was used for."""
+        """`initial_vector`, with `base` in place of zero, and the sites left at `base`."""
         init = self._known(init, "init")
         vector = np.zeros(self.layout.size) if base is None else base
         unset, insides = [], {}
@@ -317,7 +318,7 @@ class Model:
         return given or {}
 
     def require_independent_rows(self, purpose: str, *, need: str = "independent") -> None:
-        """Raise unless rows are "independent", "exchangeable" or "separable", as `purpose` needs."""
+        """Raise unless rows are "independent", "exchangeable" or "separable", as `need` says."""
         reason = self.coupling(need)
         if reason:
             raise ValueError(

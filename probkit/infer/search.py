@@ -77,6 +77,19 @@ class _Hessians:
         return matrix
 
 
+def scout(objective: Objective, x: np.ndarray) -> tuple[np.ndarray, bool]:
+    """A short, rough search from `x`: where it ends, and whether that is a minimum."""
+    identity = np.eye(objective.size)
+    basis = _first_basis(objective, x) if objective.costly else identity
+    x, status = minimise_along(objective, x, basis, quasi=objective.costly, tol=1e-7, steps=50)
+    return x, status == "converged"
+
+
+def _first_basis(objective: Objective, x: np.ndarray) -> np.ndarray:
+    identity = np.eye(objective.size)
+    return _whiten(objective.hessian(x, identity, rough=True), identity, 1e-6)[0]
+
+
 def descend(objective: Objective, x: np.ndarray) -> Optimum:
     """The local minimum downhill from `x`, and what its derivatives show."""
     hessian = _Hessians(objective)
@@ -84,7 +97,7 @@ def descend(objective: Objective, x: np.ndarray) -> Optimum:
     basis, stalled = identity, False
     with np.errstate(all="ignore"):
         if objective.costly:
-            basis = _whiten(objective.hessian(x, identity, rough=True), identity, 1e-6)[0]
+            basis = _first_basis(objective, x)
         value = objective.value_and_grad(x)[0]
         for turn in range(_ROUNDS):
             x, status = minimise_along(objective, x, basis, hessian, objective.costly or stalled)
@@ -93,19 +106,12 @@ def descend(objective: Objective, x: np.ndarray) -> Optimum:
             basis = curvature.basis[:, curvature.signs != 0]
             gain = 0.5 * np.sum((gradient @ basis) ** 2)
             convex = (curvature.signs >= 0).all()
-            if (
-                convex and gain < (1e-8 if status == "unbounded" else 1e-14)
-            ) and status != "stalled":
+            stalled = status == "stalled"
+            if convex and gain < (1e-14 if status == "converged" else 1e-9):
                 break
             if turn and not before - value > 1e-9:
                 break
-            stalled = status == "stalled"
-            if (
-                stalled
-                and gain > _SETTLED
-                or not basis.size
-                or (stalled and basis.shape != identity.shape)
-            ):
+            if not basis.size or (stalled and gain > _SETTLED):
                 basis = identity / curvature.scale
         return _judge(objective, hessian, x, curvature)
 
@@ -117,6 +123,7 @@ def minimise_along(
     hessian: _Hessians | None = None,
     quasi: bool = False,
     tol: float = 1e-18,
+    steps: int = 300,
 ) -> tuple[np.ndarray, str]:
     """The minimum over `x + basis @ z`, by Newton's method or by L-BFGS, and why it stopped."""
     if not basis.size:
@@ -130,9 +137,9 @@ def minimise_along(
     second = lambda z: measure(x + basis @ z, basis)
     start = np.zeros(basis.shape[1])
     if quasi:
-        result = lbfgs(first, start, hessian=second, tol=max(tol, 1e-15), maxiter=2000)
+        result = lbfgs(first, start, hessian=second, tol=max(tol, 1e-15), maxiter=5 * steps)
     else:
-        result = newton(first, second, start, tol=tol, maxiter=300)
+        result = newton(first, second, start, tol=tol, maxiter=steps)
     return x + basis @ result.x, result.status
 
 

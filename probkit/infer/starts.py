@@ -13,7 +13,7 @@ from probkit.core.tensor import Tensor, is_concrete
 from probkit.infer import validation
 from probkit.infer.evaluation import evaluate
 from probkit.infer.objective import Objective
-from probkit.infer.search import Optimum, descend
+from probkit.infer.search import Optimum, descend, scout
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
@@ -97,7 +97,8 @@ class Starts:
                     x, best = trial, value
         return x
 
-    def _finite(self, x: np.ndarray) -> bool:
+    def finite(self, x: np.ndarray) -> bool:
+        """Whether a search can start at `x`."""
         value, gradient = self.objective.value_and_grad(x)
         return bool(np.isfinite(value) and np.isfinite(gradient).all())
 
@@ -116,7 +117,7 @@ class Starts:
         options = [
             self._improve(start, choices) for start in ([x, wide] if (wide != x).any() else [x])
         ]
-        if options := [option for option in options if self._finite(option)]:
+        if options := [option for option in options if self.finite(option)]:
             return min(options, key=self.objective.value)
         unset = np.concatenate([np.zeros(0, int), *self.spans.values()])
         for attempt in range(200 if unset.size else 0):
@@ -126,12 +127,13 @@ class Starts:
             for name, span in self.spans.items():
                 if self.kinds[name] != "real":
                     trial[span] = self.random.normal(0, 1 + attempt / 30, len(span))
-            if self._finite(trial):
+            if self.finite(trial):
                 return self._improve(trial, choices)
         raise validation.no_finite_start(self.model, self.vector)
 
     def others(self, first: np.ndarray) -> Iterator[np.ndarray]:
         """Random starts, of two sorts in turn: around `first`, and at quantiles of the data."""
+        limit = self.objective.value(first) + 3 * max(self.model.observations, 10)
         for attempt in range(100):
             x = first.copy()
             for name, span in self.spans.items():
@@ -153,7 +155,12 @@ class Starts:
                     x[span] += noise * np.where(first[span], 0.5 * abs(first[span]), 1.0)
                 else:
                     x[span] += 0.5 * noise if self.mixture else noise
-            if self._finite(x):
+            # A random step can be huge in a coordinate's own units, so it is cut down to size.
+            for _ in range(0 if self.mixture else 12):
+                if self.objective.value(x) < limit:
+                    break
+                x = first + (x - first) / 4
+            if self.finite(x):
                 yield x
 
 
@@ -167,7 +174,7 @@ def best_optimum(model: Model, objective: Objective, init: Mapping[str, Any] | N
             # A coordinate may have strayed onto a plateau while the others were far from home.
             strayed = np.count_nonzero(best.doubtful, axis=0) == 1
             again = np.where(best.doubtful[:, strayed].any(axis=1), first, best.x)
-            if strayed.any() and starts._finite(again):
+            if strayed.any() and starts.finite(again):
                 best = _better(best, descend(objective, again))
         if init or not starts.spans:
             return best
@@ -177,17 +184,19 @@ def best_optimum(model: Model, objective: Objective, init: Mapping[str, Any] | N
         allowed = int(np.clip(_WORK // work, 4 if starts.mixture or not best.settled else 0, 30))
         patience = 8 if starts.mixture else 3
         for count, start in zip(range(allowed), starts.others(first)):
-            found = descend(objective, start)
-            if found.proper and abs(found.value - best.value) > 1e-4:
+            end, minimum = scout(objective, start)
+            gain = best.value - objective.value(end)
+            if minimum and abs(gain) > 1e-4:
                 patience = allowed  # There are several optima, so look as long as is affordable.
-            best = _better(best, found)
+            if gain > 1e-6 or (minimum and not best.settled):
+                best = _better(best, descend(objective, end))
             if count + 1 >= patience and best.settled:
                 break
     return best
 
 
 def _better(old: Optimum, new: Optimum) -> Optimum:
-    """A point where the gradient vanishes beats one where it does not, such as a mixture's spike."""
+    """A point where the gradient vanishes beats one where it does not, as at a spike."""
     if old.settled != new.settled:
         return old if old.settled else new
     if abs(old.value - new.value) <= 1e-6:

@@ -18,15 +18,23 @@ pytestmark = pytest.mark.filterwarnings("error::probkit.FitWarning")
 def problem(reference):
     def load(name):
         found = json.loads((reference / "classic/expected.json").read_text())["problems"][name]
-        return pd.read_csv(reference / "classic" / found["data"]), found["published"], found["computed"]
+        return (
+            pd.read_csv(reference / "classic" / found["data"]),
+            found["published"],
+            found["computed"],
+        )
 
     return load
 
 
 def r_names(fit, values):
     """Values by R's names for design columns: EthN for Eth[T.N]."""
-    plain = lambda label: re.sub(r"C\((\w+).*?\)\[|\[", r"\1", label).replace("T.", "").replace("]", "")
-    renamed = [plain(label).replace("(log precision: ", "logphi_").strip("()") for label in fit.labels]
+    plain = lambda label: (
+        re.sub(r"C\((\w+).*?\)\[|\[", r"\1", label).replace("T.", "").replace("]", "")
+    )
+    renamed = [
+        plain(label).replace("(log precision: ", "logphi_").strip("()") for label in fit.labels
+    ]
     return dict(zip([{"precision": "phi"}.get(name, name) for name in renamed], values))
 
 
@@ -140,7 +148,9 @@ def test_faithful(problem):
 
     def model(m, waiting):
         weight = m.param("weight1", support=dist.unit_interval)
-        components = dist.Normal([m.param("mu1"), m.param("mu2")], m.param("sigma", support=dist.positive))
+        components = dist.Normal(
+            [m.param("mu1"), m.param("mu2")], m.param("sigma", support=dist.positive)
+        )
         m.observe("waiting", dist.Mixture([weight, 1 - weight], components), waiting)
 
     fit = pk.Model(model, table).fit()
@@ -186,7 +196,9 @@ NIST = {
 @pytest.mark.parametrize("name", NIST)
 def test_nist_linear(reference, name):
     lines = (reference / f"nist/linear/{name}.dat").read_text().splitlines()
-    certified = np.array([line.split()[1:] for line in lines if re.match(r"\s+B\d+\s", line)], float)
+    certified = np.array(
+        [line.split()[1:] for line in lines if re.match(r"\s+B\d+\s", line)], float
+    )
     rows = np.array([line.split() for line in lines[60:] if line.strip()], float)
     table = {"y": rows[:, 0]} | {f"x{j}": rows[:, j] for j in range(1, rows.shape[1])}
     formula, digits = NIST[name]

@@ -1,4 +1,4 @@
-"""A regression's unknowns: computed with in well-conditioned forms, and reported in the usual ones."""
+"""A regression's unknowns: held in well-conditioned forms, and reported in the usual ones."""
 
 from __future__ import annotations
 
