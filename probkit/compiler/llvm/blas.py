@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from probkit.compiler.llvm import machine
+from probkit.compiler.llvm import machine, products
 from probkit.compiler.llvm.builder import Function, Value, constant
 from probkit.compiler.llvm.instructions import not_equal
 from probkit.compiler.llvm.steps import Writer
@@ -72,7 +72,8 @@ def matmul(writer: Writer, step: External) -> bool:
         operands = (writer.address(b), ldb, writer.address(a), lda, zero, writer.address(c), n)
         fortran(f, "blas", PREFIXES[c.dtype.name] + "gemm", of_b, of_a, n, m, k, one, *operands)
 
-    writer.for_each([*[_over_batch(v, batch) for v in step.inputs], out], len(batch), product)
+    routine = partial(products.multiply, writer) if products.suits(*step.inputs) else product
+    writer.for_each([*[_over_batch(v, batch) for v in step.inputs], out], len(batch), routine)
     if masked is not None and out.size:
         # A non-finite element of an operand spoils a whole row or column of the result, so the
         # first row and column show whether the careful evaluation is needed.

@@ -1,0 +1,259 @@
+"""Real matrix products of moderate size, by register tiles on the pool's threads.
+
+BLAS copies both operands before it starts, which is most of the work of a thin product, and its
+threads spin against ours between calls. Here only the right operand is copied, one narrow panel at
+a time. The routine takes its sizes as arguments, so a process compiles it once. As with loops, the
+work is cut into chunks by size alone, and the result does not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from probkit.compiler.llvm import machine
+from probkit.compiler.llvm.builder import Function, Module, Value, constant, scalar_type
+from probkit.compiler.llvm.instructions import INSTRUCTIONS, add
+from probkit.compiler.llvm.steps import Writer
+from probkit.compiler.loops import Index, View
+from probkit.core.dtypes import DType
+
+_LONGEST = (256, 512)  # For the two shortest lengths. Past them, BLAS's copies pay off.
+_DEPTH = 256  # Terms summed at a time, at most.
+_PANEL_BYTES = 1 << 15  # A panel stays in the first-level cache,
+_BLOCK_BYTES = 3 << 16  # and the rows that it multiplies in the second.
+_WORK_PER_CHUNK = 400_000  # Multiplications.
+_MOST_CHUNKS = 16
+
+
+class Tile(NamedTuple):
+    """The part of the result that is held in registers: `rows` by `vectors` of `lanes`."""
+
+    dtype: DType
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+class Job(NamedTuple):
+    """The routine's arguments, after the three pointers: `c = a @ b` is (m, k) by (k, n)."""
+
+    m: int
+    n: int
+    k: int
+    a_down: int
+    a_across: int
+    b_down: int
+    b_across: int
+    c_down: int
+    c_across: int
+    chunk_m: int  # One chunk's share of each length.
+    chunk_n: int
+    chunk_k: int
+    chunks_m: int
+    chunks_n: int
+    block_m: int  # What is worked on while it is in cache.
+    block_k: int
+
+
+def suits(a: View, b: View) -> bool:
+    """Whether `multiply` should take this product of matrices, or of batches of them."""
+    moderate = all(map(int.__le__, sorted([*a.shape[-2:], b.shape[-1]]), _LONGEST))
+    return moderate and a.dtype.kind == "f" and machine.host().vector_bytes >= 32
+
+
+def multiply(writer: Writer, a: View, b: View, c: View) -> None:
+    """Write the code for `c = a @ b`, with any strides."""
+    flipped = [v._replace(shape=v.shape[::-1], strides=v.strides[::-1]) for v in (b, a, c)]
+    choices = [(tile, *views) for tile in _tiles(c.dtype) for views in ((a, b, c), flipped)]
+    tile, a, b, c = min(choices, key=lambda choice: _cost(*choice))
+    (m, k), n, f = a.shape, b.shape[1], writer.f
+
+    wanted = min(_MOST_CHUNKS, max(1, m * n * k // _WORK_PER_CHUNK))
+    depth = min(_DEPTH, _PANEL_BYTES // (tile.columns * c.dtype.itemsize))
+    # A long sum with a small result is shared out by its terms, into partial results.
+    chunk_k = _share(k, min(wanted, max(1, k // (2 * max(m, n, depth)))))
+    chunks_k, block_k = _parts(k, chunk_k), _share(chunk_k, _parts(chunk_k, depth))
+    block_m = _BLOCK_BYTES // (max(block_k, 64) * c.dtype.itemsize) // tile.rows * tile.rows
+    chunk_m = _share(m, min(_parts(wanted, chunks_k), _parts(m, block_m)), tile.rows)
+    chunks_m = _parts(m, chunk_m)
+    chunk_n = _share(n, max(1, wanted // (chunks_k * chunks_m)), tile.columns)
+    chunks_n = _parts(n, chunk_n)
+
+    partial = writer.scratch((chunks_k, m, n), c.dtype) if chunks_k > 1 else c
+    strides = (*a.strides, *b.strides, *partial.strides[-2:])
+    job = Job(m, n, k, *strides, chunk_m, chunk_n, chunk_k, chunks_m, chunks_n, block_m, block_k)
+    pointers = [("ptr", writer.address(view)) for view in (a, b, partial)]
+    table = writer._table(pointers + [("i64", str(number)) for number in job])
+    name, chunks = _routine(tile), chunks_m * chunks_n * chunks_k
+    if chunks == 1:
+        f.call(name, "void", f"ptr {table}", "i64 0")
+        return
+    f.module.declarations[name] = f"declare void @{name}(ptr, i64) nounwind"
+    f.call("pool.run", "void", f"ptr @{name}", f"ptr {table}", f"i64 {chunks}")
+    writer.rendering.threaded = True
+    if chunks_k > 1:
+        writer.copy(partial._replace(shape=(m, n), strides=(n, 1)), c)
+        rest = partial._replace(shape=(chunks_k - 1, m, n), start=Index(m * n))
+        writer.copy(rest, c._replace(shape=rest.shape, strides=(0, *c.strides)), "add")
+
+
+def _parts(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def _share(length: int, parts: int, multiple: int = 1) -> int:
+    return _parts(length, parts * multiple) * multiple
+
+
+def _tiles(dtype: DType) -> list[Tile]:
+    """Those that fit the registers: there are 32 with AVX-512, and 16 with AVX2."""
+    size = machine.host().vector_bytes
+    shapes = [(6, 4), (8, 2), (8, 1)] if size == 64 else [(6, 2), (8, 1)]
+    return [Tile(dtype, *shape, size // dtype.itemsize) for shape in shapes]
+
+
+def _cost(tile: Tile, a: View, b: View, c: View) -> float:
+    """Roughly how many instructions the product takes with this tile."""
+    (m, k), n = a.shape, b.shape[1]
+    tiles = _parts(m, tile.rows) * _parts(n, tile.columns)
+    whole = n - n % tile.columns  # The columns of full panels, which may move as vectors.
+    moves = lambda view: 2 * (n - (whole - whole / tile.lanes) * (view.strides[1] == 1))
+    arithmetic = tiles * k * (tile.rows * tile.vectors + (tile.rows + tile.vectors) / 2)
+    return arithmetic + moves(b) * k * _parts(m, 192) + moves(c) * m * _parts(k, _DEPTH)
+
+
+@cache
+def _routine(tile: Tile) -> str:
+    """The symbol of a function that computes one chunk of a `Job`."""
+    name, module = f"product.{tile.rows}x{tile.columns}x{tile.dtype}", Module()
+    _Routine(module.function(name, "void", "ptr %table, i64 %chunk", public=True), tile).write()
+    code = machine.Code(str(module))
+    code.keep_forever()
+    machine.define_symbol(name, code.address(name))
+    return name
+
+
+class _Routine:
+    def __init__(self, f: Function, tile: Tile) -> None:
+        self.f, self.tile, self.type = f, tile, scalar_type(tile.dtype)
+        kinds = dict.fromkeys("abc", "ptr") | dict.fromkeys(Job._fields, "i64")
+        words = {
+            name: f.emit(f"load {kind}, ptr {f.offset('%table', 'i64', i)}")
+            for i, (name, kind) in enumerate(kinds.items())
+        }
+        self.job = SimpleNamespace(**words)
+        self.panel = f.slot(f"[{min(_PANEL_BYTES, _DEPTH * self._row_bytes)} x i8], align 64")
+        self.spill = f.slot(f"[{tile.rows * self._row_bytes} x i8], align 64")
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.tile.columns * self.tile.dtype.itemsize
+
+    def op(self, name: str, x: object, y: object) -> str:
+        if name == "min":
+            return self.f.call("llvm.smin.i64", "i64", f"i64 {x}", f"i64 {y}")
+        return self.f.emit(f"{name} i64 {x}, {y}")
+
+    def at(self, pointer: str, *terms: tuple[object, object]) -> str:
+        """`pointer` moved by each (count, stride)."""
+        for count, stride in terms:
+            pointer = self.f.offset(pointer, self.type, self.op("mul", count, stride))
+        return pointer
+
+    @contextmanager
+    def blocks(self, start: str, stop: str, size: Any) -> Iterator[tuple[str, str]]:
+        """Loop over a range in blocks, giving each one's start and length."""
+        with self.f.loop(start, stop, size) as i:
+            yield i, self.op("min", size, self.op("sub", stop, i))
+
+    def write(self) -> None:
+        job, op, tile = self.job, self.op, self.tile
+        rest = op("udiv", "%chunk", job.chunks_m)
+        part = op("udiv", rest, job.chunks_n)
+
+        def span(index: str, size: str, length: str) -> tuple[str, str]:
+            start = op("mul", index, size)
+            return start, op("min", op("add", start, size), length)
+
+        rows = span(op("urem", "%chunk", job.chunks_m), job.chunk_m, job.m)
+        columns = span(op("urem", rest, job.chunks_n), job.chunk_n, job.n)
+        terms = span(part, job.chunk_k, job.k)
+        c = self.at(job.c, (part, op("mul", job.m, job.n)))
+        with (
+            self.blocks(*rows, job.block_m) as (top, count),
+            self.blocks(*terms, job.block_k) as (p, depth),
+            self.blocks(*columns, tile.columns) as (j, width),
+        ):
+            self.pack(self.at(job.b, (p, job.b_down), (j, job.b_across)), depth, width)
+            with self.blocks(top, op("add", top, count), tile.rows) as (i, height):
+                sums = self.sums(self.at(job.a, (i, job.a_down), (p, job.a_across)), height, depth)
+                target = self.at(c, (i, job.c_down), (j, job.c_across))
+                self.deliver(sums, target, height, width, op("icmp ne", p, terms[0]))
+        self.f.do("ret void")
+
+    def _either(self, *equal: tuple[str, int]) -> tuple[str, str]:
+        """Whether all the pairs are equal, and whether they are not."""
+        same = "true"
+        for x, y in equal:
+            same = self.f.emit(f"and i1 {same}, {self.op('icmp eq', x, y)}")
+        return same, self.f.emit(f"xor i1 {same}, true")
+
+    def pack(self, b: str, depth: str, width: str) -> None:
+        """Copy (depth, width) elements to the panel, filling its other columns with zeros."""
+        f, job, dtype, columns = self.f, self.job, self.tile.dtype, self.tile.columns
+        whole, ragged = self._either((width, columns), (job.b_across, 1))
+        with f.when(whole), f.loop(0, depth) as p:
+            row = f.load(self.at(b, (p, job.b_down)), dtype, columns)
+            f.store(self.at(self.panel, (p, columns)), row)
+        with f.when(ragged), f.loop(0, depth) as p:
+            source, row = self.at(b, (p, job.b_down)), self.at(self.panel, (p, columns))
+            f.store(row, constant(0, dtype, columns))
+            with f.loop(0, width) as j:
+                f.store(self.at(row, (j, 1)), f.load(self.at(source, (j, job.b_across)), dtype))
+
+    def sums(self, a: str, height: str, depth: str) -> list[Value]:
+        """One tile's rows: rows of `a` times the panel. Those past `height` repeat the last."""
+        f, job, tile = self.f, self.job, self.tile
+        last, zero = self.op("sub", height, 1), constant(0, tile.dtype, tile.columns)
+        rows = [self.at(a, (self.op("min", i, last), job.a_down)) for i in range(tile.rows)]
+        slots = [f.slot(zero.type) for _ in rows]
+        for slot in slots:
+            f.store(slot, zero)
+        with f.loop(0, depth) as p:
+            right = f.load(self.at(self.panel, (p, tile.columns)), tile.dtype, tile.columns)
+            offset = self.op("mul", p, job.a_across)
+            for row, slot in zip(rows, slots):
+                left = f.splat(f.load(f.offset(row, self.type, offset), tile.dtype), tile.columns)
+                total = f.load(slot, tile.dtype, tile.columns)
+                f.store(slot, INSTRUCTIONS["muladd"](f, left, right, total))
+        return [f.load(slot, tile.dtype, tile.columns) for slot in slots]
+
+    def deliver(self, sums: list[Value], c: str, height: str, width: str, adding: str) -> None:
+        """Store a tile, or add it to what earlier terms gave."""
+        f, job, tile = self.f, self.job, self.tile
+        whole, ragged = self._either((height, tile.rows), (width, tile.columns), (job.c_across, 1))
+
+        def put(pointer: str, value: Value) -> None:
+            total = f.slot(value.type)
+            f.store(total, value)
+            with f.when(adding):
+                f.store(total, add(f, value, f.load(pointer, value.dtype, value.lanes)))
+            f.store(pointer, f.load(total, value.dtype, value.lanes))
+
+        with f.when(whole):
+            for i, row in enumerate(sums):
+                put(self.at(c, (i, job.c_down)), row)
+        with f.when(ragged):
+            for i, row in enumerate(sums):
+                f.store(f.offset(self.spill, self.type, i * tile.columns), row)
+            with f.loop(0, height) as i, f.loop(0, width) as j:
+                value = f.load(self.at(self.spill, (i, tile.columns), (j, 1)), tile.dtype)
+                put(self.at(c, (i, job.c_down), (j, job.c_across)), value)
