@@ -109,16 +109,21 @@ class _Recurrent(Module):
     ) -> tuple[State, Tensor]:
         recurrent_weight = as_tensor(cell.recurrent_weight)
 
-        def step(state: State, row: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
-            fed, alive = row
-            new = self._step(cell, state, fed, state[0] @ recurrent_weight)
-            if alive is None:
-                return new, new[0]
-            kept = tuple(ops.where(alive, a, b) for a, b in zip(new, state))
-            return kept, ops.where(alive, new[0], 0)
+        # Reverse mode stores carries and recomputes the rest, so the product travels as a carry.
+        def carried(state: State) -> tuple[State, Tensor]:
+            return state, state[0] @ recurrent_weight
 
-        # One large product serves the inputs of every step.
-        return scan(step, start, (x @ cell.weight + cell.bias, live), reverse=reverse)
+        def step(carry: tuple[State, Tensor], row: tuple[Tensor, Any]) -> tuple[Any, Tensor]:
+            (state, recurrent), (fed, alive) = carry, row
+            new = self._step(cell, state, fed, recurrent)
+            if alive is None:
+                return carried(new), new[0]
+            kept = tuple(ops.where(alive, a, b) for a, b in zip(new, state))
+            return carried(kept), ops.where(alive, new[0], 0)
+
+        fed = x @ cell.weight + cell.bias  # One large product serves the inputs of every step.
+        (end, _), outputs = scan(step, carried(start), (fed, live), reverse=reverse)
+        return end, outputs
 
 
 def _within(lengths: TensorLike, x: Tensor) -> Tensor:
