@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -116,8 +116,7 @@ def _saturated(
     """Entries that sit on a bound so exactly that only a long step back would move them."""
     fixed, found = ~model.layout.latent, []
     vector = model.objective.complete(optimum.x, optimum.basis[:, :0])[0]
-    on_bound = (estimates - low <= 1e-12 * abs(low)) | (high - estimates <= 1e-12 * abs(high))
-    on_bound &= np.isfinite(low) | np.isfinite(high)
+    on_bound = np.isclose(estimates, low, 1e-12, 0) | np.isclose(estimates, high, 1e-12, 0)
     for direction in optimum.doubtful.T:
         back = vector.copy()
         back[fixed] = np.where(direction, 0.0, optimum.x)
@@ -144,13 +143,18 @@ def _doubts(
             "maximum. The likelihood may rise without limit (an exact fit, with a scale heading "
             "for zero), or peak at a kink or an edge. Add priors, or try other values of init=."
         ]
-    rise: Callable[[np.ndarray], bool] = lambda x: not objective.value(x) - optimum.value < 1e-4
+
+    def rises(step: np.ndarray) -> list[bool]:
+        with np.errstate(all="ignore"):
+            return [not objective.value(optimum.x + s * step) - optimum.value < 1e-4 for s in (1, -1)]
+
+    # Under complete separation no one direction leads onwards, but all of them together do.
+    onwards = optimum.doubtful @ np.linalg.lstsq(optimum.scale[:, None] * optimum.doubtful, optimum.scale * optimum.x)[0]
+    escaping = rises(onwards) == [False, True]
     flat, endless = np.zeros((2, len(labels)), bool)
     for direction, entries in zip(optimum.doubtful.T, moved.T):
-        step = direction / np.max(abs(direction) / np.maximum(abs(optimum.x), 1e-3))
-        with np.errstate(all="ignore"):
-            sides = [rise(optimum.x + step), rise(optimum.x - step)]
-        (endless if sum(sides) == 1 else flat)[entries] = True
+        sides = sum(rises(direction / np.max(abs(direction) / np.maximum(abs(optimum.x), 1e-3))))
+        (endless if sides == 1 or (sides and escaping) else flat)[entries] = True
     doubts = []
     if (edge := endless & bounded).any():
         doubts.append(

@@ -109,7 +109,7 @@ def descend(objective: Objective, x: np.ndarray) -> Optimum:
             stalled = status == "stalled"
             if convex and gain < (1e-14 if status == "converged" else 1e-9):
                 break
-            if turn and not before - value > 1e-9:
+            if not value > -1e100 or (turn and not before - value > 1e-9):
                 break
             if not basis.size or (stalled and gain > _SETTLED):
                 basis = identity / curvature.scale
@@ -168,6 +168,10 @@ def _measure(hessian: _Hessians, x: np.ndarray, basis: np.ndarray) -> Curvature:
         matrix = np.nan_to_num(hessian(x, basis), nan=0, posinf=0, neginf=0)
         null = abs(matrix.diagonal()) < _FLAT * np.sum((scale[:, None] * basis) ** 2, axis=0)
         matrix[null], matrix[:, null] = 0.0, 0.0
+    # Turn to the axes of the scaled Hessian, so that no column blends a poor direction with others.
+    for alike in (values > 0, values < 0):
+        turn = np.linalg.svd(scale[:, None] * basis[:, alike], full_matrices=False)[2]
+        basis[:, alike] = basis[:, alike] @ turn.T
     signs = np.concatenate([np.sign(values), np.zeros(flat.shape[1])])
     return Curvature(np.hstack([basis, flat]), signs, scale)
 

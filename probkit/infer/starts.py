@@ -188,9 +188,9 @@ def best_optimum(model: Model, objective: Objective, init: Mapping[str, Any] | N
             gain = best.value - objective.value(end)
             if minimum and abs(gain) > 1e-4:
                 patience = allowed  # There are several optima, so look as long as is affordable.
-            if gain > 1e-6 or (minimum and not best.settled):
+            if gain > 1e-6 if best.settled else minimum:
                 best = _better(best, descend(objective, end))
-            if count + 1 >= patience and best.settled:
+            if count + 1 >= (patience if best.settled else 2 * patience):
                 break
     return best
 

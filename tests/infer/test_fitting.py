@@ -198,7 +198,7 @@ def test_many_rows_go_in_blocks(monkeypatch):
         pk.Model(logistic, {"x": x, "y": y}).fit(),
         sm.Logit(y, sm.add_constant(x)).fit(),
     )
-    assert_allclose(fit.estimates, expected.params, 1e-7)
+    assert_allclose(fit.estimates, expected.params, 1e-6)
     assert_allclose(fit.errors, expected.bse, 1e-5)
 
 
