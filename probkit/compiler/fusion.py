@@ -34,7 +34,7 @@ _WORTH_STORING = 6  # The cost above which a value is stored, not computed again
 class Job:
     """Part of the work of storing `target`: a loop over the elements of `value`.
 
-    `node` says how they land: it is a reduction, an update, or a concat of which this is input
+    `node` says how they land: it is a reduction, an update, a reshape, or a concat of which this is input
     `part`. With no node, `value` is the target. With no value, the node is not a loop at all.
     """
 
@@ -84,6 +84,7 @@ class Fusion:
         self.opaque = {id(node) for node in graph.nodes if not in_loops(node)}
         self.places = {x: Place(x, 0, known) for x, known in strides.items()}
         self.stored: set[Tensor] = set(strides)
+        self._repacked: set[Tensor] = set()  # Reshapes that strides cannot express.
         self.traits: dict[Tensor, Traits] = defaultdict(Traits)
         for node in graph.nodes:
             self._describe(node)
@@ -91,8 +92,7 @@ class Fusion:
         self.copied = [
             x
             for x in dict.fromkeys(graph.outputs)
-            if not (x in self.stored and x in self.producers)
-            and (self.places[x].base not in self.stored or self.places[x].base in overwritten)
+            if self.places[x].base not in self.stored or self.places[x].base in overwritten
         ]
         self.groups = _schedule(self._jobs(set(held_back)))
         self._store_shared_work()
@@ -116,12 +116,12 @@ class Fusion:
         (out,) = node.outputs
         if name in VIEWS and inputs:
             place = view_place(node, self.places[inputs[0]])
-            if place is None:  # These strides cannot be reshaped, so a copy is.
-                self.stored.add(inputs[0])
-                place = Place(inputs[0], 0, contiguous_strides(out.shape))
-            self.places[out] = place
-            if merges_axes(node):
-                self._store(out)
+            if place is None:
+                self._repacked.add(out)
+            else:
+                self.places[out] = place
+                if merges_axes(node):
+                    self._store(out)
         elif name == "gather" or name in UPDATES:
             self._store(inputs[0])
         if name in UPDATES and self._is_small_update(node):
@@ -147,7 +147,7 @@ class Fusion:
                 single and len(node.inputs) <= _SHORT and (out.size <= TINY or _rest(out) <= _SHORT)
             )
         if name not in REDUCTIONS:
-            return True
+            return out not in self._repacked
         (x,) = node.inputs
         count = math.prod(x.shape[axis] for axis in node.params["axes"])
         cheap = self.traits[x].wide_cost <= _CHEAP and _rest(out) <= _SHORT

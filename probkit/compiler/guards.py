@@ -188,4 +188,7 @@ def changed(guards: Iterable[Guard]) -> Guard | None:
 
 
 def _equal(now: Any, then: Any) -> bool:
-    return type(now) is type(then) and isinstance(now, _PLAIN) and bool(now == then)
+    if type(now) is not type(then) or not isinstance(now, _PLAIN):
+        return False
+    inexact = isinstance(now, float | complex | np.inexact)  # NaN equals NaN, and -0 is not 0.
+    return np.array(now).tobytes() == np.array(then).tobytes() if inexact else bool(now == then)

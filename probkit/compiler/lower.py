@@ -144,6 +144,9 @@ class _Block:
                 self.steps.append(Copy(View.of_constant(start), view))
             elif job.node and name in UPDATES:
                 self.steps.append(Copy(self.memory(job.node.inputs[0]), view))
+        if job.node and name == "reshape":
+            shape = job.node.inputs[0].shape
+            return View(self.under_way[out].buffer, shape, loops.contiguous_strides(shape))
         return self.under_way[out]
 
     def _opaque(self, node: Node) -> None:
@@ -214,7 +217,7 @@ class _Block:
 
 def _landing(job: Job, position: Position, expressions: Expressions) -> tuple[Sequence[Index], Any]:
     """Where in its target a job puts the element at `position`, and how."""
-    if job.node is None:
+    if job.node is None or job.node.primitive.name == "reshape":
         return position, "set"
     name, inputs, params = job.node.primitive.name, job.node.inputs, job.node.params
     if name in REDUCTIONS:

@@ -1,0 +1,152 @@
+"""The shape of the generated loops, and their results where the plan is delicate."""
+
+import numpy as np
+import pytest
+
+import probkit as pk
+from probkit import distributions as dist
+from probkit.compiler import loops
+from probkit.compiler.llvm import machine
+
+RNG = np.random.default_rng(0)
+
+
+def steps(f, *args):
+    program = pk.jit(f).trace(*args)._native.program("llvm")
+    return [step for p in loops.programs(program) for step in loops.walk(p.steps)]
+
+
+def passes_over(rows, f, *args):
+    return sum(isinstance(s, loops.Kernel) and s.trips >= rows for s in steps(f, *args))
+
+
+def largest_temporary(f, *args):
+    buffers = {b for s in steps(f, *args) for group in loops.own_accesses(s) for b in group}
+    return max(b.size for b in buffers if b.kind == "temporary")
+
+
+def agree(found, expected, rtol=1e-10):
+    for a, b in zip(pk.core.tree.leaves(found), pk.core.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=1e-12)
+
+
+@pk.value_and_grad
+def grouped(params, x, y, group):
+    beta, effects, scale = params
+    return pk.sum(dist.StudentT(4.0, x @ beta + effects[group], scale).log_prob(y))
+
+
+def grouped_arguments(rows):
+    params = (RNG.normal(size=5), RNG.normal(size=7), 1.5)
+    return params, RNG.normal(size=(rows, 5)), RNG.normal(size=rows), RNG.integers(7, size=rows)
+
+
+def test_a_likelihood_and_its_gradient_read_the_rows_once_and_store_none():
+    args = grouped_arguments(50_001)
+    assert passes_over(50_001, grouped, *args) == 1
+    assert largest_temporary(grouped, *args) < 1000
+    agree(pk.jit(grouped)(*args), grouped(*args))
+
+
+def test_a_short_mixture_joins_the_loop_over_rows():
+    @pk.value_and_grad
+    def mixture(means, y):
+        return pk.sum(pk.log(pk.sum(pk.exp(-((y[:, None] - means) ** 2)), axis=1)))
+
+    args = np.array([-1.0, 0.0, 2.0]), RNG.normal(size=999)
+    assert passes_over(999, mixture, *args) == 1
+    agree(pk.jit(mixture)(*args), mixture(*args))
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("rows", [7, 1003])
+def test_every_vector_width_gives_the_same_answer(monkeypatch, vector_bytes, rows):
+    monkeypatch.setattr(machine, "host", lambda: machine.Host(vector_bytes, False))
+    args = grouped_arguments(rows)
+    agree(pk.jit(grouped)(*args), grouped(*args))
+    halves = RNG.normal(size=rows).astype(np.float16)
+    agree(pk.jit(lambda x: x * x + 1)(halves), halves * halves + 1)
+
+
+def test_sums_do_not_depend_on_the_number_of_threads(monkeypatch):
+    args, results = grouped_arguments(100_003), []
+    for count in ("1", "3"):
+        monkeypatch.setenv("PROBKIT_NUM_THREADS", count)
+        results.append(pk.core.tree.leaves(pk.jit(grouped)(*args)))
+    assert all(a.numpy().tobytes() == b.numpy().tobytes() for a, b in zip(*results))
+
+
+def test_a_bad_thread_count_is_named(monkeypatch):
+    monkeypatch.setenv("PROBKIT_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="PROBKIT_NUM_THREADS"):
+        pk.jit(lambda x: pk.sum(pk.exp(x)))(np.zeros(100_000))
+
+
+def test_rows_that_are_masked_out_do_not_spoil_a_hot_loop():
+    x, keep = RNG.normal(size=(1000, 4)), RNG.random(1000) < 0.9
+    x[~keep] = np.nan
+    gradient = pk.grad(lambda beta, x: pk.sum(pk.where(keep, pk.sin(x @ beta) ** 2, 0)))
+    beta = np.arange(4.0)
+    agree(pk.jit(gradient)(beta, x), x[keep].T @ np.sin(2 * x[keep] @ beta))
+
+
+def test_a_long_float32_sum_keeps_its_digits():
+    total = pk.jit(pk.sum)(np.full(10_000_000, 0.1, np.float32))
+    assert abs(float(total) / 1e6 - 1) < 1e-6
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_reshape_follows_c_order_whatever_the_strides(order):
+    x = np.arange(54.0).reshape(2, 9, 3).copy(order)
+    agree(pk.jit(lambda x: x.reshape(3, -1))(x), x.reshape(3, -1))
+    agree(pk.jit(lambda x: (2 * x.T).T[:, ::2].ravel())(x), 2 * x[:, ::2].ravel())
+
+
+def test_a_few_rows_of_a_variable_are_updated_in_place():
+    table = pk.Variable(np.zeros((10_000, 3)))
+
+    def double(rows):
+        table.assign(table.at[rows].set(2 * table[rows] + 1))
+
+    rows = np.array([4, 9, 4])
+    assert passes_over(10_000, double, rows) == 0
+    compiled, before = pk.jit(double), table.value
+    compiled(rows)
+    compiled(rows)
+    assert table.numpy()[[4, 9]].tolist() == [[3.0] * 3] * 2
+    assert float(pk.sum(table)) == 18
+    assert not before.numpy().any()
+
+
+def test_a_carry_is_updated_in_place_even_in_a_branch():
+    def fill(x):
+        def step(state, value):
+            i, rows = state
+            return (i + 1, pk.cond(value > 0, lambda: rows.at[i].set(value), lambda: rows)), None
+
+        return pk.scan(step, (0, pk.zeros(5000)), x)[0][1]
+
+    x = RNG.normal(size=5000)
+    assert passes_over(5000, fill, x) == 1  # Filling it with zeros.
+    agree(pk.jit(fill)(x), np.maximum(x, 0))
+
+
+def test_a_function_used_twice_is_compiled_once():
+    @pk.jit
+    def long(x):
+        for i in range(50):
+            x = pk.sqrt(x + i)
+        return x
+
+    twice, x = lambda x: long(long(x)[::-1] * 1.5), np.arange(9.0)
+    calls = [s.program for s in steps(twice, x) if isinstance(s, loops.Call)]
+    assert len(calls) == 2 and calls[0] is calls[1]
+    agree(pk.jit(twice)(x), twice(x))
+
+
+def test_what_does_not_change_is_hoisted_from_a_loop():
+    def f(a, xs):
+        return pk.scan(lambda c, x: (c * pk.exp(a) + x, None), 0.0, xs)[0]
+
+    (loop,) = [s for s in steps(f, 0.1, np.ones(9)) if isinstance(s, loops.Repeat)]
+    assert "exp" not in {x.op for kernel in loop.body for x in kernel.expressions()}
