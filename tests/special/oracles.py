@@ -64,7 +64,7 @@ def derivative(function, args, wrt):
     """A mixed partial derivative by central differences, which 70 digits make exact enough."""
     if not wrt:
         return function(*args)
-    i, scale = wrt[0], args[wrt[0]]
+    i, scale = wrt[0], abs(args[wrt[0]])
     step = min(scale, mp.sqrt(scale), abs(1 - scale) or 1) * mpf(10) ** -14
     high, low = (
         derivative(function, [*args[:i], args[i] + h, *args[i + 1 :]], wrt[1:])

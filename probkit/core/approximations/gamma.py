@@ -15,9 +15,9 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.approximations import coefficients
+from probkit.core.approximations.evaluation import from_scipy
 from probkit.core.approximations.floats import either, fitted, pieces, polynomial, width
 from probkit.core.control import while_loop
-from probkit.core.approximations.evaluation import from_scipy
 from probkit.core.ops import elementary
 from probkit.core.ops.elementwise import Elementwise
 from probkit.core.tensor import Tensor
@@ -34,15 +34,19 @@ _libm_gammaln = Elementwise(
 def gammaln(x: Tensor) -> Tensor:
     """`log(abs(gamma(x)))`."""
 
-    def positive() -> Tensor:
-        log, r, small = ops.log(x), 1 / x, x < 1
-        series = r * fitted(r * r, coefficients.GAMMALN_FAR) + (HALF_LOG_TAU - 0.5)
-        t = ops.where(small, x, x - 1)
+    def near() -> Tensor:
+        t = ops.where(x < 1, x, x - 1)
         ratio = ops.fma(7 - t, fitted(t, coefficients.GAMMALN_NEAR), coefficients.GAMMALN_END)
-        near = ops.fma(t * (t - 1), ratio, ops.where(small, -log, 0))
-        return ops.where(x < 8, near, ops.fma(x - 0.5, log - 1, series))
+        return ops.fma(t * (t - 1), ratio, ops.where(x < 1, -log, 0))
 
-    return either(x < 0, lambda: _libm_gammaln(x), positive)
+    def far() -> Tensor:
+        r = 1 / x
+        series = r * fitted(r * r, coefficients.GAMMALN_FAR) + (HALF_LOG_TAU - 0.5)
+        return ops.fma(x - 0.5, log - 1, series)
+
+    log = ops.log(abs(x))
+    out = either(x < 8, near, far)
+    return either(x < 0, lambda: _libm_gammaln(x), lambda: out)
 
 
 def _cotangent(x: Tensor) -> Tensor:

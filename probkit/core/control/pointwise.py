@@ -50,18 +50,26 @@ def pointwise(
 
     options.setdefault("kinds", FLOAT)
 
-    def automatic(wrt: tuple[int, ...]) -> Rule:
-        return lambda out, *args, **params: derivative(tuple(sorted(wrt))).bind(*args, **params)
+    def rules(wrt: tuple[int, ...]) -> list[Rule | int | None]:
+        """The partials of the derivative in the arguments `wrt`."""
+        return [rule_in(i, rule, wrt) for i, rule in enumerate(partials)]
 
-    @cache  # By sorted arguments, so that equal mixed partials are compiled and computed once.
-    def derivative(wrt: tuple[int, ...]) -> Elementwise:
-        rules = [None if rule is None else automatic((*wrt, i)) for i, rule in enumerate(partials)]
+    def rule_in(i: int, rule: Any, wrt: tuple[int, ...]) -> Rule | int | None:
+        if rule is AUTOMATIC:
+            return lambda out, *xs, **params: derivative(*sorted([*wrt, i])).bind(*xs, **params)
+        if not wrt or not callable(rule):
+            return None if wrt else rule
+        # Partials commute, so differentiating the stated one spares compiling another variant.
+        stated = lambda *xs, **params: rule(primitive.bind(*xs, **params), *xs, **params)
+        return lambda out, *xs, **params: reduce(_slope, wrt, stated)(*xs, **params)
+
+    @cache
+    def derivative(*wrt: int) -> Elementwise:
         label, slope = name + "".join(f"_d{i}" for i in wrt), reduce(_slope, wrt, function)
-        return pointwise(label, doc, slope, *rules, **{**options, "register": False})
+        return pointwise(label, doc, slope, *rules(wrt), **{**options, "register": False})
 
-    rules = [automatic((i,)) if rule is AUTOMATIC else rule for i, rule in enumerate(partials)]
     run = evaluate or (lambda *arrays, **params: _evaluate(primitive, arrays, params))
-    primitive = Elementwise(name, doc, run, *rules, expand=function, **options)
+    primitive = Elementwise(name, doc, run, *rules(()), expand=function, **options)
     return primitive
 
 

@@ -6,14 +6,10 @@ from functools import partial
 from typing import Any
 
 from probkit.core import ops
-from probkit.core.control.pointwise import AUTOMATIC, pointwise
-from probkit.core.ops.arithmetic import overwrite
 from probkit.core.ops.elementwise import Elementwise
 from probkit.core.primitive import Rule
 from probkit.core.special.defining import in_float64, special
-from probkit.core.special.gamma import betaln, gammaln
-from probkit.core.special.kernels import log_beta_kernel, log_gamma_kernel
-from probkit.core.special.tails import log_beta_tail, log_gamma_tail
+from probkit.core.special.tails import beta_density, gamma_density, log_beta_tail, log_gamma_tail
 from probkit.core.tensor import Tensor, TensorLike
 
 
@@ -23,34 +19,18 @@ def _shape_slope(log_tail: Elementwise, i: int) -> Rule:
     return lambda out, *args, **params: ops.chain(out, log_slope(None, *args, **params))
 
 
-# A probability's derivative in x is the density, which the logarithm's cannot give at the ends.
-def _gamma_slope(out: Tensor, a: Tensor, x: Tensor, upper: bool = False) -> Tensor:
-    at_end = ops.pow(x, a - 1) * ops.exp(-x - gammaln(a))
-    density = ops.where(x == 0, at_end, ops.exp(log_gamma_kernel(a, x) - ops.log(x)))
-    return -density if upper else density
-
-
-def _beta_slope(out: Tensor, a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    y = overwrite(-x, y)
-    at_end = ops.chain(ops.pow(x, a - 1) * ops.pow(y, b - 1), ops.exp(-betaln(a, b)))
-    return ops.where(x * y == 0, at_end, ops.exp(log_beta_kernel(a, b, x, y) - ops.log(x * y)))
-
-
-# These are for float64 alone, so they stay out of the registry; the functions below wrap them.
+# These are primitives because the logarithms' derivatives in x cannot give the density at the ends.
 # fmt: off
-_log_gammainc = pointwise(
-    "log_gammainc", "", log_gamma_tail, AUTOMATIC, AUTOMATIC, register=False,
-)
-_log_betainc = pointwise(
-    "log_betainc", "", log_beta_tail, AUTOMATIC, AUTOMATIC, AUTOMATIC, None, register=False,
-)
 _gammainc = special(
-    "gammainc", "", lambda a, x, **side: ops.exp(_log_gammainc(a, x, **side)),
-    _shape_slope(_log_gammainc, 0), _gamma_slope, register=False,
+    "gammainc", "", lambda a, x, **side: ops.exp(log_gamma_tail(a, x, **side)),
+    _shape_slope(log_gamma_tail, 0),
+    lambda out, a, x, upper=False: -gamma_density(a, x) if upper else gamma_density(a, x),
+    register=False,
 )
 _betainc = special(
-    "betainc", "", lambda *args: ops.exp(_log_betainc(*args)),
-    _shape_slope(_log_betainc, 0), _shape_slope(_log_betainc, 1), _beta_slope, None, register=False,
+    "betainc", "", lambda *args: ops.exp(log_beta_tail(*args)),
+    _shape_slope(log_beta_tail, 0), _shape_slope(log_beta_tail, 1),
+    lambda out, *args: beta_density(*args), None, register=False,
 )
 # fmt: on
 
@@ -73,7 +53,7 @@ def gammaincc(a: TensorLike, x: TensorLike, /) -> Tensor:
 
 def log_gammainc(a: TensorLike, x: TensorLike, /) -> Tensor:
     """`log(gammainc(a, x))`, in the broadcast shape, exact in both tails."""
-    return in_float64("log_gammainc", _log_gammainc, a, x)
+    return in_float64("log_gammainc", log_gamma_tail, a, x)
 
 
 def log_gammaincc(a: TensorLike, x: TensorLike, /) -> Tensor:
@@ -82,7 +62,7 @@ def log_gammaincc(a: TensorLike, x: TensorLike, /) -> Tensor:
     >>> pk.special.log_gammaincc(2.0, 900.0)
     Tensor(-893.19649474)
     """
-    return in_float64("log_gammaincc", partial(_log_gammainc, upper=True), a, x)
+    return in_float64("log_gammaincc", partial(log_gamma_tail, upper=True), a, x)
 
 
 def betainc(a: TensorLike, b: TensorLike, x: TensorLike, /) -> Tensor:
@@ -113,8 +93,8 @@ def log_betainc(a: TensorLike, b: TensorLike, x: TensorLike, y: TensorLike = Non
         # The larger is worked out again, since it may have been rounded in a narrower dtype.
         lower = x <= y
         x, y = ops.where(lower, x, 1 - y), ops.where(lower, 1 - x, y)
-        return _log_betainc(a, b, x, y)
+        return log_beta_tail(a, b, x, y)
 
     if y is None:
-        return in_float64("log_betainc", lambda a, b, x: _log_betainc(a, b, x, 1 - x), a, b, x)
+        return in_float64("log_betainc", lambda a, b, x: log_beta_tail(a, b, x, 1 - x), a, b, x)
     return in_float64("log_betainc", paired, a, b, x, y)

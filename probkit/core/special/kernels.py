@@ -28,13 +28,8 @@ def beta_offset(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return ops.fma(n, small, ops.where(lower, -a, b)) + lost * small
 
 
-def _log_ratio(a: Tensor, offset: Tensor, log_sum: Tensor) -> Tensor:
-    """`log((a + offset) / a)`, given the logarithm of `a + offset` as well."""
-    return ops.where(abs(offset) < 0.5 * a, ops.log1p(offset / a), log_sum - ops.log(a))
-
-
 def _deviance(a: Tensor, offset: Tensor, log_sum: Tensor) -> Tensor:
-    """`a * log1pmx(offset / a)`, given the same."""
+    """`a * log1pmx(offset / a)`, given the logarithm of `a + offset` as well."""
     far = lambda: a * (log_sum - ops.log(a)) - offset
     return either(abs(offset) < 0.5 * a, lambda: a * log1pmx(offset / a), far)
 
@@ -42,10 +37,6 @@ def _deviance(a: Tensor, offset: Tensor, log_sum: Tensor) -> Tensor:
 def _stirling(a: Tensor) -> Tensor:
     """`a * log(a) - a - gammaln(a)`."""
     return 0.5 * ops.log(a) - HALF_LOG_TAU - stirling_remainder(a)
-
-
-def _stirling_slope(a: Tensor) -> Tensor:
-    return 0.5 / a - stirling_remainder(a, order=1)
 
 
 def _log_gamma_kernel(a: Tensor, x: Tensor) -> Tensor:
@@ -59,9 +50,13 @@ def _log_gamma_kernel(a: Tensor, x: Tensor) -> Tensor:
 
 
 def _gamma_shape_slope(out: Tensor, a: Tensor, x: Tensor) -> Tensor:
-    log = ops.log(x)
-    large = _log_ratio(a, x - a, log) + _stirling_slope(a)
-    return ops.where(a < _MODERATE, log - digamma(a), large)
+    near = ops.log1p((x - a) / a) + 0.5 / a - stirling_remainder(a, order=1)
+    return ops.where((a >= _MODERATE) & (abs(x - a) < 0.5 * a), near, ops.log(x) - digamma(a))
+
+
+def _gamma_slope(out: Tensor, a: Tensor, x: Tensor) -> Tensor:
+    """Far above the mean, the other form's own derivative would cancel."""
+    return ops.where(x > 2 * a, a / x - 1, (a - x) / x)
 
 
 def _log_beta_kernel(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -78,8 +73,9 @@ def _log_beta_kernel(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _beta_shape_slope(out: Tensor, a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    n = a + b
-    log_ratio = _log_ratio(a, beta_offset(a, b, x, y), ops.log(n) + ops.log(x))
+    n, offset = a + b, beta_offset(a, b, x, y)
+    far = ops.log1p(b / a) + ops.where(x <= y, ops.log(x), ops.log1p(-y))
+    log_ratio = ops.where(abs(offset) < 0.5 * ops.minimum(a, b), ops.log1p(offset / a), far)
     remainders = stirling_remainder(n, order=1) - stirling_remainder(a, order=1)
     return log_ratio + 0.5 * (b / n) / a + remainders
 
@@ -92,7 +88,7 @@ def _beta_slope(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
 # fmt: off
 log_gamma_kernel = special(
     "log_gamma_kernel", "`a * log(x) - x - gammaln(a)`, exact for large `a`.", _log_gamma_kernel,
-    _gamma_shape_slope, lambda out, a, x: (a - x) / x, domain=POSITIVE,
+    _gamma_shape_slope, _gamma_slope, domain=POSITIVE,
 )
 # Left out of the registry, whose checks would move x and y apart.
 log_beta_kernel = special(

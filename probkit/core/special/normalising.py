@@ -8,7 +8,7 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.ops.arithmetic import overwrite
-from probkit.core.ops.elementwise import FLOAT
+from probkit.core.special.defining import floats
 from probkit.core.tensor import Tensor, TensorLike
 
 Axis = int | tuple[int, ...] | None
@@ -37,7 +37,7 @@ def _log_total(shifted: Tensor, axis: Axis) -> Tensor:
 
 def _widened(x: TensorLike, name: str) -> tuple[Tensor, np.dtype]:
     """`x` in at least float32, since float16 overflows at 65,504 terms, and the result's dtype."""
-    (x,) = ops.promote(x, kinds=FLOAT, name=name)
+    (x,) = floats(name, x)
     return ops.astype(x, np.promote_types(x.dtype, np.float32)), x.dtype
 
 
@@ -57,7 +57,7 @@ def logsumexp(
     Tensor(1000.)
     """
     if b is not None:
-        a, b = ops.broadcast_arrays(*ops.promote(a, b, kinds=FLOAT, name="logsumexp"))
+        a, b = ops.broadcast_arrays(*floats("logsumexp", a, b))
     a, dtype = _widened(a, "logsumexp")
     if b is None:
         peak = _peak(a, axis)
@@ -72,9 +72,9 @@ def logsumexp(
 
     if not return_sign:
         return finish(out)
-    return finish(out), finish(
-        ops.sign(ops.exp(_shifted(out, _peak(out, ()))) if b is None else total)
-    )
+    if b is None:
+        total = ops.where(ops.isnan(out), out, out > -np.inf)
+    return finish(out), finish(ops.sign(total))
 
 
 def softmax(x: TensorLike, axis: Axis = None) -> Tensor:

@@ -1,100 +1,59 @@
-"""The logarithms of the tails of the gamma and beta laws, as algorithms on float64 scalars.
+"""The logarithms of the tails of the gamma and beta laws, as primitives on float64.
 
-Each finds the tail on the side of x away from the bulk, and takes its complement if the other is
-wanted. That tail is the kernel over a continued fraction, with two exceptions. Near the mean at
-large shapes the fraction is slow, and a quadrature takes over. At a tiny shape the tail is almost
-1, and a series gives the digits that its complement needs.
+The outer tail is the one on the side of x away from the bulk; the other is its complement. It is
+the kernel over (gap - offset), where the offset is x's distance from the mean, negative on that
+side, and the gap is a continued fraction. Near the mean at large shapes the fraction is slow, and
+a quadrature takes over. At a tiny shape the outer tail is almost 1, and a series gives the digits
+that its complement needs.
 
-Derivatives of every order are pushed through this code, so each loop runs until they too settle.
+Only derivatives in the shapes go through these algorithms. Those in x have closed forms.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 from probkit.core import ops
-from probkit.core.control import cond, while_loop
+from probkit.core.control import cond
+from probkit.core.control.pointwise import AUTOMATIC, pointwise
 from probkit.core.ops.arithmetic import overwrite
-from probkit.core.special.gamma import digamma
+from probkit.core.ops.elementwise import Elementwise
+from probkit.core.special.convergents import (
+    State,
+    continued_fraction,
+    inverse_integral,
+    power_series,
+)
+from probkit.core.special.defining import special
+from probkit.core.special.gamma import betaln, gammaln, polygamma
 from probkit.core.special.kernels import beta_offset, log_beta_kernel, log_gamma_kernel
 from probkit.core.special.logarithms import log1mexp, log1pmx
 from probkit.core.tensor import Tensor
 
-State = tuple[Tensor, ...]
 _TINY_SHAPE, _LARGE_SHAPE = 0.02, 1000.0
 _CENTRE = 3.0  # Standard deviations from the mean.
-_TOLERANCE = 1e-17
-_MOST_TERMS = 500  # Valid arguments take about 100 at most.
+_FAR = -30.0  # Past this log probability, the density over the tail comes from the gap.
 _GAUSS = ((0.5 - math.sqrt(0.15), 5 / 18), (0.5, 8 / 18), (0.5 + math.sqrt(0.15), 5 / 18))
 
 
-def _at_least_one(factor: Tensor) -> Tensor:
-    """A term's factor, for judging convergence: where it is zero, its derivative is not."""
-    return ops.maximum(abs(ops.stop_gradient(factor)), 1)
+def _integrated_polygamma(z: Tensor, a: Tensor, order: int = 0) -> Tensor:
+    return a * sum(weight * polygamma(order, z + node * a) for node, weight in _GAUSS)
 
 
-def _log_fraction(first: Tensor, term: Callable[[Tensor], State]) -> Tensor:
-    """The log of first + a(1) / (b(1) + a(2) / (b(2) + ...)), summed by Steed's method.
-
-    `term(m)` gives two factors of a(m), of which the first may vanish, and b(m).
-    """
-
-    def step(state: State) -> State:
-        m, total, change, ratio, bound = state
-        factor, rest, bottom = term(m)
-        lead = rest * ops.where(m == 1, -1, ratio)
-        ratio = 1 / ops.fma(factor * rest, ratio, bottom)
-        shrink = -lead * ratio
-        change = change * factor * shrink
-        bound = ops.stop_gradient(bound * abs(shrink)) * _at_least_one(factor)
-        return m + 1, total + change, change, ratio, bound
-
-    def unsettled(state: State) -> Tensor:
-        m, total, *_, bound = state
-        return (m == 1) | ((bound > _TOLERANCE * abs(total)) & (m < _MOST_TERMS))
-
-    one = ops.ones_like(first)
-    return ops.log(while_loop(unsettled, step, (one, first, one, 0 * one, one))[1])
+# `gammaln(z + a) - gammaln(z)` to full relative precision, for z >= 1 and a tiny a.
+_small_log_rising = special(
+    "small_log_rising",
+    "",
+    _integrated_polygamma,
+    lambda out, z, a, order=0: _small_log_rising(z, a, order=order + 1),
+    lambda out, z, a, order=0: polygamma(order, z + a),
+    register=False,
+)
 
 
-def _log_integral(exponent: Callable[[Tensor], Tensor], width: Tensor) -> Tensor:
-    """The log of the integral of exp(exponent(t)) over t > 0, which is spent by t = 10 `width`.
-
-    With t = exp(u - exp(-u)) the trapezoidal rule in u converges exponentially.
-    """
-    width, spacing = ops.stop_gradient(width), 1 / 8
-
-    def step(state: State) -> State:
-        u, total = state
-        pinch = ops.exp(-u)
-        t = width * ops.exp(u - pinch)
-        return u + spacing, ops.fma(t * (1 + pinch), ops.exp(exponent(t)), total)
-
-    start = (ops.full_like(width, -3.625), ops.zeros_like(width))
-    return ops.log(spacing * while_loop(lambda state: state[0] < 2.6, step, start)[1])
-
-
-def _log_series(a: Tensor, level: Tensor, slope: Tensor) -> Tensor:
-    """log(1 + a sum c(k) / (a + k)) over k > 0, where c(k) / c(k - 1) = slope - level / k.
-
-    `level` stands for `slope` times a shape, so the ratio vanishes when that is a whole number.
-    """
-
-    def step(state: State) -> State:
-        k, total, term, bound = state
-        ratio = slope - level / k
-        bound = bound * ops.stop_gradient(ops.maximum(abs(ratio), slope / k))
-        return k + 1, total + term * ratio / (a + k), term * ratio, bound
-
-    one = ops.ones_like(a)
-    unsettled = lambda state: (state[3] > _TOLERANCE) & (state[0] < _MOST_TERMS)
-    return ops.log1p(a * while_loop(unsettled, step, (one, 0 * one, one, one))[1])
-
-
-def _small_log_rising(z: Tensor | float, a: Tensor) -> Tensor:
-    """`gammaln(z + a) - gammaln(z)` for z >= 1 and a tiny `a`, as the integral of digamma."""
-    return a * sum(weight * digamma(z + node * a) for node, weight in _GAUSS)
+def _outer_tail(kernel: Tensor, divisor: Tensor) -> Tensor:
+    return ops.where(kernel == -math.inf, -math.inf, kernel - ops.log(divisor))
 
 
 def _side(tail: Tensor, wanted: Tensor, valid: Tensor) -> Tensor:
@@ -102,82 +61,138 @@ def _side(tail: Tensor, wanted: Tensor, valid: Tensor) -> Tensor:
     return ops.where(wanted, tail, log1mexp(tail)) * ops.where(valid, 1.0, math.nan)
 
 
-def log_gamma_tail(a: Tensor, x: Tensor, upper: bool = False) -> Tensor:
-    """The log probability that a gamma variable of shape `a` is below `x`, or above it."""
-    offset = x - a
-    below = (offset < 0.5) | (x < 1)
+def _gamma_is_below(a: Tensor, x: Tensor) -> Tensor:
+    return (x - a < 0.5) | (x < 1)
+
+
+def _gamma_gap(a: Tensor, x: Tensor) -> Tensor:
+    offset, below = x - a, _gamma_is_below(a, x)
+
+    def lower(m: Tensor) -> State:
+        # The limit of the beta law's terms as b grows.
+        share, after = x / (a + (2 * m - 1)), (a + m) / (a + (2 * m + 1))
+        bottom = m + m * share + after * (2 * m + 1 - offset)
+        return ops.ones_like(m), m * share * (a + (m - 1)) * share, bottom
 
     def term(m: Tensor) -> State:
-        before, after = 1 / (a + (2 * m - 1)), 1 / (a + (2 * m + 1))
-        share = x * before
-        # The lower tail's is the limit of the beta law's as b grows.
-        lower_rest = m * share * (a + (m - 1)) * share
-        lower_bottom = m + m * share + (a + m) * after * (2 * m + 1 - offset)
-        return (
-            ops.where(below, 1, a - m),
-            ops.where(below, lower_rest, m),
-            ops.where(below, lower_bottom, offset + (2 * m + 1)),
-        )
-
-    def fraction() -> Tensor:
-        first = ops.where(below, a / (a + 1) * (1 - offset), 1 + offset)
-        return -_log_fraction(first, term)
+        upper = (a - m, m, offset + (2 * m + 1))
+        return tuple(ops.where(below, *pair) for pair in zip(lower(m), upper))
 
     def quadrature() -> Tensor:
         sign = ops.where(below, -1.0, 1.0)
         exponent = lambda t: (a - 1) * log1pmx(sign * t) - sign * t * (offset + 1)
-        return _log_integral(exponent, 1 / ops.sqrt(a))
+        return inverse_integral(-sign * offset, exponent, 1 / ops.sqrt(a))
 
+    central = (a > _LARGE_SHAPE) & (abs(offset) < _CENTRE * ops.sqrt(a))
+    fraction = lambda: continued_fraction(ops.where(below, x / (a + 1), 1), term)
+    return cond(central, quadrature, fraction)
+
+
+def _gamma_gap_slope(gap: Tensor, a: Tensor, x: Tensor) -> Tensor:
+    sign = ops.where(_gamma_is_below(a, x), 1.0, -1.0)
+    return sign * (1 - gap * ((gap - sign * (x - a)) / x))
+
+
+def _log_gamma_tail(a: Tensor, x: Tensor, upper: bool = False) -> Tensor:
     def series() -> Tensor:
-        return a * ops.log(x) - _small_log_rising(1.0, a) + _log_series(a, x, ops.zeros_like(x))
+        rest = ops.log1p(a * _series(a, x, ops.zeros_like(x)))
+        return a * ops.log(x) - _small_log_rising(1.0, a) + rest
 
-    def usual() -> Tensor:
-        central = (a > _LARGE_SHAPE) & (abs(offset) < _CENTRE * ops.sqrt(a))
-        kernel = log_gamma_kernel(a, x)
-        return ops.where(
-            kernel == -math.inf, -math.inf, kernel + cond(central, quadrature, fraction)
-        )
-
-    tail = cond(below & (a < _TINY_SHAPE), series, usual)
+    below = _gamma_is_below(a, x)
+    tail = _outer_tail(log_gamma_kernel(a, x), gamma_gap(a, x) - ops.where(below, x - a, a - x))
+    tail = cond(below & (a < _TINY_SHAPE), series, lambda: tail)
     return _side(tail, below != upper, (a >= 0) & (x >= 0))
 
 
-def log_beta_tail(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """The log probability that a beta variable is below `x`. `y` is 1 - x, and moves with `x`."""
-    y, n = overwrite(-x, y), a + b
-    valid = (a >= 0) & (b >= 0) & (n > 0) & (x >= 0) & (y >= 0)
-    offset = beta_offset(a, b, x, y)
-    below = ops.where(n < math.inf, offset < (b - a) / (n + 2), a > b)
-    below = (below & (y > 0)) | (x == 0)
-    a, b, x, y, offset = [
-        ops.where(below, *pair) for pair in ((a, b), (b, a), (x, y), (y, x), (offset, -offset))
-    ]
+def gamma_density(a: Tensor, x: Tensor) -> Tensor:
+    """The gamma law's density, with the right derivatives at zero too."""
+    at_end = ops.pow(x, a - 1) * ops.exp(-x - gammaln(a))
+    inside = ops.exp(log_gamma_kernel(a, x) - ops.log(x))
+    return ops.where(a < 0, math.nan, ops.where(x == 0, at_end, inside))
+
+
+def _log_gamma_tail_slope(out: Tensor, a: Tensor, x: Tensor, upper: bool = False) -> Tensor:
+    sign = -1 if upper else 1
+    far = (out < _FAR) & (_gamma_is_below(a, x) != upper)
+    from_gap = (sign * gamma_gap(a, x) + a) / x - 1
+    return ops.where(far, from_gap, sign * gamma_density(a, x) * ops.exp(-out))
+
+
+def _beta_is_below(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    n = a + b
+    below = ops.where(n < math.inf, beta_offset(a, b, x, y) < (b - a) / (n + 2), a > b)
+    return (below & (y > 0)) | (x == 0)
+
+
+def _facing_outward(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
+    """The arguments and the offset, mirrored if need be so that the outer tail is the lower."""
+    below, offset = _beta_is_below(a, b, x, y), beta_offset(a, b, x, y)
+    pairs = ((a, b), (b, a), (x, y), (y, x), (offset, -offset))
+    return [ops.where(below, *pair) for pair in pairs]
+
+
+def _beta_gap(*args: Tensor) -> Tensor:
+    a, b, x, y, offset = _facing_outward(*args)
+    n = a + b
+    spread = ops.sqrt(a * (b / n))
 
     def term(m: Tensor) -> State:
         # The even part of the usual fraction, as DiDonato and Morris arranged it.
-        before, after = 1 / (a + (2 * m - 1)), 1 / (a + (2 * m + 1))
-        share = m * x * before
-        rest = share * (a + (m - 1)) * ((n + (m - 1)) * x * before)
-        return b - m, rest, m + (b - m) * share + (a + m) * after * (1 - offset + m * (1 + y))
-
-    def fraction() -> Tensor:
-        return -_log_fraction(a / (a + 1) * (1 - offset), term)
+        share, after = x / (a + (2 * m - 1)), (a + m) / (a + (2 * m + 1))
+        rest = m * share * (a + (m - 1)) * ((n + (m - 1)) * share)
+        return b - m, rest, m + m * share * (b - m) + after * (1 - offset + m * (1 + y))
 
     def quadrature() -> Tensor:
         slope = offset + (y - x)
         exponent = lambda t: (a - 1) * log1pmx(-y * t) + (b - 1) * log1pmx(x * t) + slope * t
-        return _log_integral(exponent, 1 / ops.sqrt(a * (b / n)))
+        return inverse_integral(offset, exponent, 1 / spread)
+
+    central = (ops.minimum(a, b) > _LARGE_SHAPE) & (abs(offset) < _CENTRE * spread)
+    return cond(central, quadrature, lambda: continued_fraction(n * x / (a + 1), term))
+
+
+def _beta_gap_slope(gap: Tensor, a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    y, sign = overwrite(-x, y), ops.where(_beta_is_below(a, b, x, y), 1.0, -1.0)
+    return sign * (a + b - gap * ((gap - sign * beta_offset(a, b, x, y)) / (x * y)))
+
+
+def _log_beta_tail(*args: Tensor) -> Tensor:
+    a, b, x, y, offset = _facing_outward(*args)
 
     def series() -> Tensor:
         rising = _small_log_rising(b + 1, a) - ops.log1p(a / b) - _small_log_rising(1.0, a)
-        return a * ops.log(x) + rising + _log_series(a, b * x, x)
+        return a * ops.log(x) + rising + ops.log1p(a * _series(a, b * x, x))
 
-    def usual() -> Tensor:
-        large = ops.minimum(a, b) > _LARGE_SHAPE
-        central = large & (abs(offset) < _CENTRE * ops.sqrt(a * (b / n)))
-        kernel = log_beta_kernel(a, b, x, y)
-        return ops.where(
-            kernel == -math.inf, -math.inf, kernel + cond(central, quadrature, fraction)
-        )
+    tail = _outer_tail(log_beta_kernel(*args), beta_gap(*args) - offset)
+    tail = cond(a < _TINY_SHAPE, series, lambda: tail)
+    valid = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (y >= 0)
+    return _side(tail, _beta_is_below(*args), valid)
 
-    return _side(cond(a < _TINY_SHAPE, series, usual), below, valid)
+
+def beta_density(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The beta law's density, with the right derivatives at the ends too. `y` moves with `x`."""
+    y = overwrite(-x, y)
+    at_end = ops.chain(ops.pow(x, a - 1) * ops.pow(y, b - 1), ops.exp(-betaln(a, b)))
+    inside = ops.exp(log_beta_kernel(a, b, x, y) - ops.log(x * y))
+    return ops.where((a < 0) | (b < 0), math.nan, ops.where(x * y == 0, at_end, inside))
+
+
+def _log_beta_tail_slope(out: Tensor, a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    y, far = overwrite(-x, y), (out < _FAR) & _beta_is_below(a, b, x, y)
+    from_gap = (beta_gap(a, b, x, y) - beta_offset(a, b, x, y)) / (x * y)
+    return ops.where(far, from_gap, beta_density(a, b, x, y) * ops.exp(-out))
+
+
+def _define(name: str, function: Any, *partials: Any) -> Elementwise:
+    """They take only float64, so stay out of the registry, whose primitives take any float."""
+    return pointwise(name, "", function, *partials, register=False)
+
+
+# The beta law's take (a, b, x, y), where y is 1 - x and the derivative in x counts for both.
+_series = _define("tail_series", power_series, AUTOMATIC, AUTOMATIC, AUTOMATIC)
+gamma_gap = _define("gamma_gap", _gamma_gap, AUTOMATIC, _gamma_gap_slope)
+beta_gap = _define("beta_gap", _beta_gap, AUTOMATIC, AUTOMATIC, _beta_gap_slope, None)
+log_gamma_tail = _define("log_gammainc", _log_gamma_tail, AUTOMATIC, _log_gamma_tail_slope)
+log_beta_tail = _define(
+    "log_betainc", _log_beta_tail, AUTOMATIC, AUTOMATIC, _log_beta_tail_slope, None
+)
