@@ -73,8 +73,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         def one(*examples: Tensor) -> Any:
             chosen = dict(zip(mapped, examples))
-            args, kwargs = structure.unflatten(chosen.get(i, x) for i, x in enumerate(leaves))
-            return f(*args, **kwargs)
+            given: Any = structure.unflatten(chosen.get(i, x) for i, x in enumerate(leaves))
+            return f(*given[0], **given[1])
 
         staged = stage(one, map(example, mapped.values()), name)
         own = {v: x for v in staged.written if (x := v._per_example(size)) is not None}

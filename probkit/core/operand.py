@@ -34,10 +34,13 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
         if type(other) not in _SCALARS and not isinstance(other, Operand) and _foreign(other):
             return NotImplemented
         function = getattr(core.ops, name)
+        if not (self._weak and (type(other) in _SCALARS or getattr(other, "_weak", False))):
+            return function(other, self) if reflected else function(self, other)
+        # Arithmetic between Python scalars is Python's, traced or not: True + True is 2.
+        if self.dtype.kind == "b" and name in ("add", "subtract"):
+            self = self * 1
         out = function(other, self) if reflected else function(self, other)
-        # Arithmetic between Python scalars gives a Python scalar, traced or not.
-        if self._weak and (type(other) in _SCALARS or getattr(other, "_weak", False)):
-            out._weak = True
+        out._weak = True
         return out
 
     return method
@@ -166,7 +169,8 @@ class Operand:
 
     def transpose(self, *axes: Any) -> Tensor:
         """The tensor with its axes in the order given, or reversed."""
-        return np.transpose(self, (axes[0] if len(axes) == 1 else axes) if axes else None)
+        order = axes[0] if len(axes) == 1 else axes or None
+        return self.T if order is None else core.ops.permute_dims(self, order)
 
     def copy(self) -> Tensor:
         """The value as a tensor. Nothing is copied, since a tensor cannot change."""
@@ -224,7 +228,7 @@ class Operand:
         return operator.index(self._host("a length, slice bound or list index"))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(float(self)) if digits is None else np.round(self, digits)
+        return round(float(self)) if digits is None else self.round(digits)
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other

@@ -193,7 +193,8 @@ def concrete(x: Tensor, purpose: str) -> Array:
         f"{purpose} needs a value, but this {describe(x)} is traced by {x._trace.name} and has "
         f"none yet, at {place}\n    {linecache.getline(file, int(line)).strip()}\n"
         "Choose with pk.where or pk.cond, loop with pk.while_loop or pk.scan, reach NumPy through "
-        "pk.callback, or pass the value as a Python int, bool or string, which is not traced."
+        "pk.callback, index a NumPy array as pk.asarray(array)[i], or pass the value as a Python "
+        "int, bool or string, which is not traced."
     )
 
 

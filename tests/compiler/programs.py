@@ -1,7 +1,7 @@
 """Random programs, written as Python source so that a failure can be read and run by itself.
 
 Each line is tried on the program's inputs as it is written, and dropped if it does not fit them.
-`python -m tests.compiler.programs FIRST LAST` checks a range of seeds, and shrinks what fails.
+`python -m tests.compiler.programs FIRST LAST [MODE]` checks those seeds, and shrinks what fails.
 """
 
 import ast
@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 
 import probkit as pk
+from tests.compiler.unrolled import UNROLLED
 
 UNARY = """pk.sin({}); pk.tanh({}); pk.exp(-abs({})); pk.log1p(abs({})); pk.sqrt(abs({})); -{}
     pk.log({}); pk.sqrt({}); abs({}); pk.square({}); pk.cos({}); pk.atan({}); pk.expm1(pk.tanh({}))
@@ -254,14 +255,19 @@ class Program:
         lines = [*self.setup, f"def f({names}):", body, f"args = [{names}]"]
         return "\n".join(lines + [f"f = {name}(f)" for name in self.transforms])
 
-    def run(self, compiled, nudge=0.0):
-        """The results and the variables' final values, with inputs disturbed by `nudge`."""
-        scope = _namespace() | TRANSFORMS
+    def run(self, mode, nudge=0.0):
+        """The results and the variables' final values, with inputs disturbed by `nudge`.
+
+        `mode` is "compiled", "interpreted", or "unrolled", in which nothing is traced.
+        """
+        library = UNROLLED if mode == "unrolled" else pk
+        scope = _namespace() | {"pk": library, "jit": library.jit, "grad": _grad, "jvp": _jvp}
+        scope["vmap"] = lambda f: _vmap(library, f)
         if nudge:
             scope["array"] = lambda *a, **k: _disturbed(array(*a, **k), nudge)
-        with _compiling(compiled):
+        with _compiling(mode == "compiled"):
             exec(self.source(), scope)
-            if compiled:
+            if mode == "compiled":
                 results = pk.jit(scope["f"])(*scope["args"])
             else:
                 results = scope["f"](*map(pk.asarray, scope["args"]))
@@ -287,11 +293,11 @@ def _jvp(f):
     return lambda x, *rest: pk.jvp(lambda x: f(x, *rest), (x,), (pk.cos(x),))[1]
 
 
-def _vmap(f):
-    return lambda x, *rest: pk.vmap(lambda x: f(x, *rest))(pk.stack([x, 0.3 - x]))
+def _vmap(library, f):
+    return lambda x, *rest: library.vmap(lambda x: f(x, *rest))(pk.stack([x, 0.3 - x]))
 
 
-TRANSFORMS = {"jit": pk.jit, "grad": _grad, "jvp": _jvp, "vmap": _vmap}
+TRANSFORMS = ("jit", "grad", "jvp", "vmap")
 
 
 def generate(seed):
@@ -343,10 +349,9 @@ def _differs(a, b, tolerance):
     return ~np.isclose(a, b, tolerance, tolerance * scale, equal_nan=True)
 
 
-def disagreement(program):
-    """How compiled and interpreted results differ, beyond what rounding explains; or None."""
-    expected = program.run(compiled=False)
-    found = program.run(compiled=True)
+def disagreement(program, mode="compiled"):
+    """How results in `mode` differ from interpreted ones by more than rounding; or None."""
+    expected, found = program.run("interpreted"), program.run(mode)
     for i, (a, b) in enumerate(zip(found, expected, strict=True)):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return f"result {i} is {a.dtype}{a.shape}, not {b.dtype}{b.shape}"
@@ -355,7 +360,7 @@ def disagreement(program):
         # Where a few roundings in the inputs move the answer as much, it is no fault of either.
         for nudge in (2, 3, 5, 8, 13, 21):
             if wrong.any():
-                moved = program.run(compiled=False, nudge=nudge * program.eps)[i]
+                moved = program.run("interpreted", nudge=nudge * program.eps)[i]
                 wrong &= ~_differs(moved, b, tolerance / 4)
         if wrong.any():
             places = np.argwhere(wrong)[:3].tolist()
@@ -379,37 +384,38 @@ def _smaller(program):
         yield replace(program, body="\n".join(lines[: node.lineno - 1] + lines[node.end_lineno :]))
 
 
-def failure(program):
-    """What goes wrong when a valid program is compiled, exceptions included; or None."""
+def failure(program, mode):
+    """What goes wrong when a valid program runs in `mode`, exceptions included; or None."""
     try:
-        program.run(compiled=False)
+        program.run("interpreted")
     except Exception:
         return None
     try:
-        return disagreement(program)
+        return disagreement(program, mode)
     except Exception as error:
         return repr(error)
 
 
-def shrink(program):
+def shrink(program, mode):
     """A program that still fails, from which no one line, result or transform can be dropped."""
-    while smaller := next((p for p in _smaller(program) if failure(p)), None):
+    while smaller := next((p for p in _smaller(program) if failure(p, mode)), None):
         program = smaller
     return program
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    mode = sys.argv[3] if sys.argv[3:] else "compiled"
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         print(seed, end=" ", file=sys.stderr, flush=True)
         program = generate(seed)
         try:
-            program.run(compiled=False)
+            program.run("interpreted")
         except Exception as error:
             print(
                 f"\n# Seed {seed} fails in the interpreter: {error!r}\n{program.source()}",
                 flush=True,
             )
-        if failure(program):
-            program = shrink(program)
-            print(f"\n# Seed {seed}: {failure(program)}\n{program.source()}", flush=True)
+        if failure(program, mode):
+            program = shrink(program, mode)
+            print(f"\n# Seed {seed}: {failure(program, mode)}\n{program.source()}", flush=True)

@@ -78,6 +78,11 @@ def test_python_scalars_adapt_to_the_tensor(dtype, maybe_jit):
     assert [y.dtype for y in maybe_jit(f)(pk.asarray(X, dtype), 0.1)] == [dtype, dtype]
 
 
+def test_traced_python_scalars_keep_pythons_arithmetic(maybe_jit):
+    f = maybe_jit(lambda x: ((x > 0) + (x > 1), (x < 0) - (x > 0), x // 2, -x % 2))
+    assert f(3.0) == (2, -1, 1, 1)
+
+
 def test_python_ints_never_wrap_round():
     small = pk.asarray([1, 200], pk.uint8)
     assert (small < 300).tolist() == [True, True] and (small == -56).tolist() == [False, False]

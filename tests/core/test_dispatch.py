@@ -55,6 +55,7 @@ def _add_in_place(x):
         np.median,
         np.cbrt,
         np.asarray,
+        lambda x: np.array([x[0, 0], x[1, 1]]),
         np.from_dlpack,
         lambda x: np.sum(x, where=M > 1),
         lambda x: np.block([[x, x]]),

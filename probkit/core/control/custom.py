@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -69,7 +69,7 @@ def _no_rule(node: Node, *_: Any) -> None:
     )
 
 
-callback_p = Primitive(
+callback_p: Primitive = Primitive(
     "callback",
     infer=lambda *args, kinds, **_: [(kind.shape, kind.dtype) for kind in kinds],
     evaluate=lambda *arrays, run, **_: run(*arrays),
@@ -212,7 +212,7 @@ def _close_over(
         values = dict(zip([*captured, *variables], tensors[count:]))
         reads = [values.get(x, x) for x in [*staged.captured, *staged.variables]]
         found = staged.graph(*args, *map(as_tensor, reads))[: len(staged.results)]
-        return staged.structure.unflatten(found) + [None] * len(values)
+        return [*cast(Any, staged.structure.unflatten(found)), *[None] * len(values)]
 
     values = [before[v] if v in before else trace.first_read(v) for v in variables]
     return pull, [*captured, *values]

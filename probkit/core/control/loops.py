@@ -178,7 +178,7 @@ def _rewind_vjp(node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool])
 
 # Runs a while loop, keeping each trip's carries on a growing stack, then pulls the cotangents of
 # the inputs `active` back through the trips with `reverse`.
-rewind_p = Primitive(
+rewind_p: Primitive = Primitive(
     "rewind",
     infer=lambda *args, reverse, **_: [(x.shape, x.dtype) for x in reverse.outputs],
     evaluate=_rewind,

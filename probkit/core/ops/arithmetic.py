@@ -88,7 +88,7 @@ fma = Elementwise(
 )
 sqrt = Elementwise("sqrt", "The square root.", np.sqrt, lambda out, x: 0.5 / out, domain=(0.2, 4.0))
 magnitude = Elementwise("abs", "`|x|`.", np.abs, lambda out, x: signum(x), kinds=ORDERED)
-signum = Elementwise("sign", "-1, 0 or 1.", np.sign, None, kinds=REAL, expand=_sign)
+signum: Elementwise = Elementwise("sign", "-1, 0 or 1.", np.sign, None, kinds=REAL, expand=_sign)
 copysign = Elementwise(
     "copysign", "The magnitude of `x1` with the sign of `x2`.", np.copysign,
     lambda out, x, y: signum(x) * signum(out), None, kinds=FLOAT,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +91,8 @@ def select(x: Tensor, key: Any) -> Selection:
     advanced = any(isinstance(entry, Tensor) for entry in entries)
     ranges: list[range] = []
     shape: list[int] = []
-    axes, indices, positions = [], [], []
+    axes: list[int] = []
+    indices, positions = [], []
     for position, entry in enumerate(entries if dots else [*entries, Ellipsis]):
         axis = len(ranges)
         lengths = x.shape[axis : axis + (spare if entry is Ellipsis else _width(entry))]
@@ -216,7 +216,7 @@ def take(x: TensorLike, indices: TensorLike, /, *, axis: int | None = None) -> T
     x = as_tensor(x)
     if axis is None:
         x, axis = x.ravel(), 0
-    index = _entry(operator.index(indices) if type(indices) is bool else indices)
-    if isinstance(index, Tensor) and index.dtype.kind == "b":
+    index = _entry(indices if isinstance(indices, list | tuple) else as_tensor(indices))
+    if index.dtype.kind == "b":
         raise IndexError("take needs integer indices; index with a mask as x[mask]")
     return x[(slice(None),) * as_axis(axis, x.ndim) + (index,)]

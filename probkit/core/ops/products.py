@@ -51,7 +51,8 @@ def _vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
 
 
 def _batch(size: int, args: Sequence[Tensor], batched: Sequence[bool], **params: Any) -> Tensor:
-    return _product(*align_batches(args, batched), **params)
+    a, b = align_batches(args, batched)
+    return _product(a, b, **params)
 
 
 # `masked` names the operand that is a derivative, if one is. Then each term is a `chain`, in which

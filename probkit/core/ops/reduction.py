@@ -73,7 +73,7 @@ max_p = Primitive(
 min_p = Primitive(
     "min", infer=_infer, evaluate=lambda x, axes: x.min(axes), vjp=_extreme_vjp, batch=_batch("min")
 )
-cumsum_p = Linear(
+cumsum_p: Linear = Linear(
     "cumulative_sum",
     infer=lambda x, axis: (x.shape, x.dtype),
     evaluate=lambda x, axis: np.cumsum(x, axis, x.dtype),

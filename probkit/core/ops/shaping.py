@@ -112,14 +112,14 @@ def _transpose_concat(node: Node, g: Tensor, i: int) -> Tensor:
     return slice_axis(g, axis, offset, offset + node.inputs[i].shape[axis])
 
 
-reshape_p = Linear(
+reshape_p: Linear = Linear(
     "reshape",
     infer=lambda x, shape: (shape, x.dtype),
     evaluate=lambda x, shape: x.reshape(shape),
     transpose=lambda node, g, i: reshape_p(g, shape=node.inputs[0].shape),
     batch=lambda size, args, batched, shape: reshape(args[0], (size, *shape)),
 )
-permute_p = Linear(
+permute_p: Linear = Linear(
     "permute_dims",
     infer=lambda x, axes: (tuple([x.shape[i] for i in axes]), x.dtype),
     evaluate=lambda x, axes: x.transpose(axes),
@@ -137,7 +137,7 @@ broadcast_p = Linear(
         expand_dims(args[0], range(1, len(shape) + 2 - args[0].ndim)), (size, *shape)
     ),
 )
-slice_p = Linear(
+slice_p: Linear = Linear(
     "slice",
     infer=lambda x, start, step, shape: (shape, x.dtype),
     evaluate=lambda x, start, step, shape: x[_slices(start, step, shape)],
@@ -146,7 +146,7 @@ slice_p = Linear(
         args[0], start=(0, *start), step=(1, *step), shape=(size, *shape)
     ),
 )
-slice_update_p = Linear(
+slice_update_p: Linear = Linear(
     "slice_update",
     infer=lambda base, values, **_: (base.shape, base.dtype),
     evaluate=_update_slice,
@@ -158,7 +158,7 @@ slice_update_p = Linear(
         combine=combine,
     ),
 )
-concat_p = Linear(
+concat_p: Linear = Linear(
     "concat",
     infer=_infer_concat,
     evaluate=lambda *parts, axis: np.concatenate(parts, axis=axis),
