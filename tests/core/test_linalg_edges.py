@@ -129,6 +129,21 @@ def test_roots_at_the_edge(maybe_jit):
     assert_allclose(la.logm(wide), scipy.linalg.logm(wide), rtol=1e-12, atol=1e-14)
 
 
+def test_complex_matrices_with_a_negative_eigenvalue(maybe_jit):
+    a = np.array([[1, 2], [3, 4]], complex)
+    w, v = np.linalg.eig(a.real)
+    for ours, scalar in ((la.sqrtm, np.sqrt), (la.logm, np.log)):
+        assert_allclose(maybe_jit(ours)(a), v * scalar(w + 0j) @ np.linalg.inv(v), rtol=1e-13)
+    check_grads(lambda x: la.sqrtm(x + 0j), (a.real,), order=1)
+
+
+@pytest.mark.parametrize("solve", [la.solve, la.solve_triangular, la.cho_solve])
+def test_missing_columns_that_are_masked_out(solve, maybe_jit):
+    a, b = 2 * np.eye(4) + 0.1, np.array([[1.0, np.nan]] * 4)
+    masked = pk.grad(lambda a, b: pk.sum(pk.where(pk.isnan(b), 0, solve(a, b))))
+    assert_allclose(maybe_jit(masked)(a, b), masked(a, b[:, :1]), equal_nan=False)
+
+
 def test_expm_at_extreme_norms(maybe_jit):
     a = np.array([[[1, 1e8], [0, -1]], [[-1e4, 1e4], [3e4, -3e4]], np.zeros((2, 2))])
     assert_allclose(maybe_jit(la.expm)(a)[0], scipy.linalg.expm(a[0]), rtol=1e-14)
@@ -177,6 +192,15 @@ def test_one_failure_in_a_stack_is_named_and_spoils_no_other(n, maybe_jit):
         factors = maybe_jit(la.cholesky)(stack).numpy()
     assert np.isnan(factors[1]).all()
     assert_array_equal(factors[::2], [2 * np.eye(n), 3 * np.eye(n)])
+
+
+@pytest.mark.parametrize("n", [3, 5])
+def test_singular_to_rounding_in_any_units(n, maybe_jit):
+    units, a = 10.0 ** (30 * np.arange(n)), np.arange(1.0, n * n + 1).reshape(n, n)
+    with pytest.raises(np.linalg.LinAlgError, match="singular"):
+        maybe_jit(la.inv)(a)
+    hilbert = scipy.linalg.hilbert(n) * units
+    assert_allclose(maybe_jit(la.inv)(hilbert), scipy.linalg.invhilbert(n) / units[:, None])
 
 
 def factorisations(a):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from typing import NamedTuple
@@ -16,9 +17,11 @@ from probkit.core.linalg import tiny
 from probkit.core.linalg.matrices import (
     ROWS_IN_NUMPY,
     bind_system,
+    epsilon,
     finite,
     identity_like,
     matrices,
+    per_matrix,
     solving,
     succeeded,
     system_primitive,
@@ -28,6 +31,8 @@ from probkit.core.linalg.triangular import substitute
 from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.primitive import Primitive
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, wrap
+
+_SINGULAR = " failed: {which} is singular, to rounding; pinv gives a least-squares answer"
 
 
 class LUResult(NamedTuple):
@@ -129,6 +134,21 @@ def lu(x: TensorLike, /) -> LUResult:
     return LUResult(ops.astype(rows == order[..., None, :], a.dtype), *_unpack(packed))
 
 
+def _pivots_survive(packed: Tensor) -> Tensor:
+    """Whether every pivot exceeds the rounding in what was subtracted to form it.
+
+    Otherwise the matrix is singular as far as its digits can tell, in any units.
+    """
+    size = ops.abs(packed)
+    if tiny.is_tiny(packed):
+        rows, ok = tiny.entries(size), ops.asarray(True)
+        for k, row in enumerate(rows):
+            ok &= row[k] > epsilon(packed) * sum(row[j] * rows[j][k] for j in range(k))
+        return ok
+    subtracted = ops.sum(ops.tril(size * size.mT, -1), axis=-1)
+    return ops.all(ops.diagonal(size) > epsilon(packed) * subtracted, axis=-1)
+
+
 def _solve_by_lu(a: Tensor, b: Tensor, *, transposed: bool) -> Tensor:
     """A solve and its gradient factorise the same matrix, which the compiler then does once."""
     packed, order, _ = lu_p(a)
@@ -136,16 +156,21 @@ def _solve_by_lu(a: Tensor, b: Tensor, *, transposed: bool) -> Tensor:
     if transposed:
         x = substitute(packed, b, lower=False, transposed=True)
         x = substitute(packed, x, lower=True, transposed=True, unit=True)
-        return scatter_p(ops.zeros_like(x), x, *rows, combine="set")
-    x = substitute(packed, gather_p(b, *rows), lower=True, unit=True)
-    return substitute(packed, x, lower=False)
+        x = scatter_p(ops.zeros_like(x), x, *rows, combine="set")
+    else:
+        x = substitute(packed, gather_p(b, *rows), lower=True, unit=True)
+        x = substitute(packed, x, lower=False)
+    return ops.where(per_matrix(_pivots_survive(packed)), x, math.nan)
 
 
 def _solve(a: Array, b: Array, *, transposed: bool) -> Array:
-    try:
-        return np.linalg.solve(a.swapaxes(-1, -2) if transposed else a, b)
-    except np.linalg.LinAlgError:
-        return _solve_by_lu(wrap(a), wrap(b), transposed=transposed)._data
+    """NumPy's answer, unless its size suggests a pivot that is mere rounding."""
+    with contextlib.suppress(np.linalg.LinAlgError):
+        x = np.linalg.solve(a.swapaxes(-1, -2) if transposed else a, b)
+        size = lambda m: abs(m).max(axis=(-2, -1))
+        if not x.size or (size(a) * size(x) * np.finfo(a.dtype).eps <= 1e-3 * size(b)).all():
+            return x
+    return _solve_by_lu(wrap(a), wrap(b), transposed=transposed)._data
 
 
 solve_p = system_primitive("solve", lambda m, **_: m, evaluate=_solve, expand=_solve_by_lu)
@@ -172,7 +197,7 @@ def solve(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
     def solver(a: Tensor, b: Tensor) -> Tensor:
         x = eliminate(a, b)
-        succeeded(finite(x) | ~(finite(a) & finite(b)), "solve failed: {which} is singular")
+        succeeded(finite(x) | ~(finite(a) & finite(b)), "solve" + _SINGULAR)
         return x
 
     return solving("solve", solver, x1, x2)
@@ -182,7 +207,7 @@ def inv(x: TensorLike, /) -> Tensor:
     """The inverse of each matrix (..., n, n). Raises LinAlgError if one is singular."""
     (a,) = matrices("inv", x)
     inverse = invert(a)
-    succeeded(finite(inverse) | ~finite(a), "inv failed: {which} is singular")
+    succeeded(finite(inverse) | ~finite(a), "inv" + _SINGULAR)
     return inverse
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.control import cond, while_loop
 from probkit.core.dtypes import float64, real_dtype
+from probkit.core.linalg import schur
 from probkit.core.linalg.determinants import slogdet_p
 from probkit.core.linalg.elimination import eliminate, invert
 from probkit.core.linalg.matrices import (
@@ -82,7 +83,7 @@ def expm(x: TensorLike, /) -> Tensor:
 
 
 def _is_hermitian(a: Tensor) -> Tensor:
-    return ops.abs(a - adjoint(a)) <= 4 * epsilon(a) * largest(a)
+    return ops.abs(a - adjoint(a)) <= 16 * epsilon(a) * largest(a)
 
 
 def _by_symmetry(hermitian: Rule, general: Rule, a: Tensor, *rest: Tensor) -> Tensor:
@@ -160,11 +161,17 @@ def _hermitian_sylvester(x: Tensor, c: Tensor) -> Tensor:
     return v @ ops.chain(adjoint(v) @ c @ v, 1 / (w[..., None] + w[..., None, :])) @ adjoint(v)
 
 
-def _iterative(name: str, hermitian: Rule, general: Rule, vjp: Rule) -> Primitive:
-    expand = lambda *args: _by_symmetry(hermitian, general, *args)
-    evaluate = lambda *arrays: expand(*map(wrap, arrays))._data
-    infer = lambda a, *_: (a.shape, a.dtype)
-    return Primitive(name, infer=infer, evaluate=evaluate, vjp=vjp, expand=expand)
+def _root_primitive(name: str, hermitian: Rule, real: Rule, complex_: Rule, vjp: Rule) -> Primitive:
+    def run(a: Tensor, *rest: Tensor) -> Tensor:
+        return _by_symmetry(hermitian, complex_ if a.dtype.kind == "c" else real, a, *rest)
+
+    return Primitive(
+        name,
+        infer=lambda a, *_: (a.shape, a.dtype),
+        evaluate=lambda *arrays: run(*map(wrap, arrays))._data,
+        vjp=vjp,
+        expand=lambda a, *rest: NotImplemented if a.dtype.kind == "c" else run(a, *rest),
+    )
 
 
 def _sylvester_vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -172,23 +179,27 @@ def _sylvester_vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor
     return [-(back @ y + y @ back) if wanted[0] else None, back]
 
 
-# The y with `x @ y + y @ x = c`, for an x whose eigenvalues have positive real parts.
-sylvester_p = _iterative("sylvester", _hermitian_sylvester, _general_sylvester, _sylvester_vjp)
-sqrtm_p = _iterative(
-    "sqrtm", _hermitian_root, _general_root, lambda node, g, _: [sylvester_p(node.outputs[0].mT, g)]
+def _sqrtm_vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
+    return [sylvester_p(node.outputs[0].mT, g)]
+
+
+sqrtm_p = _root_primitive("sqrtm", _hermitian_root, _general_root, schur.root, _sqrtm_vjp)
+# The y with `x @ y + y @ x = c`, for an x that is a principal square root.
+sylvester_p = _root_primitive(
+    "sylvester", _hermitian_sylvester, _general_sylvester, schur.sylvester, _sylvester_vjp
 )
 
 _NO_BRANCH = (
-    " failed: {which} is singular or not finite, or has a negative eigenvalue; "
-    "convert a symmetric matrix with negative eigenvalues to complex first"
+    " failed: {which} is singular or not finite, or is real with a negative eigenvalue; "
+    "for a complex result, convert it to a complex dtype first"
 )
 
 
 def sqrtm(x: TensorLike, /) -> Tensor:
     """The principal square root of each matrix (..., n, n), in the same dtype.
 
-    A symmetric or Hermitian matrix may be singular, and if complex, indefinite. Any other matrix
-    with an eigenvalue that is zero or negative raises LinAlgError.
+    A real matrix with a negative eigenvalue raises LinAlgError: convert it to complex first. A
+    singular matrix may raise too, unless it is symmetric or Hermitian.
 
     >>> pk.grad(lambda a: pk.sum(pk.linalg.sqrtm(a)))(4 * pk.eye(2))
     Tensor([[0.25, 0.25],
@@ -203,8 +214,7 @@ def sqrtm(x: TensorLike, /) -> Tensor:
 def logm(x: TensorLike, /) -> Tensor:
     """The principal logarithm of each matrix (..., n, n), in the same dtype.
 
-    Raises LinAlgError for an eigenvalue that is zero, or negative unless the matrix is complex
-    and Hermitian.
+    Raises LinAlgError for a singular matrix, or a real one with a negative eigenvalue.
     """
     (a,) = matrices("logm", x)
     if not a.size:

@@ -13,6 +13,7 @@ from probkit.core.autodiff import Maybe, dense, pullback
 from probkit.core.devices import Array
 from probkit.core.dtypes import accumulator_dtype
 from probkit.core.ops.elementwise import INEXACT, align_batches
+from probkit.core.ops.products import matmul_p
 from probkit.core.primitive import Node, Primitive, Rule
 from probkit.core.tensor import Tensor, TensorLike
 
@@ -66,8 +67,9 @@ def system_primitive(name: str, used: Rule, **rules: Any) -> Primitive:
         back = primitive(a, g, **{**params, "transposed": not params["transposed"]})
         if not wanted[0]:
             return [None, back]
+        # As in `chain`, a column with no cotangent adds nothing, even if it holds NaN.
         left, right = (x, -back) if params["transposed"] else (-back, x)
-        return [used(left @ right.mT, **params), back]
+        return [used(matmul_p(left, right.mT, masked=int(params["transposed"])), **params), back]
 
     def batch(size: int, args: Sequence[Tensor], batched: Sequence[bool], **params: Any) -> Tensor:
         return bind_system(primitive, *align_batches(args, batched), **params)

@@ -13,7 +13,8 @@ Rows = list[list[Tensor]]
 LARGEST = 3
 
 
-def _is_tiny(a: Tensor) -> bool:
+def is_tiny(a: Tensor) -> bool:
+    """Whether the matrices are small enough to be written out."""
     return a.size > 0 and max(a.shape[-2:]) <= LARGEST
 
 
@@ -29,7 +30,7 @@ def _assemble(rows: Rows) -> Tensor:
 
 def cholesky(a: Tensor) -> Any:
     """See `cholesky_p`."""
-    if not _is_tiny(a):
+    if not is_tiny(a):
         return NotImplemented
     given, n = entries(a), a.shape[-1]
     factor = [[ops.zeros_like(given[0][0])] * n for _ in range(n)]
@@ -50,7 +51,7 @@ def cholesky(a: Tensor) -> Any:
 
 def solve_triangular(a: Tensor, b: Tensor, *, lower: bool, transposed: bool, unit: bool) -> Any:
     """See `triangular_p`."""
-    if not _is_tiny(a):
+    if not is_tiny(a):
         return NotImplemented
     n = a.shape[-1]
     entry = lambda i, j: a[..., j, i, None] if transposed else a[..., i, j, None]
@@ -65,7 +66,7 @@ def solve_triangular(a: Tensor, b: Tensor, *, lower: bool, transposed: bool, uni
 
 def lu(a: Tensor) -> Any:
     """See `lu_p`."""
-    if not _is_tiny(a):
+    if not is_tiny(a):
         return NotImplemented
     m, n = a.shape[-2:]
     # Each row carries its first position as an extra entry.
