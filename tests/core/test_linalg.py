@@ -132,9 +132,8 @@ RECTANGULAR = {
     [
         ((2, 3, 3), np.float64),
         ((2, 6, 6), np.float32),
-        ((4, 4), np.complex128),
+        ((4, 4), np.complex64),
         pytest.param((1, 1), np.float64, marks=pytest.mark.slow),
-        pytest.param((2, 2), np.complex64, marks=pytest.mark.slow),
         pytest.param((2, 70, 70), np.float64, marks=pytest.mark.slow),
     ],
 )

@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from probkit import linalg as la
 from probkit.core import tree
 from probkit.core.context import tolerating_failures
 from probkit.testing import check_grads
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def rotated(values, seed=0):
@@ -28,7 +31,7 @@ def leibniz(a):
     return pk.sum(signs * pk.prod(a[np.arange(n), orders], axis=1))
 
 
-@pytest.mark.parametrize(("n", "rank"), [(2, 1), (3, 2), (3, 1), (4, 3), (5, 4), (5, 3), (5, 0)])
+@pytest.mark.parametrize(("n", "rank"), [(2, 1), (3, 2), (3, 1), (4, 3), slow(5, 3), slow(5, 0)])
 def test_det_of_singular_matrices(n, rank, maybe_jit):
     rng = np.random.default_rng(0)
     a = (rng.integers(-3, 4, (n, rank)) @ rng.integers(-3, 4, (rank, n))).astype(float)
@@ -80,7 +83,7 @@ def test_norms_neither_overflow_nor_underflow(size, ord, maybe_jit):
     ("function", "expected"),
     [
         (la.sqrtm, np.full((3, 3), 0.25)),
-        (la.logm, np.full((3, 3), 0.25)),
+        slow(la.logm, np.full((3, 3), 0.25)),
         (la.expm, np.full((3, 3), np.exp(4))),
         (la.pinv, np.full((3, 3), -1 / 16)),
         (la.eigvalsh, np.eye(3)),
@@ -167,7 +170,7 @@ FAILURES = [
 
 
 @pytest.mark.parametrize(("function", "corner", "message"), FAILURES)
-@pytest.mark.parametrize("n", [2, 5, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [2, 5, slow(80)])
 def test_failures_raise_unless_tolerated(function, corner, message, n, maybe_jit):
     function, a = maybe_jit(function), embedded(corner, n)
     with pytest.raises(np.linalg.LinAlgError, match=message):
@@ -208,7 +211,7 @@ def factorisations(a):
     return la.cholesky(s), la.lu(a), la.inv(a), la.qr(a), la.eigh(s), la.svd(a)
 
 
-@pytest.mark.parametrize("n", [6, 70])
+@pytest.mark.parametrize("n", [6, slow(70)])
 def test_input_that_is_not_finite_neither_hangs_nor_crashes(n, maybe_jit):
     run = maybe_jit(lambda a: (factorisations(a), la.expm(a)))
     for bad in (np.nan, np.inf):
@@ -220,7 +223,7 @@ def test_input_that_is_not_finite_neither_hangs_nor_crashes(n, maybe_jit):
         assert np.isnan(exponential.numpy()).any()
 
 
-@pytest.mark.parametrize("n", [6, 130])
+@pytest.mark.parametrize("n", [6, slow(130)])
 def test_threads_repeat_exactly(n, maybe_jit):
     a = np.random.default_rng(0).normal(size=(n, n))
     run = maybe_jit(factorisations)

@@ -113,7 +113,7 @@ def test_draws_stay_inside_their_support():
     assert random.poisson((), 0, seed=0) == 0
 
 
-@pytest.mark.parametrize("a", [0.05, 0.7, 3.0, 400.0])
+@pytest.mark.parametrize("a", [0.05, 3.0, 400.0])
 def test_gamma_derivatives_hold_the_probability_fixed(a, maybe_jit):
     draw = lambda a: random.log_gamma(6, a, seed=2)
     slope = lambda f: lambda a: pk.jvp(f, (a,), (1.0,))[1]

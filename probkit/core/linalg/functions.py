@@ -120,7 +120,8 @@ def _newton(step: Rule, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def _balance(far: Tensor, *factors: Tensor) -> Tensor:
     """The factor that gives determinants of mean size 1, which hastens a Newton step from far."""
-    size = sum(slogdet_p(x)[1] for x in factors) / (len(factors) * factors[0].shape[-1])
+    first, *rest = (slogdet_p(x)[1] for x in factors)
+    size = sum(rest, first) / (len(factors) * factors[0].shape[-1])
     return ops.where(far, ops.exp(-per_matrix(size)), 1)
 
 
