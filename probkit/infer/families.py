@@ -28,7 +28,11 @@ def fit_distribution(family: type, sample: Any, **fixed: Any) -> Fit:
     """
     if not isinstance(family, type) or not hasattr(family, "constraints"):
         raise TypeError(f"family must be a class such as dist.Gamma, not {family!r:.60}")
-    arguments = {name: p for name, p in inspect.signature(family).parameters.items() if p.kind is not p.VAR_KEYWORD}
+    arguments = {
+        name: p
+        for name, p in inspect.signature(family).parameters.items()
+        if p.kind is not p.VAR_KEYWORD
+    }
     for name in fixed.keys() - arguments.keys():
         raise TypeError(
             f"{family.__name__} has no argument {name!r}; {suggestion(name, arguments)}"

@@ -146,10 +146,15 @@ def _doubts(
 
     def rises(step: np.ndarray) -> list[bool]:
         with np.errstate(all="ignore"):
-            return [not objective.value(optimum.x + s * step) - optimum.value < 1e-4 for s in (1, -1)]
+            return [
+                not objective.value(optimum.x + s * step) - optimum.value < 1e-4 for s in (1, -1)
+            ]
 
     # Under complete separation no one direction leads onwards, but all of them together do.
-    onwards = optimum.doubtful @ np.linalg.lstsq(optimum.scale[:, None] * optimum.doubtful, optimum.scale * optimum.x)[0]
+    onwards = (
+        optimum.doubtful
+        @ np.linalg.lstsq(optimum.scale[:, None] * optimum.doubtful, optimum.scale * optimum.x)[0]
+    )
     escaping = rises(onwards) == [False, True]
     flat, endless = np.zeros((2, len(labels)), bool)
     for direction, entries in zip(optimum.doubtful.T, moved.T):

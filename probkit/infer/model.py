@@ -103,6 +103,9 @@ class Model:
                 for column in arrays.values():  # Text in place of numbers is the deeper cause.
                     check_levels(column, rows.name)
                 raise
+        for name in coding.keys() & self._arguments:
+            if read[name].levels is None:
+                validation.refuse_arithmetic(self, name)
         grouping = {unknown.by for unknown in self.layout.unknowns.values()}
         for name, column in arrays.items():
             check_levels(replace(column, declared=column.declared or name in grouping), rows.name)

@@ -133,6 +133,9 @@ class Likelihood(Objective):
             self._last = last = x.tobytes(), float(value), float(likelihood), gradient
         return last
 
+    def restart(self) -> None:
+        self._last = None
+
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         _, value, _, gradient = self._evaluate(x)
         return value, gradient

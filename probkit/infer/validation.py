@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probkit.core.context import eagerly, tolerating_failures
+from probkit.core.dtypes import float64
 from probkit.core.tensor import Tensor, is_concrete
+from probkit.core.tracing import Spec, stage
 from probkit.infer.data import Data
 from probkit.infer.evaluation import evaluate, interpreted
 from probkit.infer.sites import Observation
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
+
+_ARITHMETIC = ("add", "subtract", "multiply", "astype", "equal")
 
 
 def place(data: Data, bad: np.ndarray) -> str:
@@ -117,3 +122,24 @@ def coupling(model: Model, need: str) -> str | None:
             if not (same and np.allclose(found, expected, 1e-9, 1e-12, equal_nan=True)):
                 return f"the density of a row at site {name!r} depends on the other rows"
     return None
+
+
+def refuse_arithmetic(model: Model, column: str) -> None:
+    """Raise if the model computes with codes that took the place of a column's own numbers."""
+    levels, codes = model.data.levels[column], model.data.columns[column]
+    if levels == tuple(range(len(levels))):
+        return
+
+    def density(given: Tensor, vector: Tensor) -> Tensor:
+        return model.run(vector, data=model.data.changed({column: given})).log_density()
+
+    try:
+        with eagerly(), tolerating_failures():
+            graph = stage(density, [codes, Spec((model.layout.size,), float64)], "the model").graph
+    except (TypeError, ValueError):  # It needs their values, say to count them.
+        return
+    if any(graph.inputs[0] in n.inputs and n.primitive.name in _ARITHMETIC for n in graph.nodes):
+        raise ValueError(
+            f"by= has turned column {column!r} into the codes 0, 1, ... of its levels, but the "
+            "model computes with it. Index with it as it is, and for its numbers use a copy of it"
+        )

@@ -104,6 +104,13 @@ class Recipe:
         for key in arrays.keys() & {"left", "right"}:
             arrays[key] = _flags(arrays[key], self.expressions[key].name, frame)
             self.notes.append(f"{counted(int(arrays[key].sum()), 'row')} {key}-censored.")
+        if "trials" in arrays:
+            trials, name = arrays["trials"], self.expressions["trials"].name
+            if (odd := (trials < 0) | (trials != trials.round())).any():
+                raise ValueError(
+                    f"the trials {name!r} is {trials[odd][0]:g} in "
+                    f"{frame.rows.name(int(odd.argmax()))}; it must be a whole number, 0 or more"
+                )
         for key, names in self.groups.items():
             column = _combined(frame, names)
             assert column.levels is not None

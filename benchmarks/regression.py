@@ -1,0 +1,89 @@
+"""Regressions from a DataFrame to standard errors, beside statsmodels.
+
+Each time covers building the model from its formula, compiling and fitting, and is the shorter of
+two runs; nothing compiled is kept between runs. Imports are not timed. statsmodels is given the
+same formula and, for the logistic regression, also a ready-made matrix. Memory is the peak that
+Python and NumPy allocate beyond the table itself. The answers are checked to agree.
+"""
+
+import tracemalloc
+import warnings
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+
+import probkit as pk
+from benchmarks.harness import Comparison, once
+
+COLUMNS = [f"x{j}" for j in range(20)]
+LOGISTIC = "y ~ " + " + ".join(COLUMNS)
+
+
+def binary_table(rows):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, 20)) + 0.5 * rng.normal(size=(rows, 1))
+    table = pd.DataFrame(x, columns=COLUMNS)
+    table["y"] = (rng.logistic(size=rows) < x @ rng.normal(0, 0.3, 20) - 0.5).astype(float)
+    return table
+
+
+def grouped_table(groups):
+    rng = np.random.default_rng(0)
+    group = rng.permutation(np.repeat(np.arange(groups), 10))
+    x = rng.normal(size=len(group))
+    y = 1 + 2 * x + rng.normal(0, 0.7, groups)[group] + rng.normal(size=len(group))
+    return pd.DataFrame({"group": group, "x": x, "y": y})
+
+
+def logistic(table):
+    return pk.regression(LOGISTIC, table, family="bernoulli").fit()
+
+
+def mixed(table):
+    return pk.regression("y ~ x + (1 | group)", table).fit()
+
+
+def timed(function, runs=2):
+    """The shortest time, and the result."""
+    results = []
+    return min(once(lambda: results.append(function())) for _ in range(runs)), results[-1]
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def run():
+    small, table = binary_table(100_000), binary_table(1_000_000)
+    smf.logit(LOGISTIC, small[:1000]).fit(disp=0)
+    tenth, _ = timed(lambda: logistic(small))
+    ours, fit = timed(lambda: logistic(table))
+    name = "Logistic regression, 1,000,000 rows by 20"
+    theirs, errors = timed(lambda: smf.logit(LOGISTIC, table).fit(disp=0).bse)
+    np.testing.assert_allclose(fit.errors, errors, 1e-5)
+    yield Comparison(name, "statsmodels, from the formula", ours, theirs, 3)
+    matrix, y = sm.add_constant(table[COLUMNS].to_numpy()), table.y.to_numpy()
+    theirs, _ = timed(lambda: sm.Logit(y, matrix).fit(disp=0).bse)
+    yield Comparison(name, "statsmodels, from a matrix", ours, theirs, 3)
+    size = table.memory_usage().sum()
+    yield Comparison(
+        f"{name}: memory", "the table", peak_bytes(lambda: logistic(table)), size, 0.5, "B"
+    )
+    yield Comparison(name, "10 fits of 100,000 rows", ours, 10 * tenth, 0.8)
+
+    small, table = grouped_table(10_000), grouped_table(100_000)
+    tenth, fit = timed(lambda: mixed(small))
+    with warnings.catch_warnings(action="ignore"):
+        rival = lambda: smf.mixedlm("y ~ x", small, groups=small.group).fit(reml=False)
+        theirs, expected = timed(rival, runs=1)
+    np.testing.assert_allclose(fit.log_likelihood, expected.llf, 1e-7)
+    yield Comparison("Random intercepts, 10,000 groups", "statsmodels' MixedLM", tenth, theirs, 5)
+    ours, _ = timed(lambda: mixed(table))
+    name = "Random intercepts, 100,000 groups"
+    yield Comparison(name, "10 fits of 10,000 groups", ours, 10 * tenth, 0.8)

@@ -1,0 +1,164 @@
+"""Covariances, intervals, predictions, comparisons, summaries and plots."""
+
+import dataclasses
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+
+import probkit as pk
+from probkit import distributions as dist
+from probkit.infer import compare, likelihood_ratio_test
+
+matplotlib.use("Agg")
+pytestmark = pytest.mark.filterwarnings("error::probkit.FitWarning")
+rng = np.random.default_rng(0)
+TABLE = pd.DataFrame({"x": rng.normal(size=24), "firm": rng.integers(0, 6, 24)})
+TABLE["y"] = 1 + TABLE.x + rng.normal(size=24) * np.exp(TABLE.x / 2)
+TABLE["k"] = rng.poisson(np.exp(1 + TABLE.x / 2))
+NEW = pd.DataFrame({"x": [-2.0, 0.0, 3.0]})
+CHI2 = stats.chi2.ppf(0.95, 1)
+
+
+@pytest.fixture(scope="module")
+def linear():
+    return pk.regression("y ~ x", TABLE).fit()
+
+
+@pytest.fixture(scope="module")
+def counts():
+    return pk.regression("k ~ x", TABLE, family="poisson").fit()
+
+
+def test_robust_and_clustered_errors(linear, counts):
+    for fit, rival in [(linear, smf.ols("y ~ x", TABLE)), (counts, smf.poisson("k ~ x", TABLE))]:
+        assert_allclose(fit.cov("robust")[:2, :2], rival.fit(cov_type="HC0").cov_params(), 1e-6)
+        expected = rival.fit(cov_type="cluster", cov_kwds={"groups": TABLE.firm})
+        for groups in ("firm", TABLE.firm, list(TABLE.firm.astype(str))):
+            assert_allclose(fit.cov("cluster", groups=groups)[:2, :2], expected.cov_params(), 1e-6)
+        assert_allclose(fit.summary(cov="cluster", groups="firm")["stderr"][:2], expected.bse, 1e-6)
+    for options in ({"kind": "cluster"}, {"kind": "HC1"}, {"kind": "cluster", "groups": [1, 2]}):
+        with pytest.raises(ValueError, match="groups|kind"):
+            linear.cov(**options)
+
+
+def test_profile_intervals_of_a_linear_model(linear):
+    found, n = linear.interval(method="profile"), len(TABLE)
+    reach = linear.stderr["x"] * np.sqrt(n * np.expm1(CHI2 / n))
+    assert_allclose(found["x"], linear.params["x"] + np.array([-reach, reach]), 1e-6)
+    ratio = linear.params["(scale)"] / np.array(found["(scale)"])
+    assert_allclose(n * (ratio**2 - 1 - 2 * np.log(ratio)), CHI2, 1e-5)
+
+
+def test_profile_intervals_of_curved_quantities():
+    def model(m, y):
+        shares = m.param("shares", support=dist.simplex, shape=3)
+        m.derived("ratio", shares[0] / shares[2])
+        m.observe("y", dist.Categorical(probs=shares), y)
+
+    found = (
+        pk.Model(model, {"y": np.repeat([0, 1, 2], [3, 9, 18])}).fit().interval(method="profile")
+    )
+
+    def binomial(k, n):
+        excess = lambda p: (
+            2 * (stats.binom.logpmf(k, n, k / n) - stats.binom.logpmf(k, n, p)) - CHI2
+        )
+        return np.array([optimize.brentq(excess, k / n, end) for end in (1e-9, 1 - 1e-9)])
+
+    assert_allclose(np.transpose(found["shares"]), [binomial(k, 30) for k in (3, 9, 18)], 1e-5)
+    assert_allclose(found["ratio"], binomial(3, 21) / (1 - binomial(3, 21)), 1e-5)
+
+
+def test_prediction_intervals_allow_for_a_small_sample(linear):
+    expected = smf.ols("y ~ x", TABLE).fit().get_prediction(NEW).summary_frame()
+    mean, low, high = linear.predict(NEW, "prediction")["y"]
+    assert_allclose(mean, expected["mean"])
+    assert_allclose(high - low, expected.obs_ci_upper - expected.obs_ci_lower, 0.02)
+
+
+def test_confidence_intervals_follow_the_link(counts):
+    expected = smf.poisson("k ~ x", TABLE).fit().get_prediction(NEW).summary_frame(alpha=0.1)
+    found = counts.predict(NEW, "confidence", level=0.9)["k"]
+    assert_allclose(np.transpose(found), expected[["predicted", "ci_lower", "ci_upper"]], 1e-6)
+    assert counts.predict(NEW, "prediction")["k"].low.min() == 0
+
+
+@pytest.mark.slow
+def test_coverage():
+    """Skewed data, 40 rows at a time. Variables hold them, so that the model compiles once."""
+    rng, x = np.random.default_rng(1), np.linspace(-1, 1, 40)
+    y, truth = pk.Variable(np.ones(40), trainable=False), {"a": 1.0, "b": 0.7, "shape": 2.0}
+
+    def gamma(m, x):
+        shape = m.param("shape", support=dist.positive)
+        rate = shape / pk.exp(m.param("a") + m.param("b") * x)
+        m.observe("y", dist.Gamma(shape, rate), y.value if len(x) == 40 else None)
+
+    model, law = pk.Model(gamma, {"x": x}), lambda x: stats.gamma(2, scale=np.exp(1 + 0.7 * x) / 2)
+    profiled, predicted = [], []
+    for trial in range(300):
+        y.assign(law(x).rvs(random_state=rng))
+        fit = model.fit(init=truth)
+        ends = fit.interval(method="profile")
+        profiled += [ends[name].low < value < ends[name].high for name, value in truth.items()]
+        if trial % 4 == 0:
+            _, low, high = fit.predict({"x": x[::3]}, "prediction", seed=trial)["y"]
+            predicted.append(law(x[::3]).cdf(high) - law(x[::3]).cdf(low))
+    print(f"profile {np.mean(profiled):.3f}, prediction {np.mean(predicted):.3f}")
+    assert 0.93 < np.mean(profiled) < 0.97
+    assert 0.93 < np.mean(predicted) < 0.97
+
+
+def test_comparisons(linear, counts):
+    null = pk.regression("y ~ 1", TABLE).fit()
+    expected = smf.ols("y ~ x", TABLE).fit().compare_lr_test(smf.ols("y ~ 1", TABLE).fit())
+    assert_allclose(likelihood_ratio_test(linear, null), np.array(expected)[[0, 2, 1]])
+    table = compare({"null": null, "line": linear}).to_frame()
+    assert list(table.index) == ["line", "null"]
+    assert_allclose(table.delta_aic, [0, null.aic - linear.aic])
+    with pytest.raises(ValueError, match="different values"):
+        compare(linear, counts)
+    with pytest.raises(ValueError, match="different numbers"):
+        compare(linear, dataclasses.replace(null, observations=3))
+
+
+def test_residuals(linear):
+    raw = TABLE.y - linear.predict()["y"]
+    assert_allclose(linear.residuals("response")["y"], raw)
+    assert_allclose(linear.residuals()["y"], raw / linear.params["(scale)"])
+    k = np.random.default_rng(0).poisson(2, 2000)
+    table = {"k": np.minimum(k, 4), "cut": k > 4}
+    fit = pk.regression("k ~ 1", table, family="poisson", censored="cut").fit()
+    assert stats.kstest(fit.residuals()["k"], "norm").pvalue > 0.01
+
+
+def test_labels_stay_text():
+    odd = r"<script>$\undefined$"
+    fit = pk.regression("y ~ g", {"g": [odd, "0a", odd, "0a"], "y": [1, 2, 4, 3]}).fit()
+    assert "<script>" not in fit.summary()._repr_html_()
+    assert f"g[T.{odd}]" in fit.summary().to_frame().index
+    rows = str(fit.summary()).splitlines()
+    assert len(rows[3]) == len(rows[5]) == len(rows[6])
+    for kind, count in [(None, 3), ("profile", 3), ("qq", 1)]:
+        figure = fit.plot(kind)
+        figure.canvas.draw()
+        assert len(figure.axes) == count
+    matplotlib.pyplot.close("all")
+
+
+def test_a_fit_without_its_model(linear):
+    bare = dataclasses.replace(linear, model=None)
+    assert str(bare.summary()) == str(linear.summary())
+    assert len(bare.plot().axes) == 1
+    with pytest.raises(ValueError, match="needs the model"):
+        bare.predict(NEW)
+
+
+def test_draws_from_the_normal_approximation(counts):
+    draws = counts.sample(seed=0).draws["x"]
+    assert_allclose([draws.mean(), draws.std()], [counts.params["x"], counts.stderr["x"]], 0.05)
