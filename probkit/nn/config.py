@@ -90,6 +90,8 @@ class _Writer:
         config = {"class": _class_name(type(module)), "id": number}
         if type(module) is Network:
             return config | self.network(module)
+        if module._arguments is None and type(module).__init__ is not object.__init__:
+            raise TypeError(f"{config['class']} needs an __init__ of its own to have a config")
         arguments = module._config_arguments()
         return config | {"arguments": {name: self.write(x) for name, x in arguments.items()}}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -23,7 +22,6 @@ from probkit.nn.windows import (
     channels_last,
     extract_patches,
     in_format,
-    patches_p,
 )
 
 
@@ -114,9 +112,9 @@ def max_pool(
     """
     x = channels_last(x, data_format, "max_pool")
     windows = _pooling_windows(x, window, strides, padding)
-    padded = windows.pad(x, np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -math.inf)
+    lowest = {"f": -math.inf, "b": False}.get(x.dtype.kind)
     larger = lambda best, new: ops.where((new > best) | (new != new), new, best)
-    out = functools.reduce(larger, [padded[seen] for _, seen in windows.taps()])
+    out = windows.reduce(larger, x, np.iinfo(x.dtype).min if lowest is None else lowest)
     return in_format(out, data_format)
 
 
@@ -130,9 +128,8 @@ def avg_pool(
     """The mean of each window, shaped as `max_pool`'s result. Padding does not count."""
     x, dtype = widened(channels_last(x, data_format, "avg_pool"), "avg_pool")
     windows = _pooling_windows(x, window, strides, padding)
-    sums = lambda images: ops.sum(patches_p(images, windows=windows), axis=(-3, -2))
-    pixels = sums(ops.ones((*windows.image, 1), dtype=x.dtype, device=x.device))
-    return in_format(ops.astype(sums(x) / pixels, dtype), data_format)
+    pixels = windows.reduce(ops.add, ops.ones((*windows.image, 1), dtype=x.dtype, device=x.device))
+    return in_format(ops.astype(windows.reduce(ops.add, x) / pixels, dtype), data_format)
 
 
 class _Sliding(Module):

@@ -11,6 +11,8 @@ from probkit.core.ops.elementwise import FLOAT
 from probkit.core.ops.shaping import Axes
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
+_SLACK = 0.01  # How far rounding, or a finite difference, may take a probability out of range.
+
 
 def relu(x: TensorLike, /) -> Tensor:
     """`x` where it is positive and 0 elsewhere, of the same shape. Its derivative at 0 is 0."""
@@ -159,8 +161,11 @@ def softmax_cross_entropy(logits: TensorLike, labels: TensorLike) -> Tensor:
             f"logits of shape {logits.shape} need labels of that shape (probabilities) or of shape "
             f"{logits.shape[:-1]} (class indices), not {labels.shape}"
         )
+    labels = ops.asarray(labels, device=logits.device)
     surprise = -special.log_softmax(logits, axis=-1)
     if labels.shape == logits.shape:
+        message = "a label is out of range: shaped like the logits, labels are probabilities"
+        ops.check((labels > -_SLACK) & (labels < 1 + _SLACK), LabelError, message)
         terms = ops.chain(ops.astype(labels, logits.dtype), surprise)  # A masked class costs 0.
     else:
         classes = logits.shape[-1]

@@ -102,7 +102,13 @@ class Sequential(Module):
 
     def __call__(self, x: Any, *, training: bool = False) -> Any:
         for layer in self.layers:
-            x = call_layer(layer, training, x)
+            try:
+                x = call_layer(layer, training, x)
+            except (TypeError, ValueError) as error:
+                error.add_note(f"Raised by {layer!r}, in a Sequential.")
+                if isinstance(x, tuple):
+                    error.add_note("It was given a tuple; put `lambda pair: pair[0]` before it.")
+                raise
         return x
 
     def __len__(self) -> int:

@@ -142,8 +142,12 @@ def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
     else:
         named = dict(zip(list(kinds)[1:], bound.args[1:])) | bound.kwargs
     # These two only decide starting values, which are no part of the structure.
-    plain = lambda value: isinstance(value, str | int | float)
-    return {k: v for k, v in named.items() if k not in ("init", "seed") or plain(v)}
+    if not isinstance(named.get("seed", 0), int):
+        named["seed"] = None
+    required = "init" in kinds and bound.signature.parameters["init"].default is Parameter.empty
+    if not (required or isinstance(named.get("init", 0), str | int | float)):
+        del named["init"]
+    return named
 
 
 def _accepting_symbols(call: Callable[..., Any]) -> Callable[..., Any]:

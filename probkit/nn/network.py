@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from probkit.core import tree
@@ -33,10 +35,12 @@ class Network(Module):
         self._calls = _calls_between(inputs, outputs)  # First, so that pickling need not recurse.
         self._inputs: list[Symbol] = inputs
         self._outputs: list[Symbol] = outputs
-        modules = [x for call in self._calls for x in (call.layer, *tree.leaves(call.arguments))]
+        used = [x for call in self._calls for x in (call.layer, *tree.leaves(call.arguments))]
         self.layers = tuple(
-            {id(x): x for x in modules if isinstance(x, Module | Variable)}.values()
+            {id(x): x for x in used if isinstance(x, Module | Variable)}.values()
         )
+        # Public, so that jit notices when something that they read from outside is rebound.
+        self.functions = tuple(x for x in used if isinstance(x, FunctionType | partial))
 
     def __repr__(self) -> str:
         inputs = self._input_structure.unflatten(x.shape for x in self._inputs)

@@ -128,7 +128,7 @@ class _Recurrent(Module):
 
 def _within(lengths: TensorLike, x: Tensor) -> Tensor:
     """A (time, batch, 1) mask of the steps that are not padding."""
-    lengths, (batch, time, _) = as_tensor(lengths), x.shape
+    lengths, (batch, time, _) = ops.asarray(lengths, device=x.device), x.shape
     if lengths.shape != (batch,) or lengths.dtype.kind not in "iu":
         raise ValueError(f"lengths must be {batch} integers, not {lengths.dtype} {lengths.shape}")
     ops.check((lengths >= 0) & (lengths <= time), ValueError, f"lengths must be from 0 to {time}")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,12 +91,16 @@ class Windows(NamedTuple):
         spans = [slice(m[0], m[0] + n) for n, m in zip(self.image, self.margins)]
         return (..., *spans, slice(None))
 
-    def taps(self) -> Iterator[tuple[Shape, tuple[Any, ...]]]:
-        """Each place in the window, with the index of what it sees in the padded image."""
-        for place in itertools.product(*map(range, self.size)):
-            axes = zip(place, self.dilation, self.strides, self.counts)
-            spans = [slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, s, n in axes]
-            yield place, (..., *spans, slice(None))
+    def taps(self, axis: int, trailing: int = 0) -> list[tuple[Any, ...]]:
+        """For each row (axis 0) or column (1) of the window, the index of the pixels that it sees.
+
+        The index is into a padded image with `trailing` extra axes after its columns. Working
+        along one axis at a time takes rows + columns operations, where each pixel would take one.
+        """
+        step, gap = self.strides[axis], self.dilation[axis]
+        span, rest = (self.counts[axis] - 1) * step + 1, [slice(None)] * (2 - axis + trailing)
+        starts = range(0, self.size[axis] * gap, gap)
+        return [(..., slice(start, start + span, step), *rest) for start in starts]
 
     def pad(self, x: Tensor, value: Any = 0) -> Tensor:
         """`x` with its margins, which hold `value`."""
@@ -104,6 +108,13 @@ class Windows(NamedTuple):
             return x
         shape = (*x.shape[:-3], *self.padded, x.shape[-1])
         return ops.full(shape, value, dtype=x.dtype, device=x.device).at[self.interior].set(x)
+
+    def reduce(self, combine: Callable[..., Tensor], x: Tensor, margin: Any = 0) -> Tensor:
+        """Each window's pixels, row by row, folded with an associative `combine`."""
+        x = self.pad(x, margin)
+        for axis in (1, 0):
+            x = functools.reduce(combine, [x[seen] for seen in self.taps(axis)])
+        return x
 
 
 def _infer_patches(x: Tensor, windows: Windows) -> tuple[Shape, DType]:
@@ -113,30 +124,37 @@ def _infer_patches(x: Tensor, windows: Windows) -> tuple[Shape, DType]:
 def _patches(x: Array, windows: Windows) -> Array:
     padded = np.zeros_like(x, shape=(*x.shape[:-3], *windows.padded, x.shape[-1]), order="C")
     padded[windows.interior] = x
-    out = np.empty_like(x, shape=_infer_patches(x, windows)[0], order="C")
-    for (i, j), seen in windows.taps():
-        out[..., i, j, :] = padded[seen]
-    return out
+    strips = np.stack([padded[seen] for seen in windows.taps(1)], axis=-2)
+    return np.stack([strips[seen] for seen in windows.taps(0, 1)], axis=-3)
 
 
 def _expand_patches(x: Tensor, windows: Windows) -> Tensor:
     padded = windows.pad(x)
-    taps = ops.stack([padded[seen] for _, seen in windows.taps()], axis=-2)
-    return ops.reshape(taps, _infer_patches(x, windows)[0])
+    strips = ops.stack([padded[seen] for seen in windows.taps(1)], axis=-2)
+    return ops.stack([strips[seen] for seen in windows.taps(0, 1)], axis=-3)
+
+
+def _stages(p: Any, windows: Windows) -> tuple[Shape, Shape]:
+    """The shapes of the strips, and of the padded images, that patches shaped as `p` come from."""
+    batch, (height, width) = p.shape[:-5], windows.padded
+    return (*batch, height, windows.counts[1], *p.shape[-2:]), (*batch, height, width, p.shape[-1])
 
 
 def _overlap(p: Array, windows: Windows) -> Array:
-    padded = np.zeros_like(p, shape=(*p.shape[:-5], *windows.padded, p.shape[-1]), order="C")
-    for (i, j), seen in windows.taps():
-        padded[seen] += p[..., i, j, :]
+    strips, padded = (np.zeros_like(p, shape=shape, order="C") for shape in _stages(p, windows))
+    for i, seen in enumerate(windows.taps(0, 1)):
+        strips[seen] += p[..., i, :, :]
+    for j, seen in enumerate(windows.taps(1)):
+        padded[seen] += strips[..., j, :]
     return padded[windows.interior]
 
 
 def _expand_overlap(p: Tensor, windows: Windows) -> Tensor:
-    shape = (*p.shape[:-5], *windows.padded, p.shape[-1])
-    padded = ops.zeros(shape, dtype=p.dtype, device=p.device)
-    for (i, j), seen in windows.taps():
-        padded = padded.at[seen].add(p[..., i, j, :])
+    strips, padded = (ops.zeros(s, dtype=p.dtype, device=p.device) for s in _stages(p, windows))
+    for i, seen in enumerate(windows.taps(0, 1)):
+        strips = strips.at[seen].add(p[..., i, :, :])
+    for j, seen in enumerate(windows.taps(1)):
+        padded = padded.at[seen].add(strips[..., j, :])
     return padded[windows.interior]
 
 

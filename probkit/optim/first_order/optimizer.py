@@ -328,7 +328,10 @@ def _name_variables(variables: Any) -> dict[Variable, str]:
     for position, (name, variable) in enumerate(named):
         label = f"variable {position}" + (f" ({name!r})" if name else "")
         if not isinstance(variable, Variable):
-            raise TypeError(f"{label} is a {type(variable).__name__}; wrap it in pk.Variable")
+            raise TypeError(
+                f"{label} is a {type(variable).__name__}; an optimiser changes pk.Variable "
+                "objects, such as a module's .variables"
+            )
         if variable in seen:
             raise ValueError(f"{label} is listed twice; list a shared variable once")
         if variable.trainable and variable.dtype.kind not in "fc":
@@ -337,5 +340,8 @@ def _name_variables(variables: Any) -> dict[Variable, str]:
     named = [(name, variable) for name, variable in named if variable.trainable]
     if not named:
         raise ValueError("an optimiser needs at least one trainable variable")
-    uses = Counter([name for name, _ in named] + [str(i) for i in range(len(named))])
-    return {v: name if name and uses[name] == 1 else str(i) for i, (name, v) in enumerate(named)}
+    uses = Counter(name for name, _ in named)
+    names = [name if name and uses[name] == 1 else str(i) for i, (name, _) in enumerate(named)]
+    if len(set(names)) < len(names):  # One variable's name is another's position.
+        names = [str(i) for i in range(len(names))]
+    return {variable: name for name, (_, variable) in zip(names, named)}
