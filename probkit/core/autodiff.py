@@ -30,6 +30,7 @@ def backward(
             path.append(node)
 
     parts: dict[Tensor, list[Cotangent]] = {}
+    is_active = active.__contains__
 
     def accumulate(x: Tensor, part: Cotangent) -> None:
         if type(part) is Tensor and part.shape != x.shape:
@@ -64,7 +65,7 @@ def backward(
                 continue
         elif (cotangent := take(outputs[0])) is None:
             continue
-        wanted = [x in active for x in inputs]
+        wanted = list(map(is_active, inputs))
         assert primitive.vjp is not None
         for x, want, result in zip(inputs, wanted, primitive.vjp(node, cotangent, wanted)):
             if want and result is not None:

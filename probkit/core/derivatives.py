@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 from probkit.core import ops, tree
 from probkit.core.autodiff import backward, forward, or_zeros, record
 from probkit.core.batching import vmap
 from probkit.core.graph import Graph
-from probkit.core.primitive import Node
 from probkit.core.sparse import total
 from probkit.core.tensor import Tensor, as_tensor, describe
 
@@ -89,6 +89,7 @@ def _filled(given: Any, structure: tree.Structure, like: Sequence[Tensor], what:
 def _linearize_at(
     f: Function, argnums: Positions, args: Sequence[Any], kwargs: Any, has_aux: bool
 ) -> Linearization:
+    argnums = int(argnums) if isinstance(argnums, Integral) else argnums
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
     for i in positions:
         if not -len(args) <= i < len(args):
@@ -188,7 +189,8 @@ def jacobian(f: Function, argnums: Positions = 0, *, has_aux: bool = False) -> F
     """A function that gives the Jacobian of `f`, shaped (*output shape, *argument shape).
 
     For trees, each leaf of the result holds a tree like the argument. Forward mode is used unless
-    there are fewer outputs than inputs, or `f` has a `custom_vjp` in it.
+    there are fewer outputs than inputs, or `f` has a `custom_vjp` in it. A complex result is
+    differentiated along the real axis, which gives the derivative of a holomorphic function.
 
     >>> pk.jacobian(lambda x: x * x[0])(pk.asarray([1.0, 2.0]))
     Tensor([[2., 0.],
@@ -199,8 +201,7 @@ def jacobian(f: Function, argnums: Positions = 0, *, has_aux: bool = False) -> F
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         linear = _linearize_at(f, argnums, args, kwargs, has_aux)
         inputs, outputs = linear.inputs, linear.outputs
-        wide = sum(y.size for y in outputs) < sum(x.size for x in inputs)
-        if wide or _has_custom_rule(linear.nodes):
+        if _prefers_reverse(linear):
             blocks = _blocks(linear.pull, outputs)
         else:
             columns = _blocks(linear.push, inputs)
@@ -214,9 +215,16 @@ def jacobian(f: Function, argnums: Positions = 0, *, has_aux: bool = False) -> F
     return wrapped
 
 
-def _has_custom_rule(nodes: Sequence[Node]) -> bool:
-    """Forward mode would differentiate such a rule, which may be plain Python or not linear."""
-    return any(node.primitive.name == "custom_vjp" for node in Graph((), nodes, ()).walk())
+def _prefers_reverse(linear: Linearization) -> bool:
+    # A real unit vector at a complex end would miss the imaginary part.
+    if any(y.dtype.kind == "c" for y in linear.outputs):
+        return False
+    if any(x.dtype.kind == "c" for x in linear.inputs):
+        return True
+    if sum(y.size for y in linear.outputs) < sum(x.size for x in linear.inputs):
+        return True
+    # Forward mode would differentiate a custom rule, which may be plain Python or not linear.
+    return any(node.primitive.name == "custom_vjp" for node in Graph((), linear.nodes, ()).walk())
 
 
 def _blocks(product: Function, seeded: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -51,4 +51,4 @@ def real_dtype(dtype: DType) -> DType:
 
 def accumulator_dtype(dtype: DType) -> DType:
     """The dtype in which sums of `dtype` are formed: float16 would stall at 2048."""
-    return float32 if dtype == float16 else dtype
+    return float32 if dtype.char == "e" else dtype

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import opcode
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from probkit.core.tensor import Tensor
 
 _SCALARS = (bool, int, float, complex)
+_STORE_ELEMENT = opcode.opmap["STORE_SUBSCR"]
 
 
 def _foreign(value: Any) -> bool:
@@ -216,6 +218,10 @@ class Operand:
         return bool(self._host("`if`, `while` or bool()"))
 
     def __float__(self) -> float:
+        # NumPy stores an element through float(), so the caller's instruction is the only sign.
+        caller = sys._getframe().f_back
+        if caller is not None and caller.f_code.co_code[caller.f_lasti] == _STORE_ELEMENT:
+            return float(np.asarray(self).item())  # Raises if that would lose a gradient.
         return float(self._host("float()").item())
 
     def __int__(self) -> int:

@@ -113,7 +113,8 @@ class Primitive:
 
     def bind(self, *args: Tensor, **params: Any) -> Any:
         """Evaluate or trace this primitive, and tell the open tapes."""
-        trace, tapes, _ = current()
+        context = current()
+        trace, tapes = context.trace, context.tapes
         if trace is not None:
             out = trace.apply(self, args, params)
         elif _observers and (observer := _observers.get(get_ident())):

@@ -6,12 +6,16 @@ from typing import Any
 import optree
 
 Structure = optree.PyTreeSpec
+IsLeaf = Callable[[Any], bool] | None
 _NAMESPACE = "probkit"
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """A tree's leaves, and the structure whose `unflatten` rebuilds it."""
-    return optree.tree_flatten(tree, namespace=_NAMESPACE)
+def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
+    """A tree's leaves, and the structure whose `unflatten` rebuilds it.
+
+    A subtree for which `is_leaf` holds is kept whole.
+    """
+    return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -19,9 +23,9 @@ def leaves(tree: Any) -> list[Any]:
     return flatten(tree)[0]
 
 
-def map(function: Callable[..., Any], tree: Any, *rest: Any) -> Any:
+def map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
     """A tree like `tree`, of `function` applied to matching leaves."""
-    return optree.tree_map(function, tree, *rest, namespace=_NAMESPACE)
+    return optree.tree_map(function, tree, *rest, is_leaf=is_leaf, namespace=_NAMESPACE)
 
 
 def paths(structure: Structure) -> list[str]:

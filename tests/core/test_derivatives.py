@@ -69,6 +69,13 @@ def test_complex_gradients_follow_jax(maybe_jit):
     assert through.dtype == pk.float64 and through.item() == pytest.approx(math.cos(0.5))
 
 
+def test_jacobians_keep_imaginary_parts(maybe_jit):
+    found = maybe_jit(pk.jacobian(lambda x: pk.sum(pk.exp(1j * x))))(X)
+    np.testing.assert_allclose(found, 1j * np.exp(1j * X))
+    found = maybe_jit(pk.jacobian(lambda z: pk.abs(z) ** 2))(3 + 4j)
+    np.testing.assert_allclose(found, 6 - 8j)
+
+
 @pytest.mark.parametrize("dtype", [pk.float16, pk.float32, pk.complex64])
 def test_python_scalars_adapt_to_the_tensor(dtype, maybe_jit):
     def f(x, rate):
@@ -130,6 +137,7 @@ def test_a_chain_of_100_000_operations(derive):
         (lambda: pk.grad(pk.sum, 1)(X), TypeError, "argnums"),
         (lambda: pk.grad(pk.sum, has_aux=True)(X), TypeError, "has_aux"),
         (lambda: pk.jvp(pk.sin, (X,), (X[:2],)), ValueError, "tangent.* has shape"),
+        (lambda: pk.jvp(pk.sin, (X,), (1j * X,)), TypeError, "cannot hold complex"),
         (lambda: pk.vjp(pk.sin, X)[1]((X, X)), ValueError, "cotangent"),
         (lambda: pk.vmap(pk.add)(X, X[:2]), ValueError, r"one length.*\[2, 3\]"),
         (lambda: pk.vmap(pk.add)(X, 1.0), ValueError, r"argument \[1\]"),

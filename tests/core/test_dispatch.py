@@ -73,6 +73,18 @@ def test_other_calls_work_unless_they_would_lose_a_gradient(call):
         pk.jit(call)(M)
 
 
+def test_storing_an_element_in_an_array_cannot_lose_a_gradient():
+    def f(x, convert):
+        out = np.zeros(2)
+        out[0] = convert(x)
+        return pk.sum(out)
+
+    assert f(pk.asarray(2.0), pk.square) == 4 and pk.grad(f)(2.0, float) == 0
+    with pytest.raises((TypeError, ValueError)) as caught:
+        pk.grad(f)(2.0, pk.square)
+    assert "lose its gradient" in str(caught.value.__cause__ or caught.value)
+
+
 def test_questions_need_no_gradient():
     def f(x):
         assert np.allclose(x, M) and np.shape(x) == (3, 3) and not np.iscomplexobj(x)

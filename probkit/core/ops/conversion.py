@@ -89,6 +89,8 @@ def asarray(
         if wanted is not None and wanted.kind in "iu" and type(x) in (list, tuple):
             out = out if holds_tensors(x) else wrap(np.array(x, wanted))  # Checks the range.
     if wanted is not None:
+        if out.dtype.kind == "c" and wanted.kind in "iuf":
+            raise TypeError(f"{wanted} cannot hold complex values; take pk.real or pk.abs of them")
         out = astype(out, wanted)
     if device is not None and as_device(device) != out.device:
         out = to_device_p(out, device=as_device(device))

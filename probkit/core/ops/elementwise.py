@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -66,13 +67,16 @@ class Elementwise(Primitive):
     def __call__(self, *args: TensorLike, **params: Any) -> Tensor:
         if len(args) != len(self.partials):
             raise TypeError(f"{self.name} takes {len(self.partials)} arguments, not {len(args)}")
-        x, y = args[0], args[-1]
-        if len(args) <= 2 and type(x) is Tensor and x.dtype.kind == "f" and "f" in self.kinds:
+        if len(args) <= 2 and "f" in self.kinds:
             # The commonest calls need no promotion, which would double their cost.
-            if type(y) is Tensor and y.dtype is x.dtype:
-                return self.bind(*args, **params)
-            if type(y) is float or type(y) is int:
-                return self.bind(x, wrap(np.array(y, x.dtype)), **params)
+            x, y = args[0], args[-1]
+            if type(x) is Tensor and x.dtype.kind == "f":
+                if type(y) is Tensor and y.dtype is x.dtype:
+                    return self.bind(*args, **params)
+                if type(y) in (float, int) and y:
+                    return self.bind(x, _constant(y, x.dtype), **params)
+            elif type(x) in (float, int) and x and type(y) is Tensor and y.dtype.kind == "f":
+                return self.bind(_constant(x, y.dtype), y, **params)
         try:
             tensors = promote(*args, kinds=self.kinds, name=self.name)
         except OverflowError:
@@ -114,6 +118,12 @@ class Elementwise(Primitive):
 
     def _batch(self, size: int, args: Sequence[Tensor], batched: Sequence[bool], **p: Any) -> Any:
         return self.bind(*align_batches(args, batched), **p)
+
+
+@lru_cache(256)
+def _constant(value: float, dtype: DType) -> Tensor:
+    """A number as a tensor. Not for zeros, whose signs the cache would confuse."""
+    return wrap(np.array(value, dtype))
 
 
 def _registered(name: str) -> Primitive:

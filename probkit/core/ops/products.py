@@ -15,7 +15,7 @@ from probkit.core.ops.conversion import astype
 from probkit.core.ops.elementwise import align_batches, broadcast_shapes, promote
 from probkit.core.ops.shaping import matrix_transpose, moveaxis, reshape, reshape_p
 from probkit.core.primitive import Node, Primitive
-from probkit.core.tensor import Tensor, TensorLike
+from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
 
 def _infer(a: Tensor, b: Tensor, masked: int | None) -> tuple[Shape, DType]:
@@ -64,11 +64,11 @@ def _product(a: Tensor, b: Tensor, masked: int | None) -> Tensor:
     """A batch of products with one shared matrix is a single large product, where that is free."""
     if len(a.shape) > 2 and len(b.shape) == 2:
         rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
-        return reshape(matmul_p(rows, b, masked=masked), (*a.shape[:-1], b.shape[-1]))
+        return reshape(matmul_p.bind(rows, b, masked=masked), (*a.shape[:-1], b.shape[-1]))
     if len(b.shape) > 2 and len(a.shape) == 2 and b.shape[-1] == 1:
         swapped = None if masked is None else 1 - masked
         return moveaxis(_product(matrix_transpose(b), matrix_transpose(a), swapped), -1, -2)
-    return matmul_p(a, b, masked=masked)
+    return matmul_p.bind(a, b, masked=masked)
 
 
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -77,13 +77,15 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     >>> pk.matmul([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0])
     Tensor([3., 7.])
     """
-    a, b = promote(x1, x2)
+    a, b = as_tensor(x1), as_tensor(x2)
+    if a.dtype is not b.dtype:
+        a, b = promote(a, b)
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
         raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
     if (wide := accumulator_dtype(a.dtype)) is not a.dtype:
         return astype(matmul(astype(a, wide), astype(b, wide)), a.dtype)
     rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
-    left = a if rows else reshape_p(a, shape=(1, *a.shape))
-    right = b if columns else reshape_p(b, shape=(*b.shape, 1))
+    left = a if rows else reshape_p.bind(a, shape=(1, *a.shape))
+    right = b if columns else reshape_p.bind(b, shape=(*b.shape, 1))
     out = _product(left, right, None)
-    return out if rows and columns else reshape_p(out, shape=out.shape[:-2] + rows + columns)
+    return out if rows and columns else reshape_p.bind(out, shape=out.shape[:-2] + rows + columns)

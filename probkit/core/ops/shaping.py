@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -116,14 +117,14 @@ reshape_p: Linear = Linear(
     "reshape",
     infer=lambda x, shape: (shape, x.dtype),
     evaluate=lambda x, shape: x.reshape(shape),
-    transpose=lambda node, g, i: reshape_p(g, shape=node.inputs[0].shape),
+    transpose=lambda node, g, i: reshape_p.bind(g, shape=node.inputs[0].shape),
     batch=lambda size, args, batched, shape: reshape(args[0], (size, *shape)),
 )
 permute_p: Linear = Linear(
     "permute_dims",
     infer=lambda x, axes: (tuple([x.shape[i] for i in axes]), x.dtype),
     evaluate=lambda x, axes: x.transpose(axes),
-    transpose=lambda node, g, i: permute_p(
+    transpose=lambda node, g, i: permute_p.bind(
         g, axes=tuple(map(node.params["axes"].index, range(g.ndim)))
     ),
     batch=lambda size, args, batched, axes: permute_dims(args[0], (0, *[i + 1 for i in axes])),
@@ -177,7 +178,7 @@ def reshape(x: TensorLike, /, shape: Any, *, copy: bool | None = None) -> Tensor
         shape = tuple([x.size // known if n == -1 else n for n in asked])
     if math.prod(shape) != math.prod(x.shape) or -1 in shape:
         raise ValueError(f"cannot reshape the {x.size} elements of shape {x.shape} to {asked}")
-    return x if shape == x.shape else reshape_p(x, shape=shape)
+    return x if shape == x.shape else reshape_p.bind(x, shape=shape)
 
 
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
@@ -186,7 +187,7 @@ def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     order = as_axes(axes, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"axes {axes} do not list every axis of shape {x.shape}")
-    return x if order == tuple(range(x.ndim)) else permute_p(x, axes=order)
+    return x if order == tuple(range(x.ndim)) else permute_p.bind(x, axes=order)
 
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:
@@ -194,8 +195,12 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
     x = as_tensor(x)
     if len(x.shape) < 2:
         raise ValueError(f"a matrix transpose needs at least two axes, not shape {x.shape}")
-    *batch, rows, columns = range(len(x.shape))
-    return permute_p(x, axes=(*batch, columns, rows))
+    return permute_p.bind(x, axes=_last_two_swapped(len(x.shape)))
+
+
+@cache
+def _last_two_swapped(ndim: int) -> Shape:
+    return (*range(ndim - 2), ndim - 1, ndim - 2)
 
 
 def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
