@@ -1,0 +1,181 @@
+"""The table that the suite runs on: at least one case for each family, with an oracle."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+from scipy import integrate, special, stats
+
+import probkit as pk
+from probkit import distributions as dist
+from probkit.distributions import bijectors
+
+COVARIANCE = np.array([[2.0, 0.6, -0.3], [0.6, 1.0, 0.2], [-0.3, 0.2, 1.5]])
+FACTOR = np.linalg.cholesky(COVARIANCE)
+LOC = np.array([0.5, -1.0, 2.0])
+LOGITS = np.array([0.2, -0.7, 1.1])
+PROBS = special.softmax(LOGITS)
+
+
+@dataclass
+class Case:
+    """`make(*args)` is ours. Each argument may be changed a little in any direction."""
+
+    name: str
+    make: Callable
+    args: tuple
+    oracle: object
+    has_fisher: bool = True
+
+    def build(self, dtype=np.float64):
+        return self.make(*[np.asarray(x, dtype) for x in self.args])
+
+    @property
+    def scalar(self):
+        return not self.build().event_shape
+
+
+def from_density(pdf, low, high, kinks=()):
+    """An oracle for a scalar density, by SciPy's adaptive quadrature."""
+
+    def integral(f, a=low, b=high):
+        edges = [a, *[x for x in kinks if a < x < b], b]
+        parts = [integrate.quad(f, *ends, epsabs=0, epsrel=1e-12) for ends in zip(edges, edges[1:])]
+        return sum(part[0] for part in parts)
+
+    def mean():
+        return integral(lambda x: x * pdf(x))
+
+    return SimpleNamespace(
+        logpdf=lambda x: np.log(pdf(x)),
+        cdf=np.vectorize(lambda x: integral(pdf, low, x)),
+        sf=np.vectorize(lambda x: integral(pdf, x, high)),
+        mean=mean,
+        var=lambda: integral(lambda x, centre=mean(): (x - centre) ** 2 * pdf(x)),
+        entropy=lambda: integral(lambda x: special.entr(pdf(x))),
+    )
+
+
+def from_masses(masses):
+    return stats.rv_discrete(values=(np.arange(len(masses)), masses / masses.sum()))
+
+
+def vector_exponential(loc, scale):
+    return SimpleNamespace(
+        logpdf=lambda x: (
+            stats.expon.logpdf(np.linalg.solve(scale, (x - loc).T)).sum(0)
+            - np.log(abs(np.linalg.det(scale)))
+        ),
+        mean=loc + scale.sum(1),
+        cov=scale @ scale.T,
+        entropy=3 + np.log(abs(np.linalg.det(scale))),
+    )
+
+
+def lkj(eta):
+    """In three dimensions: three partial correlations that are independent stretched betas."""
+
+    def logpdf(x):
+        first, second = (stats.beta(a, a, -1, 2) for a in (eta + 0.5, eta))
+        room = np.sqrt(1 - x[:, 2, 0] ** 2)
+        last = second.logpdf(x[:, 2, 1] / room) - np.log(room)
+        return first.logpdf(x[:, 1, 0]) + first.logpdf(x[:, 2, 0]) + last
+
+    return SimpleNamespace(logpdf=logpdf)
+
+
+def autoregression(phi, q, h):
+    lags = abs(np.subtract.outer(np.arange(3), np.arange(3)))
+    return stats.multivariate_normal(np.zeros(3), q / (1 - phi**2) * phi**lags + h * np.eye(3))
+
+
+def softmax(x):
+    return pk.special.softmax(x, axis=-1)
+
+
+def two_normals(x):
+    return 0.3 * stats.norm.pdf(x, -1, 0.8) + 0.7 * stats.norm.pdf(x, 2, 1.3)
+
+
+def symmetric(x):
+    return (x + x.mT) / 2
+
+
+INF = np.inf
+# fmt: off
+CASES = [
+    Case("StudentT", dist.StudentT, (9.5, 0.3, 1.2), stats.t(9.5, 0.3, 1.2)),
+    Case("Beta", dist.Beta, (2.5, 1.5), stats.beta(2.5, 1.5)),
+    Case("Normal", dist.Normal, (0.3, 1.2), stats.norm(0.3, 1.2)),
+    Case("Gamma", dist.Gamma, (2.5, 1.5), stats.gamma(2.5, scale=1 / 1.5)),
+    Case("Exponential", dist.Exponential, (1.5,), stats.expon(scale=1 / 1.5)),
+    Case("Uniform", dist.Uniform, (-1.0, 2.5), stats.uniform(-1, 3.5), has_fisher=False),
+    Case("Cauchy", dist.Cauchy, (0.3, 1.2), stats.cauchy(0.3, 1.2)),
+    Case("Laplace", dist.Laplace, (0.3, 1.2), stats.laplace(0.3, 1.2)),
+    Case("Logistic", dist.Logistic, (0.3, 1.2), stats.logistic(0.3, 1.2)),
+    Case("Gumbel", dist.Gumbel, (0.3, 1.2), stats.gumbel_r(0.3, 1.2)),
+    Case("LogNormal", dist.LogNormal, (0.3, 0.4), stats.lognorm(0.4, scale=np.exp(0.3))),
+    Case("HalfNormal", dist.HalfNormal, (1.2,), stats.halfnorm(scale=1.2)),
+    Case("HalfCauchy", dist.HalfCauchy, (1.2,), stats.halfcauchy(scale=1.2)),
+    Case("HalfStudentT", dist.HalfStudentT, (9.5, 1.2),
+         from_density(lambda x: 2 * stats.t.pdf(x, 9.5, 0, 1.2), 0, INF)),
+    Case("InverseGamma", dist.InverseGamma, (9.5, 1.5), stats.invgamma(9.5, scale=1.5)),
+    Case("Weibull", dist.Weibull, (1.7, 2.0), stats.weibull_min(1.7, scale=2)),
+    Case("Bernoulli probs", lambda p: dist.Bernoulli(probs=p), (0.3,), stats.bernoulli(0.3)),
+    Case("Bernoulli logits", lambda x: dist.Bernoulli(logits=x), (0.4,),
+         stats.bernoulli(special.expit(0.4))),
+    Case("Binomial probs", lambda p: dist.Binomial(12, probs=p), (0.3,), stats.binom(12, 0.3)),
+    Case("Binomial logits", lambda x: dist.Binomial(12, logits=x), (0.4,),
+         stats.binom(12, special.expit(0.4))),
+    Case("Categorical probs", lambda x: dist.Categorical(probs=softmax(x)), (LOGITS,),
+         from_masses(PROBS)),
+    Case("Categorical logits", lambda x: dist.Categorical(logits=x), (LOGITS,), from_masses(PROBS)),
+    Case("Multinomial", lambda x: dist.Multinomial(9, logits=x), (LOGITS,),
+         stats.multinomial(9, PROBS)),
+    Case("Poisson rate", dist.Poisson, (3.5,), stats.poisson(3.5)),
+    Case("Poisson log_rate", lambda x: dist.Poisson(log_rate=x), (1.2,), stats.poisson(np.exp(1.2))),
+    Case("NegativeBinomial", dist.NegativeBinomial, (3.5, 2.5), stats.nbinom(2.5, 2.5 / 6)),
+    Case("VectorExponential", dist.VectorExponential, (LOC, COVARIANCE - 0.5),
+         vector_exponential(LOC, COVARIANCE - 0.5), has_fisher=False),
+    Case("VectorExponentialDiag", dist.VectorExponentialDiag, (LOC, LOGITS, 0.3),
+         vector_exponential(LOC, np.diag(LOGITS + 0.3)), has_fisher=False),
+    Case("MultivariateNormal covariance",
+         lambda loc, x: dist.MultivariateNormal(loc, covariance=symmetric(x)), (LOC, COVARIANCE),
+         stats.multivariate_normal(LOC, COVARIANCE)),
+    Case("MultivariateNormal scale_tril",
+         lambda loc, x: dist.MultivariateNormal(loc, scale_tril=pk.tril(x)), (LOC, FACTOR),
+         stats.multivariate_normal(LOC, COVARIANCE)),
+    Case("MultivariateStudentT",
+         lambda df, loc, x: dist.MultivariateStudentT(df, loc, scale_matrix=symmetric(x)),
+         (9.5, LOC, COVARIANCE), stats.multivariate_t(LOC, COVARIANCE, 9.5)),
+    Case("Dirichlet", dist.Dirichlet, (np.array([1.5, 4.0, 2.5]),), stats.dirichlet([1.5, 4, 2.5])),
+    Case("LKJCholesky", lambda eta: dist.LKJCholesky(3, eta), (2.5,), lkj(2.5)),
+    Case("LinearGaussianStateSpace",
+         lambda a, q, h: dist.LinearGaussianStateSpace(
+             3, a[..., None, None], q[..., None, None], 1.0, h[..., None, None],
+             initial_covariance="stationary"),
+         (0.6, 0.8, 0.5), autoregression(0.6, 0.8, 0.5)),
+    Case("Independent", lambda loc, s: dist.Independent(dist.Normal(loc, s[..., None]), 1),
+         (LOC, 1.2), stats.multivariate_normal(LOC, 1.44)),
+    Case("Mixture batched", lambda w, loc, s: dist.Mixture(softmax(w), dist.Normal(loc, s)),
+         (np.log([0.3, 0.7]), np.array([-1.0, 2.0]), np.array([0.8, 1.3])),
+         from_density(two_normals, -15, 20)),
+    Case("Mixture listed",
+         lambda w, a, b: dist.Mixture(
+             dist.Categorical(logits=w), [dist.Normal(a, 0.8), dist.Normal(b, 1.3)]),
+         (np.log([0.3, 0.7]), -1.0, 2.0), from_density(two_normals, -15, 20)),
+    Case("Transformed affine",
+         lambda s, a, b: dist.Transformed(dist.Gumbel(0, s), bijectors.Affine(a, b)),
+         (1.2, 0.3, -2.0), stats.gumbel_l(0.3, 2.4)),
+    Case("Transformed exp", lambda m, s: dist.Transformed(dist.Normal(m, s), bijectors.Exp()),
+         (0.3, 0.4), stats.lognorm(0.4, scale=np.exp(0.3))),
+    Case("Truncated", lambda m, s: dist.Truncated(dist.Normal(m, s), -1, 2.5), (0.3, 1.2),
+         from_density(stats.truncnorm(-1.3 / 1.2, 2.2 / 1.2, 0.3, 1.2).pdf, -1, 2.5)),
+    Case("Truncated counts", lambda rate: dist.Truncated(dist.Poisson(rate), 1), (2.5,),
+         from_masses(stats.poisson.pmf(np.arange(40), 2.5) * (np.arange(40) > 0))),
+    Case("Censored", lambda m, s: dist.Censored(dist.Logistic(m, s), right=False), (0.3, 1.2),
+         stats.logistic(0.3, 1.2), has_fisher=False),
+]
+# fmt: on
+SCALAR = [case for case in CASES if case.scalar]
