@@ -10,6 +10,7 @@ from typing import Any
 
 from probkit.compiler.loops import Program, contiguous_strides
 from probkit.compiler.lower import Lowering
+from probkit.compiler.placement import Split, devices_of
 from probkit.compiler.simplify import simplify
 from probkit.core.devices import CPU, Array
 from probkit.core.dtypes import Shape
@@ -32,15 +33,18 @@ class Compiled:
     returned. A call that raises leaves those as they were.
     """
 
-    def __init__(self, graph: Graph, state: Mapping[int, int] | None = None) -> None:
-        self._graph, self._state = graph, state
+    def __init__(
+        self, graph: Graph, state: Mapping[int, int] | None = None, device: str | None = None
+    ) -> None:
+        """With a `device`, the graph is already simplified, and all of it is to run there."""
+        self._graph, self._state, self._device = graph, state, device
         self._by_strides: dict[Any, Callable[..., list[Array]]] = {}
         self._by_layout: dict[Any, Callable[..., list[Array]]] = {}
         self._lock = threading.RLock()
 
     @cached_property
     def simplified(self) -> Graph:
-        return simplify(self._graph)
+        return simplify(self._graph) if self._device is None else self._graph
 
     def program(self, target: str, layout: Sequence[Shape] | None = None) -> Program:
         """The planned program for a back end, by default for contiguous inputs."""
@@ -66,6 +70,8 @@ class Compiled:
         return run
 
     def _specialize(self, arrays: Sequence[Array]) -> Callable[..., list[Array]]:
+        if self._split is not None:
+            return self._split
         layout = tuple(_canonical(a.shape, [s // a.itemsize for s in a.strides]) for a in arrays)
         dense = tuple(_canonical(a.shape, contiguous_strides(a.shape)) for a in arrays)
         ragged = any(s % a.itemsize for a in arrays for n, s in zip(a.shape, a.strides) if n > 1)
@@ -76,11 +82,25 @@ class Compiled:
 
     def _executable(self, layout: tuple[Shape, ...]) -> Callable[..., list[Array]]:
         if layout not in self._by_layout:
-            graph = self.simplified
-            tensors = [*graph.inputs, *graph.outputs, *[x for n in graph.walk() for x in n.outputs]]
-            target = "llvm" if all(x.device == CPU for x in tensors) else "cuda"
-            self._by_layout[layout] = back_end(target).Executable(self.program(target, layout)).run
+            target = "llvm" if self._device in (None, CPU) else "cuda"
+            program = self.program(target, layout)
+            self._by_layout[layout] = back_end(target).Executable(program, self._device).run
         return self._by_layout[layout]
+
+    @cached_property
+    def _split(self) -> Split | None:
+        """The two parts of a graph that uses a GPU. None for one that does not, or for a part."""
+        found = devices_of(self.simplified) if self._device is None else set()
+        if not found:
+            return None
+        if len(found) > 1:
+            raise ValueError(
+                f"a compiled function can use one GPU, not {' and '.join(sorted(found))}; "
+                "compile a function for each, and move tensors between them outside"
+            )
+        (device,) = found
+        part = lambda graph, state, on_gpu: Compiled(graph, state, device if on_gpu else CPU)
+        return Split(self.simplified, self._state or {}, part)
 
 
 def _canonical(shape: Shape, strides: Sequence[int]) -> Shape:

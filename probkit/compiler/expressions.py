@@ -64,7 +64,7 @@ class Expressions:
         primitive, inputs, _, params = node
         name = primitive.name
         if name == "iota":
-            return [], lambda: _number(position[0])
+            return [], lambda: number(position[0])
         if name in ("reshape", "permute_dims", "slice", "broadcast_to"):
             return [(inputs[0], _before_view(node, position))], lambda source: source
         if name == "gather":
@@ -95,7 +95,8 @@ def apply(primitive: Primitive, result: DType, args: Sequence[Expr], **params: A
     return Expr(primitive.name, result, args, primitive=primitive, params=params)
 
 
-def _number(index: Index) -> Expr:
+def number(index: Index) -> Expr:
+    """An index as an int64 expression."""
     if not index.terms:
         return Expr("constant", int64, value=int64.type(index.offset))
     return Expr("position", int64, [term for term, _ in index.terms], index=index)
@@ -125,7 +126,7 @@ def _before_view(node: Node, position: Position) -> Position:
 def _pick(which: Index, parts: Sequence[Expr]) -> Expr:
     result = parts[-1]
     for i, part in enumerate(parts[:-1]):
-        chosen = apply(ops.equal, bool_, [_number(which), _number(Index(i))])
+        chosen = apply(ops.equal, bool_, [number(which), number(Index(i))])
         result = apply(select, part.dtype, [chosen, part, result])
     return result
 

@@ -9,9 +9,39 @@ from typing import Any
 from probkit.compiler.rewrites import is_elementwise
 from probkit.compiler.simplify import simplify
 from probkit.core.control.pointwise import scalar_graph
-from probkit.core.dtypes import DType
+from probkit.core.dtypes import DType, float16
 from probkit.core.graph import Graph
-from probkit.core.primitive import Primitive
+from probkit.core.primitive import Node, Primitive
+
+# What each renderer has an instruction for. "fmod" is one on integers only.
+INSTRUCTIONS = frozenset(
+    """add subtract multiply divide chain negative abs maximum minimum sqrt fma copysign floor ceil
+    trunc round quotient equal not_equal less greater less_equal greater_equal bitwise_and
+    bitwise_or bitwise_xor bitwise_invert bitwise_left_shift bitwise_right_shift where astype
+    bitcast""".split()  # noqa: SIM905
+)
+
+
+def is_instruction(name: str, dtype: DType) -> bool:
+    """Whether an operation on arguments of `dtype` needs no function."""
+    return name in INSTRUCTIONS or (name == "fmod" and dtype.kind in "iu")
+
+
+def computes(node: Node, converts_float16: bool = True) -> bool:
+    """Whether the renderers can compute an elementwise node on real numbers."""
+    primitive: Any = node.primitive
+    dtype = node.inputs[-1].dtype
+    if float16 in (dtype, node.outputs[0].dtype):  # Simplification has widened all it can.
+        return primitive.name in ("bitcast", "where") or (
+            primitive.name == "astype" and converts_float16
+        )
+    if is_instruction(primitive.name, dtype):
+        return True
+    if primitive.expand is None:
+        return primitive.libm is not None and dtype.kind == "f"
+    graph = definition(primitive, [x.dtype for x in node.inputs], node.params)
+    inner = [n for n in graph.walk() if not n.primitive.multiple]
+    return bool(graph.outputs) and all(computes(n, converts_float16) for n in inner)
 
 
 def definition(primitive: Primitive, dtypes: Sequence[DType], params: dict[str, Any]) -> Graph:

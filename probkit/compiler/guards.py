@@ -157,7 +157,12 @@ class _Search:
             return
         shared = [vars(c) for c in reversed(kind.__mro__) if not _in_library(c.__module__)]
         defined = {name: value for names in shared for name, value in names.items()}
-        for name in sorted(self.names | {"__call__", "forward"}):
+        wanted = self.names | {"__call__"}
+        if any(_is_ours(c.__module__) for c in kind.__mro__):
+            # Our own code calls a subclass's methods and reads its settings, by names not seen here.
+            wanted |= {name for name in own if not name.startswith("_")}
+            wanted |= {n for n, v in defined.items() if isinstance(v, FunctionType)} - {"__init__"}
+        for name in sorted(wanted):
             member = defined.get(name)
             if isinstance(member, FunctionType | staticmethod | classmethod | property):
                 if id(member) not in self.seen:

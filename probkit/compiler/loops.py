@@ -194,9 +194,13 @@ class Kernel:
     def trips(self) -> int:
         return math.prod(length for _, length in self.loops)
 
+    def roots(self) -> list[Expr]:
+        """The expressions that the stores use directly."""
+        return [x for s in self.stores for x in (s.value, *[t for t, _ in s.index.terms])]
+
     def expressions(self) -> list[Expr]:
         """Every expression that the stores need, each after its arguments."""
-        pending = [x for s in self.stores for x in (s.value, *[t for t, _ in s.index.terms])]
+        pending = self.roots()
         found = set(pending)
         while pending:
             for arg in pending.pop().args:

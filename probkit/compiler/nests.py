@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 
+import numpy as np
+
 from probkit.compiler.loops import Combine, Expr, Index, Kernel, Store, View, counter
-from probkit.core.devices import is_device_array
 
 TINY = 4  # Elements. This few are computed one by one, with no loop.
+_LARGEST_SEARCHED = 64  # Elements of a constant, among which one is found by its offset.
 _TYPICAL_LANES = 8
 _CHEAP_FUNCTIONS = frozenset({"sign", "where"})
 
@@ -88,20 +91,13 @@ def _without(index: Index, variable: Expr) -> tuple[tuple[Expr, int], ...]:
 def load(view: View, index: Index) -> Expr:
     """The element of a view's buffer at `index`; a constant, if it can be known now."""
     data = view.buffer.data
-    if data is not None and not index.terms and (data.size == 1 or not is_device_array(data)):
-        for place in _place_in(data, index.offset):
-            return Expr("constant", view.dtype, value=view.dtype.type(data[place].item()))
+    if data is not None and not index.terms:
+        places = np.ndindex(data.shape) if data.size <= _LARGEST_SEARCHED else [(0,) * data.ndim]
+        for place in places:
+            if sum(map(operator.mul, place, data.strides)) == index.offset * data.itemsize:
+                return Expr("constant", view.dtype, value=view.dtype.type(data[place].item()))
     terms = [term for term, _ in index.terms]
     return Expr("load", view.dtype, terms, buffer=view.buffer, index=index)
-
-
-def _place_in(data: object, offset: int) -> list[tuple[int, ...]]:
-    """The coordinates of the element at `offset`, for an array small enough to search."""
-    shape, strides, itemsize = data.shape, data.strides, data.itemsize  # type: ignore[attr-defined]
-    if data.size > 64:  # type: ignore[attr-defined]
-        return []
-    places = itertools.product(*map(range, shape))
-    return [p for p in places if sum(map(int.__mul__, p, strides)) == offset * itemsize][:1]
 
 
 def positions(shape: Sequence[int], looped: dict[int, Expr]) -> list[tuple[Index, ...]]:

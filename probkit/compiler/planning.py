@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from probkit.compiler import loops
 from probkit.compiler.loops import Buffer, Copy, Index, Kernel, Program, Step, View
 from probkit.compiler.nests import copy_kernel
+from probkit.core.memory import out_of_memory
 
 ALIGNMENT = 64
 Homes = dict[Buffer, tuple[Buffer, Index]]
@@ -147,6 +148,14 @@ def pack(
             live.append((start, start + size, dies))
             total = max(total, start + size)
     return offsets, total
+
+
+def allocation_failure(outputs: Iterable[View], temporaries: Iterable[Buffer]) -> MemoryError:
+    """The error for a program whose memory could not be had, naming its largest tensor."""
+    buffers = [*[view.buffer for view in outputs], *temporaries]
+    largest = max(buffers, key=lambda buffer: buffer.nbytes)
+    what = "a result" if largest.kind == "output" else "a temporary"
+    return out_of_memory(f"{what} of a compiled function", largest.shape, largest.dtype)
 
 
 def _lives(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:

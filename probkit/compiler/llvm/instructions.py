@@ -155,6 +155,7 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "trunc": partial(_rounding, "trunc"),
     "round": partial(_rounding, "rint"),
     "quotient": partial(_division, "div"),
+    "fmod": partial(_division, "rem"),
     "equal": equal,
     "not_equal": not_equal,
     "less": less,
@@ -171,12 +172,4 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "astype": astype,
     "bitcast": partial(_cast, "bitcast"),
 }
-INTEGER_INSTRUCTIONS: dict[str, Callable[..., Value]] = {"fmod": partial(_division, "rem")}
 COMBINERS = {"add": add, "max": INSTRUCTIONS["maximum"], "min": INSTRUCTIONS["minimum"]}
-
-
-def instruction(name: str, dtype: DType) -> Callable[..., Value] | None:
-    """How to emit an operation on arguments of `dtype`, if it is a few instructions."""
-    return INSTRUCTIONS.get(name) or (
-        INTEGER_INSTRUCTIONS.get(name) if dtype.kind in "iu" else None
-    )

@@ -10,14 +10,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from probkit.compiler.functions import definition
+from probkit.compiler.functions import definition, is_instruction
 from probkit.compiler.llvm import machine
 from probkit.compiler.llvm.builder import Function, Module, Value, constant
-from probkit.compiler.llvm.instructions import both, instruction, invert, where
+from probkit.compiler.llvm.instructions import INSTRUCTIONS, both, invert, where
 from probkit.compiler.loops import Expr
-from probkit.core.dtypes import DType, bool_, float16, float32
+from probkit.core.dtypes import DType, bool_, float32
 from probkit.core.graph import Graph
-from probkit.core.primitive import Node
 from probkit.core.tensor import Tensor
 
 _LARGEST_INLINED = 150  # Nodes.
@@ -26,26 +25,9 @@ _unwritten: dict[str, tuple[Graph, int]] = {}
 _numbers = itertools.count()
 
 
-def computes(node: Node) -> bool:
-    """Whether this renderer can compute an elementwise node."""
-    primitive: Any = node.primitive
-    dtype = node.inputs[-1].dtype
-    if float16 in (dtype, node.outputs[0].dtype):
-        converts = primitive.name == "astype" and machine.host().converts_float16
-        return converts or primitive.name == "bitcast"
-    if instruction(primitive.name, dtype):
-        return True
-    if primitive.expand is None:
-        return primitive.libm is not None and dtype.kind == "f"
-    graph = definition(primitive, [x.dtype for x in node.inputs], node.params)
-    return bool(graph.outputs) and all(
-        computes(n) for n in graph.walk() if not n.primitive.multiple
-    )
-
-
 def inlines(expr: Expr) -> bool:
     """Whether a hot loop computes an expression itself, with no call."""
-    if not hasattr(expr, "primitive") or instruction(expr.op, expr.args[-1].dtype):
+    if not hasattr(expr, "primitive") or is_instruction(expr.op, expr.args[-1].dtype):
         return True
     if expr.primitive.expand is None:
         return False
@@ -68,8 +50,8 @@ def apply(
 ) -> Value:
     """Emit a primitive. Only the lanes in `active` need a right answer, or keep loops going."""
     dtype, lanes = args[-1].dtype, args[-1].lanes
-    if emit := instruction(primitive.name, dtype):
-        return emit(f, *args, **params)
+    if is_instruction(primitive.name, dtype):
+        return INSTRUCTIONS[primitive.name](f, *args, **params)
     if primitive.expand is None:
         symbol = machine.c_function(primitive.libm + "f" * (dtype == float32))
         by_lane = [[f.lane(arg, i) for arg in args] for i in range(lanes)]

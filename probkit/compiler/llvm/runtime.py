@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import ctypes
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from probkit.compiler import loops
+from probkit.compiler import functions, loops
 from probkit.compiler.llvm import blas, lanes, machine, routines, threads
 from probkit.compiler.llvm.steps import OUT_OF_MEMORY, ROUTINES, Rendering
 from probkit.compiler.loops import External, Program, View
-from probkit.compiler.planning import remove_copies
+from probkit.compiler.planning import allocation_failure, remove_copies
 from probkit.core.dtypes import uint8
-from probkit.core.memory import format_bytes, out_of_memory
+from probkit.core.memory import format_bytes
+from probkit.core.primitive import Node
 from probkit.core.tensor import wrap
 
 ROUTINES.update(routines.ROUTINES, matmul=blas.matmul)
-computes = lanes.computes
 
 # Calls borrow an arena and give it back, so that its pages are not faulted in again each time.
 _arenas: list[np.ndarray] = []
 _LARGEST_KEPT_ARENA = 1 << 29
 _NOTHING = np.empty(0, uint8)
+
+
+def computes(node: Node) -> bool:
+    """Whether kernels can compute an elementwise node."""
+    return functions.computes(node, machine.host().converts_float16)
 
 
 def plan(main: Program) -> None:
@@ -42,7 +47,7 @@ def source(main: Program) -> str:
 class Executable:
     """A planned program as native code."""
 
-    def __init__(self, main: Program) -> None:
+    def __init__(self, main: Program, device: str) -> None:
         with machine.lock:
             rendering = Rendering(main)
             lanes.compile_library()
@@ -55,7 +60,7 @@ class Executable:
         self._host = _Host(rendering.externals)
         self._outputs = [(view.shape, view.dtype) for view in main.outputs]
         self._arena_bytes = rendering.arena_bytes
-        self._largest = max(rendering.offsets, key=lambda buffer: buffer.nbytes, default=None)
+        self._out_of_memory = partial(allocation_failure, main.outputs, list(rendering.offsets))
 
     def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """The outputs for these inputs, which have the strides that the program was made for."""
@@ -74,16 +79,6 @@ class Executable:
         if len(arena) <= _LARGEST_KEPT_ARENA:
             _arenas.append(arena)
         return outputs
-
-    def _out_of_memory(self) -> MemoryError:
-        needs = [(f"{what} of a compiled function", *kind) for what, kind in self._needs()]
-        return out_of_memory(*max(needs, key=lambda n: np.prod(n[1], dtype=float) * n[2].itemsize))
-
-    def _needs(self) -> list[tuple[str, Any]]:
-        needs = [("a result", kind) for kind in self._outputs]
-        if self._largest is not None:
-            needs.append(("a temporary", (self._largest.shape, self._largest.dtype)))
-        return needs
 
 
 class _Host:

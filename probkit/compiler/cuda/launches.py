@@ -1,0 +1,210 @@
+"""Rendering phases as `__global__` functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from probkit.compiler import loops
+from probkit.compiler.cuda.operations import ATOMICS, PRELUDE, DeviceFunctions, instruction, literal
+from probkit.compiler.cuda.phases import BLOCK, GuardedStore, Loops, Phase, is_scattered
+from probkit.compiler.loops import Buffer, Expr, Index, Program, Step, Store, neutral
+from probkit.compiler.planning import pack
+
+_MOST_ARGUMENTS = 400  # A launch's arguments may take 4 KiB.
+_COMBINERS = {"add": "add", "max": "maximum", "min": "minimum"}
+
+
+@dataclass(eq=False)
+class Launch:
+    """One function, which takes the arena, the addresses of `buffers`, then `counters`."""
+
+    name: str
+    blocks: int
+    phases: list[Phase] = field(default_factory=list)
+    buffers: list[Buffer] = field(default_factory=list)
+    counters: list[Expr] = field(default_factory=list)
+
+
+class Rendering:
+    """A planned program's source. `launches` has an entry for the first phase of each launch."""
+
+    def __init__(self, main: Program) -> None:
+        self.offsets, self.arena_bytes = pack(loops.programs(main), lambda buffer: True)
+        self.launches: dict[Step, Launch] = {}
+        for program in loops.programs(main):
+            self._group(program.steps, [])
+        self.functions = DeviceFunctions()
+        kernels = [self._function(launch) for launch in self.launches.values()]
+        atomics = [ATOMICS] if any("atomic_" in text for text in kernels) else []
+        self.source = "\n".join([PRELUDE, *atomics, *self.functions.texts, *kernels, ""])
+
+    def _group(self, steps: Sequence[Step], counters: list[Expr]) -> None:
+        launch = None
+        for step in steps:
+            if not isinstance(step, Phase):
+                launch = None
+                inside = [*counters, step.counter] if isinstance(step, loops.Repeat) else counters
+                for block in loops.blocks(step):
+                    self._group(block, inside)
+                continue
+            used = [b for b in _buffers(step) if b not in self.offsets]
+            if not (
+                launch
+                and launch.blocks == step.blocks == 1
+                and len(launch.buffers) + len(used) <= _MOST_ARGUMENTS
+            ):
+                launch = Launch(f"kernel{len(self.launches)}", step.blocks, counters=counters)
+                self.launches[step] = launch
+            launch.phases.append(step)
+            launch.buffers = list(dict.fromkeys(launch.buffers + used))
+
+    def _function(self, launch: Launch) -> str:
+        names: dict[Buffer | Expr, str] = {b: f"p{i}" for i, b in enumerate(launch.buffers)}
+        names.update((variable, f"t{i}") for i, variable in enumerate(launch.counters))
+        parameters = ["char* arena", *[f"{b.dtype}* {names[b]}" for b in launch.buffers]]
+        parameters += [f"int64 {names[variable]}" for variable in launch.counters]
+        lines = []
+        for buffer in dict.fromkeys(b for phase in launch.phases for b in _buffers(phase)):
+            if buffer not in names:
+                names[buffer], kind = f"p{len(names)}", f"{buffer.dtype}*"
+                lines.append(
+                    f"{kind} {names[buffer]} = ({kind})(arena + {self.offsets[buffer]}ll);"
+                )
+        if any(phase.by_block for phase in launch.phases):
+            most = max(len(phase.stores) for phase in launch.phases if phase.by_block)
+            lines.append(f"__shared__ uint64 exchange[{most}][{BLOCK // 32}];")
+        for i, phase in enumerate(launch.phases):
+            lines += ["__syncthreads();"] * (i > 0)
+            lines += _PhaseWriter(phase, dict(names), self.functions).lines()
+        head = f'extern "C" __global__ void __launch_bounds__({BLOCK}) {launch.name}'
+        return "\n".join(_braces(f"{head}({', '.join(parameters)})", lines))
+
+
+def _buffers(phase: Phase) -> list[Buffer]:
+    return sorted(set().union(*loops.own_accesses(phase)), key=lambda buffer: buffer.serial)
+
+
+def _braces(opening: str, lines: Sequence[str]) -> list[str]:
+    return [f"{opening} {{".lstrip(), *[f"  {line}" for line in lines], "}"]
+
+
+class _PhaseWriter:
+    def __init__(
+        self, phase: Phase, names: dict[Buffer | Expr, str], functions: DeviceFunctions
+    ) -> None:
+        self.phase, self.names, self.functions = phase, names, functions
+        self.sums = {
+            store: f"sum{i}"
+            for i, store in enumerate(phase.stores)
+            if store.combine != "set"
+            and not isinstance(store, GuardedStore)
+            and not is_scattered(store, phase.loops)
+        }
+
+    def lines(self) -> list[str]:
+        """A grid-stride loop over work items, each with a loop over its terms."""
+        phase = self.phase
+        outer, inner = phase.loops[: phase.kept], phase.loops[phase.kept :]
+        chunked = [(phase.chunk, phase.chunks)] if phase.chunk else []
+        variables = {variable for variable, _ in phase.loops}
+        expressions = [x for x in phase.expressions() if x.op != "counter"]
+        item = self._unravel("item", chunked + outer)
+        term = self._unravel("term", inner)
+        invariant = [self._define(x) for x in expressions if variables.isdisjoint(x.counters)]
+        term += [self._define(x) for x in expressions if not variables.isdisjoint(x.counters)]
+        term += [self._store(store) for store in phase.stores]
+        for store, total in self.sums.items():
+            dtype = store.value.dtype
+            item.append(f"{dtype} {total} = {literal(neutral(store.combine, dtype), dtype)};")
+
+        first = self.names[phase.chunk] if phase.chunk else "0"
+        start, step = (f"{first} * {BLOCK} + threadIdx.x", BLOCK) if phase.by_block else (first, 1)
+        terms = math.prod(length for _, length in inner)
+        item += _braces(
+            f"for (int64 term = {start}; term < {terms}ll; term += {step * phase.chunks})", term
+        )
+        item += self._across_block() if phase.by_block else map(self._write_sum, self.sums)
+        start, stride = f"(int64)blockIdx.x * {BLOCK} + threadIdx.x", f"(int64)gridDim.x * {BLOCK}"
+        if phase.by_block:
+            start, stride = "blockIdx.x", "gridDim.x"
+        # A thread with no item must not read what another is already overwriting.
+        loop = _braces(
+            f"for (int64 item = {start}; item < {phase.items}ll; item += {stride})", item
+        )
+        return _braces(
+            f"if ({start} < {phase.items}ll)", [*filter(None, invariant), *filter(str.strip, loop)]
+        )
+
+    def _unravel(self, flat: str, nest: Loops) -> list[str]:
+        lines = []
+        strides = loops.contiguous_strides(tuple(length for _, length in nest))
+        for i, ((variable, length), stride) in enumerate(zip(nest, strides)):
+            self.names[variable] = f"{flat}{i}"
+            value = flat + f" / {stride}ll" * (stride > 1) + f" % {length}ll" * (i > 0)
+            lines.append(f"int64 {flat}{i} = {value};")
+        return lines
+
+    def _index(self, index: Index) -> str:
+        terms = [self.names[t] + f" * {stride}ll" * (stride != 1) for t, stride in index.terms]
+        return " + ".join(terms + [f"{index.offset}ll"] * bool(index.offset or not terms))
+
+    def _element(self, item: Expr | Store) -> str:
+        return f"{self.names[item.buffer]}[{self._index(item.index)}]"
+
+    def _define(self, x: Expr) -> str:
+        if x.op == "constant":
+            self.names[x] = literal(x.value, x.dtype)
+            return ""
+        if x.op in ("load", "position"):
+            value = self._element(x) if x.op == "load" else self._index(x.index)
+        else:
+            args, dtypes = [self.names[arg] for arg in x.args], [arg.dtype for arg in x.args]
+            if x.op == "muladd":
+                value = instruction("muladd", args, x.dtype, x.dtype)
+            else:
+                value = self.functions.apply(x.primitive, args, dtypes, x.dtype, x.params)
+        self.names[x] = f"v{len(self.names)}"
+        return f"{x.dtype} {self.names[x]} = {value};"
+
+    def _combine(self, store: Store, target: str, value: str) -> str:
+        dtype = store.value.dtype
+        return (
+            f"{target} = {instruction(_COMBINERS[store.combine], [target, value], dtype, dtype)};"
+        )
+
+    def _store(self, store: Store) -> str:
+        value = self.names[store.value]
+        if store in self.sums:
+            return self._combine(store, self.sums[store], value)
+        if store.combine != "set":
+            return f"atomic_{store.combine}(&{self._element(store)}, {value});"
+        condition = getattr(store, "condition", None)
+        guard = f"if ({self.names[condition]}) " if condition else ""
+        return f"{guard}{self._element(store)} = {value};"
+
+    def _write_sum(self, store: Store) -> str:
+        if self.phase.chunk:
+            return f"{self._element(store)} = {self.sums[store]};"
+        return self._combine(store, self._element(store), self.sums[store])
+
+    def _across_block(self) -> list[str]:
+        """Shuffles total each warp. Then the first thread adds the warps' totals, in order."""
+        shuffles, shares, gathers = [], [], []
+        for i, (store, total) in enumerate(self.sums.items()):
+            dtype = store.value.dtype
+            widened = total if dtype.itemsize >= 4 else f"(int32){total}"
+            shuffles.append(f"{dtype} other{i} = __shfl_down_sync(0xffffffffu, {widened}, offset);")
+            shuffles.append(self._combine(store, total, f"other{i}"))
+            shares.append(f"exchange[{i}][threadIdx.x / 32] = bits<uint64>({total});")
+            gathers.append(f"{dtype} other{i} = bits<{dtype}>(exchange[{i}][warp]);")
+            gathers.append(shuffles[-1])
+        finish = _braces(f"for (int warp = 1; warp < {BLOCK // 32}; ++warp)", gathers)
+        return [
+            *_braces("for (int offset = 16; offset > 0; offset /= 2)", shuffles),
+            *_braces("if (threadIdx.x % 32 == 0)", shares),
+            "__syncthreads();",
+            *_braces("if (threadIdx.x == 0)", [*finish, *map(self._write_sum, self.sums)]),
+            "__syncthreads();",
+        ]

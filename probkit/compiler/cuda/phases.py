@@ -1,0 +1,136 @@
+"""Mapping a kernel's loops to GPU threads.
+
+Every sum is formed in an order that depends on shapes alone, except a scatter's, which is atomic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from probkit.compiler import loops
+from probkit.compiler.expressions import apply, number
+from probkit.compiler.loops import Buffer, Expr, Index, Kernel, Step, Store, View, counter
+from probkit.compiler.nests import load
+from probkit.core import ops
+from probkit.core.dtypes import bool_, int64
+
+BLOCK = 256  # Threads.
+MOST_BLOCKS = 1024
+_LARGEST_IN_ONE_BLOCK = 8192  # Trips. Such phases share a launch, with barriers between them.
+_TERMS_PER_THREAD = 4
+Loops = list[tuple[Expr, int]]
+
+
+@dataclass(eq=False)
+class GuardedStore(Store):
+    """A store that happens only where `condition` holds."""
+
+    condition: Expr | None = None
+
+
+@dataclass(eq=False)
+class Phase(Kernel):
+    """A kernel whose first `kept` loops give work items, and whose other loops are summed over.
+
+    An item goes to a whole block if `by_block`, else to one thread. With several `chunks` each item
+    is cut in that many, and its sums are set in partial buffers for a second phase to merge.
+    """
+
+    kept: int = 0
+    by_block: bool = False
+
+    @property
+    def items(self) -> int:
+        return self.chunks * _count(self.loops[: self.kept])
+
+    @property
+    def blocks(self) -> int:
+        if self.trips <= _LARGEST_IN_ONE_BLOCK:
+            return 1
+        return min(MOST_BLOCKS, self.items if self.by_block else -(-self.items // BLOCK))
+
+    def roots(self) -> list[Expr]:
+        conditions = [getattr(store, "condition", None) for store in self.stores]
+        return super().roots() + [x for x in conditions if x is not None]
+
+
+def is_scattered(store: Store, nest: Loops) -> bool:
+    """Whether the data decide where different trips store."""
+    return any(store.index.stride(variable) is None for variable, _ in nest)
+
+
+def _count(nest: Loops) -> int:
+    return math.prod(length for _, length in nest)
+
+
+def _flat(nest: Loops) -> Index:
+    strides = loops.contiguous_strides(tuple(length for _, length in nest))
+    return Index().plus([Index.of(variable) for variable, _ in nest], strides)
+
+
+def into_phases(steps: list[Step]) -> None:
+    """Replace each kernel by phases."""
+    result: list[Step] = []
+    for step in steps:
+        for block in loops.blocks(step):
+            into_phases(block)
+        result += _phases(step) if isinstance(step, Kernel) else [step]
+    steps[:] = result
+
+
+def _phases(kernel: Kernel) -> list[Phase]:
+    nest, before = kernel.loops, []
+    sums: dict[tuple[Expr, ...], list[Store]] = defaultdict(list)
+    others = []
+    for store in kernel.stores:
+        kept = tuple(v for v, _ in nest if store.index.stride(v) != 0)
+        if store.combine == "set" and (len(kept) < len(nest) or is_scattered(store, nest)):
+            elections, store = _last_set_wins(store, nest)
+            before += elections
+        if store.combine == "set" or is_scattered(store, nest):
+            others.append(store)
+        else:
+            sums[kept].append(store)
+    # Sums over different loops need different mappings. Sets may be in place, so they come last.
+    groups = list(sums.items()) or [(tuple(v for v, _ in nest), [])]
+    phases = [p for kept, stores in groups[:-1] for p in _mapped(nest, kept, stores, [])]
+    return before + phases + _mapped(nest, *groups[-1], others)
+
+
+def _last_set_wins(store: Store, nest: Loops) -> tuple[list[Phase], Store]:
+    """Trips that set one element elect the last among them, in two phases of their own."""
+    ballots, trip = View.new(store.buffer.shape, int64), number(_flat(nest))
+    elections = [
+        Phase(nest, [Store(ballots.buffer, store.index, number(Index(-1)))], kept=len(nest)),
+        Phase(nest, [GuardedStore(ballots.buffer, store.index, trip, "max")], kept=len(nest)),
+    ]
+    won = apply(ops.equal, bool_, [load(ballots, store.index), trip])
+    return elections, GuardedStore(store.buffer, store.index, store.value, "set", won)
+
+
+def _mapped(
+    nest: Loops, kept: tuple[Expr, ...], sums: list[Store], others: list[Store]
+) -> list[Phase]:
+    outer = [loop for loop in nest if loop[0] in kept]
+    inner = [loop for loop in nest if loop[0] not in kept]
+    phase = Phase(outer + inner, sums + others, kept=len(outer))
+    items, terms = _count(outer), _count(inner)
+    # Neighbouring threads should take neighbouring trips of the innermost loop.
+    phase.by_block = terms > 32 and (nest[-1] in inner or items < 32)
+    threads = items * (BLOCK if phase.by_block else 1)
+    useful = terms // (_TERMS_PER_THREAD * (BLOCK if phase.by_block else 8))
+    chunks = min(MOST_BLOCKS * BLOCK // threads, useful, MOST_BLOCKS)
+    if phase.trips <= _LARGEST_IN_ONE_BLOCK or chunks <= 1:
+        return [phase]
+    phase.chunks, phase.chunk = chunks, counter()
+    merging = [(phase.chunk, chunks), *outer]
+    merges = []
+    for i, store in enumerate(sums):
+        partial = View(Buffer((chunks, items), store.buffer.dtype), (), ())
+        merges.append(
+            Store(store.buffer, store.index, load(partial, _flat(merging)), store.combine)
+        )
+        phase.stores[i] = Store(partial.buffer, _flat(merging), store.value, store.combine)
+    return [phase, *_phases(Kernel(merging, merges))]

@@ -1,0 +1,154 @@
+"""Running a program on a GPU: kernels through CuPy's RawModule, and control flow on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from probkit.compiler import functions, loops
+from probkit.compiler.cuda.launches import Launch, Rendering
+from probkit.compiler.cuda.phases import BLOCK, Phase, into_phases
+from probkit.compiler.loops import Buffer, Expr, Program, Step, View
+from probkit.compiler.planning import allocation_failure, remove_copies
+from probkit.core.devices import Array, array_module, is_device_array, move
+from probkit.core.dtypes import uint8
+from probkit.core.tensor import wrap
+
+computes = functions.computes
+Memory = Any  # A cupy.cuda.MemoryPointer, which keeps its allocation alive.
+
+
+def plan(main: Program) -> None:
+    """Make a lowered program ready for this back end."""
+    for program in loops.programs(main):
+        remove_copies(program)
+        into_phases(program.steps)
+
+
+def source(main: Program) -> str:
+    """Self-contained CUDA C for a planned program."""
+    return Rendering(main).source
+
+
+class Executable:
+    """A planned program, compiled for one device."""
+
+    def __init__(self, main: Program, device: str) -> None:
+        self.main, self.device, self.cupy = main, device, array_module(device)
+        self.rendering = Rendering(main)
+        steps = [step for program in loops.programs(main) for step in loops.walk(program.steps)]
+        read = {buffer for step in steps for buffer in loops.own_accesses(step)[0]}
+        with self._selected():
+            module = self.cupy.RawModule(code=self.rendering.source)
+            self.kernels = {
+                x: module.get_function(x.name) for x in self.rendering.launches.values()
+            }
+            self.constants = {b: self._upload(b.data) for b in read if b.kind == "constant"}
+
+    def _selected(self) -> Any:
+        return self.cupy.cuda.Device(int(self.device.partition(":")[2]))
+
+    def _upload(self, array: Array) -> Memory:
+        """Device memory in which the array has the strides that it has now."""
+        if is_device_array(array) or not array.size:
+            return move(array, self.device).data
+        reaches = [
+            (n - 1) * stride // array.itemsize for n, stride in zip(array.shape, array.strides)
+        ]
+        lowest = array[(*[slice(-1, None) if reach < 0 else slice(1) for reach in reaches], ...)]
+        span = np.lib.stride_tricks.as_strided(
+            lowest, (1 + sum(map(abs, reaches)),), (array.itemsize,)
+        )
+        return move(span, self.device).data + array.itemsize * -sum(r for r in reaches if r < 0)
+
+    def run(self, *arrays: Array) -> list[Array]:
+        """The outputs, on the device, for inputs with the strides that the program was made for."""
+        with self._selected():
+            try:
+                arena = self.cupy.empty(self.rendering.arena_bytes, uint8)
+                outputs = [self.cupy.empty(view.shape, view.dtype) for view in self.main.outputs]
+            except (MemoryError, ValueError, OverflowError):
+                raise allocation_failure(self.main.outputs, self.rendering.offsets) from None
+            given = [self._upload(array) for array in (*arrays, *outputs)]
+            _Run(self, arena.data, self.main, given).steps(self.main.steps)
+        return outputs
+
+
+class _Run:
+    """One program's turn. It waits for the device only to read a condition or a check."""
+
+    def __init__(
+        self, executable: Executable, arena: Memory, program: Program, given: Sequence[Memory]
+    ) -> None:
+        self.executable, self.arena = executable, arena
+        self.given = {view.buffer: x for view, x in zip(program.inputs + program.outputs, given)}
+        self.counters: dict[Expr, int] = {}
+
+    def memory(self, buffer: Buffer) -> Memory:
+        if buffer.kind == "temporary":
+            return self.arena + self.executable.rendering.offsets[buffer]
+        return (self.executable.constants if buffer.kind == "constant" else self.given)[buffer]
+
+    def start(self, view: View) -> Memory:
+        offset = view.start.offset + sum(
+            self.counters[t] * stride for t, stride in view.start.terms
+        )
+        return self.memory(view.buffer) + offset * view.dtype.itemsize
+
+    def array(self, view: View) -> Array:
+        cupy = self.executable.cupy
+        if not view.size:
+            return cupy.empty(view.shape, view.dtype)
+        strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
+        return cupy.ndarray(view.shape, view.dtype, self.start(view), strides)
+
+    def holds(self, condition: View) -> bool:
+        return bool(self.array(condition).get())
+
+    def steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Phase):
+                if launch := self.executable.rendering.launches.get(step):
+                    self.launch(launch)
+            elif isinstance(step, loops.External):
+                self.external(step)
+            elif isinstance(step, loops.Repeat):
+                for i in range(step.length)[:: -1 if step.reverse else 1]:
+                    self.counters[step.counter] = i
+                    self.steps(step.body)
+            elif isinstance(step, loops.While):
+                self.loop(step)
+            elif isinstance(step, loops.Branch):
+                self.steps(step.if_true if self.holds(step.condition) else step.if_false)
+            elif isinstance(step, loops.Call):
+                given = [self.start(view) for view in step.inputs + step.outputs]
+                _Run(self.executable, self.arena, step.program, given).steps(step.program.steps)
+
+    def launch(self, launch: Launch) -> None:
+        # A raw kernel checks nothing, so each argument is given at exactly its width.
+        pointers = [np.uint64(x.ptr) for x in (self.arena, *map(self.memory, launch.buffers))]
+        counters = [np.int64(self.counters[variable]) for variable in launch.counters]
+        self.executable.kernels[launch]((launch.blocks,), (BLOCK,), (*pointers, *counters))
+
+    def external(self, step: loops.External) -> None:
+        """CuPy does it: cuBLAS for a product, cuSOLVER for a factorisation."""
+        inputs = [wrap(self.array(view)) for view in step.inputs]
+        results = inputs
+        if step.primitive.name != "to_device":  # Inside a program everything is on the device.
+            results = step.primitive.run(inputs, step.params)
+            results = results if step.primitive.multiple else [results]
+        for view, result in zip(step.outputs, results):
+            self.array(view)[...] = move(result._data, self.executable.device)
+
+    def loop(self, step: loops.While) -> None:
+        stack = []
+        while self.holds(step.condition):
+            if step.saved:
+                stack.append([self.array(view).copy() for view in step.saved])
+            self.steps(step.body)
+        while stack:
+            for view, saved in zip(step.saved, stack.pop()):
+                self.array(view)[...] = saved
+            self.steps(step.unwind)
