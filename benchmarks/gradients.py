@@ -55,10 +55,10 @@ def ours(model):
 
 def theirs(model):
     jax = jax_in_float64()
-    import jax.scipy.stats
+    from jax.scipy.stats import t
 
     xp = jax.numpy
-    f = model(xp, jax.lax.scan) if model is garch else model(jax.scipy.stats.t.logpdf, xp.sum)
+    f = model(xp, jax.lax.scan) if model is garch else model(t.logpdf, xp.sum)
     return jax.jit(jax.value_and_grad(f))
 
 

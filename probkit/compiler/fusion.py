@@ -34,8 +34,8 @@ _WORTH_STORING = 6  # The cost above which a value is stored, not computed again
 class Job:
     """Part of the work of storing `target`: a loop over the elements of `value`.
 
-    `node` says how they land: it is a reduction, an update, a reshape, or a concat of which this is input
-    `part`. With no node, `value` is the target. With no value, the node is not a loop at all.
+    `node` says how they land: it is a reduction, an update, a reshape, or a concat of which this
+    is input `part`. With no node, `value` is the target. With no value, the node is not a loop.
     """
 
     target: Tensor | None

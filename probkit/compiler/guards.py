@@ -159,7 +159,7 @@ class _Search:
         defined = {name: value for names in shared for name, value in names.items()}
         wanted = self.names | {"__call__"}
         if any(_is_ours(c.__module__) for c in kind.__mro__):
-            # Our own code calls a subclass's methods and reads its settings, by names not seen here.
+            # Our code calls a subclass's methods and reads its settings, by names not seen here.
             wanted |= {name for name in own if not name.startswith("_")}
             wanted |= {n for n, v in defined.items() if isinstance(v, FunctionType)} - {"__init__"}
         for name in sorted(wanted):

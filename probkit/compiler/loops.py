@@ -56,8 +56,6 @@ class Expr:
     or the name of an elementwise `primitive`, with its `params`.
     """
 
-    __slots__ = ("args", "buffer", "counters", "dtype", "index", "op", "params", "primitive")
-    __slots__ += ("serial", "value")  # type: ignore[assignment]
     buffer: Buffer
     index: Index
     primitive: Primitive

@@ -34,7 +34,8 @@ class Split:
     def __init__(self, graph: Graph, state: Mapping[int, int], compile: Callable[..., Any]) -> None:
         self._graph, self._state = graph, state
         self._host_inputs = [x for x in graph.inputs if x.device == CPU]
-        known, early, late = set(self._host_inputs), [], []
+        known, early = set(self._host_inputs), []
+        late: list[Node] = []
         for node in graph.nodes:
             # Effects keep their order, so once one has gone to the GPU the others follow it.
             ordered = node.primitive.effect and any(n.primitive.effect for n in late)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ def view_place(node: Node, source: Place) -> Place | None:
         return Place(base, offset, tuple(map(int.__mul__, node.params["step"], strides)))
     result = [0] * out.ndim
     for old, new in matching_axes(x.shape, out.shape):
-        if any(strides[i] != strides[j] * x.shape[j] for i, j in zip(old, old[1:])):
+        if any(strides[i] != strides[j] * x.shape[j] for i, j in itertools.pairwise(old)):
             return None
         for axis, step in zip(new, contiguous_strides(tuple(out.shape[i] for i in new))):
             result[axis] = step * strides[old[-1]]

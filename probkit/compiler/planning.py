@@ -112,7 +112,9 @@ def _relocate(steps: list[Step], homes: Homes) -> None:
                 kept.append(copy_kernel(source, target))
             continue
         if isinstance(step, Kernel):
-            for item in [*step.stores, *[x for x in step.expressions() if x.op == "load"]]:
+            loads = [x for x in step.expressions() if x.op == "load"]
+            indexed: list[loops.Store | loops.Expr] = [*step.stores, *loads]
+            for item in indexed:
                 item.buffer, item.index = _resolve(homes, item.buffer, item.index)
         elif isinstance(step, loops.External | loops.Call):
             step.inputs, step.outputs = [*map(moved, step.inputs)], [*map(moved, step.outputs)]
@@ -129,11 +131,12 @@ def _relocate(steps: list[Step], homes: Homes) -> None:
 def pack(
     programs: Iterable[Program], wanted: Callable[[Buffer], bool]
 ) -> tuple[dict[Buffer, int], int]:
-    """Byte offsets for the `wanted` temporaries, shared where lives do not overlap, and the total."""
+    """Byte offsets for the `wanted` temporaries, shared unless lives overlap, and the total."""
     offsets: dict[Buffer, int] = {}
     total = 0
     for program in programs:  # Each has a region of its own, since it runs inside its caller.
-        base, live = total, []
+        base = total
+        live: list[tuple[int, int, int]] = []  # First byte, end, and last use.
         lives = _lives(program.steps)
         for buffer, (born, dies) in sorted(lives.items(), key=lambda item: item[1][0]):
             if buffer.kind != "temporary" or not wanted(buffer):

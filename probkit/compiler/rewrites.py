@@ -208,7 +208,7 @@ def _sum(facts: Facts, x: Tensor, axes: Any) -> Tensor | None:
 
 
 def _matmul(facts: Facts, a: Tensor, b: Tensor, masked: int | None) -> Tensor | None:
-    """A thin or small product is a sum of elementwise products, which joins its neighbours' loop."""
+    """A thin or small product is a sum of elementwise products, which can join other loops."""
     lengths = sorted([a.shape[-2], a.shape[-1], b.shape[-1]])
     thin = lengths[0] <= 1 or lengths[0] * lengths[1] <= 8
     if a.dtype.kind == "c" or not (

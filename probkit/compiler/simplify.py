@@ -142,7 +142,8 @@ class Simplifier(Trace):
         kinds = primitive.infer(*inputs, **params)
         device = params.get("device") or common_device(primitive.name, inputs)
         outputs = [
-            self.new(Spec(*kind, device)) for kind in (kinds if primitive.multiple else [kinds])
+            self.new(Spec(shape, dtype, device))
+            for shape, dtype in (kinds if primitive.multiple else [kinds])
         ]
         self.nodes.append(Node(primitive, inputs, tuple(outputs), params))
         self.facts.producers.update(dict.fromkeys(outputs, self.nodes[-1]))

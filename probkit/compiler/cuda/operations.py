@@ -14,7 +14,8 @@ from probkit.core.graph import Graph
 from probkit.core.tensor import Tensor
 
 # NVRTC has no standard headers, so everything is here. The other branch serves a C++ compiler.
-PRELUDE = r"""typedef signed char int8; typedef short int16; typedef int int32; typedef long long int64;
+PRELUDE = r"""typedef signed char int8; typedef short int16;
+typedef int int32; typedef long long int64;
 typedef unsigned char uint8; typedef unsigned short uint16; typedef unsigned int uint32;
 typedef unsigned long long uint64; typedef float float32; typedef double float64;
 typedef unsigned short float16;  // Bits: arithmetic on it is done in float32.
@@ -28,8 +29,12 @@ template <class To, class From> __device__ inline To bits(From x) {
 // These products are never contracted into a sum, which the maths functions rely on.
 __device__ inline float times(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline double times(double a, double b) { return __dmul_rn(a, b); }
-__device__ inline float widen(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }
-__device__ inline float16 narrow(float x) { float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
+__device__ inline float widen(float16 x) {
+  float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
+}
+__device__ inline float16 narrow(float x) {
+  float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
+}
 #else
 #include <math.h>
 template <class T> inline T times(T a, T b) { return a * b; }

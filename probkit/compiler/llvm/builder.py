@@ -65,7 +65,9 @@ class Module:
     def __str__(self) -> str:
         defined = {f.header.partition("@")[2].partition("(")[0] for f in self.functions}
         needed = [text for name, text in self.declarations.items() if name not in defined]
-        attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }'
+        # Without these, LLVM would split AVX-512's vectors in two.
+        wide = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+        attributes = f"attributes #0 = {{ nounwind {wide} }}"
         return "\n".join([*needed, *map(str, self.functions), attributes, ""])
 
 

@@ -172,4 +172,8 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "astype": astype,
     "bitcast": partial(_cast, "bitcast"),
 }
-COMBINERS = {"add": add, "max": INSTRUCTIONS["maximum"], "min": INSTRUCTIONS["minimum"]}
+COMBINERS: dict[str, Callable[..., Value]] = {
+    "add": add,
+    "max": INSTRUCTIONS["maximum"],
+    "min": INSTRUCTIONS["minimum"],
+}

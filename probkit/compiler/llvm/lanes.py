@@ -71,7 +71,8 @@ def apply(
 
 def compile_library() -> None:
     """Compile the functions that have been called for since the last time."""
-    module, written = Module(), {}
+    module = Module()
+    written: dict[str, tuple[Graph, int]] = {}
     while len(written) < len(_unwritten):
         name = next(name for name in _unwritten if name not in written)
         graph, lanes = written[name] = _unwritten[name]

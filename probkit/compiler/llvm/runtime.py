@@ -10,7 +10,8 @@ import numpy as np
 
 from probkit.compiler import functions, loops
 from probkit.compiler.llvm import blas, lanes, machine, routines, threads
-from probkit.compiler.llvm.steps import OUT_OF_MEMORY, ROUTINES, Rendering
+from probkit.compiler.llvm.context import OUT_OF_MEMORY
+from probkit.compiler.llvm.steps import ROUTINES, Rendering
 from probkit.compiler.loops import External, Program, View
 from probkit.compiler.planning import allocation_failure, remove_copies
 from probkit.core.dtypes import uint8

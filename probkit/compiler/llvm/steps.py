@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 
 from probkit.compiler import loops
 from probkit.compiler.llvm import machine
-from probkit.compiler.llvm.builder import Function, Module, Value
+from probkit.compiler.llvm.builder import Module, Value
+from probkit.compiler.llvm.context import ARENA, BUDGET, CONSTANTS, STACKS, Stack, call_python
 from probkit.compiler.llvm.kernels import KernelWriter, address
 from probkit.compiler.loops import Buffer, Expr, External, Kernel, Program, Step, View
 from probkit.compiler.nests import copy_kernel, work
@@ -20,13 +21,11 @@ from probkit.core.dtypes import DType, Shape, bool_, int64
 # `ROUTINES[name](writer, step)` renders an external step natively, or returns False to leave it to
 # the primitive's `evaluate`.
 ROUTINES: dict[str, Callable[[Writer, External], bool]] = {}
-OUT_OF_MEMORY = -1  # What the host function is called with instead of a step's number.
 
 _ON_STACK = 64  # Bytes. LLVM keeps buffers this small in registers.
 _WORK_BETWEEN_POLLS = 100_000_000  # Operations between looks for Ctrl-C: some tens of milliseconds.
 _SHORT_BODY = 2000  # Operations.
 _WORK_WITH_GIL = 20_000  # A call shorter than this is over before another thread could start.
-_ARENA, _CONSTANTS, _HOST, _BUDGET, _STACKS = range(5)  # The words of a call's context.
 
 
 class Rendering:
@@ -76,7 +75,7 @@ class Rendering:
         if self.threaded:
             f.call("pool.count", "void", "i64 -1")
         for i in range(self.stacks):
-            stack = f.emit(f"load ptr, ptr {f.offset(context, 'i64', _STACKS + i)}")
+            stack = f.emit(f"load ptr, ptr {f.offset(context, 'i64', STACKS + i)}")
             f.call(machine.c_function("PyMem_RawFree"), "void", f"ptr {stack}")
         if state:
             f.call(machine.c_function("PyEval_RestoreThread"), "void", f"ptr {state}")
@@ -111,8 +110,8 @@ class Writer:
         parameters = ", ".join(f"ptr {p}" for p in ["%context", *self.pointers.values()])
         self.f = rendering.module.function(rendering.names[program], "i1", parameters)
         self.counters: dict[Expr, Value] = {}
-        self.arena = self._context_word(_ARENA)
-        self.table = self._context_word(_CONSTANTS)
+        self.arena = self._context_word(ARENA)
+        self.table = self._context_word(CONSTANTS)
         self._scratch = 0
         self._repeats = 1
 
@@ -244,16 +243,7 @@ class Writer:
         """Have Python run a step, with the primitive's `evaluate`."""
         table = self._table([("ptr", self.address(view)) for view in step.inputs + step.outputs])
         self.rendering.externals.append(step)
-        self._python("host", f"i64 {len(self.rendering.externals) - 1}", f"ptr {table}")
-
-    def _python(self, name: str, *args: str) -> None:
-        """Call one of the two functions that take the GIL, and fail if it raised."""
-        module = self.f.module
-        if not any(f"@{name}(" in function.header for function in module.functions):
-            _define_python_call(module, name)
-        self.f.leave_unless(
-            self.f.emit(f"call i1 @{name}({', '.join(['ptr %context', *args])})"), "failed"
-        )
+        call_python(self.f, "host", f"i64 {len(self.rendering.externals) - 1}", f"ptr {table}")
 
     def _poll(self, body: Sequence[Step]) -> None:
         """Count off one trip's work, and now and then let Python see Ctrl-C."""
@@ -261,12 +251,12 @@ class Writer:
         cost = 10 + sum(
             min(w, _WORK_BETWEEN_POLLS) for w in map(_step_work, body) if w < float("inf")
         )
-        word = f.offset("%context", "i64", _BUDGET)
+        word = f.offset("%context", "i64", BUDGET)
         left = f.emit(f"sub i64 {f.emit(f'load i64, ptr {word}')}, {int(cost)}")
         f.do(f"store i64 {left}, ptr {word}")
         with f.when(f.emit(f"icmp slt i64 {left}, 0"), rarely=True):
             f.do(f"store i64 {_WORK_BETWEEN_POLLS}, ptr {word}")
-            self._python("poll")
+            call_python(f, "poll")
 
     def _repeat(self, step: loops.Repeat) -> None:
         with self.f.loop(0, step.length) as i:
@@ -283,7 +273,10 @@ class Writer:
 
     def _while(self, step: loops.While) -> None:
         f = self.f
-        stack = _Stack(self, step.saved) if step.saved else None
+        stack = None
+        if step.saved:
+            stack = Stack(f, self.rendering.stacks, step.saved, self.address)
+            self.rendering.stacks += 1
         with f.forever() as done:
             f.leave_unless(self._flag(step.condition), done)
             self._poll(step.body)
@@ -295,82 +288,3 @@ class Writer:
                 stack.pop(done)
                 self._poll(step.unwind)
                 self.steps(step.unwind)
-
-
-class _Stack:
-    """Room for each trip's values, which doubles when full. The entry point frees it."""
-
-    def __init__(self, writer: Writer, views: Sequence[View]) -> None:
-        self.writer, self.views, f = writer, views, writer.f
-        self.size = sum(view.size * view.dtype.itemsize for view in views)
-        self.memory = f.offset("%context", "i64", _STACKS + writer.rendering.stacks)
-        writer.rendering.stacks += 1
-        self.used, self.room = f.slot("i64"), f.slot("i64")
-        f.do(f"store i64 0, ptr {self.used}")
-        f.do(f"store i64 0, ptr {self.room}")
-
-    def push(self) -> None:
-        f = self.writer.f
-        used = f.emit(f"load i64, ptr {self.used}")
-        needed = f.emit(f"add i64 {used}, {self.size}")
-        with f.when(
-            f.emit(f"icmp ugt i64 {needed}, {f.emit(f'load i64, ptr {self.room}')}"), rarely=True
-        ):
-            room, old = f.emit(f"shl i64 {needed}, 1"), f.emit(f"load ptr, ptr {self.memory}")
-            new = f.call(machine.c_function("PyMem_RawRealloc"), "ptr", f"ptr {old}", f"i64 {room}")
-            with f.when(f.emit(f"icmp eq ptr {new}, null")):
-                self.writer._python(
-                    "host", f"i64 {OUT_OF_MEMORY}", f"ptr {f.emit(f'inttoptr i64 {room} to ptr')}"
-                )
-            f.do(f"store ptr {new}, ptr {self.memory}")
-            f.do(f"store i64 {room}, ptr {self.room}")
-        f.do(f"store i64 {needed}, ptr {self.used}")
-        self._transfer(used, saving=True)
-
-    def pop(self, if_empty: str) -> None:
-        f = self.writer.f
-        top = f.emit(f"sub i64 {f.emit(f'load i64, ptr {self.used}')}, {self.size}")
-        f.leave_unless(f.emit(f"icmp sge i64 {top}, 0"), if_empty)
-        f.do(f"store i64 {top}, ptr {self.used}")
-        self._transfer(top, saving=False)
-
-    def _transfer(self, offset: str, saving: bool) -> None:
-        f = self.writer.f
-        place = f.offset(f.emit(f"load ptr, ptr {self.memory}"), "i8", offset)
-        for view in self.views:
-            size, pair = view.size * view.dtype.itemsize, (place, self.writer.address(view))
-            target, source = pair if saving else pair[::-1]
-            f.call(
-                "llvm.memcpy.p0.p0.i64",
-                "void",
-                f"ptr {target}",
-                f"ptr {source}",
-                f"i64 {size}",
-                "i1 false",
-            )
-            place = f.offset(place, "i8", size)
-
-
-def _define_python_call(module: Module, name: str) -> None:
-    """`@poll` runs signal handlers, and `@host` the host function. Each says if nothing raised."""
-    python = machine.c_function
-    extra = ", i64 %step, ptr %table" if name == "host" else ""
-    f = module.function(name, "i1", f"ptr %context{extra}")
-    state = f.call(python("PyGILState_Ensure"), "i32")
-    if name == "poll":
-        fine = f.emit(f"icmp eq i32 {f.call(python('PyErr_CheckSignals'), 'i32')}, 0")
-    else:
-        host = f.emit(f"load ptr, ptr {f.offset('%context', 'i64', _HOST)}")
-        step = f.call(python("PyLong_FromLongLong"), "ptr", "i64 %step")
-        table = f.call(python("PyLong_FromVoidPtr"), "ptr", "ptr %table")
-        args = f.slot("[2 x ptr]")
-        f.do(f"store ptr {step}, ptr {args}")
-        f.do(f"store ptr {table}, ptr {f.offset(args, 'ptr', 1)}")
-        result = f.call(
-            python("PyObject_Vectorcall"), "ptr", f"ptr {host}", f"ptr {args}", "i64 2", "ptr null"
-        )
-        for reference in (step, table, result):
-            f.call(python("Py_DecRef"), "void", f"ptr {reference}")
-        fine = f.emit(f"icmp ne ptr {result}, null")
-    f.call(python("PyGILState_Release"), "void", f"i32 {state}")
-    f.do(f"ret i1 {fine}")
