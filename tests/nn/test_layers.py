@@ -64,6 +64,8 @@ def test_cross_entropy(rng, maybe_jit):
     for bad in (3, -1, 0.5, np.nan):
         with pytest.raises(ValueError, match=f"label {bad} is out of range"):
             loss(np.zeros((2, 3)), np.array([0, bad]))
+    with pytest.raises(ValueError, match="labels are probabilities"):
+        loss(np.zeros(3), np.array([0, 2, 1]))
     with pytest.raises(ValueError, match=r"not \(2, 1\)"):
         loss(np.zeros((2, 3)), np.zeros((2, 1), int))
 

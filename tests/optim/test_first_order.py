@@ -188,13 +188,13 @@ def test_new_rates_and_equivalent_lambdas_do_not_recompile():
     assert float(w) == -4.5
 
 
-@pytest.mark.filterwarnings("error")
 def test_a_loss_that_closes_over_each_batch_sees_it():
     w = pk.Variable(0.0)
     optimizer = optim.SGD([w], 1.0)
-    for x in np.arange(1.0, 41.0).reshape(20, 2):
-        optimizer.step(lambda: pk.sum(w * x))  # noqa: B023
-    assert float(w) == -820
+    with pytest.warns(RuntimeWarning, match="keeps changing") as caught:
+        for x in np.arange(1.0, 221.0).reshape(110, 2):
+            optimizer.step(lambda: pk.sum(w * x))  # noqa: B023
+    assert (float(w), len(caught)) == (-110 * 221, 1)
     x = np.array([1.0, np.nan])
     with pytest.raises(ValueError, match="not finite"):
         optimizer.step(lambda: pk.sum(w * x))
@@ -266,6 +266,34 @@ def test_a_non_finite_gradient_changes_nothing(bad, lazy, maybe_jit):
         assert_array_equal(now, then)
 
 
+def test_repeated_rows_may_not_add_up_to_infinity():
+    w = pk.Variable(np.ones(2))
+    with pytest.raises(ValueError, match="not finite"):
+        optim.Adam([w]).apply_gradients([(pk.IndexedSlices([1e308, 1e308], [0, 0], (2,)), w)])
+
+
+def test_a_subclass_sees_changed_settings():
+    class Scaled(optim.Optimizer):
+        gain = 1.0
+
+        def update(self, value, gradient, slots, rate, count):
+            return value - rate * self.gain * gradient, slots
+
+    w = pk.Variable(0.0)
+    optimizer = Scaled([w], 1.0)
+
+    def both():
+        optimizer.step(w.sum)
+        optimizer.apply_gradients([(1.0, w)])
+        return float(w)
+
+    assert both() == -2
+    optimizer.gain = 10.0
+    assert both() == -22
+    optimizer.learning_rate = lambda step: 10.0
+    assert both() == -222
+
+
 def test_bad_input():
     a, b = pk.Variable([1.0, 2.0], name="a"), pk.Variable(0.0, name="b")
     optimizer = optim.SGD([a], 0.1)
@@ -297,6 +325,8 @@ def test_state_is_named_after_the_variables():
     optimizer = optim.SGD([pk.Variable(1.0, name=name) for name in names], 1, momentum=0.5)
     assert list(optimizer.named_variables) == ["a", "1", "2", "3"]
     assert list(optimizer.state)[:3] == ["step_count", "learning_rate", "a/velocity"]
+    a, b = optimizer.variables[:2]
+    assert optim.Adam({1: a, 0: b}).named_variables["1"] is a
     net = nn.Sequential(nn.BatchNorm(2))
     for variables in (net, net.variables, net.named_variables):
         assert list(optim.Adam(variables).named_variables) == ["layers.0.weight", "layers.0.bias"]

@@ -236,7 +236,7 @@ class Optimizer:
             values = gradient.values if sparse else gradient
             values = ops.astype(values, accumulator_dtype(variable.dtype))
             ops.check(
-                ops.isfinite(values),
+                ops.isfinite(ops.sum(ops.abs(values)) if sparse else values),  # Repeats add up.
                 ValueError,
                 f"the gradient of {self._label(variable)} is not finite (NaN or infinite), so no "
                 "step was taken; check the data and the loss, or lower the learning rate",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +11,12 @@ from typing import Any
 
 from probkit.compiler.jit import Jit
 from probkit.core import tree
-from probkit.core.context import current
+from probkit.core.context import current, user_frame
 from probkit.core.tracing import describe_function, stage
 
 Function = Callable[..., Any]
 _MOST_FUNCTIONS = 8
+_MISSES_BEFORE_WARNING = 100
 _PLAIN = (bool, int, float, str)
 
 
@@ -120,6 +122,14 @@ class CompiledSteps:
         shapes = tuple(getattr(x, "shape", None) for x in tree.leaves(arguments))
         misses = self._misses.setdefault(_code(loss_fn), Counter())
         misses[shapes] += 1
+        if misses[shapes] == _MISSES_BEFORE_WARNING:
+            warnings.warn(
+                f"{describe_function('step', loss_fn)} is interpreted, which is slow, because what "
+                "the loss function captures, or a Python int among its arguments, keeps changing; "
+                "pass each batch as arrays, as in step(loss_fn, x, y)",
+                RuntimeWarning,
+                stacklevel=user_frame()[1],
+            )
         if misses[shapes] not in (1, 2, 16, 128) and misses[shapes] % 1024:
             raise _Unsteady
 
