@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import optree
 
 from probkit.core import random, tree
 from probkit.core.devices import CPU, is_device_array, move
@@ -18,7 +17,7 @@ from probkit.nn.module import as_size
 def _rows_of(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:
     """How many rows the arrays in a tree have, and a function that takes some from each."""
     flat = lambda x: isinstance(x, list) and bool(x) and all(map(_is_literal, x))
-    leaves, structure = optree.tree_flatten(data, is_leaf=flat, namespace="probkit")
+    leaves, structure = tree.flatten(data, is_leaf=flat)
     arrays = [x if isinstance(x, Operand) or is_device_array(x) else np.asarray(x) for x in leaves]
     if not arrays or any(not x.shape for x in arrays):
         raise ValueError("the data must be arrays with one row for each example")

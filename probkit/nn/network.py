@@ -36,9 +36,7 @@ class Network(Module):
         self._inputs: list[Symbol] = inputs
         self._outputs: list[Symbol] = outputs
         used = [x for call in self._calls for x in (call.layer, *tree.leaves(call.arguments))]
-        self.layers = tuple(
-            {id(x): x for x in used if isinstance(x, Module | Variable)}.values()
-        )
+        self.layers = tuple({id(x): x for x in used if isinstance(x, Module | Variable)}.values())
         # Public, so that jit notices when something that they read from outside is rebound.
         self.functions = tuple(x for x in used if isinstance(x, FunctionType | partial))
 

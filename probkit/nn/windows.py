@@ -179,7 +179,7 @@ overlap_p: Linear = Linear(
 def channels_last(x: TensorLike, data_format: str, name: str) -> Tensor:
     """Images in `data_format` as (..., height, width, channels)."""
     x = as_tensor(x)
-    if x.ndim < 3:
+    if x.ndim < 4:
         raise ValueError(f"{name} needs a batch of {data_format} images, not shape {x.shape}")
     return ops.moveaxis(x, -3, -1) if channels_first(data_format) else x
 

@@ -112,7 +112,7 @@ def test_bad_input():
         (lambda: nn.conv2d(x, w, padding="FULL"), "padding"),
         (lambda: nn.conv2d(x, w, padding=-1), "padding"),
         (lambda: nn.conv2d(x, w, strides=0), "strides"),
-        (lambda: nn.conv2d(x[0, 0], w), "images"),
+        (lambda: nn.max_pool(x[..., 0]), "images"),
         (lambda: nn.conv2d(x[:, :2], w, padding="VALID"), "does not fit"),
         (lambda: nn.max_pool(x, 2, padding=2), "no pixel"),
         (lambda: nn.Conv2D(2, 1, 3, padding="full"), "padding"),

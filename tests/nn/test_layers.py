@@ -1,12 +1,14 @@
 """Modules, the plain layers, normalisation and the functions."""
 
+import copy
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import probkit as pk
-from probkit import nn
+from probkit import nn, optim
 
 REFERENCE = np.random.default_rng(1).normal(size=(5, 4, 2))
 SMOOTH = {
@@ -39,6 +41,26 @@ def test_every_layer_differentiates_twice(name, rng):
 
     x = np.array([2, 0, 2]) if shape is None else rng.normal(size=shape)
     pk.testing.check_grads(apply, (x, values), order=2)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", [name for name in SMOOTH if name != "pools"])
+def test_a_compiled_step_on_a_device_equals_an_eager_one_on_the_cpu(name, device, rng):
+    if device != "cpu" and len(pk.devices()) == 1:
+        pytest.skip("there is no GPU")
+    make, shape = SMOOTH[name]
+    layer, x = make(), np.array([2, 0, 2]) if shape is None else rng.normal(size=shape)
+    moved = copy.deepcopy(layer).to(device)
+
+    def loss(layer, x):
+        out = layer(x, training=True)
+        return pk.sin(out[0] if isinstance(out, tuple) else out).sum()
+
+    optim.SGD(moved, 1.0).step(loss, moved, pk.asarray(x, device=device))
+    for gradient, variable in pk.implicit_grad(loss)(layer, x):
+        stepped = moved.named_variables[variable.name]
+        assert stepped.device.startswith(device)
+        assert_allclose(stepped.numpy(), variable.numpy() - gradient.numpy(), atol=1e-4)
 
 
 def test_published_values(maybe_jit):

@@ -8,6 +8,7 @@ work is cut into chunks by size alone, and the result does not depend on the num
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -71,9 +72,9 @@ def suits(a: View, b: View) -> bool:
 
 def multiply(writer: Writer, a: View, b: View, c: View) -> None:
     """Write the code for `c = a @ b`, with any strides."""
-    flipped = [v._replace(shape=v.shape[::-1], strides=v.strides[::-1]) for v in (b, a, c)]
-    choices = [(tile, *views) for tile in _tiles(c.dtype) for views in ((a, b, c), flipped)]
-    tile, a, b, c = min(choices, key=lambda choice: _cost(*choice))
+    flip = lambda view: view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
+    choices = itertools.product(_tiles(c.dtype), [(a, b, c), (flip(b), flip(a), flip(c))])
+    tile, (a, b, c) = min(choices, key=lambda choice: _cost(choice[0], *choice[1]))
     (m, k), n, f = a.shape, b.shape[1], writer.f
 
     wanted = min(_MOST_CHUNKS, max(1, m * n * k // _WORK_PER_CHUNK))
@@ -89,7 +90,8 @@ def multiply(writer: Writer, a: View, b: View, c: View) -> None:
 
     partial = writer.scratch((chunks_k, m, n), c.dtype) if chunks_k > 1 else c
     strides = (*a.strides, *b.strides, *partial.strides[-2:])
-    job = Job(m, n, k, *strides, chunk_m, chunk_n, chunk_k, chunks_m, chunks_n, block_m, block_k)
+    cuts = (chunk_m, chunk_n, chunk_k, chunks_m, chunks_n, block_m, block_k)
+    job = Job._make((m, n, k, *strides, *cuts))
     pointers = [("ptr", writer.address(view)) for view in (a, b, partial)]
     table = writer._table(pointers + [("i64", str(number)) for number in job])
     name, chunks = _routine(tile), chunks_m * chunks_n * chunks_k
@@ -211,8 +213,8 @@ class _Routine:
         f, job, dtype, columns = self.f, self.job, self.tile.dtype, self.tile.columns
         whole, ragged = self._either((width, columns), (job.b_across, 1))
         with f.when(whole), f.loop(0, depth) as p:
-            row = f.load(self.at(b, (p, job.b_down)), dtype, columns)
-            f.store(self.at(self.panel, (p, columns)), row)
+            values = f.load(self.at(b, (p, job.b_down)), dtype, columns)
+            f.store(self.at(self.panel, (p, columns)), values)
         with f.when(ragged), f.loop(0, depth) as p:
             source, row = self.at(b, (p, job.b_down)), self.at(self.panel, (p, columns))
             f.store(row, constant(0, dtype, columns))
@@ -254,6 +256,6 @@ class _Routine:
         with f.when(ragged):
             for i, row in enumerate(sums):
                 f.store(f.offset(self.spill, self.type, i * tile.columns), row)
-            with f.loop(0, height) as i, f.loop(0, width) as j:
-                value = f.load(self.at(self.spill, (i, tile.columns), (j, 1)), tile.dtype)
-                put(self.at(c, (i, job.c_down), (j, job.c_across)), value)
+            with f.loop(0, height) as y, f.loop(0, width) as x:
+                value = f.load(self.at(self.spill, (y, tile.columns), (x, 1)), tile.dtype)
+                put(self.at(c, (y, job.c_down), (x, job.c_across)), value)

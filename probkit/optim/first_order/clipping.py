@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import optree
-
 from probkit.core import ops, tree
 from probkit.core.dtypes import accumulator_dtype, float64, real_dtype
 from probkit.core.sparse import IndexedSlices
@@ -16,8 +14,7 @@ from probkit.optim.first_order.rows import sum_repeats
 
 
 def _map(function: Callable[[Any], Any], gradients: Any) -> Any:
-    sparse = lambda x: isinstance(x, IndexedSlices)
-    return optree.tree_map(function, gradients, is_leaf=sparse, namespace="probkit")
+    return tree.map(function, gradients, is_leaf=lambda x: isinstance(x, IndexedSlices))
 
 
 def norm_of(parts: Sequence[Tensor]) -> Tensor:

@@ -262,7 +262,7 @@ class Optimizer:
     def _update_variable(
         self, variable: Variable, gradient: Any, holders: Tensor | None, rate: Tensor, count: Tensor
     ) -> None:
-        rows = None
+        rows: Any = None
         if holders is not None:
             rows, gradient = gradient.indices, gradient.values
 
@@ -270,7 +270,7 @@ class Optimizer:
             return source.value if rows is None else gather_p(source.value, rows)
 
         def write(target: Variable, new: Tensor) -> None:
-            if rows is not None:  # Every repeat of a row writes what its holder computed.
+            if holders is not None:  # Every repeat of a row writes what its holder computed.
                 new = gather_p(ops.astype(new, target.dtype), holders)
                 new = scatter(target.value, new, [rows], "set")
             target.assign(new)
