@@ -20,7 +20,7 @@ from probkit.infer.sampling import nuts
 from probkit.infer.sampling.metric import Metric, diagonal, learn, with_fixed_shapes
 
 _NEAR_DIVERGENCE = 20.0  # An energy error that a well-behaved posterior never gives.
-_MOST_CAUTIOUS = 0.95
+_TARGETS = (0.8, 0.9, 0.95, 0.98)  # Acceptance rates: each near-divergent window moves on one.
 
 
 class Settings(NamedTuple):
@@ -40,6 +40,7 @@ class Chain(NamedTuple):
     point: nuts.Point
     step_size: np.ndarray
     target: np.ndarray
+    min_depth: np.ndarray
     metric: Metric
     seen: Rows
 
@@ -86,8 +87,9 @@ class Kernel:
         padded = np.zeros(self.rows)
         padded[:count] = gains[:count]
         budget = 1 + int(seconds * self._steps_a_second)
-        counts = map(np.array, (count, budget, max_depth))
-        orders = nuts.Stretch(chain.key, chain.iteration, *counts, chain.target, padded)  # type: ignore[call-arg]
+        depths = (chain.min_depth, np.array(max_depth))
+        limits = (np.array(count), np.array(budget), depths)
+        orders = nuts.Stretch(chain.key, chain.iteration, *limits, chain.target, padded)
         began = time.perf_counter()
         with tolerating_failures():
             done, step_size, record = self._run(
@@ -118,14 +120,14 @@ def _chain_at(
     point: nuts.Point, key: np.ndarray, scale: np.ndarray, step_size: float, target: float
 ) -> Chain:
     start, seen = np.array(0), _no_rows(len(scale))
-    return Chain(key, start, point, np.array(step_size), np.array(target), diagonal(scale), seen)
+    return Chain(key, start, point, np.array(step_size), np.array(target), start, diagonal(scale), seen)
 
 
 def begin(point: nuts.Point, key: np.ndarray, settings: Settings) -> Chain:
     """A new chain at `point`."""
     # A unit away from the mode of a normal, the gradient is its precision.
     scale = np.maximum(np.abs(point.gradient), 0.01) ** -0.5
-    return _chain_at(point, key, scale, _modest_step(len(scale)), settings.target_accept or 0.8)
+    return _chain_at(point, key, scale, _modest_step(len(scale)), settings.target_accept or _TARGETS[0])
 
 
 def _modest_step(size: int) -> float:
@@ -179,17 +181,37 @@ def _warm_up(kernel: Kernel, chain: Chain, settings: Settings, seconds: float) -
 
 
 def _adapt(chain: Chain, since: int, settings: Settings) -> Chain:
-    now, (step_size, target) = int(chain.iteration), map(float, (chain.step_size, chain.target))
+    """Learn from the latest draws, of which those from iteration `since` had the present metric."""
+    now, step_size, target = int(chain.iteration), float(chain.step_size), float(chain.target)
+    settled = now > settings.warmup / 4
     seen = Rows(*[table[-max(now - since, now * 3 // 5) :] for table in chain.seen])
-    metric = learn(seen.positions, seen.gradients, chain.metric)
-    if metric is not chain.metric and now < settings.warmup / 4:
+    metric = learn(seen.positions, seen.gradients, chain.metric, 0.25 if now > 300 else 0.5)
+    if metric is not chain.metric and not settled:
         step_size = min(max(step_size, _modest_step(len(metric.scale))), 2.0)
 
-    # Once the step size has settled, near-divergences call for a smaller one.
-    errors = seen.report.max_energy_error[since - now :][10:]
-    adjustable = settings.target_accept is None and target < _MOST_CAUTIOUS
-    if adjustable and now > settings.warmup / 4 and np.any(errors > _NEAR_DIVERGENCE):
-        step_size, target = step_size * 0.7, min((1 + target) / 2, _MOST_CAUTIOUS)
+    errors = seen.report.max_energy_error[since - now :][10:]  # The step size needs those ten.
+    if settled and settings.target_accept is None and np.any(errors > _NEAR_DIVERGENCE):
+        cautious = min([_TARGETS[-1], *[rate for rate in _TARGETS if rate > target]])
+        # The rate of rejection goes as the square of the step size.
+        step_size, target = step_size * math.sqrt((1 - cautious) / (1 - target)), cautious
+
+    # Where the posterior curves, its quick directions turn trajectories back before its slow ones
+    # have got far. Trajectories of twice the usual length then cost less for each effective draw.
+    min_depth = 0
+    if now == _updates(settings.warmup)[-1] and _wanders(seen.positions):
+        length = np.mean(seen.report.n_steps[-100:] * seen.report.step_size[-100:])
+        min_depth = min(round(math.log2(2 * length / step_size + 1)), settings.max_depth - 2)
     return chain._replace(
-        metric=metric, step_size=np.array(step_size), target=np.array(target), seen=seen
+        metric=metric,
+        step_size=np.array(step_size),
+        target=np.array(target),
+        min_depth=np.array(min_depth),
+        seen=seen,
     )
+
+
+def _wanders(positions: np.ndarray) -> bool:
+    """Whether some coordinate's draws are correlated by over a half with the ones before."""
+    with np.errstate(all="ignore"):
+        jumps = np.mean(np.diff(positions, axis=0) ** 2, axis=0)
+        return len(positions) >= 100 and bool(np.any(jumps < positions.var(axis=0)))

@@ -86,8 +86,12 @@ def _room(size: int) -> int:
     return max(1, min(size, _MOST_DIRECTIONS, _MOST_ENTRIES // size))
 
 
-def learn(positions: np.ndarray, gradients: np.ndarray, previous: Metric) -> Metric:
-    """The metric for a stretch of a chain, given as two arrays shaped (draws, size)."""
+def learn(positions: np.ndarray, gradients: np.ndarray, previous: Metric, share: float = 0.5) -> Metric:
+    """The metric for a stretch of a chain, given as two arrays shaped (draws, size).
+
+    `share` is the gradients' weight beside the draws'. Where the posterior curves, gradients make
+    it seem narrow, so a share below a half lets a settled chain cross it in fewer draws.
+    """
     with np.errstate(all="ignore"):
         x, g = positions - positions.mean(axis=0), gradients - gradients.mean(axis=0)
         spread, steepness = np.sqrt(np.mean(x * x, axis=0)), np.sqrt(np.mean(g * g, axis=0))
@@ -100,12 +104,12 @@ def learn(positions: np.ndarray, gradients: np.ndarray, previous: Metric) -> Met
         scale = np.where(spread > 0, np.clip(scale, 1 / _WIDEST, _WIDEST), previous.scale)
         x, g = x / scale, np.where(informative, g * scale, -x / scale)
         try:
-            return _with_directions(scale, x, g) if moves >= 6 else diagonal(scale)
+            return _with_directions(scale, x, g, share) if moves >= 6 else diagonal(scale)
         except np.linalg.LinAlgError:
             return diagonal(scale)
 
 
-def _with_directions(scale: np.ndarray, x: np.ndarray, g: np.ndarray) -> Metric:
+def _with_directions(scale: np.ndarray, x: np.ndarray, g: np.ndarray, share: float) -> Metric:
     """Add the directions in which the rescaled draws `x` and gradients `g` are still not round.
 
     Directions come from the earlier draws and their widths from the later ones, so a direction
@@ -114,14 +118,15 @@ def _with_directions(scale: np.ndarray, x: np.ndarray, g: np.ndarray) -> Metric:
     count, size = x.shape
     cut = count - max(count // 3, 3)
     every = -(-2 * cut // _MOST_DIRECTIONS) if size > _MOST_DIRECTIONS else 1
-    directions = _principal_axes(_centred(x[:cut:every]), _centred(g[:cut:every]))
+    directions = _principal_axes(_centred(x[:cut:every]), _centred(g[:cut:every]), share)
     x, g = _centred(x[cut:]), _centred(g[cut:])
     along_x, along_g = x @ directions.T, g @ directions.T
-    widths = _log_width(along_x, along_g, axis=0)
+    widths = _log_width(np.mean(along_x**2, axis=0), np.mean(along_g**2, axis=0), share)
 
     # Measure widths from the typical one, which the scale then carries at no cost.
     rest = size - len(directions)
-    remainder = _log_width(x - along_x @ directions, g - along_g @ directions) if rest else 0.0
+    left_x, left_g = x - along_x @ directions, g - along_g @ directions
+    remainder = _log_width(*[np.sum(v * v) / (rest * len(v)) for v in (left_x, left_g)], share)
     typical = np.median(np.concatenate([widths, np.full(rest, remainder)]))
     widths -= typical
 
@@ -136,12 +141,13 @@ def _centred(rows: np.ndarray) -> np.ndarray:
     return rows - rows.mean(axis=0)
 
 
-def _log_width(x: np.ndarray, g: np.ndarray, axis: int | None = None) -> np.ndarray:
-    width = np.log(np.sum(x * x, axis=axis) / np.sum(g * g, axis=axis)) / 4
+def _log_width(of_x: np.ndarray, of_g: np.ndarray, share: float) -> np.ndarray:
+    """The log of a direction's width, from the variances of the draws and gradients along it."""
+    width = ((1 - share) * np.log(of_x) - share * np.log(of_g)) / 2
     return np.where(np.isfinite(width), np.clip(width, -15, 15), 0.0)
 
 
-def _principal_axes(x: np.ndarray, g: np.ndarray) -> np.ndarray:
+def _principal_axes(x: np.ndarray, g: np.ndarray, share: float) -> np.ndarray:
     """The eigenvectors, as rows, of the S that solves `S cov(g) S = cov(x)` in the rows' span.
 
     Square roots stand in for the covariances, whose condition numbers would be the squares.
@@ -153,5 +159,5 @@ def _principal_axes(x: np.ndarray, g: np.ndarray) -> np.ndarray:
     ridge = np.sqrt(_RIDGE * np.mean(x * x)) * np.eye(x.shape[1])
     root_x, root_g = (np.linalg.qr(np.concatenate([rows, ridge]), mode="r") for rows in (x, g))
     _, values, right = np.linalg.svd(root_g @ root_x.T)
-    axes = np.linalg.svd((right @ root_x) / np.sqrt(values)[:, None]).Vh
+    axes = np.linalg.svd((right @ root_x) / values[:, None] ** share).Vh
     return axes if basis is None else axes @ basis.T

@@ -97,7 +97,7 @@ def _turned(left: _Span, right: _Span) -> Tensor:
     return turned
 
 
-def _add_leaf(stack: _Span, number: Tensor, momentum: Tensor) -> tuple[_Span, Tensor, Tensor]:
+def _add_leaf(stack: _Span, number: Tensor, momentum: Tensor, min_depth: Tensor) -> tuple[_Span, Tensor, Tensor]:
     """Merge point `number` with each waiting subtree of its own size, like a carry in addition.
 
     Gives the stack, the level reached, and whether the last merge made a U-turn.
@@ -106,7 +106,7 @@ def _add_leaf(stack: _Span, number: Tensor, momentum: Tensor) -> tuple[_Span, Te
     def merge(carry: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         level, total, first, _ = carry
         left = _Span(*[rows[level] for rows in stack])
-        turned = _turned(left, _Span(total, first, momentum))
+        turned = _turned(left, _Span(total, first, momentum)) & (level + 1 >= min_depth)
         return level + 1, left.total + total, left.first, turned
 
     level, total, first, turned = while_loop(
@@ -123,11 +123,15 @@ def transition(
     metric: Metric | DenseMetric,
     start: Point,
     step_size: Tensor,
-    max_depth: Tensor,
+    depths: tuple[Tensor, Tensor],
     stack: _Span,
     key: Tensor,
 ) -> tuple[Point, Report, _Span]:
-    """One draw. `stack` is scratch space, with more rows than `max_depth`, and is handed back."""
+    """One draw, from a tree whose depth lies within `depths` unless it diverges first.
+
+    `stack` is scratch space, with more rows than the greater depth, and is handed back.
+    """
+    min_depth, max_depth = depths
     momentum = random.normal(start.position.shape, seed=key)
     initial_energy = ops.sum(momentum * momentum) / 2 - start.log_density
 
@@ -146,7 +150,7 @@ def transition(
         taken = unit(random.fold_in(key, number)) * total < weight
         choice = _Choice(*_choose(taken, (point, energy), choice[:2]), total)  # type: ignore[call-arg]
 
-        stack, level, turned = _add_leaf(path.stack, number, momentum)
+        stack, level, turned = _add_leaf(path.stack, number, momentum, min_depth)
         path = _Path(
             end=_End(position, momentum, force),
             stack=stack,
@@ -205,7 +209,7 @@ class Stretch(NamedTuple):
     first: Any
     count: Any
     budget: Any
-    max_depth: Any
+    depths: Any
     target: Any
     gains: Any
 
@@ -228,7 +232,7 @@ def run(
         i, steps, point, step_size, stack, record = carry
         key = random.fold_in(orders.key, orders.first + i)
         point, report, stack = transition(
-            evaluate, metric, point, step_size, orders.max_depth, stack, key
+            evaluate, metric, point, step_size, orders.depths, stack, key
         )
         step_size *= ops.exp(orders.gains[i] * (report.acceptance_rate - orders.target))
         row = (point.position, point.gradient, ops.stack([1.0 * x for x in report]))
