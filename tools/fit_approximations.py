@@ -133,6 +133,10 @@ PROBLEMS = {
     "COS": Problem(
         "(cos(r) - 1) / r^2 in z = r^2", lambda z: (mp.cos(mp.sqrt(z)) - 1) / z,
         lambda z: 1.5 * z, 0, 0.625),
+    "COT": Problem(
+        "g(r^2), where pi cot(pi r) = (1 - 4 r^2) (1 / r + r g(r^2)), for |r| < 1/2",
+        lambda z: (mp.cospi(r := mp.sqrt(z)) / mp.sincpi(r) / (1 - 4 * z) - 1) / z, abs,
+        0, 0.25, True),
     "GAMMALN_FAR": Problem(
         "x times the remainder of Stirling's formula, in 1 / x^2, for x > 8", stirling,
         lambda z: mp.sqrt(z) / 8, 0, 1 / 64),

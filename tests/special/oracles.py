@@ -29,7 +29,7 @@ def _side(log_tail, wanted):
     return log_tail if wanted else mp.log1p(-mp.exp(log_tail))
 
 
-def log_gamma_tail(a, x, upper):
+def log_gamma_tail(a, x, upper=False):
     normaliser = mp.loggamma(a)
     log_density = lambda t: (a - 1) * mp.log(t) - t - normaliser
     below = x < max(a, 3)
@@ -43,7 +43,7 @@ def log_gamma_tail(a, x, upper):
     return _side(tail, below != upper)
 
 
-def log_beta_tail(a, b, x, upper):
+def log_beta_tail(a, b, x, upper=False):
     if x > (a + 1) / (a + b + 2):
         a, b, x, upper = b, a, 1 - x, not upper
     n = a + b

@@ -32,7 +32,7 @@ def ndtr(x):
 
 
 def erfcx(x):
-    if x > 1e10:
+    if x > 1e10:  # The next term is 1e-20 of this.
         return 1 / (x * mp.sqrt(mp.pi))
     return mp.exp(x * x) * mp.erfc(x) if x > -30 else mp.inf
 
@@ -48,6 +48,10 @@ def ndtri_exp(log_p):
     for _ in range(9):
         x -= (log_ndtr(x) - log_p) * erfcx(-x / mp.sqrt(2)) * mp.sqrt(mp.pi / 2)
     return x
+
+
+def log1pmx(x):
+    return mp.log1p(x) - x if abs(x) > 1e-10 else x * x * (x / 3 - 0.5)
 
 
 def bounded(function):
@@ -103,6 +107,7 @@ FUNCTIONS = dict(
             [(-2, 0), (-800, 0)],
             (-INF, 0),
         ),
+        named("log1pmx", log1pmx, [(-1, 3), (-0.01, 0.01)], (-1, INF)),
         named("erf", bounded(mp.erf), TAILS),
         named("erfc", bounded(mp.erfc), TAILS),
         named("erfcx", erfcx, TAILS),

@@ -13,6 +13,7 @@ import probkit as pk
 from probkit import special
 from probkit.core import special as internal
 from tests.special import oracles
+from tests.special.test_accuracy import log_ndtr
 from tests.special.test_incomplete import derivative
 
 INF, NAN = np.inf, np.nan
@@ -35,8 +36,7 @@ CASES = {
     "log1mexp": (special.log1mexp, lambda x: mp.log1p(-mp.exp(x)), [(-1e-20,), (-0.7,), (-500,)]),
     "log1pmx": (special.log1pmx, lambda x: mp.log1p(x) - x, [(-0.9,), (1e-9,), (0.4,), (30,)]),
     "erfcx": (special.erfcx, lambda x: mp.exp(x * x) * mp.erfc(x), [(-9,), (0.3,), (17,), (1e8,)]),
-    "log_ndtr": (special.log_ndtr, lambda x: mp.log(mp.ncdf(x)) if x < 0 else mp.log1p(-mp.ncdf(-x)),
-                 [(-1e8,), (-45,), (-11,), (0.3,), (30,)]),
+    "log_ndtr": (special.log_ndtr, log_ndtr, [(-1e8,), (-45,), (-11,), (0.3,), (30,)]),
     "stirling_remainder": (
         internal.stirling_remainder,
         lambda x: mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2,

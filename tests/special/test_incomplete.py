@@ -30,9 +30,9 @@ def upper_log_betainc(a, b, x):
 
 
 TAILS = {
-    "gamma-lower": (special.log_gammainc, partial(oracles.log_gamma_tail, upper=False), GAMMA_POINTS),
-    "gamma-upper": (special.log_gammaincc, partial(oracles.log_gamma_tail, upper=True), GAMMA_POINTS),
-    "beta-lower": (special.log_betainc, partial(oracles.log_beta_tail, upper=False), BETA_POINTS),
+    "gamma-lower": (special.log_gammainc, oracles.log_gamma_tail, GAMMA_POINTS),
+    "gamma-upper": (special.log_gammaincc, partial(oracles.log_gamma_tail, upper=1), GAMMA_POINTS),
+    "beta-lower": (special.log_betainc, oracles.log_beta_tail, BETA_POINTS),
     "beta-upper": (upper_log_betainc, partial(oracles.log_beta_tail, upper=True), BETA_POINTS),
 }  # fmt: skip
 
@@ -101,9 +101,9 @@ def test_against_scipy(name, dtype, rtol):
 
 def test_ends_and_invalid_arguments(maybe_jit):
     a, x, p = np.array([
-        (2, 0, 0), (0.001, 0, 0), (2e3, 0, 0), (2, INF, 1), (1e-3, INF, 1), (1e9, INF, 1), (0, 0.5, 1),
-        (0, 3, 1), (INF, 3, 0), (1e300, 1e299, 0), (0, 0, NAN), (INF, INF, NAN), (-1, 1, NAN),
-        (2, -1, NAN), (NAN, 1, NAN), (1, NAN, NAN), (-INF, 1, NAN), (1, -INF, NAN),
+        (2, 0, 0), (0.001, 0, 0), (2e3, 0, 0), (2, INF, 1), (1e-3, INF, 1), (1e9, INF, 1),
+        (0, 0.5, 1), (0, 3, 1), (INF, 3, 0), (1e300, 1e299, 0), (0, 0, NAN), (INF, INF, NAN),
+        (-1, 1, NAN), (2, -1, NAN), (NAN, 1, NAN), (1, NAN, NAN), (-INF, 1, NAN), (1, -INF, NAN),
     ]).T  # fmt: skip
     np.testing.assert_array_equal(maybe_jit(special.gammainc)(a, x), p)
     np.testing.assert_array_equal(maybe_jit(special.gammaincc)(a, x), 1 - p)
@@ -111,8 +111,8 @@ def test_ends_and_invalid_arguments(maybe_jit):
         (2, 3, 0, 0), (2, 3, 1, 1), (1e-3, 1e-3, 0, 0), (1e-3, 1e-3, 1, 1), (1e9, 1e9, 0, 0),
         (1e9, 1e9, 1, 1), (0, 2, 0.1, 1), (0, 2, 0.9, 1), (2, 0, 0.5, 0), (INF, 2, 0.5, 0),
         (2, INF, 0.5, 1), (1e300, 1e300, 0.4, 0), (0, 0, 0.5, NAN), (INF, INF, 0.5, NAN),
-        (-1, 2, 0.5, NAN), (2, 3, 1.5, NAN), (2, 3, -0.5, NAN), (NAN, 1, 0.5, NAN), (1, 1, NAN, NAN),
-        (1, 1, INF, NAN),
+        (-1, 2, 0.5, NAN), (2, 3, 1.5, NAN), (2, 3, -0.5, NAN), (NAN, 1, 0.5, NAN),
+        (1, 1, NAN, NAN), (1, 1, INF, NAN),
     ]).T  # fmt: skip
     np.testing.assert_array_equal(maybe_jit(special.betainc)(a, b, x), p)
     np.testing.assert_array_equal(maybe_jit(special.betaincc)(a, b, x), 1 - p)

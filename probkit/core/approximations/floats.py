@@ -76,9 +76,9 @@ def at_least(x: Tensor, limit: float) -> Tensor:
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """The polynomial with these coefficients, constant term first, for use inside a primitive."""
     if is_concrete(x):  # In place, since NumPy has no fused multiply-add and its stand-in is slow.
-        total = np.full_like(x._data, coefficients[-1])
+        data, total = x._data[()], np.full_like(x._data, coefficients[-1])[()]
         for coefficient in coefficients[-2::-1]:
-            total *= x._data
+            total *= data
             total += coefficient
         return wrap(total)
     if len(coefficients) < 7:
@@ -105,7 +105,7 @@ def fitted(x: Tensor, table: Mapping[int, Any]) -> Tensor:
 
 
 def either(condition: Tensor, yes: Callable[[], T], no: Callable[[], T]) -> T:
-    """`yes()` where `condition` holds and `no()` elsewhere. A side that no element takes is skipped."""
+    """`yes()` where `condition` holds and `no()` elsewhere. A side that none takes is skipped."""
     if not is_concrete(condition):
         return cond(condition, yes, no)
     if condition._data.all():

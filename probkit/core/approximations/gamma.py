@@ -46,15 +46,8 @@ def gammaln(x: Tensor) -> Tensor:
 
     log = ops.log(abs(x))
     out = either(x < 8, near, far)
-    return either(x < 0, lambda: _libm_gammaln(x), lambda: out)
-
-
-def _cotangent(x: Tensor) -> Tensor:
-    """cot(pi x), from an exactly reduced argument."""
-    r = x - ops.round(x)
-    steep = abs(r) < 0.25
-    tangent = ops.tan(math.pi * ops.where(steep, r, ops.copysign(0.5, r) - r))
-    return ops.where(steep, 1 / tangent, tangent)
+    negative = lambda: ops.where(x == -math.inf, x, _libm_gammaln(x))  # SciPy's sign, not C's.
+    return either(x < 0, negative, lambda: out)
 
 
 def digamma(x: Tensor) -> Tensor:
@@ -71,17 +64,18 @@ def digamma(x: Tensor) -> Tensor:
 
 def reflected(x: Tensor, mirror: Tensor, order: int) -> Tensor:
     """polygamma at a negative `x`, from its value `mirror` at `1 - x`."""
-    # Each derivative of cot is a polynomial in cot, since cot' = -(1 + cot^2).
-    terms = np.array([0.0, math.pi])
-    for _ in range(order):
-        terms = np.convolve(terms[1:] * np.arange(1, len(terms)), [-math.pi, 0, -math.pi])
-    cot = _cotangent(x)
+    r = x - ops.round(x)
+    factors = ops.fma(-4 * r, r, 1), ops.fma(r, fitted(r * r, coefficients.COT), 1 / r)
     if order == 0:
-        return ops.where(x == ops.round(x), math.nan, mirror - math.pi * cot)
-    pole = polynomial(cot * cot, terms[1 - order % 2 :: 2].tolist()) * (1 if order % 2 else cot)
-    return ops.where(
-        x == ops.round(x), (-1) ** (order + 1) * math.inf, (-1) ** order * mirror - pole
-    )
+        return ops.where(r == 0, math.nan, ops.fma(-factors[0], factors[1], mirror))
+    # Each derivative of c = pi cot(pi x) is a polynomial in c, since c' = -(pi^2 + c^2).
+    c, terms = factors[0] * factors[1], np.array([0.0, 1.0])
+    for _ in range(order):
+        terms = np.convolve(terms[1:] * np.arange(1, len(terms)), [-(math.pi**2), 0, -1])
+    even = polynomial(c * c, terms[1 - order % 2 :: 2].tolist())
+    if order % 2:
+        return ops.where(r == 0, math.inf, -mirror - even)
+    return ops.where(r == 0, -math.inf, mirror - even * c)
 
 
 def _stirling_terms(order: int) -> list[float]:

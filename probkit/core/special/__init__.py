@@ -1,5 +1,7 @@
 """Special functions, under SciPy's names. Those outside `__all__` serve the distributions."""
 
+# ruff: noqa: F401
+
 from probkit.core.special.gamma import (
     betaln,
     digamma,

@@ -61,7 +61,7 @@ def inverse_integral(first: Tensor, exponent: Callable[[Tensor], Tensor], width:
 
 
 def power_series(a: Tensor, level: Tensor, slope: Tensor) -> Tensor:
-    """The sum of c(k) / (a + k) over k > 0, where c(0) = 1 and c(k) / c(k - 1) = slope - level / k."""
+    """The sum of c(k) / (a + k) over k > 0, where c(k) = c(k - 1) (slope - level / k) from 1."""
 
     def step(state: State) -> State:
         k, total, term, bound = state

@@ -17,7 +17,14 @@ from probkit.core.tensor import Tensor, TensorLike, as_tensor, concrete, wrap
 
 POSITIVE = (0.3, 4.0)
 _LARGE = 10  # From here on, Stirling's series is exact.
+_REPAYS_IMPORT = 1 << 21  # Elements.
 _HIGHEST_ORDER = 170  # Past it, the order's factorial is not a float.
+
+
+def _eager_gammaln(x: Array) -> Array:
+    """Tracing folds gammaln of data and constants, which should not wait for SciPy to load."""
+    own = isinstance(x, np.ndarray) and x.size < _REPAYS_IMPORT
+    return (from_operations(gamma.gammaln) if own else from_scipy("gammaln"))(x)
 
 
 def _eager_polygamma(x: Tensor, order: int = 1) -> Tensor:
@@ -105,7 +112,8 @@ def _betaln(a: Tensor, b: Tensor) -> Tensor:
 
 # fmt: off
 gammaln = special(
-    "gammaln", "`log(abs(gamma(x)))`.", gamma.gammaln, lambda out, x: digamma(x), domain=POSITIVE,
+    "gammaln", "`log(abs(gamma(x)))`.", gamma.gammaln, lambda out, x: digamma(x),
+    evaluate=_eager_gammaln, domain=POSITIVE,
 )
 digamma = special(
     "digamma", "The derivative of `gammaln`.", gamma.digamma, lambda out, x: _polygamma(x, order=1),
