@@ -139,3 +139,4 @@ def test_the_complement_of_x_keeps_its_digits():
     # I(x; a, 1) = x^a, whose logarithm is -a y for a tiny y.
     log_tail = lambda y: special.log_betainc(3.0, 1.0, 1 - y, y)
     np.testing.assert_allclose(pk.value_and_grad(log_tail)(1e-40), [-3e-40, -3], 1e-13)
+    assert np.isnan(special.log_betainc(3.0, 1.0, [NAN, 0.3], [0.3, NAN])).all()

@@ -53,14 +53,14 @@ log10 = Elementwise(
     "log10", "The logarithm to base 10.", np.log10,
     lambda out, x: (1 / math.log(10)) / x, expand=_own("logarithm", "log10"), domain=_POSITIVE,
 )
-power = Elementwise(
+power: Elementwise = Elementwise(
     "pow", "`x1 ** x2`.", np.power,
     lambda out, x, y: chain(y, power(x, y - 1)),
     lambda out, x, y: chain(out, log(where((x == 0) & (y == 0), 1, x))),  # 0**0 is a constant.
     kinds=NUMERIC, expand=_own("logarithm", "power"), domain=_POSITIVE,
 )
 sin = Elementwise("sin", "The sine.", np.sin, lambda out, x: cos(x), expand=_own("circular", "sin"))
-cos = Elementwise(
+cos: Elementwise = Elementwise(
     "cos", "The cosine.", np.cos, lambda out, x: -sin(x), expand=_own("circular", "cos"),
 )
 tan = Elementwise(
@@ -88,7 +88,7 @@ sinh = Elementwise(
     "sinh", "The hyperbolic sine.", np.sinh, lambda out, x: cosh(x),
     expand=_own("exponential", "sinh"),
 )
-cosh = Elementwise(
+cosh: Elementwise = Elementwise(
     "cosh", "The hyperbolic cosine.", np.cosh, lambda out, x: sinh(x),
     expand=_own("exponential", "cosh"),
 )

@@ -11,6 +11,7 @@ from probkit.core.approximations import gamma
 from probkit.core.approximations.evaluation import from_operations, from_scipy
 from probkit.core.approximations.floats import either
 from probkit.core.devices import Array
+from probkit.core.ops.elementwise import Elementwise
 from probkit.core.special.defining import floats, special
 from probkit.core.special.logarithms import log1pmx
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, concrete, wrap
@@ -115,21 +116,21 @@ gammaln = special(
     "gammaln", "`log(abs(gamma(x)))`.", gamma.gammaln, lambda out, x: digamma(x),
     evaluate=_eager_gammaln, domain=POSITIVE,
 )
-digamma = special(
+digamma: Elementwise = special(
     "digamma", "The derivative of `gammaln`.", gamma.digamma, lambda out, x: _polygamma(x, order=1),
     evaluate=from_scipy("digamma"), domain=POSITIVE,
 )
-_polygamma = special(
+_polygamma: Elementwise = special(
     "polygamma", "A derivative of `digamma`.", gamma.polygamma,
     lambda out, x, order=1: _polygamma(x, order=order + 1),
     evaluate=from_operations(_eager_polygamma), domain=POSITIVE,
 )
-stirling_remainder = special(
+stirling_remainder: Elementwise = special(
     "stirling_remainder", "`gammaln(x) - ((x - 0.5) * log(x) - x + 0.5 * log(2 * pi))`.",
     _stirling_remainder, lambda out, x, order=0: stirling_remainder(x, order=order + 1),
     domain=POSITIVE,
 )
-digamma_step = special(
+digamma_step: Elementwise = special(
     "digamma_step", "`digamma(a + d) - digamma(a)`, exact for large `a`.", _digamma_step,
     lambda out, a, d, order=0: digamma_step(a, d, order=order + 1),
     lambda out, a, d, order=0: polygamma(order + 1, a + d), domain=POSITIVE,

@@ -91,7 +91,7 @@ def log_betainc(a: TensorLike, b: TensorLike, x: TensorLike, y: TensorLike = Non
 
     def paired(a: Tensor, b: Tensor, x: Tensor, y: Tensor) -> Tensor:
         # The larger is worked out again, since it may have been rounded in a narrower dtype.
-        lower = x <= y
+        lower = (x <= y) | ops.isnan(x)
         x, y = ops.where(lower, x, 1 - y), ops.where(lower, 1 - x, y)
         return log_beta_tail(a, b, x, y)
 

@@ -10,6 +10,7 @@ from probkit.core import ops
 from probkit.core.approximations import exponential, logarithm
 from probkit.core.approximations.floats import either, tiny
 from probkit.core.devices import Array
+from probkit.core.ops.elementwise import Elementwise
 from probkit.core.special.defining import floats, special
 from probkit.core.tensor import Tensor, TensorLike
 
@@ -30,7 +31,7 @@ def _log1mexp(x: Tensor) -> Tensor:
 
 
 # fmt: off
-expit = special(
+expit: Elementwise = special(
     "expit", "The logistic function, `1 / (1 + exp(-x))`.", exponential.expit,
     lambda out, x: out * expit(-x), evaluate=_eager_expit,  # 1 - out would lose the upper tail.
 )

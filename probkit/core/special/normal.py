@@ -57,8 +57,8 @@ ndtri_exp = _define(
     "ndtri_exp", "The inverse of `log_ndtr`.", lambda out, x: 1 / hazard(-out),
     evaluate=None, domain=(-3.0, -0.2),  # SciPy's is good to only 12 digits in the far tail.
 )
-hazard = special(
+hazard: Elementwise = special(
     "normal_hazard", "The standard normal density over the probability above `x`.", _hazard,
-    lambda out, x: _ROOT_2 * out * _gap(x / _ROOT_2, out / _ROOT_2),
+    lambda out, x: _ROOT_2 * ops.chain(out, _gap(x / _ROOT_2, out / _ROOT_2)),
 )
 # fmt: on

@@ -42,7 +42,7 @@ def _integrated_polygamma(z: Tensor, a: Tensor, order: int = 0) -> Tensor:
 
 
 # `gammaln(z + a) - gammaln(z)` to full relative precision, for z >= 1 and a tiny a.
-_small_log_rising = special(
+_small_log_rising: Elementwise = special(
     "small_log_rising",
     "",
     _integrated_polygamma,
