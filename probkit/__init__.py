@@ -45,22 +45,51 @@ __all__ = [
 # fmt: on
 __all__ += _ops.__all__
 
-# Imported on first use, so that `import probkit` stays quick.
-_MODULES = ("cluster", "curvature", "distributions", "nn", "optim")
-_MODULES += ("linalg", "random", "special", "testing")
-_ELSEWHERE = {
-    "compiler.profiling": ("profile",),
-    "infer": ("Model", "Fit", "FitWarning", "regression", "fit_distribution"),
-    "infer.sampling": ("Posterior", "SamplingWarning"),
-    "storage": ("save", "load"),
+# The rest is imported on first use, so that `import probkit` stays quick.
+_MODULES = ["linalg", "random", "special", "testing"]
+_MODULES += ["cluster", "curvature", "distributions", "nn", "optim"]
+_HOMES = {
+    "profile": "compiler.profiling",
+    **dict.fromkeys(["save", "load"], "storage"),
+    **dict.fromkeys(["Model", "Fit", "FitWarning", "regression", "fit_distribution"], "infer"),
+    **dict.fromkeys(["compare", "likelihood_ratio_test"], "infer"),
+    **dict.fromkeys(["Posterior", "SamplingWarning"], "infer.sampling"),
 }
+__all__ += [*_HOMES, *_MODULES]
 
+if _typing.TYPE_CHECKING:
+    from probkit import (
+        cluster,
+        curvature,
+        distributions,
+        linalg,
+        nn,
+        optim,
+        random,
+        special,
+        testing,
+    )
+    from probkit.compiler.profiling import profile
+    from probkit.infer import (
+        Fit,
+        FitWarning,
+        Model,
+        compare,
+        fit_distribution,
+        likelihood_ratio_test,
+        regression,
+    )
+    from probkit.infer.sampling import Posterior, SamplingWarning
+    from probkit.storage import load, save
+else:
 
-def __getattr__(name: str) -> _typing.Any:
-    if name in _MODULES:
-        return _importlib.import_module(f"probkit.{name}")
-    for module, names in _ELSEWHERE.items():
-        if name in names:
-            globals()[name] = getattr(_importlib.import_module(f"probkit.{module}"), name)
-            return globals()[name]
-    raise AttributeError(f"module 'probkit' has no attribute {name!r}")
+    def __getattr__(name: str) -> _typing.Any:
+        if name in _MODULES:
+            return _importlib.import_module(f"probkit.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'probkit' has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(f"probkit.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
