@@ -166,6 +166,14 @@ def test_float16_accumulates_steps_below_its_spacing_and_respects_assignment():
     assert w.numpy() == np.float16(-1e-4)
 
 
+def test_a_decaying_average_reaches_zero():
+    w = pk.Variable(np.float32(0), name="w")
+    optimizer = optim.SGD([w], 0.1, momentum=0.9)
+    for gradient in [1.0] + [0.0] * 1100:
+        optimizer.apply_gradients([(gradient, w)])
+    assert optimizer.state["w/velocity"].item() == 0
+
+
 def test_complex_variables_descend():
     z = pk.Variable(np.array([1 + 1j, 0]))
     optimizer = optim.SGD([z], 0.5)

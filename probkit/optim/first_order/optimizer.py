@@ -293,7 +293,7 @@ class Optimizer:
         for name, new in (slots | ({} if unrounded is None else {_UNROUNDED: value})).items():
             if name not in stored:
                 raise ValueError(f"update() gave the slot {name!r}, which init() did not make")
-            write(stored[name], new)
+            write(stored[name], _flushed(new))
         is_complex = variable.dtype.kind == "c"
         write(variable, ops.make_complex(value[..., 0], value[..., 1]) if is_complex else value)
 
@@ -303,6 +303,14 @@ def _working(x: Tensor) -> Tensor:
     if x.dtype.kind == "c":
         return ops.stack([x.real, x.imag], axis=-1)
     return ops.astype(x, accumulator_dtype(x.dtype))
+
+
+def _flushed(x: TensorLike) -> Tensor:
+    """`x` without subnormals: a decaying average sticks on one, and processors are slow on them."""
+    x = as_tensor(x)
+    if x.dtype.kind != "f":
+        return x
+    return ops.where(ops.abs(x) < ops.finfo(x.dtype).smallest_normal, 0, x)
 
 
 def _weak(x: Tensor) -> Tensor:
