@@ -37,6 +37,8 @@ def _can_fail(step: Step) -> bool:
     """Loops can be interrupted, and Python can raise. Products only multiply."""
     if isinstance(step, loops.External):
         return step.primitive.name != "matmul"
+    if isinstance(step, loops.Branch):
+        return any(map(_can_fail, step.if_true + step.if_false))
     return not isinstance(step, Kernel | Copy)
 
 

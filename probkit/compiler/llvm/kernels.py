@@ -24,7 +24,7 @@ from probkit.compiler.loops import Buffer, Expr, Index, Kernel, Store, neutral
 from probkit.compiler.nests import operation_cost
 from probkit.core.dtypes import bool_, float32, float64, int64
 
-_HOT_TRIPS = 150  # From here on, a loop is worth more code: its own maths functions, say.
+_HOT_TRIPS = 1200  # From here on, a loop is worth more code: its own maths functions, say.
 _LONGEST_INTERLEAVED = 400  # Operations.
 _LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
 CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine.
@@ -49,7 +49,7 @@ def address(f: Function, pointer: str, buffer: Buffer, index: Index, known: Any)
 
 class KernelWriter:
     """Writes one kernel into a function. `counters` holds the enclosing loops' variables,
-    and `repeats` is how many times they are known to run it."""
+    and `repeats` is how many times they can be expected to run it."""
 
     def __init__(
         self,
@@ -73,7 +73,6 @@ class KernelWriter:
                 self.at_level[self._level(expr)].append(expr)
         varying = self.at_level[len(kernel.loops) - 1] if kernel.loops else []
         operands = [arg for x in varying if x.op not in ("load", "position") for arg in x.args]
-        operands += [a for s in kernel.stores if s.value.op == "chain" for a in s.value.args]
         self.splatted = {*operands, *[s.value for s in kernel.stores]} if kernel.loops else set()
         self.sums: dict[Store, tuple[str, Value]] = {}
         self.addresses: dict[Any, str] = {}
@@ -95,9 +94,9 @@ class KernelWriter:
             or not all(map(lanes.inlines, varying))
         ):
             return width
-        if cost <= 8:
+        if cost <= 8 and any(s.index.stride(self.inner) == 0 for s in self.kernel.stores):
             return width * (4 if len(self.kernel.stores) == 1 else 2)
-        return 2 * width if self.hot else width
+        return 2 * width if self.hot and cost > 40 else width
 
     def _level(self, item: Expr | Index) -> int:
         """The innermost loop that an expression or index changes with; -1 for none."""

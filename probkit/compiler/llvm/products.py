@@ -93,7 +93,7 @@ def multiply(writer: Writer, a: View, b: View, c: View) -> None:
     cuts = (chunk_m, chunk_n, chunk_k, chunks_m, chunks_n, block_m, block_k)
     job = Job._make((m, n, k, *strides, *cuts))
     pointers = [("ptr", writer.address(view)) for view in (a, b, partial)]
-    table = writer._table(pointers + [("i64", str(number)) for number in job])
+    table = writer.table(pointers + [("i64", str(number)) for number in job])
     name, chunks = _routine(tile), chunks_m * chunks_n * chunks_k
     if chunks == 1:
         f.call(name, "void", f"ptr {table}", "i64 0")

@@ -24,6 +24,7 @@ ROUTINES: dict[str, Callable[[Writer, External], bool]] = {}
 
 _ON_STACK = 64  # Bytes. LLVM keeps buffers this small in registers.
 _WORK_BETWEEN_POLLS = 100_000_000  # Operations between looks for Ctrl-C: some tens of milliseconds.
+_UNKNOWN_REPEATS = 8  # How often the body of a while loop, or a shared function, is taken to run.
 _SHORT_BODY = 2000  # Operations.
 _WORK_WITH_GIL = 20_000  # A call shorter than this is over before another thread could start.
 
@@ -32,7 +33,7 @@ class Rendering:
     """A program's IR, and what running it needs."""
 
     def __init__(self, main: Program) -> None:
-        self.module = Module()
+        self.main, self.module = main, Module()
         self.constants: dict[Buffer, int] = {}
         self.externals: list[External] = []
         self.stacks = 0
@@ -111,9 +112,9 @@ class Writer:
         self.f = rendering.module.function(rendering.names[program], "i1", parameters)
         self.counters: dict[Expr, Value] = {}
         self.arena = self._context_word(ARENA)
-        self.table = self._context_word(CONSTANTS)
+        self.constants = self._context_word(CONSTANTS)
         self._scratch = 0
-        self._repeats = 1
+        self._repeats = 1 if program is rendering.main else _UNKNOWN_REPEATS
 
     def _context_word(self, index: int) -> str:
         word = self.f.offset("%context", "i64", index, first=True)
@@ -132,7 +133,8 @@ class Writer:
             if buffer.kind == "constant":
                 index = rendering.constants.setdefault(buffer, len(rendering.constants))
                 found = f.emit(
-                    f"load ptr, ptr {f.offset(self.table, 'ptr', index, first=True)}", first=True
+                    f"load ptr, ptr {f.offset(self.constants, 'ptr', index, first=True)}",
+                    first=True,
                 )
             elif buffer in rendering.offsets:
                 found = f.offset(self.arena, "i8", rendering.offsets[buffer], first=True)
@@ -206,7 +208,7 @@ class Writer:
         buffers = sorted(set().union(*loops.own_accesses(kernel)), key=lambda b: b.serial)
         given = [("ptr", self.pointer(b)) for b in buffers]
         given += [("i64", value.text) for value in self.counters.values()]
-        table = self._table(given)
+        table = self.table(given)
         found = [
             job.emit(f"load {t}, ptr {job.offset('%table', 'i64', i)}")
             for i, (t, _) in enumerate(given)
@@ -218,7 +220,8 @@ class Writer:
         f.call("pool.run", "void", f"ptr @{name}", f"ptr {table}", f"i64 {kernel.chunks}")
         self.rendering.threaded = True
 
-    def _table(self, words: Sequence[tuple[str, str]]) -> str:
+    def table(self, words: Sequence[tuple[str, str]]) -> str:
+        """A pointer to these (type, value) pairs, one to each 8 bytes."""
         table = self.f.slot(f"[{len(words)} x i64]")
         for i, (kind, text) in enumerate(words):
             self.f.do(f"store {kind} {text}, ptr {self.f.offset(table, 'i64', i)}")
@@ -241,7 +244,7 @@ class Writer:
 
     def evaluate(self, step: External) -> None:
         """Have Python run a step, with the primitive's `evaluate`."""
-        table = self._table([("ptr", self.address(view)) for view in step.inputs + step.outputs])
+        table = self.table([("ptr", self.address(view)) for view in step.inputs + step.outputs])
         self.rendering.externals.append(step)
         call_python(self.f, "host", f"i64 {len(self.rendering.externals) - 1}", f"ptr {table}")
 
@@ -258,17 +261,20 @@ class Writer:
             f.do(f"store i64 {_WORK_BETWEEN_POLLS}, ptr {word}")
             call_python(f, "poll")
 
+    def _repeated(self, body: Sequence[Step], times: int) -> None:
+        outside, self._repeats = self._repeats, max(self._repeats, times)
+        self.steps(body)
+        self._repeats = outside
+
     def _repeat(self, step: loops.Repeat) -> None:
         with self.f.loop(0, step.length) as i:
             i = self.f.emit(f"sub i64 {step.length - 1}, {i}") if step.reverse else i
             self.counters[step.counter] = Value(i, int64)
             if _step_work(step) > _WORK_BETWEEN_POLLS:
                 self._poll(step.body)
-            # Only a short body is treated as hot: in a long one, more code would cost more.
-            outside = self._repeats
-            self._repeats *= step.length if total_work(step.body) < _SHORT_BODY else 1
-            self.steps(step.body)
-            self._repeats = outside
+            # All of a short body is treated as hot. In a long one, more code would cost more.
+            short = total_work(step.body) < _SHORT_BODY
+            self._repeated(step.body, step.length * _UNKNOWN_REPEATS if short else _UNKNOWN_REPEATS)
         del self.counters[step.counter]
 
     def _while(self, step: loops.While) -> None:
@@ -282,9 +288,9 @@ class Writer:
             self._poll(step.body)
             if stack:
                 stack.push()
-            self.steps(step.body)
+            self._repeated(step.body, _UNKNOWN_REPEATS)
         if stack:
             with f.forever() as done:
                 stack.pop(done)
                 self._poll(step.unwind)
-                self.steps(step.unwind)
+                self._repeated(step.unwind, _UNKNOWN_REPEATS)
