@@ -25,10 +25,7 @@ _HIGHEST_ORDER = 170  # Past it, the order's factorial is not a float.
 def _eager_gammaln(x: Array) -> Array:
     """Tracing folds gammaln of data and constants, which should not wait for SciPy to load."""
     own = isinstance(x, np.ndarray) and x.size < _REPAYS_IMPORT
-    if own:
-        return from_operations(gamma.gammaln)(x)
-    out = from_scipy("gammaln")(x)
-    return np.where(x == -np.inf, -x, out)  # As in C. SciPy gives -inf.
+    return (from_operations(gamma.gammaln) if own else from_scipy("gammaln"))(x)
 
 
 def _eager_polygamma(x: Tensor, order: int = 1) -> Tensor:
