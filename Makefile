@@ -22,6 +22,9 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+notebooks: $(VENV)/.notebooks
+	$(BIN)/python tools/run_notebooks.py $(ARGS)
+
 # Some machines pin OpenBLAS to an old kernel, which would slow rivals and probkit unevenly.
 bench: $(VENV)/.bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
@@ -35,7 +38,8 @@ $(BIN)/python:
 $(VENV)/.demo: EXTRAS := tables,demo
 $(VENV)/.test: EXTRAS := $(TEST_EXTRAS)
 $(VENV)/.lint: EXTRAS := $(TEST_EXTRAS),lint
+$(VENV)/.notebooks: EXTRAS := $(TEST_EXTRAS),notebooks
 $(VENV)/.bench: EXTRAS := $(TEST_EXTRAS),bench
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/.,demo test lint notebooks bench): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@

@@ -12,7 +12,8 @@ from benchmarks.harness import line
 
 SUITES = {
     "gradients": "Compiled gradients",
-    "eager": "Uncompiled gradients and importing",
+    "eager": "Uncompiled gradients",
+    "importing": "Importing",
     "linalg": "Linear algebra and random numbers",
     "distributions": "Distributions",
     "networks": "Networks and first-order optimisers",

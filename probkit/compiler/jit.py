@@ -93,7 +93,8 @@ class Jit:
         try:
             entry = self._cache.get(signature)
         except TypeError:
-            odd = next(x for x in leaves if type(x).__hash__ is None and not _is_traced(x))
+            static = [x for x in leaves if not _is_traced(x)]
+            odd = next((x for x in static if type(x).__hash__ is None), [*static, structure][0])
             raise TypeError(
                 f"{self._name} got a {type(odd).__name__}, which is neither a tensor nor hashable; "
                 "pass its arrays in a dict, tuple or list"
