@@ -1,0 +1,58 @@
+"""How a module is saved: its variables by path, and its config if it has one."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from probkit.core.tracing import stage
+from probkit.nn.config import _definitions, from_config
+from probkit.nn.module import Module
+from probkit.storage.kinds import Fields, Kind, register
+from probkit.storage.restoring import Plan
+
+
+def _fields(module: Module) -> Fields:
+    try:
+        config = json.dumps(module.get_config(), separators=(",", ":"))
+    except TypeError:  # It holds a function of the user's.
+        config = None
+    return {"variables": module.named_variables, "config": config}
+
+
+def _restore(fields: Fields, module: Module, plan: Plan) -> None:
+    live = module.named_variables
+    plan.check_names(fields["variables"], live, "module's variables")
+    for path, variable in live.items():
+        plan.assign(variable, fields["variables"][path], path)
+
+
+def _build(fields: Fields) -> Any:
+    """The module if it is made of probkit's own layers alone, and else its variables by path."""
+    config = json.loads(fields["config"] or "null")
+    if config is None or any("." in part["class"] for part in _definitions(config)):
+        return fields["variables"]
+    shapes = {path: variable.shape for path, variable in fields["variables"].items()}
+    if _shapes_made_by(config) != shapes:
+        return fields["variables"]
+    module, plan = from_config(config), Plan()
+    _restore(fields, module, plan)
+    plan.commit()
+    return module
+
+
+def _shapes_made_by(config: Any) -> dict[str, Any] | None:
+    """Found under a trace, so that a config that claims huge layers allocates nothing."""
+    shapes: dict[str, Any] = {}
+
+    def make() -> None:
+        shapes.update({k: v.shape for k, v in from_config(config).named_variables.items()})
+
+    try:
+        stage(make, [], "a module's config")
+    except ValueError:  # A layer was replaced after the module was made.
+        return None
+    return shapes
+
+
+register(Kind("nn.module", Module, _fields, _build, _restore))
