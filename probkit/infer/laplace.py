@@ -15,8 +15,9 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.compiler.jit import Jit
 from probkit.core import ops
+from probkit.core.batching import vmap
 from probkit.core.context import eagerly, tolerating_failures
-from probkit.core.derivatives import grad, jvp, value_and_grad
+from probkit.core.derivatives import Linearization, grad, value_and_grad
 from probkit.core.graph import Graph
 from probkit.core.tensor import Tensor, is_concrete
 from probkit.core.tracing import Spec, stage
@@ -134,14 +135,16 @@ class Marginal(Objective):
             values, gradient = value_and_grad(self.joint, 1, has_aux=True)(x, at)
             return gradient, values
 
-        return jvp(slope, (w,), (v,), has_aux=True)
+        linear = Linearization(slope, w, has_aux=True)
+        push = lambda direction: linear.push([direction])[0]
+        return linear.value, vmap(push)(v) if len(v) > 1 else push(v[0])[None], linear.aux
 
     def _third_order(
         self, x: Tensor, w: Tensor, v: Tensor, weights: Tensor, z: Tensor, own: Tensor
     ) -> Any:
         def total(x: Tensor, w: Tensor) -> Tensor:
             gradient, product, (value, _) = self._second_order(x, w, v)
-            return own * value + ops.sum(weights * product - z * gradient)
+            return own * value + ops.sum(weights * product) - ops.sum(z * gradient)
 
         return grad(total, (0, 1))(x, w)
 
@@ -155,7 +158,7 @@ class Marginal(Objective):
         for spread in (0.1, 1e-3, 1e-6, 0):  # At a special point, such as zero, entries vanish.
             near = [a + spread * random.normal(size=a.size) for a in (x, u)]
             product = self._multiplier(*near)
-            if np.isfinite(product(np.ones(len(joint.index)))).all():
+            if np.isfinite(product(np.ones((1, len(joint.index))))).all():
                 break
         keys = find_pattern(product, joint.strata)
         keys = np.union1d(keys, self._colouring.keys) if self._colouring else keys
@@ -182,7 +185,7 @@ class Marginal(Objective):
             return results[1]
 
         if self._colouring is None:
-            product(w)
+            product(w[None])
             if not np.isfinite(results[2][0]):
                 return math.inf, 0.0, u, None
             self._learn_pattern(x, u)
@@ -255,7 +258,7 @@ class Marginal(Objective):
     def _mixed(self, mode: Mode, z: np.ndarray, own: float) -> np.ndarray:
         """The gradient in `x` of `own * f - z @ (the gradient of f in u)`."""
         index = self.joint.index
-        zero = np.zeros(len(index))
+        zero = np.zeros((self._colouring.width, len(index)))
         arrays = mode.x, mode.u[index], zero, zero, z[index], np.array(own)
         return run_compiled(self._third, self.model, *arrays)[0]
 
@@ -266,11 +269,10 @@ class Marginal(Objective):
         if self._gradient[0] is not mode:
             w, halves = mode.u[self.joint.index], mode.factor.inverse()[self._target] / 2
             direct, indirect, zero = np.zeros(self.size), np.zeros(len(w)), np.zeros(len(w))
-            for v, entries in self._colouring.classes:
-                weights = np.bincount(self._colouring.element[entries], halves[entries], len(w))
-                in_x, in_w = run_compiled(
-                    self._third, self.model, x, w, v, weights, zero, np.array(0.0)
-                )
+            for members, entries, places in self._colouring.batches:
+                weights = np.bincount(places, halves[entries], members.size).reshape(members.shape)
+                arrays = x, w, members.astype(float), weights, zero, np.array(0.0)
+                in_x, in_w = run_compiled(self._third, self.model, *arrays)
                 direct, indirect = direct + in_x, indirect + in_w
             # The mode moves with x, which matters to the determinant alone.
             z = mode.factor.solve(self.joint.collect(indirect)[:, None])[:, 0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -109,22 +110,43 @@ class Likelihood(Objective):
         def loss(at: Tensor) -> Tensor:
             if block is None:
                 return self._loss(at)[0]
-            start, weight = block
-            rows = start + ops.arange(self._block_rows, device=at.device)
-            run = self.model.run(at, rows=ops.minimum(rows, self.rows - 1))
-            likelihood = ops.sum(ops.where(rows < self.rows, run.pointwise(), 0))
+            columns, weights, prior_weight = block
+            data = self.model.data.changed({n: c.T for n, c in columns.items()}, len(weights))
+            run = self.model.run(at, data=data)
             return (
-                -weight * likelihood - ops.where(start == 0, run.fitting_prior(), 0) * self.priors
+                -ops.sum(ops.chain(weights, run.pointwise())) - prior_weight * run.fitting_prior()
             )
 
         return vmap(lambda v: hvp(loss, x, v))(directions)
 
+    def _blocks(self, length: int, stride: int) -> Iterator[Any]:
+        """Every `stride`th block of rows, transposed to stay column-major, with its weights."""
+        data = self.model.data
+        columns = {name: data.columns[name].T for name in data.per_row}
+        for start in range(0, self.rows, length * stride):
+            first = min(start, self.rows - length)  # The last block overlaps the one before.
+            weights = stride * (np.arange(first, first + length) >= start).astype(float)
+            part = {name: x[..., first : first + length] for name, x in columns.items()}
+            yield part, weights, np.array(float(self.priors and not start))
+
     @cached_property
     def _block_rows(self) -> int:
         """How many rows a Hessian takes at a time."""
-        if not self.costly or self.model.coupling("separable"):
+        length = max(_BLOCK_CELLS // self.size, 2048)
+        if not self.costly or length >= self.rows or self.model.coupling("separable"):
             return self.rows
-        return min(max(_BLOCK_CELLS // self.size, 2048), self.rows)
+        try:
+            with eagerly(), tolerating_failures():
+                block = next(self._blocks(length, 1))
+                directions = np.zeros((self._width(length), self.size))
+                self._second.trace(directions[0], directions, block)
+        except TypeError:  # The model needs its data's values, say to count the groups.
+            return self.rows
+        return length
+
+    def _width(self, rows: int) -> int:
+        """How many directions the compiled Hessian takes at a time."""
+        return math.ceil(self.size / math.ceil(rows * self.size / CELLS))
 
     def _evaluate(self, x: np.ndarray) -> tuple[bytes, float, float, np.ndarray]:
         last = self._last
@@ -144,19 +166,14 @@ class Likelihood(Objective):
         return self._evaluate(x)[2]
 
     def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
-        blocks: list[Any] = [None]
-        if self._block_rows < self.rows:
-            stride = max(self.rows // _ROUGH_ROWS, 1) if rough else 1
-            starts = range(0, self.rows, self._block_rows * stride)
-            blocks = [(np.array(start), np.array(float(stride))) for start in starts]
-        # The compiled function always takes this many directions, padded with zeros.
-        width = math.ceil(self.size / math.ceil(self._block_rows * self.size / CELLS))
+        length = self._block_rows
+        stride, width = max(self.rows // _ROUGH_ROWS, 1) if rough else 1, self._width(length)
         count = basis.shape[1]
         directions = np.zeros((math.ceil(count / width) * width, self.size))
         directions[:count] = basis.T
         products = np.zeros_like(directions)
         for i in range(0, count, width):
-            for block in blocks:
+            for block in self._blocks(length, stride) if length < self.rows else [None]:
                 part = directions[i : i + width]
                 products[i : i + width] += run_compiled(self._second, self.model, x, part, block)
         matrix = products[:count] @ basis

@@ -106,14 +106,34 @@ def descend(objective: Objective, x: np.ndarray) -> Optimum:
             basis = curvature.basis[:, curvature.signs != 0]
             gain = 0.5 * np.sum((gradient @ basis) ** 2)
             convex = (curvature.signs >= 0).all()
-            stalled = status == "stalled"
+            stuck, stalled = stalled and gain > 1, status == "stalled"
             if convex and gain < (1e-14 if status == "converged" else 1e-9):
                 break
-            if not value > -1e100 or (turn and not before - value > 1e-9):
+            if (stuck and stalled) or not value > -1e100 or (turn and not before - value > 1e-9):
                 break
             if not basis.size or (stalled and gain > _SETTLED):
                 basis = identity / curvature.scale
         return _judge(objective, hessian, x, curvature)
+
+
+def polish(objective: Objective, found: Optimum) -> Optimum:
+    """Where derivatives have failed, as at a kink or a wall, go on by comparing values."""
+    if objective.costly or not 0 < objective.size <= 20 or not found.value > -1e100:
+        return found
+    from scipy.optimize import minimize
+
+    loss = lambda x: np.nan_to_num(objective.value(x), nan=np.inf, posinf=np.inf, neginf=np.inf)
+    x, value = found.x, found.value
+    for _ in range(3):  # A simplex that has gone flat is set up again.
+        options = {"xatol": 1e-10 * abs(x).max(), "fatol": 1e-10, "adaptive": len(x) > 2}
+        result = minimize(loss, x, method="Nelder-Mead", options=options)
+        if not result.fun < value - 1e-9:
+            break
+        x, value = result.x, result.fun
+    if x is found.x:
+        return found
+    hessian = _Hessians(objective)
+    return _judge(objective, hessian, x, _measure(hessian, x, np.eye(len(x))))
 
 
 def minimise_along(
@@ -137,7 +157,9 @@ def minimise_along(
     second = lambda z: measure(x + basis @ z, basis)
     start = np.zeros(basis.shape[1])
     if quasi:
-        result = lbfgs(first, start, hessian=second, tol=max(tol, 1e-15), maxiter=5 * steps)
+        result = lbfgs(
+            first, start, hessian=second, tol=max(tol, 1e-15), maxiter=steps + 100 + 10 * len(start)
+        )
     else:
         result = newton(first, second, start, tol=tol, maxiter=steps)
     return x + basis @ result.x, result.status

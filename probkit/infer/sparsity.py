@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-Product = Callable[[np.ndarray], np.ndarray]
+Product = Callable[[np.ndarray], np.ndarray]  # Multiplies each row of its argument by the matrix.
+_BATCH_CELLS = 2**16
+
+
+class Batch(NamedTuple):
+    """Classes as rows of a mask, and which entries lie at which flat places of their products."""
+
+    members: np.ndarray
+    entries: np.ndarray
+    places: np.ndarray
 
 
 def _colour(strata: np.ndarray, rank: np.ndarray, splits: np.ndarray) -> np.ndarray:
@@ -48,23 +59,29 @@ class Colouring:
             splits[crowded] = np.minimum(splits[crowded] * 3 // 2 + 1, counts[crowded])
         self.source = self.colours[np.where(alone, columns, rows)]
         self.element = np.where(alone, rows, columns)
-        self.classes = [
-            ((self.colours == colour).astype(float), np.flatnonzero(self.source == colour))
-            for colour in np.unique(self.source)
-        ]
+        used, self.source = np.unique(self.source, return_inverse=True)
+        # Many short products go together, since each call has a price of its own.
+        width = max(_BATCH_CELLS // self.size, 1) if len(used) > 8 else 1
+        self.width = math.ceil(len(used) / math.ceil(len(used) / width))
+        self.batches = []
+        for start in range(0, len(used), self.width):
+            colours = np.append(used, np.full(self.width, -1))[start : start + self.width]
+            entries = np.flatnonzero((self.source >= start) & (self.source < start + self.width))
+            places = (self.source[entries] - start) * self.size + self.element[entries]
+            self.batches.append(Batch(self.colours == colours[:, None], entries, places))
 
     def read(self, product: Product) -> np.ndarray:
         """The entries of the matrix that `product` multiplies by."""
         values = np.empty(len(self.keys))
-        for direction, entries in self.classes:
-            values[entries] = product(direction)[self.element[entries]]
+        for members, entries, places in self.batches:
+            values[entries] = product(members.astype(float)).ravel()[places]
         return values
 
     def explains(self, product: Product) -> bool:
         """Whether the matrix has nothing outside this pattern, judged by a random product."""
         direction = np.random.default_rng(1).uniform(1, 2, self.size)
         values = self.read(product) * direction[self.columns]
-        return _agree(product(direction), self.rows, values)
+        return _agree(product(direction[None])[0], self.rows, values)
 
 
 def _agree(actual: np.ndarray, rows: np.ndarray, terms: np.ndarray) -> bool:
@@ -83,7 +100,8 @@ def find_pattern(product: Product, strata: np.ndarray) -> np.ndarray:
     counts, rank = np.bincount(strata), _ranks(strata)
     keys, values = np.zeros(0, np.int64), np.zeros(0)
     test = random.uniform(1, 2, size)
-    expected, parts = product(test), 1
+    single = lambda direction: product(direction[None])[0]
+    expected, parts = single(test), 1
     while True:
         colours = _colour(strata, rank, np.minimum(counts, parts))
         found = [(keys, values)]
@@ -92,14 +110,14 @@ def find_pattern(product: Product, strata: np.ndarray) -> np.ndarray:
             weights = np.zeros((3, size))
             weights[:, members] = random.uniform(1, 2, (3, len(members)))
             weights[1, members] = weights[0, members] * (1 + np.arange(len(members)))
-            plain, placed, check = map(product, weights)
+            plain, placed, check = map(single, weights)
             rows = np.flatnonzero(np.isfinite(plain) & (plain != 0))
             position = np.nan_to_num(np.rint(placed[rows] / plain[rows]))
             columns = members[position.clip(1, len(members)).astype(int) - 1]
             entries = plain[rows] / weights[0, columns]
-            single = np.isclose(entries * weights[2, columns], check[rows], 1e-10, 0)
-            single |= len(members) == 1
-            rows, columns, entries = rows[single], columns[single], entries[single]
+            alone = np.isclose(entries * weights[2, columns], check[rows], 1e-10, 0)
+            alone |= len(members) == 1
+            rows, columns, entries = rows[alone], columns[alone], entries[alone]
             found += [(rows * size + columns, entries), (columns * size + rows, entries)]
         keys, first = np.unique(np.concatenate([k for k, _ in found]), return_index=True)
         values = np.concatenate([v for _, v in found])[first]

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probkit import distributions as dist
-from probkit.core import ops
-from probkit.core.tensor import Tensor, is_concrete
 from probkit.infer import validation
-from probkit.infer.evaluation import evaluate
+from probkit.infer.guesses import Guesses
 from probkit.infer.objective import Objective
-from probkit.infer.search import Optimum, descend, scout
+from probkit.infer.search import Optimum, descend, polish, scout
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
@@ -22,146 +20,120 @@ _WORK = 4e6  # Rows times unknowns times starts, beyond which extra starts need 
 
 
 class Starts:
-    """Starting points for the sites that were given none, at the scale of the observations."""
+    """Starting points, which differ in the sites that were given no value: those in `spans`."""
 
     def __init__(self, model: Model, objective: Objective, init: Mapping[str, Any] | None) -> None:
         self.model, self.objective = model, objective
         self.vector, unset = model.starting_point(init)
-        self.fixed = ~model.layout.latent
-        position = np.cumsum(self.fixed) - 1
+        fixed = ~model.layout.latent
+        self.given, position = self.vector[fixed], np.cumsum(fixed) - 1
         unknowns = [model.layout.unknowns[name] for name in unset]
         self.spans = {u.name: position[u.span] for u in unknowns if not u.latent}
         self.spans = {name: span for name, span in self.spans.items() if span.size}
         self.random = np.random.default_rng(0)
-        self.mixture = False
-        self.kinds: dict[str, str] = {}
-        self.sample = self.centres = np.zeros(1)
+        self._values: dict[bytes, float] = {}
         if self.spans:
-            self.centres = evaluate(self._inspect, self.vector)[self.fixed]
+            self.guesses = Guesses(model, self.vector)
 
-    def _inspect(self, vector: Tensor) -> Tensor:
-        """Note each site's kind and the observations' values. Gives the priors' locations."""
-        run, centres = self.model.run(vector), []
-        for name, site in run.sites.items():
-            support = site.support
-            kind = "ordered" if support is dist.ordered else "other"
-            if not support.event_ndims and support.high is None:
-                kind = "real" if support.low is None else "positive"
-            self.kinds[name] = kind
-            centre = site.free
-            if kind == "real" and "loc" in getattr(site.prior, "parameters", ()):
-                centre = ops.broadcast_to(
-                    ops.asarray(site.prior.parameters["loc"], float), site.shape
-                )
-            centres.append(centre.ravel())
-        observed = [o for o in run.observations.values() if o.value is not None]
-        self.mixture = bool(run.factors) or any(
-            isinstance(o.uncensored, dist.Mixture) for o in observed
-        )
-        values = [o.value for o in observed] or [
-            self.model.data.columns[name] for name in self.model.data.per_row
-        ]
-        arrays = [x.numpy().ravel("K") for x in values if is_concrete(x)]
-        sample = np.concatenate([np.zeros(0), *[x[:: len(x) // 5000 + 1] for x in arrays]])
-        if np.isfinite(sample).any():
-            self.sample = sample[np.isfinite(sample)]
-        return ops.concat(centres)
+    def _value(self, x: np.ndarray) -> float:
+        if x.tobytes() not in self._values:
+            value = self.objective.value(x)
+            self._values[x.tobytes()] = value if np.isfinite(value) else np.inf
+        return self._values[x.tobytes()]
 
-    def _choices(self, name: str, quantiles: np.ndarray) -> list[Any]:
-        """Values for one site, in case it is a location, a scale, or the log or inverse of one."""
-        kind, sample = self.kinds[name], self.sample
-        places = np.quantile(sample, quantiles)
-        spread, reach = np.log(sample.std() or 1.0), np.log(abs(sample).max() or 1.0)
-        logs = np.log(np.maximum(abs(places), np.exp(spread - 3)))
-        if kind == "real":
-            return [0.0, places, logs, -logs, self.centres[self.spans[name]]]
-        if kind == "ordered":
-            places = np.sort(places) + np.exp(spread - 3) * np.arange(len(places))
-            if self.model.layout.unknowns[name].free_shape == places.shape:
-                return [0.0, dist.ordered.bijector.inverse(ops.asarray(places)).numpy()]
-        if kind == "positive":
-            return [0.0, 2.0, spread, spread - 1.5, 2 * spread - 1, logs, -logs, reach + 0.1]
-        return [0.0]
-
-    def _improve(self, x: np.ndarray, choices: dict[str, list[Any]]) -> np.ndarray:
-        """Let each site in turn take its best choice."""
-        best = np.nan_to_num(self.objective.value(x), nan=np.inf, posinf=np.inf)
-        for name in [*choices] * 2:
-            for choice in choices[name]:
-                trial = x.copy()
-                trial[self.spans[name]] = choice
-                if (
-                    not np.array_equal(trial, x)
-                    and -np.inf < (value := self.objective.value(trial)) < best
-                ):
-                    x, best = trial, value
-        return x
-
-    def finite(self, x: np.ndarray) -> bool:
+    def usable(self, x: np.ndarray) -> bool:
         """Whether a search can start at `x`."""
         value, gradient = self.objective.value_and_grad(x)
         return bool(np.isfinite(value) and np.isfinite(gradient).all())
 
+    def _with(self, x: np.ndarray, values: Mapping[str, Any]) -> np.ndarray:
+        x = x.copy()
+        for name, value in values.items():
+            if value is not None:
+                x[self.spans[name]] = value
+        return x
+
+    def _improve(self, x: np.ndarray, choices: Mapping[str, list[Any]]) -> np.ndarray:
+        """Let each site in turn take its best choice, twice over."""
+        for name in [*choices] * 2:
+            x = min([x, *[self._with(x, {name: c}) for c in choices[name]]], key=self._value)
+        return x
+
+    def _wide(self) -> np.ndarray:
+        """Scales as wide as the data: under a narrow one, every location looks hopeless."""
+        return self._with(self.given, {name: self.guesses.spread(name) for name in self.spans})
+
     def first(self) -> np.ndarray:
-        """The best of some plain guesses. Raises if no point with a finite density turns up."""
-        choices = {}
-        for name, span in self.spans.items():
-            even = (np.arange(len(span)) + 0.5) / len(span)
-            choices[name] = self._choices(name, even if self.mixture else np.full(len(span), 0.5))
-        x = self.vector[self.fixed]
-        # Locations are judged under a scale as wide as the data, or any would look hopeless.
-        wide = x.copy()
-        for name, span in self.spans.items():
-            if self.kinds[name] == "positive":
-                wide[span] = max(np.log(self.sample.std() or 1.0), 0)
-        options = [
-            self._improve(start, choices) for start in ([x, wide] if (wide != x).any() else [x])
-        ]
-        if options := [option for option in options if self.finite(option)]:
-            return min(options, key=self.objective.value)
-        unset = np.concatenate([np.zeros(0, int), *self.spans.values()])
-        for attempt in range(200 if unset.size else 0):
-            trial = x.copy()
-            sizes = 10.0 ** self.random.uniform(-1, 1 + attempt / 30, unset.size)
-            trial[unset] = sizes * self.random.choice([1, 1, -1], unset.size)
+        """The best of the usual guesses. Raises if no point with a finite density turns up."""
+        choices = {name: self.guesses.usual(name) for name in self.spans}
+        options = [self._improve(x, choices) for x in (self._wide(), self.given)]
+        for option in sorted(options, key=self._value):
+            if self.usable(option):
+                return option
+        for attempt in range(200 if self.spans else 0):
+            reach, values = 1 + attempt / 30, {}
             for name, span in self.spans.items():
-                if self.kinds[name] != "real":
-                    trial[span] = self.random.normal(0, 1 + attempt / 30, len(span))
-            if self.finite(trial):
-                return self._improve(trial, choices)
+                values[name] = self.random.normal(0, reach, len(span))
+                if self.guesses.kinds[name] == "real":
+                    signs = self.random.choice([1, 1, -1], len(span))
+                    values[name] = signs * 10.0 ** self.random.uniform(-1, reach, len(span))
+            trial = self._with(self.given, values)
+            if self.usable(trial):
+                return min(
+                    filter(self.usable, [self._improve(trial, choices), trial]), key=self._value
+                )
         raise validation.no_finite_start(self.model, self.vector)
 
     def others(self, first: np.ndarray) -> Iterator[np.ndarray]:
-        """Random starts, of two sorts in turn: around `first`, and at quantiles of the data."""
-        limit = self.objective.value(first) + 3 * max(self.model.observations, 10)
-        for attempt in range(100):
-            x = first.copy()
-            for name, span in self.spans.items():
-                kind, noise = self.kinds[name], self.random.normal(size=len(span))
-                located = first[span].any() and kind in ("real", "ordered")
-                if self.mixture and located and attempt % 4 != 3:
-                    places = self.random.uniform(size=len(span))
-                    if attempt % 2:  # A small, distant cluster lies between few quantiles.
-                        ends = self.sample.min(), self.sample.max()
-                        places = np.searchsorted(
-                            np.sort(self.sample), np.interp(places, [0, 1], ends)
-                        )
-                        places = places / len(self.sample)
-                    options = self._choices(name, places)[1:4]
-                    x[span] = min(
-                        options, key=lambda c, span=span: abs(np.mean(c) - first[span].mean())
-                    )
-                elif kind == "real":
-                    x[span] += noise * np.where(first[span], 0.5 * abs(first[span]), 1.0)
-                else:
-                    x[span] += 0.5 * noise if self.mixture else noise
-            # A random step can be huge in a coordinate's own units, so it is cut down to size.
-            for _ in range(0 if self.mixture else 12):
-                if self.objective.value(x) < limit:
-                    break
-                x = first + (x - first) / 4
-            if self.finite(x):
-                yield x
+        """Further starts: one for a curve, and then random ones."""
+        attempts = (
+            self._scattered(first, i) if self.guesses.mixture and i % 4 < 3 else self._near(first)
+            for i in range(100)
+        )
+        return filter(self.usable, itertools.chain([self._curved()], attempts))
+
+    def _curved(self) -> np.ndarray:
+        """While a curve's height is zero, nothing else about it shows: so no site starts at zero."""
+        guesses = self.guesses
+        real = [name for name in self.spans if guesses.kinds[name] == "real"]
+        level = guesses.sample[np.argmax(abs(guesses.sample))] / 2
+        choices = {name: guesses.usual(name)[1:] + guesses.unusual(name) for name in self.spans}
+        nonzero = {name: [c for c in found if np.any(c)] for name, found in choices.items()}
+        start = self._with(self._wide(), dict.fromkeys(real, level))
+        return min(
+            [self._improve(start, order) for order in (nonzero, dict(reversed(nonzero.items())))],
+            key=self._value,
+        )
+
+    def _near(self, first: np.ndarray) -> np.ndarray:
+        x = first.copy()
+        for name, span in self.spans.items():
+            sized = (self.guesses.kinds[name] == "real") & (first[span] != 0)
+            x[span] += self.random.normal(size=len(span)) * np.where(sized, first[span] / 2, 1)
+        # A random step can be huge in a coordinate's own units, so it is cut down to size.
+        for _ in range(12):
+            if self._value(x) < self._value(first) + 3 * max(self.model.observations, 10):
+                break
+            x = first + (x - first) / 4
+        return x
+
+    def _scattered(self, first: np.ndarray, attempt: int) -> np.ndarray:
+        """Components at random observations, or anywhere in their range, where few may lie."""
+        sample, values = self.guesses.sample, {}
+
+        def quantiles(count: int) -> np.ndarray:
+            chances = self.random.uniform(size=count)
+            spots = np.interp(chances, [0, 1], sample[[0, -1]])
+            return np.searchsorted(sample, spots) / len(sample) if attempt % 2 else chances
+
+        for name, span in self.spans.items():
+            values[name] = first[span] + self.random.normal(0, 0.3, len(span))
+            # A site is scattered as the kind of location that the first start took it for.
+            for i, usual in enumerate(self.guesses.usual(name)[1:4]):
+                options = self.guesses.locations(name, quantiles)
+                if i < len(options) and np.array_equal(usual, first[span]):
+                    values[name] = options[i]
+        return self._with(first, values)
 
 
 def best_optimum(model: Model, objective: Objective, init: Mapping[str, Any] | None) -> Optimum:
@@ -170,28 +142,32 @@ def best_optimum(model: Model, objective: Objective, init: Mapping[str, Any] | N
     with np.errstate(all="ignore"):
         first = starts.first()
         best = descend(objective, first)
-        if best.doubtful.size:
-            # A coordinate may have strayed onto a plateau while the others were far from home.
-            strayed = np.count_nonzero(best.doubtful, axis=0) == 1
-            again = np.where(best.doubtful[:, strayed].any(axis=1), first, best.x)
-            if strayed.any() and starts.finite(again):
-                best = _better(best, descend(objective, again))
-        if init or not starts.spans:
-            return best
-        work = (
-            max(model.data.length, 100) * max(objective.size, 1) * (50 if objective.costly else 1)
-        )
-        allowed = int(np.clip(_WORK // work, 4 if starts.mixture or not best.settled else 0, 30))
-        patience = 8 if starts.mixture else 3
-        for count, start in zip(range(allowed), starts.others(first)):
-            end, minimum = scout(objective, start)
-            gain = best.value - objective.value(end)
-            if minimum and abs(gain) > 1e-4:
-                patience = allowed  # There are several optima, so look as long as is affordable.
-            if gain > 1e-6 if best.settled else minimum:
-                best = _better(best, descend(objective, end))
-            if count + 1 >= (patience if best.settled else 2 * patience):
-                break
+        # A coordinate may have strayed onto a plateau while the others were far from home.
+        strayed = best.doubtful[:, np.count_nonzero(best.doubtful, axis=0) == 1].any(axis=1)
+        again = np.where(strayed, first, best.x)
+        if best.settled and strayed.any() and starts.usable(again):
+            best = _better(best, descend(objective, again))
+        if starts.spans and not init:
+            best = _look_further(starts, first, best)
+        return best if best.settled else polish(objective, best)
+
+
+def _look_further(starts: Starts, first: np.ndarray, best: Optimum) -> Optimum:
+    """Try more starts: few if they agree, and as many as are affordable if they do not."""
+    objective, mixture = starts.objective, starts.guesses.mixture
+    work = max(starts.model.data.length, 100) * max(objective.size, 1)
+    work *= 200 if objective.costly else 1
+    allowed = int(np.clip(_WORK // work, 4 if mixture or not best.settled else 0, 30))
+    patience = 8 if mixture or not best.proper else 3
+    for count, start in zip(range(allowed), starts.others(first) if allowed else ()):
+        end, minimum = scout(objective, start)
+        gain = best.value - objective.value(end)
+        if (minimum and mixture and gain < -1e-4) or (best.settled and gain > 1e-4):
+            patience = allowed
+        if gain > 1e-6 if best.settled else minimum:
+            best = _better(best, descend(objective, end))
+        if count + 1 >= patience:
+            break
     return best
 
 

@@ -181,7 +181,7 @@ def _read_series(name: str, series: Any) -> Column:
         codes = native.cat.codes.to_numpy().astype(np.int64)
         levels = tuple(map(_tidy, native.cat.categories.tolist()))
         return Column(name, codes, _unless_empty(codes < 0), levels, declared=True)
-    mask = _unless_empty(series.is_null().to_numpy())
+    mask = None if dtype.is_float() else _unless_empty(series.is_null().to_numpy())
     if mask is not None and (dtype.is_integer() or dtype == narwhals.Boolean):
         series = series.fill_null(0 if dtype.is_integer() else False)
     array = series.to_numpy()
@@ -189,7 +189,7 @@ def _read_series(name: str, series: Any) -> Column:
         array = array.astype(bool, copy=False)
     column = _read_array(name, array, mask)
     if dtype == narwhals.Enum:
-        return column.recode(series.cat.get_categories().to_list(), extend=True)
+        return column.recode(dtype.categories, extend=True)
     return replace(column, declared=dtype == narwhals.Categorical)
 
 

@@ -138,7 +138,8 @@ def refuse_arithmetic(model: Model, column: str) -> None:
             graph = stage(density, [codes, Spec((model.layout.size,), float64)], "the model").graph
     except (TypeError, ValueError):  # It needs their values, say to count them.
         return
-    if any(graph.inputs[0] in n.inputs and n.primitive.name in _ARITHMETIC for n in graph.nodes):
+    uses = [node for node in graph.nodes if any(x is graph.inputs[0] for x in node.inputs)]
+    if any(node.primitive.name in _ARITHMETIC for node in uses):
         raise ValueError(
             f"by= has turned column {column!r} into the codes 0, 1, ... of its levels, but the "
             "model computes with it. Index with it as it is, and for its numbers use a copy of it"

@@ -34,13 +34,13 @@ def structured(kind, size=400):
 def test_sparse_algebra(kind):
     matrix = structured(kind)
     size, strata = len(matrix), np.zeros(len(matrix), int)
-    keys = find_pattern(matrix.__matmul__, strata)
+    keys = find_pattern(matrix.__rmatmul__, strata)
     assert keys.tolist() == np.flatnonzero(matrix).tolist()
     colouring = Colouring(keys, strata)
-    assert_allclose(colouring.read(matrix.__matmul__), matrix.flat[keys])
-    assert colouring.explains(matrix.__matmul__)
-    assert not colouring.explains((matrix + 1e-3).__matmul__)
-    assert kind in ("crossed", "graph", "nested") or len(colouring.classes) <= 4
+    assert_allclose(colouring.read(matrix.__rmatmul__), matrix.flat[keys])
+    assert colouring.explains(matrix.__rmatmul__)
+    assert not colouring.explains((matrix + 1e-3).__rmatmul__)
+    assert kind in ("crossed", "graph", "nested") or len(colouring.batches) * colouring.width <= 4
     factor, inverse = Factor(Elimination(keys, size), matrix.flat[keys]), np.linalg.inv(matrix)
     root = factor.root_times(np.eye(size))
     assert_allclose(factor.log_determinant, np.linalg.slogdet(matrix)[1])
