@@ -31,6 +31,7 @@ class _Stage:
         self.border = np.flatnonzero(chosen[rows] & ~chosen[columns])
         self.mirror = np.searchsorted(keys, columns[self.border] * size + rows[self.border])
         self.rows, self.columns = place[rows[self.border]], place[columns[self.border]]
+        self.starts = np.searchsorted(self.rows, np.arange(len(self.first) + 1))
         self.corner = np.flatnonzero(~chosen[rows] & ~chosen[columns])
         own = place[rows[self.corner]] * self.size + place[columns[self.corner]]
         ones = self.block(np.ones(len(self.border)))
@@ -40,8 +41,19 @@ class _Stage:
     def block(self, values: np.ndarray) -> Any:
         """B, from its entries."""
         shape = len(self.first), self.size
-        matrix = sparse.csr_array((values, (self.rows, self.columns)), shape=shape)
-        return matrix.toarray() if 20 * len(values) >= shape[0] * shape[1] else matrix
+        if 20 * len(values) < shape[0] * shape[1]:
+            return sparse.csr_array((values, self.columns, self.starts), shape=shape)
+        matrix = np.zeros(shape)
+        matrix[self.rows, self.columns] = values
+        return matrix
+
+    def subtract(self, values: np.ndarray, matrix: Any) -> None:
+        """Take a matrix over the rest from the `values` of its pattern."""
+        if isinstance(matrix, np.ndarray):
+            values -= matrix.ravel()[self.keys]
+        else:
+            keys, entries = self.entries(matrix)
+            values[np.searchsorted(self.keys, keys)] -= entries
 
     def entries(self, matrix: Any) -> tuple[np.ndarray, np.ndarray]:
         """The keys and values of the nonzero entries of a matrix over the rest."""
@@ -87,10 +99,9 @@ class Factor:
                 raise np.linalg.LinAlgError("the matrix is not positive definite")
             ratios = border / pivots[stage.rows]
             multipliers = stage.block(ratios)
-            keys, updates = stage.entries(stage.block(border).T @ multipliers)
             values, corner = np.zeros(len(stage.keys)), values[stage.corner]
             values[stage.kept] = corner
-            values[np.searchsorted(stage.keys, keys)] -= updates
+            stage.subtract(values, stage.block(border).T @ multipliers)
             self.steps.append((stage, pivots, multipliers, ratios))
             self.log_determinant += np.log(pivots).sum()
         dense = np.zeros((order.size, order.size))

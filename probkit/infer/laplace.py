@@ -198,9 +198,11 @@ class Marginal(Objective):
     def _factor(self, entries: np.ndarray) -> tuple[Factor, bool]:
         """The Hessian's factorisation, or failing that a damped one, and which it is."""
         diagonal = abs(entries[self._diagonal])
-        for damping in (0, *10.0 ** np.arange(-2, 30)):
+        typical = np.median(diagonal) or diagonal.mean() or 1.0
+        for damping in (0, *10.0 ** np.arange(-2, 12)):
             damped = entries.copy()
-            damped[self._diagonal] += damping * (diagonal + 1e-3 * (diagonal.mean() or 1.0))
+            if damping:  # Each effect's own curvature gives its scale, whatever its sign.
+                damped[self._diagonal] = diagonal + damping * (diagonal + 1e-3 * typical)
             try:
                 return Factor(self._order, damped), not damping
             except np.linalg.LinAlgError:
@@ -223,8 +225,8 @@ class Marginal(Objective):
 
     def _newton(self, x: np.ndarray, u: np.ndarray) -> Mode | None:
         value, prior, gradient, entries = self._expand(x, u)
-        before = math.inf
-        for _ in range(100 if value < math.inf else 0):
+        before, retreats = math.inf, 0
+        for _ in range(60 if value < math.inf else 0):
             try:
                 factor, exact = self._factor(entries)
             except np.linalg.LinAlgError:
@@ -232,16 +234,17 @@ class Marginal(Objective):
             step = -factor.solve(gradient[:, None])[:, 0]
             gain = -float(gradient @ step)
             # Near the mode the gain squares at each step, until rounding holds it up.
-            if gain < 1e-20 or before / 4 < gain < 1e-8:
+            if gain < 1e-20 or before / 4 < gain < max(1e-8, 1e-13 * abs(value)):
                 total = value + (factor.log_determinant - len(u) * math.log(2 * math.pi)) / 2
                 return Mode(x.copy(), u, factor, total, prior) if exact else None
             before = gain
-            for length in 0.4 ** np.arange(40):
+            for length in 0.25 ** np.arange(40 - retreats):
                 trial = self._expand(x, u + length * step)
                 if trial[0] <= value - 1e-4 * length * gain or (
                     gain < 1e-5 and trial[0] < math.inf
                 ):
                     break
+                retreats += 1
             else:
                 return None
             u, (value, prior, gradient, entries) = u + length * step, trial

@@ -143,7 +143,7 @@ def minimise_along(
     hessian: _Hessians | None = None,
     quasi: bool = False,
     tol: float = 1e-18,
-    steps: int = 300,
+    steps: int = 400,
 ) -> tuple[np.ndarray, str]:
     """The minimum over `x + basis @ z`, by Newton's method or by L-BFGS, and why it stopped."""
     if not basis.size:
@@ -157,9 +157,7 @@ def minimise_along(
     second = lambda z: measure(x + basis @ z, basis)
     start = np.zeros(basis.shape[1])
     if quasi:
-        result = lbfgs(
-            first, start, hessian=second, tol=max(tol, 1e-15), maxiter=steps + 100 + 10 * len(start)
-        )
+        result = lbfgs(first, start, hessian=second, tol=max(tol, 1e-15), maxiter=steps)
     else:
         result = newton(first, second, start, tol=tol, maxiter=steps)
     return x + basis @ result.x, result.status

@@ -159,6 +159,8 @@ def _look_further(starts: Starts, first: np.ndarray, best: Optimum) -> Optimum:
     work *= 200 if objective.costly else 1
     allowed = int(np.clip(_WORK // work, 4 if mixture or not best.settled else 0, 30))
     patience = 8 if mixture or not best.proper else 3
+    if objective.costly and not mixture:
+        allowed = patience = 0 if best.proper else min(allowed, 2)
     for count, start in zip(range(allowed), starts.others(first) if allowed else ()):
         end, minimum = scout(objective, start)
         gain = best.value - objective.value(end)
