@@ -42,4 +42,5 @@ $(VENV)/.notebooks: EXTRAS := $(TEST_EXTRAS),notebooks
 $(VENV)/.bench: EXTRAS := $(TEST_EXTRAS),bench
 $(addprefix $(VENV)/.,demo test lint notebooks bench): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m compileall -q probkit
 	touch $@
