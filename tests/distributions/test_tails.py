@@ -1,6 +1,7 @@
 """Tails and extreme parameters, against mpmath."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import mpmath as mp
 import numpy as np
@@ -14,7 +15,7 @@ log, exp, lg, pi = mp.log, mp.exp, mp.loggamma, mp.pi
 
 @pytest.fixture(autouse=True)
 def _digits():
-    with mp.workdps(90):
+    with mp.workdps(100):
         yield
 
 
@@ -22,17 +23,23 @@ def log_beta(a, b):
     return lg(a) + lg(b) - lg(a + b)
 
 
-def beta_tail(a, b, x, y):
-    """The incomplete beta function, by its series where that converges fast."""
-    if x > (a + 1) / (a + b + 2):
-        return 1 - beta_tail(b, a, y, x)
-    term = total = mp.mpf(1)
-    for k in range(10**5):
+@cache
+def beta_series(a, b, x):
+    term, total, k = mp.mpf(1), 1, 0
+    while term > total * mp.eps:
         term *= (a + b + k) * x / (a + 1 + k)
-        total += term
-        if term < total * mp.eps:
-            return exp(a * log(x) + b * log(y) - log_beta(a, b)) / a * total
-    return mp.betainc(a, b, 0, x, regularized=True)
+        total, k = total + term, k + 1
+    return exp(a * log(x) + b * mp.log1p(-x) - log_beta(a, b)) / a * total
+
+
+def beta_tail(a, b, x, y):
+    """The incomplete beta function, by whichever series converges fast, with digits to spare."""
+    if y < (b + 1) / (a + b + 2) and y < 0.9:
+        return 1 - beta_series(b, a, y)
+    if x < 0.9 or (y > 1e-3 and a * y > 100):
+        return beta_series(a, b, x)
+    with mp.extradps(40 + int(a * y)):
+        return 1 - beta_series.__wrapped__(b, a, y)
 
 
 def beta_tails(a, b, x, y):
