@@ -84,15 +84,14 @@ class Distribution(Parametrised):
 
         Continuous draws are differentiable in the parameters. Discrete draws are int64.
         """
-        dtype = self.dtype
-        d = self._read("sample", dtype)
-        x = d._sample(as_shape(shape), random.as_generator(seed))
-        support = d.support
-        if not support.is_discrete:
-            return support.nearest(d._finish(x, dtype, len(d.event_shape)))
-        if d._valid is not None:  # An integer cannot be NaN.
-            ops.check(d._valid, ValueError, f"{type(d).__name__} has an invalid parameter")
-        return ops.astype(x, int64)
+        shape, dtype = as_shape(shape), self.dtype
+        d, size = (
+            self._read("sample", dtype),
+            math.prod(shape + self.batch_shape + self.event_shape),
+        )
+        valid, key = d._valid, random.next_key(seed)
+        d = d._replace(_valid=None)
+        return random.in_one_pass(_draw, size, d, valid, key, shape=shape, dtype=dtype)
 
     def mean(self) -> Tensor:
         """The mean, shaped (*batch_shape, *event_shape)."""
@@ -275,6 +274,17 @@ class Distribution(Parametrised):
     def _part(self, part: Distribution) -> Distribution:
         """A distribution that this one is built from, as strict about statistics as this one."""
         return part if self.allow_nan_stats else part._replace(allow_nan_stats=False)
+
+
+def _draw(d: Distribution, valid: Any, key: Tensor, *, shape: Shape, dtype: DType) -> Tensor:
+    """`sample`, as a function of tensors alone, so that many draws can be compiled."""
+    x = d._replace(_checked=True)._sample(shape, random.as_generator(key))
+    support = d.support
+    if not support.is_discrete:
+        return support.nearest(d._replace(_valid=valid)._finish(x, dtype, len(d.event_shape)))
+    if valid is not None:  # An integer cannot be NaN.
+        ops.check(valid, ValueError, f"{type(d).__name__} has an invalid parameter")
+    return ops.astype(x, int64)
 
 
 def checked_distribution(

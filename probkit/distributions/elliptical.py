@@ -218,8 +218,7 @@ class MultivariateStudentT(_Elliptical):
         return kernel + (student_t.log_peak(df, size) - self._log_determinant(factor))
 
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
-        z = self._normal(shape, seed)
-        return self.loc + z * student_t.draw(shape, self._batched(self.df), seed)[..., None]
+        return self.loc + student_t.draw(self, self._normal(shape, seed), shape, seed)
 
     def _mean(self) -> Tensor:
         return self._defined(self.df[..., None] > 1, self.loc, "mean is undefined for df <= 1")

@@ -91,7 +91,8 @@ class HalfCauchy(_Half):
         return ops.where(x < self.scale, ops.log(self._cdf(x)), ops.log1p(-self._sf(x)))
 
     def _log_sf(self, x: Tensor) -> Tensor:
-        return ops.where(x < self.scale, ops.log1p(-self._cdf(x)), ops.log(self._sf(x)))
+        far = student_t.log_angle(x / self.scale) + math.log(2 / math.pi)
+        return ops.where(x < self.scale, ops.log1p(-self._cdf(x)), far)
 
     def _quantile(self, level: Level) -> Tensor:
         ratio = ops.tan(math.pi / 2 * ops.where(level.upper, level.q, level.p))
@@ -138,7 +139,7 @@ class HalfStudentT(_Half):
 
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         z = abs(self._noise(random.normal, shape, seed))
-        return self.scale * (z * student_t.draw(shape, self._batched(self.df), seed))
+        return self.scale * student_t.draw(self, z, shape, seed)
 
     def _standard_mean(self) -> Tensor:
         df = student_t.finite_df(self.df)

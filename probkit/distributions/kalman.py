@@ -222,7 +222,7 @@ def observed(system: System, states: tuple[Tensor, ...]) -> tuple[Tensor, Tensor
 
 
 def simulate(system: System, normals: Arrays) -> Tensor:
-    """A series (time, p), from standard normals for each covariance. A diffuse start is at its mean.
+    """A series (time, p), from standard normals for each covariance. A diffuse start is its mean.
 
     With extra measurements, a free draw is moved by the effect of how far its own measurements
     miss them (Durbin and Koopman, 2002).

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from probkit.core.ops.elementwise import FLOAT, Elementwise
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete
 
 EULER = 0.5772156649015329
+NEAR = 1 / 16
 LOG_2 = math.log(2)
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
@@ -37,7 +39,7 @@ def with_partials(*partials: Function | None) -> Callable[[Function], Function]:
             value = function(*ops.stop_gradient(tensors))
             return attach.bind(spread(value, shape), *tensors)
 
-        return apply
+        return functools.wraps(function)(apply)
 
     return decorate
 
@@ -68,23 +70,17 @@ def slope(function: Function, x: Tensor) -> Tensor:
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """The sum of `coefficients[i] * x**i`."""
-    total = x * coefficients[-1] + coefficients[-2]
-    for coefficient in coefficients[-3::-1]:
-        total = total * x + coefficient
+    step = (lambda a, b, c: a * b + c) if is_concrete(x) else ops.fma  # NumPy has no quick fma.
+    total: TensorLike = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = step(total, x, coefficient)
     return total
 
 
-def _log1pmx_series(terms: int) -> Function:
-    @with_partials(lambda out, d: -d / (1 + d))
-    def log1pmx_series(d: Tensor) -> Tensor:
-        return d * d * polynomial(d, [(-1) ** (k + 1) / (k + 2) for k in range(terms)])
-
-    return log1pmx_series
-
-
-# `log1p(d) - d` without a logarithm, for `|d|` below NEAR and below VERY_NEAR.
-NEAR, log1pmx_near = 1 / 16, _log1pmx_series(12)
-VERY_NEAR, log1pmx_very_near = 1 / 128, _log1pmx_series(7)
+@with_partials(lambda out, d: -d / (1 + d))
+def log1pmx_near(d: Tensor) -> Tensor:
+    """`log1p(d) - d` without a logarithm, for `|d| < NEAR`."""
+    return d * d * polynomial(d, [(-1) ** (k + 1) / (k + 2) for k in range(12)])
 
 
 def deviance(k: Tensor, gap: Tensor, log_m: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from probkit.core import ops, tree
-from probkit.core.context import eagerly
+from probkit.core.context import current, eagerly
 from probkit.core.devices import CPU
 from probkit.core.dtypes import DType, Shape, float64
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete
@@ -42,10 +42,9 @@ class Parametrised:
         self.validate_args = bool(validate_args)
         self._given = {name: self._accept(name, x) for name, x in parameters.items()}
         self._check_shapes()
-        own = [x for x in self._given.values() if isinstance(x, Tensor | Variable)]
         with eagerly():
             valid = self._map_own(_now)._validity(only_concrete=True)
-        self._checked = valid is None and all(type(x) is Tensor and is_concrete(x) for x in own)
+        self._checked = valid is None and all(map(_is_constant, tree.leaves(self)))
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._given:
@@ -150,13 +149,14 @@ class Parametrised:
         if self._checked:
             return None
         own = {name: x for name, x in self._given.items() if type(x) is Tensor}
-        requirements = [
-            (name, x, support.contains(x), str(support))
-            for name, x in own.items()
-            if (support := self.constraints.get(name))
-            and (is_concrete(x) or not (only_concrete or support.needs_no_check))
-        ]
-        if not only_concrete or all(map(is_concrete, own.values())):
+        requirements = []
+        for name, x in own.items():
+            support = self.constraints.get(name)
+            if support and is_concrete(x) and self.validate_args and current().trace is None:
+                support = support.elements  # So that a message can point at one.
+            if support and (is_concrete(x) or not (only_concrete or support.needs_no_check)):
+                requirements.append((name, x, support.contains(x), str(support)))
+        if not only_concrete or all(map(_has_value, tree.leaves(self))):
             requirements += self._relations()
         valid = None
         for name, x, ok, wanted in requirements:
@@ -264,9 +264,17 @@ def split_vector_or_matrix(owner: Parametrised, name: str, matrix: str) -> tuple
     return shape[:-1], square[:1]
 
 
+def _has_value(x: Any) -> bool:
+    return x._array is not None if isinstance(x, Variable) else is_concrete(as_tensor(x))
+
+
 def _now(x: Tensor | Variable) -> Any:
     """A parameter's present value. A variable that is local to a trace has none, and stays."""
-    return x if isinstance(x, Variable) and x._array is None else as_tensor(x)
+    return as_tensor(x) if _has_value(x) else x
+
+
+def _is_constant(x: Any) -> bool:
+    return type(x) is Tensor and is_concrete(x)
 
 
 def _parts(value: Any) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from probkit.core import ops, special, tree
 from probkit.core.control import custom_vjp, while_loop
 from probkit.core.derivatives import grad
 from probkit.core.tensor import Tensor
+from probkit.distributions.bijectors.elementwise import log_sech
 from probkit.distributions.numerics import spread
 from probkit.distributions.supports import Interval, Support
 
@@ -131,8 +132,9 @@ def _newton(d: Univariate, upper: Tensor, target: Tensor, guess: Tensor | None) 
     """
     support = d.support
     if support.low is None and support.high is None:
-        forward, inverse = ops.sinh, ops.asinh
-        log_slope: Any = lambda u: abs(u) + ops.log1p(ops.exp(-2 * abs(u))) - math.log(2)
+        forward: Any = ops.sinh
+        inverse: Any = ops.asinh
+        log_slope: Any = lambda u: -log_sech(u)
     else:
         warp = Interval(support.low, support.high).bijector
         forward, inverse, log_slope = warp.forward, warp.inverse, warp.forward_log_det_jacobian
@@ -146,6 +148,7 @@ def _newton(d: Univariate, upper: Tensor, target: Tensor, guess: Tensor | None) 
         change = ops.chain(error, ops.exp(tail - d.log_prob(x) - log_slope(u)))
         close = abs(error) < 1e-9
         trusted = (u - change >= low) & (u - change <= high) & (close | (abs(change) < before / 2))
+        trusted &= abs(tail) < 1e12  # Beyond, the slope is a difference that rounding has ruined.
         new = ops.where(trusted, u - change, ops.where(close, u, (low + high) / 2))
         new = ops.where(error != error, math.nan, new)
         stop = close | ~(abs(new - u) > 2e-16 * abs(u))

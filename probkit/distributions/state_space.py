@@ -227,9 +227,8 @@ class LinearGaussianStateSpace(Distribution):
             for axis, length in lengths:
                 first, source = found.setdefault(axis, (length, name))
                 if first != length or not length:
-                    raise self._error(
-                        f"{name} of shape {shape} does not fit {source} of shape {given[source].shape}"
-                    )
+                    other = f"{source} of shape {given[source].shape}"
+                    raise self._error(f"{name} of shape {shape} does not fit {other}")
         n, p, r = (found.get(axis, (1,))[0] for axis in "npr")
         if "measurements" in given and "measurement_matrix" not in given and r != n:
             raise self._error(f"{r} measurements of {n} states need a measurement_matrix")
@@ -285,7 +284,7 @@ class LinearGaussianStateSpace(Distribution):
         )
 
     def _each(self, function: Callable[..., Any], data: Any, ndims: Any = 2) -> Any:
-        """`function(system, data)` for each member of the batch. `ndims` is of the data's events."""
+        """`function(system, data)` for each member of the batch. `ndims` counts event axes."""
         arrays = {name: self._whole(name) for name in self._given}
         unit = ops.eye(self._sizes[0], device=self._device)
         arrays.setdefault(

@@ -8,16 +8,21 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 
 from probkit.core import ops, random, special
+from probkit.core.control import cond
+from probkit.core.control.pointwise import pointwise
 from probkit.core.dtypes import Shape, float64
+from probkit.core.ops.arithmetic import overwrite
 from probkit.core.random import Seed
-from probkit.core.tensor import Tensor, TensorLike
-from probkit.distributions.distribution import Options
+from probkit.core.tensor import Tensor, TensorLike, wrap
+from probkit.distributions.distribution import Distribution, Options
 from probkit.distributions.location_scale import LocationScale
 from probkit.distributions.numerics import (
     HALF_LOG_TAU,
     LOG_2,
-    VERY_NEAR,
-    log1pmx_very_near,
+    NEAR,
+    append_axes,
+    log1pmx_near,
+    patch,
     polynomial,
     slope,
     with_partials,
@@ -47,13 +52,39 @@ def _square(t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 log1p_square = with_partials(lambda out, t: 2 * _square(t)[1])(lambda t: _square(t)[0])
 
 
-def df_slope(log: Tensor, share: Tensor, df: Tensor, size: int = 1) -> Tensor:
+def _cancels(share: Tensor, df: Tensor) -> Tensor:
+    """Whether `share - log` has lost digits that matter beside the next term, `share / df`."""
+    return (df > (1e4 if df.dtype == float64 else 100)) & (share < NEAR)
+
+
+def _gap_of_scalars(log: Tensor, share: Tensor, df: Tensor) -> Tensor:
+    return cond(_cancels(share, df), lambda: log1pmx_near(-share), lambda: share - log)
+
+
+def _gap_of_arrays(*arrays: Any) -> Any:
+    log, share, df = map(wrap, arrays)
+    return patch(_cancels(share, df), lambda: log1pmx_near(-share), share - log)._data
+
+
+# A primitive, so that compiled code skips the series unless it is needed.
+_gap = pointwise(
+    "student_t_gap",
+    "`share - log`, where `share = 1 - exp(-log)`.",
+    _gap_of_scalars,
+    lambda out, log, share, df: -share,
+    None,
+    None,
+    evaluate=_gap_of_arrays,
+    register=False,
+)
+
+
+def df_slope(log: Tensor, share: Tensor, df: Tensor, size: TensorLike = 1) -> Tensor:
     """The derivative in `df` of `-(df + size) / 2 * log1p(u)`, where `u` varies as `1 / df`.
 
     `log` is `log1p(u)` and `share` is `u / (1 + u)`. They all but cancel when `df` is large.
     """
-    gap = ops.where(share < VERY_NEAR, log1pmx_very_near(-share), share - log)
-    return 0.5 * gap + share * (0.5 * size / df)
+    return 0.5 * _gap(log, share, df) + share * (0.5 * size / df)
 
 
 def _unit(scale: Tensor, df: Tensor) -> Tensor:
@@ -87,18 +118,32 @@ def log_density(gap: Tensor, scale: TensorLike, df: Tensor) -> Tensor:
 
 def log_masses(t: Tensor, df: Tensor) -> tuple[Tensor, Tensor]:
     """The log probabilities that a standard t is smaller in size than `t >= 0`, and larger."""
-    df = ops.clip(df, max=1e30)
-    near, far = _is_central(t, df), t * t > 1e20 * df
-    square = ops.where(near | far, 1, t * t)
-    x, y = df / (df + square), square / (df + square)
-    inner, outer = special.log_betainc(0.5, df / 2, y, x), special.log_betainc(df / 2, 0.5, x, y)
+    df = finite_df(df)
+    near, far, large = _is_central(t, df), t * t > 1e20 * df, df > 1e4
+    normal = patch(large, lambda: t * t < 0.01 * df, large)
+    # Where the incomplete beta function is not wanted, it gets arguments on which it is quick.
+    square, n = ops.where(near | far | normal, 1, t * t), patch(normal, 2, df)
+    x, y = n / (n + square), square / (n + square)
+    inner, outer = special.log_betainc(0.5, n / 2, y, x), special.log_betainc(n / 2, 0.5, x, y)
     log_edge = log_density(t, 1.0, df) + LOG_2 + ops.log(t)
     outer = ops.where(far, log_edge - ops.log(df), outer)
+    outer = patch(normal, lambda: LOG_2 + special.log_ndtr(-_as_normal(t, df)), outer)
     central = log_edge + ops.log(_central_series(t, df))
     return (
-        ops.where(near, central, ops.where(far, special.log1mexp(outer), inner)),
+        ops.where(near, central, ops.where(far | normal, special.log1mexp(outer), inner)),
         ops.where(near, special.log1mexp(central), outer),
     )
+
+
+def _as_normal(t: Tensor, df: Tensor) -> Tensor:
+    """The normal deviate with the tail of `t`, for a large `df` (Hill, 1970).
+
+    Unlike the incomplete beta function's, its derivative in `df` does not cancel.
+    """
+    ratio = (1 - 0.5 / df) * polynomial(t * t / df, [(-1) ** k / (k + 1) for k in range(8)])
+    y, r = t * t * ratio, 1 / (48 * (df - 0.5) ** 2)
+    rest = polynomial(y, [85.5, 24, 3.3, 0.4]) * r / (1 + (0.8 * y * y + 100) * r)
+    return t * ops.sqrt(ratio) * (1 + (y + 3 - rest) * r)
 
 
 def _is_central(t: Tensor, df: Tensor) -> Tensor:
@@ -110,9 +155,9 @@ def _central_series(t: Tensor, df: Tensor) -> Tensor:
 
     The incomplete beta function is not smooth at `t = 0`, though the cdf is.
     """
-    y, total = t * t / (df + t * t), ops.ones_like(t)
+    square, total = t * t, ops.ones_like(t)
     for k in (4, 3, 2, 1, 0):
-        total = 1 + total * y * ((df + 1 + 2 * k) / (3 + 2 * k))
+        total = 1 + total * square * (1 + (1 + 2 * k - square) / (df + square)) / (3 + 2 * k)
     return total
 
 
@@ -120,7 +165,7 @@ def log_cdf(t: Tensor, df: Tensor) -> Tensor:
     """The log cdf of a standard t."""
     log_tail = log_masses(ops.where(t < 0, -t, t), df)[1] - LOG_2
     outer = ops.where(t < 0, log_tail, ops.log1p(-ops.exp(log_tail)))
-    df = ops.clip(df, max=1e30)
+    df = finite_df(df)
     central = ops.log(0.5 + t * ops.exp(log_density(t, 1.0, df)) * _central_series(t, df))
     return ops.where(_is_central(t, df), central, outer)
 
@@ -133,10 +178,13 @@ def tail_guess(log_tail: Tensor, df: Tensor) -> Tensor:
     return ops.minimum(light, heavy)
 
 
-def draw(shape: Shape, df: Tensor, seed: random.Generator) -> Tensor:
-    """The factors that turn standard normal draws into t draws, shaped `shape` and then `df`."""
-    half = finite_df(df) / 2
-    return ops.exp(0.5 * (ops.log(half) - random.log_gamma(shape, half, seed=seed)))
+def draw(d: Distribution, z: Tensor, shape: Shape, seed: random.Generator) -> Tensor:
+    """Standard t draws for `d`, from its standard normal draws `z`, and of their shape."""
+    half, ndims = d._batched(finite_df(d.df) / 2), len(d.event_shape)
+    factor = ops.exp(0.5 * (ops.log(half) - random.log_gamma(shape, half, seed=seed)))
+    # A tiny df gives draws beyond the range of floats. Keep them where the density is finite.
+    largest = float(np.finfo(d._precision).max) / 1e4 * ops.sqrt(ops.clip(half, max=1))
+    return z * append_axes(ops.clip(factor, max=ops.stop_gradient(largest)), ndims)
 
 
 def entropy(df: Tensor, size: int = 1) -> Tensor:
@@ -158,6 +206,11 @@ def information_root(df: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     a = ops.sqrt(2 * df / (df + 3))
     b = -2 / ((df + 1) * (df + 3) * a)
     return a, b, ops.sqrt(ops.where(df > 40, large, small) - b * b)
+
+
+def log_angle(z: Tensor) -> Tensor:
+    """`log(atan(1 / z))` for `z >= 0`, with derivatives that do not underflow."""
+    return patch(z > 1e20, lambda: -ops.log(z), ops.log(ops.atan2(1, z)))
 
 
 class StudentT(Univariate):
@@ -198,7 +251,8 @@ class StudentT(Univariate):
 
     def _quantile(self, level: Level) -> Tensor:
         standard = self._replace(loc=ops.zeros(()), scale=ops.ones(()))
-        return self.loc + self.scale * Univariate._quantile(standard, level)
+        t = Univariate._quantile(standard, level)
+        return self.loc + self.scale * overwrite(t, ops.where(level.p == level.q, 0, t))
 
     def _guess(self, level: Level) -> Tensor:
         size = tail_guess(level.log_tail, self.df)
@@ -206,7 +260,7 @@ class StudentT(Univariate):
 
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         z = self._noise(random.normal, shape, seed)
-        return self.loc + self.scale * (z * draw(shape, self._batched(self.df), seed))
+        return self.loc + self.scale * draw(self, z, shape, seed)
 
     def _mean(self) -> Tensor:
         return self._defined(self.df > 1, self.loc, "mean is undefined for df <= 1")
@@ -243,7 +297,7 @@ class Cauchy(LocationScale):
         return -math.log(math.pi) - log1p_square(z)
 
     def _standard_log_cdf(self, z: Tensor) -> Tensor:
-        below = ops.log(ops.atan2(1, -z) / math.pi)
+        below = log_angle(-z) - math.log(math.pi)
         return ops.where(z < 0, below, ops.log1p(-ops.atan2(1, z) / math.pi))
 
     def _standard_quantile(self, level: Level) -> Tensor:

@@ -44,6 +44,11 @@ class Support:
         """The map from unconstrained real numbers onto this set."""
         raise TypeError(f"no smooth map leads from the real numbers to what is {self}")
 
+    @property
+    def elements(self) -> Support:
+        """The set that each part of a member must be in, where the parts are independent."""
+        return self
+
     def excludes(self, x: Tensor) -> Tensor | None:
         """Where a density is zero whatever its formula gives: not at an edge, and not at NaN."""
         return ~self.contains(x) & all_last(x == x, self.event_ndims)
@@ -224,6 +229,10 @@ class Product(Support):
 
     def __str__(self) -> str:
         return f"{self.base} in every element"
+
+    @property
+    def elements(self) -> Support:
+        return self.base
 
     def contains(self, x: TensorLike) -> Tensor:
         inside = self.base.contains(x)

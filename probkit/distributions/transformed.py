@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any, Unpack
 
 from probkit.core import ops, random, tree
 from probkit.core.dtypes import Shape
 from probkit.core.random import Seed
-from probkit.core.tensor import Tensor, TensorLike
+from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions import quantiles
 from probkit.distributions.bijectors import Affine, Bijector, Chain, Linear
 from probkit.distributions.distribution import Distribution, Options, checked_distribution
 from probkit.distributions.numerics import all_last, patch, spread, sum_last
+from probkit.distributions.parametrised import Requirement
 from probkit.distributions.quantiles import Level
 from probkit.distributions.supports import Interval, Support
 from probkit.distributions.univariate import Univariate
@@ -95,6 +97,16 @@ class Transformed(Univariate):
         if ops.broadcast_shapes(shape[-self._extra :], event, name="Transformed") != event:
             raise ValueError(f"Transformed: the bijector's shape {shape} exceeds the event {event}")
         return shape[: -self._extra], event
+
+    def _relations(self) -> Iterator[Requirement]:
+        pending: list[Any] = [self.bijector]
+        while pending:
+            part = pending.pop()
+            pending += part._nested()
+            valid = part._map_own(as_tensor)._validity()
+            if valid is not None:
+                valid = all_last(valid, min(self._extra, valid.ndim))
+                yield "bijector", valid, valid, "valid"
 
     def _bounds(self) -> tuple[str, ...]:
         return () if self.base.support.needs_no_check else ("bijector",)

@@ -79,7 +79,12 @@ def test_cdf_and_quantile(case):
 @on(CASES)
 def test_statistics_match_the_oracle(case):
     found = statistics(case.build())
-    for name, theirs in [("mean",) * 2, ("variance", "var"), ("entropy",) * 2, ("covariance", "cov")]:
+    for name, theirs in [
+        ("mean",) * 2,
+        ("variance", "var"),
+        ("entropy",) * 2,
+        ("covariance", "cov"),
+    ]:
         if name in found and hasattr(case.oracle, theirs):
             expected = getattr(case.oracle, theirs)
             expected = expected() if callable(expected) else expected

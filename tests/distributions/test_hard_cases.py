@@ -104,7 +104,11 @@ def test_cancellation_in_float32(maybe_jit):
 
 def test_tail_underflow(maybe_jit):
     def tails(x):
-        return dist.Normal().log_cdf(x[0]), dist.StudentT(3).log_cdf(x[1]), dist.Gamma(2).log_sf(x[2])
+        return (
+            dist.Normal().log_cdf(x[0]),
+            dist.StudentT(3).log_cdf(x[1]),
+            dist.Gamma(2).log_sf(x[2]),
+        )
 
     expected = [-63.824934094423716, -64.15151561347447, -893.1964947423917]
     assert_allclose(maybe_jit(tails)(np.array([-11, -2e9, 900])), expected, rtol=1e-13)
@@ -142,7 +146,12 @@ def test_shape_derivatives_of_a_cdf(maybe_jit):
     def slopes(a):
         gamma = pk.grad(lambda a: dist.Gamma(a).cdf(2.0))
         beta = pk.grad(lambda a: dist.Beta(a, 1.5).cdf(0.3))(a)
-        return beta, pk.grad(lambda df: dist.StudentT(df).cdf(1.0))(a + 1.5), gamma(a), pk.grad(gamma)(a)
+        return (
+            beta,
+            pk.grad(lambda df: dist.StudentT(df).cdf(1.0))(a + 1.5),
+            gamma(a),
+            pk.grad(gamma)(a),
+        )
 
     expected = [-0.0948427191535116, 0.00657757590603987, -0.27455132194588155, 0.06707717180911078]
     assert_allclose(maybe_jit(slopes)(2.5), expected, rtol=1e-11)
@@ -214,4 +223,6 @@ def test_bad_covariance(matrix):
     ]:
         with pytest.raises(ValueError, match=f"{name} must be"):
             make(matrix)
-        assert pk.isnan(pk.jit(lambda x, make=make: make(x).log_prob([0, 1]))(np.array(matrix, float)))
+        assert pk.isnan(
+            pk.jit(lambda x, make=make: make(x).log_prob([0, 1]))(np.array(matrix, float))
+        )

@@ -174,7 +174,9 @@ def test_mixtures_of_other_kinds():
     clouds = dist.Mixture([0.5, 0.5], dist.MultivariateNormal(2 * np.eye(2), covariance=np.eye(2)))
     assert_allclose(clouds.covariance(), [[2, -1], [-1, 2]])
     assert_allclose(np.cov(clouds.sample(9000, seed=0).numpy().T), [[2, -1], [-1, 2]], atol=0.1)
-    slope = pk.grad(lambda w: dist.Mixture(pk.stack([w, 1 - w]), dist.Normal([0, 1])).prob(0.0))(0.0)
+    slope = pk.grad(lambda w: dist.Mixture(pk.stack([w, 1 - w]), dist.Normal([0, 1])).prob(0.0))(
+        0.0
+    )
     assert_allclose(slope, NORMAL.prob(0) - NORMAL.prob(1))
 
 
@@ -197,7 +199,9 @@ def test_a_family_of_ones_own():
 
     assert len(tree.leaves(Rayleigh(2))) == 1
     median = np.sqrt(2 * np.log(2))
-    assert_allclose(pk.value_and_grad(lambda s: Rayleigh(s).quantile(0.5))(2.0), [2 * median, median])
+    assert_allclose(
+        pk.value_and_grad(lambda s: Rayleigh(s).quantile(0.5))(2.0), [2 * median, median]
+    )
     assert_allclose(Rayleigh(2).fisher_information(seed=0), [[1]], rtol=0.2)
     third = pk.grad(pk.grad(pk.grad(lambda s: Rayleigh(s**3).quantile(0.5))))(2.0)
     assert_allclose(third, 6 * median)

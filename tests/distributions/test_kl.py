@@ -31,7 +31,9 @@ PAIRS += [(dist.Gamma(2, 3), dist.Exponential(2)), (dist.Exponential(2), dist.Ga
 def test_against_draws(p, q):
     x = p.sample(50_000, seed=0)
     ratios = (p.log_prob(x) - q.log_prob(x)).numpy()
-    assert abs(dist.kl_divergence(p, q) - ratios.mean()) <= 4.5 * ratios.std() / len(x) ** 0.5 + 1e-12
+    assert (
+        abs(dist.kl_divergence(p, q) - ratios.mean()) <= 4.5 * ratios.std() / len(x) ** 0.5 + 1e-12
+    )
     assert abs(dist.kl_divergence(p, p)) < 1e-14
 
 

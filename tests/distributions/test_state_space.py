@@ -193,7 +193,9 @@ def test_the_nile(reference):
     flow = np.loadtxt(reference / "classic" / "Nile.csv", delimiter=",", skiprows=1)[:, 1]
     fit = pk.Model(local_level, {"flow": flow}).fit()
     assert fit.converged
-    assert_allclose([fit.params["var_observation"], fit.params["var_level"]], [15099, 1469.1], rtol=1e-4)
+    assert_allclose(
+        [fit.params["var_observation"], fit.params["var_level"]], [15099, 1469.1], rtol=1e-4
+    )
     assert_allclose(fit.log_likelihood, -632.54563, rtol=1e-7)
 
 
@@ -205,4 +207,6 @@ def test_a_fit_with_missing_observations():
     flow[20:30] = np.nan
     fit = pk.Model(local_level, {"flow": flow}).fit()
     theirs = UnobservedComponents(flow, "llevel", use_exact_diffuse=True).fit(disp=False)
-    assert_allclose([fit.params["var_observation"], fit.params["var_level"]], theirs.params, rtol=1e-3)
+    assert_allclose(
+        [fit.params["var_observation"], fit.params["var_level"]], theirs.params, rtol=1e-3
+    )

@@ -111,7 +111,8 @@ EXTREMES = [
             lambda x, df, loc, s: t_tails((x - loc) / s, df),
             [(-2e9, 3, 0, 1), (1e200, 0.5, 0, 1), (-1e30, 4, 1, 2), (1.5, 1e8, 0, 1),
              (-30, 1e16, 0, 1), (1e-9, 4, 0, 1), (0.04, 2, 0, 1), (3, 1e-4, 0, 1),
-             (-8, 1e4, 0, 1), (-50, 300, 0, 1), (1e-10, 5, 0, 1e-12), (-2.5, 1e6, 0, 1)]),
+             (-8, 1e4, 0, 1), (-50, 300, 0, 1), (1e-10, 5, 0, 1e-12), (-2.5, 1e6, 0, 1),
+             (-10, 10001, 0, 1), (0.01, 1e12, 0, 1)]),
     Extreme("Beta", dist.Beta,
             lambda x, a, b: (a - 1) * log(x) + (b - 1) * mp.log1p(-x) - log_beta(a, b),
             lambda x, a, b: beta_tails(a, b, x, 1 - x),
@@ -122,8 +123,8 @@ EXTREMES = [
             [(-11, 0, 1), (40, 1, 1), (-1e6, 0, 2), (8, 0, 1), (3e-12, 0, 1e-12)]),
     Extreme("Gamma", dist.Gamma, lambda x, a, b: a * log(b) + (a - 1) * log(x) - b * x - lg(a),
             lambda x, a, b: gamma_tails(a, b * x),
-            [(900, 2, 1), (1e-300, 1e-3, 1), (1e-300, 3, 1e-100), (1e-20, 1, 2), (1200, 1000, 1),
-             (5, 1e-10, 1), (10, 500, 2)],
+            [(900, 2.5, 1), (1e-300, 1e-3, 1), (1e-300, 3, 1e-100), (1e-20, 1, 2), (130, 100.5, 1),
+             (5, 1e-10, 1), (10, 500.5, 2)],
             [(2**40 + 2**20, 2**40, 1), (1e8, 1e8, 1)]),
     Extreme("InverseGamma", dist.InverseGamma,
             lambda x, a, b: a * log(b) - (a + 1) * log(x) - b / x - lg(a),
@@ -200,17 +201,20 @@ def exact_logs(case, point):
 def columns(points, dtype=np.float64):
     """The points that the dtype can hold, as arrays and as exact numbers."""
     limits = np.finfo(dtype)
-    points = [p for p in points if all(x == 0 or limits.tiny < abs(x) < float(limits.max) for x in p)]
+    points = [
+        p for p in points if all(x == 0 or limits.tiny < abs(x) < float(limits.max) for x in p)
+    ]
     arrays = np.array(points, dtype)
     return arrays.T, [[mp.mpf(float(x)) for x in point] for point in arrays]
 
 
-def check(found, expected, points, rtol, what):
+def check(found, expected, points, rtol, what, atol=0):
     limits = np.finfo(found.dtype)
     errors = [
         f"{what} at {[float(x) for x in point]}: {value!r}, not {float(exact)!r}"
         for value, exact, point in zip(found.tolist(), expected, points)
-        if abs(exact) < limits.max and not abs(value - exact) <= rtol * abs(exact) + limits.tiny
+        if abs(exact) < limits.max
+        and not abs(value - exact) <= rtol * abs(exact) + limits.tiny + atol
     ]
     assert not errors, "\n".join(errors)
 
@@ -219,7 +223,9 @@ def check(found, expected, points, rtol, what):
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-10), (np.float32, 1e-4)])
 def test_values(case, dtype, rtol):
     (x, *args), points = columns([*case.points, *case.density_only], dtype)
-    check(case.make(*args).log_prob(x), [case.log_prob(*p) for p in points], points, rtol, "log_prob")
+    check(
+        case.make(*args).log_prob(x), [case.log_prob(*p) for p in points], points, rtol, "log_prob"
+    )
     (x, *args), points = columns(case.points, dtype)
     d, (lower, upper) = case.make(*args), zip(*[exact_logs(case, p) for p in points])
     for name, logs in [("cdf", lower), ("sf", upper)]:
@@ -235,7 +241,7 @@ def test_compiled_log_prob(case):
 
 
 def exact_slope(function, point, i):
-    step = (abs(point[i]) or abs(point[0])) * mp.mpf(10) ** -30
+    step = (abs(point[i]) or max(1, abs(point[0]))) * mp.mpf(10) ** -30
     ends = [function([*point[:i], point[i] + h, *point[i + 1 :]]) for h in (step, -step)]
     return (ends[0] - ends[1]) / (2 * step)
 
@@ -246,13 +252,18 @@ def moving(case, arrays):
     return tuple(range(skipped, len(arrays)))
 
 
+# Slopes below these are not resolved: by the oracle's differences, or where terms of order 1 (a narrow
+# truncation) or 1 / dispersion (the negative binomial's tails) cancel.
+FLOORS = {"Truncated narrow": 1e-15, "NegativeBinomial": 1e-21}
+
+
 def check_slopes(case, method, function, points):
     arrays, points = columns(points)
     wanted = moving(case, arrays)
     slopes = pk.grad(lambda x, *a: pk.sum(getattr(case.make(*a), method)(x)), wanted)(*arrays)
     for i, found in zip(wanted, slopes):
         expected = [exact_slope(function, p, i) for p in points]
-        check(found, expected, points, 1e-8, f"slope {i} of {method}")
+        check(found, expected, points, 1e-8, f"slope {i} of {method}", FLOORS.get(case.name, 1e-45))
 
 
 @every
