@@ -1,0 +1,226 @@
+"""K-FAC and EKFAC: block-diagonal approximations to the Fisher information, as operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from probkit.compiler.jit import Jit
+from probkit.core import ops, random, tree
+from probkit.core.dtypes import float64
+from probkit.core.linalg.spectral import EigResult
+from probkit.core.tensor import Tensor
+from probkit.curvature import estimation
+from probkit.curvature.blocks import Block
+from probkit.curvature.estimation import Estimate, EstimatedVector
+from probkit.curvature.exact import Batch, OnData
+from probkit.curvature.factors import Factor
+from probkit.curvature.kronecker import CorrectedBlock, KroneckerBlock
+from probkit.curvature.layers import LayerCollection, choose_blocks, explain
+from probkit.curvature.operator import EXACT_LIMIT, Operator, Spectrum, checked_damping
+from probkit.curvature.prediction import Predict, Prediction, count_rows, rows_are_independent
+from probkit.curvature.statistics import Collector, check_estimator
+from probkit.curvature.uses import Survey
+from probkit.curvature.vectors import Variables
+
+_ROW_GRADIENTS = 2**24  # The most entries of per-row gradients to hold at once.
+
+
+class KFAC(OnData):
+    """The Kronecker-factored approximation to the Fisher information of the mean loss.
+
+    Each layer that `predict` applies gets one block for its weight and bias; any other variable
+    gets a full or diagonal block. The factors are measured now, in float64, and every method of
+    `Operator` is exact for the approximation, at any size.
+
+    Args:
+        predict, variables, x, y, batch_size: As for `Hessian`. Only "empirical" needs `y`.
+        estimator: "exact" takes a backward pass for each output of a row, "sampled" takes
+            `samples` random ones, and "empirical" approximates the empirical Fisher.
+        layers: A `LayerCollection` that overrides the choice of blocks.
+        largest_factor: A factor of greater order keeps only its diagonal.
+
+    Attributes:
+        blocks: The blocks, which may be read or replaced.
+
+    >>> net = pk.nn.Dense(3, 2, seed=0)
+    >>> predict = lambda x: pk.distributions.Categorical(logits=net(x))
+    >>> pk.curvature.KFAC(predict, net.variables, np.ones((5, 3))).explain()
+    variable  shape   block  form         why
+    weight    (3, 2)  0      kron, 4 ⊗ 2  dense layer
+    bias      (2,)    0      kron, 4 ⊗ 2  bias of weight
+    """
+
+    def __init__(
+        self,
+        predict: Predict,
+        variables: Variables,
+        x: Any,
+        y: Any = None,
+        *,
+        estimator: str = "exact",
+        layers: LayerCollection | None = None,
+        samples: int = 1,
+        batch_size: int | None = None,
+        largest_factor: int = 4096,
+        seed: random.Seed = None,
+    ) -> None:
+        self.estimator = check_estimator(estimator)
+        if samples < 1:
+            raise ValueError(f"samples must be at least 1, but is {samples}")
+        super().__init__(predict, variables, x, y, batch_size)
+        self._samples, self._generator = samples, random.as_generator(seed)
+        survey = Survey(Prediction(predict, self._batches[0][0], self.variables))
+        self.blocks = choose_blocks(survey, self.space, layers, largest_factor)
+        self._compiled: tuple[Any, Collector, Jit] | None = None
+        self._feed(self.blocks, x, y, 1.0)
+
+    @property
+    def factors(self) -> list[Factor]:
+        """The factors of all the blocks."""
+        return [factor for block in self.blocks for factor in block.factors.values()]
+
+    def update(self, x: Any, y: Any = None, *, decay: float = 1.0) -> None:
+        """Take in more rows, after scaling the weight of the earlier ones by `decay`.
+
+        With `decay=1` the result is as if all the rows had been given at once.
+        """
+        if not 0 <= decay <= 1:
+            raise ValueError(f"decay must be from 0 to 1, but is {decay}")
+        batches = self._feed(self.blocks, x, y, float(decay))
+        if decay == 1:  # A running average stands for the data that it began with.
+            self._batches = self._batches + batches
+            self.rows += sum(count_rows(x) for x, _, _ in batches)
+
+    def explain(self) -> str:
+        """A table of each variable's block, and why it has that one."""
+        return explain(self.blocks, self.space)
+
+    def error_against(
+        self, other: Operator, *, probes: int | None = None, seed: random.Seed = None
+    ) -> Estimate:
+        """The Frobenius norm of the difference from `other`, as a fraction of `other`'s."""
+        if not isinstance(other, Operator):
+            raise TypeError(f"other must be a curvature operator, not a {type(other).__name__}")
+        if [v.shape for v in other.variables] != [v.shape for v in self.variables]:
+            raise ValueError(f"{other!r} is not over the same variables, in the same order")
+        if probes is None and self.shape[0] <= EXACT_LIMIT:
+            exact = other._dense()
+            return Estimate(np.linalg.norm(self._dense() - exact) / np.linalg.norm(exact))
+        squares = []
+        for z in estimation.sign_vectors(self.shape[0], probes or 32, seed):
+            image = other._times(z)
+            squares.append([np.sum((self._times(z) - image) ** 2), image @ image])
+        above, below = np.transpose(squares)
+        ratio = above.sum() / below.sum()
+        error = np.std(above - ratio * below, ddof=1) / below.mean() / math.sqrt(len(above))
+        return Estimate(ratio**0.5, error / (2 * ratio**0.5) if ratio else 0.0)
+
+    def product(self, flat: Tensor) -> Tensor:
+        return ops.astype(self._by_block(flat, lambda b, v: b.multiply(v)), self.dtype)
+
+    def solve(
+        self, v: Any, damping: float = 0.0, *, factored: bool = False, tol: float | None = None
+    ) -> Any:
+        """The `x` with `(matrix + damping * I) @ x = v`, in the form of `v`.
+
+        With `factored`, each Kronecker factor takes a share of the damping instead.
+        """
+        damping = checked_damping(damping)
+        invert = lambda block, v: block.multiply_inverse(v, damping, factored=factored)
+        return self._map(lambda flat: ops.astype(self._by_block(flat, invert), self.dtype), v)
+
+    def eigh(self, top: int | None = None, *, seed: random.Seed = 0) -> EigResult:
+        size, top = self.shape[0], self._checked_top(top)
+        self._check_room(size * top)
+        values = self.spectrum().values
+        order = np.argsort(-values, kind="stable")[:top]
+        ends = np.cumsum([block.size for block in self.blocks])
+        vectors = np.zeros((size, top))
+        for column, index in enumerate(order):
+            which = np.searchsorted(ends, index, side="right")
+            block = self.blocks[which]
+            unit = np.eye(1, block.size, index - ends[which] + block.size)
+            packed = ops.asarray(unit.reshape(block.packed_shape), device=self.space.device)
+            for variable, part in zip(block.variables, block.unpack(block.unrotate(packed))):
+                vectors[self.space.spans[variable], column] = part.numpy().ravel()
+        return EigResult(self._tensor(values[order]), self._tensor(vectors))
+
+    def diagonal(self, *, probes: int | None = None, seed: random.Seed = None) -> EstimatedVector:
+        parts = {v: x for block in self.blocks for v, x in zip(block.variables, block.diagonal())}
+        flat = self.space.join([parts[v] for v in self.variables])
+        return EstimatedVector(ops.astype(flat, self.dtype))
+
+    def spectrum(self, rank: int | None = None) -> Spectrum:
+        def apply(function: Callable[[Any], Any], v: np.ndarray) -> np.ndarray:
+            on_host = lambda values: ops.asarray(function(values.numpy()), device=values.device)
+            flat = ops.asarray(v, device=self.space.device)
+            return self._by_block(flat, lambda block, x: block.apply(on_host, x)).numpy()
+
+        values = [block.eigenvalues().numpy().ravel() for block in self.blocks]
+        return Spectrum(np.concatenate(values), apply)
+
+    def _is_exact(self, probes: int | None) -> bool:
+        return True
+
+    def _matrix(self) -> np.ndarray:
+        matrix, places = np.zeros(self.shape), np.arange(self.shape[0])
+        for block in self.blocks:
+            own = np.concatenate([places[self.space.spans[v]] for v in block.variables])
+            matrix[np.ix_(own, own)] = block.to_dense().numpy()
+        return matrix
+
+    def _by_block(self, flat: Tensor, function: Callable[[Block, Any], Any]) -> Tensor:
+        parts = dict(zip(self.variables, self.space.split(ops.astype(flat, float64))))
+        for block in self.blocks:
+            found = function(block, block.pack([parts[v] for v in block.variables]))
+            parts.update(zip(block.variables, block.unpack(found)))
+        return self.space.join(list(parts.values()))
+
+    def _feed(self, blocks: Sequence[Block], x: Any, y: Any, decay: float) -> list[Batch]:
+        """Measure all the rows, and only then change the factors. Gives the rows in batches."""
+        if y is None and self.estimator == "empirical":
+            raise ValueError("estimator='empirical' needs the observations y")
+        by_row = sum(block.size for block in blocks if block.needs_rows)
+        batches = self._split(x, y, max(2, min(1024, _ROW_GRADIENTS // max(by_row, 1))))
+        if self._compiled is None or self._compiled[0] != list(blocks):
+            first = batches[0][0]
+            independent = bool(by_row) and rows_are_independent(self.predict, first, self.variables)
+            collector = Collector(
+                self.predict, self.variables, list(blocks), self.estimator, independent, float64,
+                self._samples, draws=8 if self.estimator == "sampled" else 64,
+            )  # fmt: skip
+            self._compiled = list(blocks), collector, Jit(collector.__call__)
+        _, collector, measure = self._compiled
+        key = random.next_key(self._generator)
+        shares = (measure(x, y, key, first_row) for x, y, first_row in batches)
+        totals = next(shares)
+        for share in shares:
+            totals = tree.map(ops.add, totals, share)
+        for block, sums in zip(blocks, totals):
+            if not all(ops.all(ops.isfinite(total)) for total in sums.values()):
+                raise ValueError(
+                    f"the curvature of {self.space.names[block.variables[0]]} is not finite; look "
+                    "for overflow, or for an invalid argument of the distribution"
+                )
+        collector.absorb(totals, sum(count_rows(x) for x, _, _ in batches), decay)
+        return batches
+
+
+class EKFAC(KFAC):
+    """`KFAC` with each layer's eigenvalues replaced by the best for its eigenvectors.
+
+    So it is at least as near each diagonal block of the Fisher. It takes a second pass over the
+    data, and `update` then refreshes the eigenvalues alone. Arguments are as for `KFAC`.
+    """
+
+    def __init__(
+        self, predict: Predict, variables: Variables, x: Any, y: Any = None, **options: Any
+    ) -> None:
+        super().__init__(predict, variables, x, y, **options)
+        self.blocks = [CorrectedBlock(b) if type(b) is KroneckerBlock else b for b in self.blocks]
+        if corrected := [block for block in self.blocks if isinstance(block, CorrectedBlock)]:
+            self._feed(corrected, x, y, 1.0)

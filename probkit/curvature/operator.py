@@ -1,0 +1,283 @@
+"""Symmetric linear operators over variables: exact where small, and estimated where large."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probkit.core import ops, random
+from probkit.core.linalg.spectral import EigResult
+from probkit.core.tensor import Tensor, as_tensor
+from probkit.curvature import estimation
+from probkit.curvature.estimation import Density, Estimate, EstimatedVector
+from probkit.curvature.vectors import Space, Variables
+
+EXACT_LIMIT = 2048  # Up to this order, traces and spectra come from the whole matrix.
+_DIRECT_LIMIT = 256  # Up to this order, forming the matrix is quicker than iterating.
+_DENSE_BYTES = 2**30
+
+
+class Spectrum(NamedTuple):
+    """All the eigenvalues, and `apply(function, v)`: that function of the matrix, times `v`."""
+
+    values: np.ndarray
+    apply: Callable[[Callable[[Any], Any], np.ndarray], np.ndarray]
+
+
+class Operator:
+    """A symmetric matrix with a row for each entry of `variables`, known by its products.
+
+    A flat vector holds the variables in the order given, each in C order. A subclass gives
+    `product`. Methods that estimate take `probes`, the number of random vectors: by default they
+    are exact up to 2048 rows. Estimates have a `.stderr`.
+    """
+
+    __array_ufunc__ = None  # So that `array @ operator` comes here.
+    rows = 1  # How many rows of data the loss is the mean of.
+
+    def __init__(self, variables: Variables) -> None:
+        self.space = Space(variables)
+        self.variables = self.space.variables
+        self.shape, self.dtype = (self.space.size,) * 2, self.space.dtype
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of order {self.shape[0]}, {self.dtype}>"
+
+    def product(self, flat: Tensor) -> Tensor:
+        """The matrix times one flat vector."""
+        raise NotImplementedError(f"{type(self).__name__} must define product()")
+
+    def __matmul__(self, v: Any) -> Any:
+        """The product with a flat vector (n,), with columns (n, k), or with a list or dict that
+        has a tensor for each variable. The result has the same form."""
+        return self._map(self.product, v)
+
+    def __rmatmul__(self, v: Any) -> Any:
+        return (self @ as_tensor(v).T).T if getattr(v, "ndim", 1) == 2 else self @ v
+
+    def solve(self, v: Any, damping: float = 0.0, *, tol: float | None = None) -> Any:
+        """The `x` with `(matrix + damping * I) @ x = v`, in the form of `v`.
+
+        A large system is iterated to a relative residual of `tol`. One that is singular, or does
+        not get there, raises LinAlgError.
+        """
+        damping, size = checked_damping(damping), self.shape[0]
+        tol = tol or float(np.finfo(self.dtype).eps) ** 0.65
+        spectrum: list[Spectrum] = []
+
+        def one(flat: Tensor) -> Tensor:
+            b = _finite(flat.numpy().astype(float), "the vector")
+            x = None if spectrum or size <= _DIRECT_LIMIT else self._iterate(b, damping, tol)
+            if x is None:
+                spectrum[:] = spectrum or [self.spectrum()]
+                values = spectrum[0].values
+                if np.abs(values + damping).min() <= (0 if damping else self._resolution(values)):
+                    raise np.linalg.LinAlgError(f"{self!r} is singular; give a damping above zero")
+                x = spectrum[0].apply(lambda w: 1 / (w + damping), b)
+            return self._tensor(x)
+
+        return self._map(one, v)
+
+    def eigh(self, top: int | None = None, *, seed: random.Seed = 0) -> EigResult:
+        """The `top` algebraically largest eigenvalues, largest first, and their vectors (n, top)."""
+        size, top = self.shape[0], self._checked_top(top)
+        if size <= _DIRECT_LIMIT or top > size // 4:
+            values, vectors = np.linalg.eigh(self._dense())
+        else:
+            from scipy.sparse.linalg import eigsh
+
+            start = estimation.host_generator(seed).normal(size=size)
+            if not self._times(start).any():
+                return EigResult(self._tensor(np.zeros(top)), self._tensor(np.eye(size, top)))
+            tol = 100 * float(np.finfo(self.dtype).eps)
+            values, vectors = eigsh(self.to_scipy(dtype=float), top, which="LA", v0=start, tol=tol)
+        order = np.argsort(values)[::-1][:top]
+        return EigResult(self._tensor(values[order]), self._tensor(vectors[:, order]))
+
+    def trace(self, *, probes: int | None = None, seed: random.Seed = None) -> Estimate:
+        """The sum of the diagonal; where large, by Hutchinson's estimator."""
+        if self._is_exact(probes):
+            return Estimate(self.diagonal().numpy().sum(dtype=float))
+        signs = estimation.sign_vectors(self.shape[0], probes or 128, seed)
+        return Estimate(*estimation.mean_and_error(z @ self._times(z) for z in signs))
+
+    def diagonal(self, *, probes: int | None = None, seed: random.Seed = None) -> EstimatedVector:
+        """The diagonal, as a flat vector."""
+        if self._is_exact(probes):
+            return EstimatedVector(self._tensor(np.diag(self._dense())))
+        signs = estimation.sign_vectors(self.shape[0], probes or 256, seed)
+        mean, error = estimation.mean_and_error(z * self._times(z) for z in signs)
+        return EstimatedVector(self._tensor(mean), error)
+
+    def logdet(
+        self,
+        damping: float = 0.0,
+        *,
+        probes: int | None = None,
+        steps: int = 100,
+        seed: random.Seed = None,
+    ) -> Estimate:
+        """The log determinant of `matrix + damping * I`, which must be positive definite.
+
+        Where large, it is by stochastic Lanczos quadrature of `steps` steps. The error then
+        includes the change over the last half of them, as a measure of what more would bring.
+        """
+        damping, size = checked_damping(damping), self.shape[0]
+
+        def logs(values: np.ndarray) -> np.ndarray:
+            if values.min() + damping <= (0 if damping else self._resolution(values)):
+                raise np.linalg.LinAlgError(
+                    f"{self!r} has the eigenvalue {values.min():.3g}, so with damping {damping} "
+                    "it has no log determinant; give a larger damping"
+                )
+            return np.log(values + damping)
+
+        if self._is_exact(probes):
+            return Estimate(logs(self.spectrum().values).sum())
+
+        def sample(z: np.ndarray) -> np.ndarray:
+            diagonal, beside = estimation.lanczos(self._times, z, steps)
+            counts = (len(diagonal), (steps + 1) // 2 if len(diagonal) == steps else len(diagonal))
+            rules = [estimation.quadrature(diagonal[:k], beside[: k - 1]) for k in counts]
+            return np.array([size * weights @ logs(nodes) for nodes, weights in rules])
+
+        signs = estimation.sign_vectors(size, probes or 16, seed)
+        (whole, half), (error, _) = estimation.mean_and_error(map(sample, signs))
+        return Estimate(whole, math.hypot(error, whole - half))
+
+    def density(
+        self,
+        *,
+        points: int = 1024,
+        width: float | None = None,
+        probes: int | None = None,
+        steps: int = 80,
+        seed: random.Seed = None,
+    ) -> Density:
+        """The density of eigenvalues as `(grid, density)`, smoothed over 1% of their range."""
+        if self._is_exact(probes):
+            nodes = self.spectrum().values
+            return estimation.smoothed(nodes, np.ones(len(nodes)), points, width)
+        signs = estimation.sign_vectors(self.shape[0], probes or 8, seed)
+        rules = [estimation.quadrature(*estimation.lanczos(self._times, z, steps)) for z in signs]
+        nodes, weights = map(np.concatenate, zip(*rules))
+        return estimation.smoothed(nodes, weights, points, width)
+
+    def spectrum(self, rank: int | None = None) -> Spectrum:
+        """The whole decomposition; or, given a `rank`, that of the top eigenpairs alone."""
+        size = self.shape[0]
+        if rank is None or rank >= size:
+            values, vectors = np.linalg.eigh(self._dense())
+            return Spectrum(values, lambda f, v: vectors @ (f(values) * (v @ vectors)))
+        values, vectors = (x.numpy().astype(float) for x in self.eigh(rank))
+
+        def apply(f: Callable[[Any], Any], v: np.ndarray) -> np.ndarray:
+            rest = f(np.zeros(1))
+            return rest * v + vectors @ ((f(values) - rest) * (v @ vectors))
+
+        return Spectrum(np.concatenate([values, np.zeros(size - rank)]), apply)
+
+    def to_dense(self, *, max_bytes: int = _DENSE_BYTES) -> Tensor:
+        """The (n, n) matrix. If it needs over `max_bytes`, 1 GiB, this raises MemoryError."""
+        return self._tensor(self._dense(max_bytes))
+
+    def to_scipy(self, *, dtype: Any = None) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator` with the same products."""
+        from scipy.sparse.linalg import LinearOperator
+
+        dtype = dtype or self.dtype
+        times = lambda v: self._times(np.ravel(v)).astype(dtype)
+        return LinearOperator(self.shape, matvec=times, rmatvec=times, dtype=dtype)
+
+    def _map(self, function: Callable[[Tensor], Tensor], v: Any) -> Any:
+        """`function` of flat vectors, applied to a vector in any form."""
+        space = self.space
+        if space.is_tree(v):
+            return space.like(v, space.split(function(space.join(space.parts(v)))))
+        flat = ops.asarray(v, device=space.device)
+        if flat.ndim not in (1, 2) or len(flat) != space.size or flat.dtype.kind == "c":
+            raise ValueError(
+                f"{self!r} takes a real vector of length {space.size}, columns of that length, or "
+                f"a list with a tensor for each variable; not {flat.dtype} of shape {flat.shape}"
+            )
+        if flat.ndim == 1:
+            return function(flat)
+        return ops.stack([function(column) for column in flat.T], axis=1)
+
+    def _tensor(self, x: np.ndarray) -> Tensor:
+        return ops.asarray(x, self.dtype, self.space.device)
+
+    def _times(self, v: np.ndarray) -> np.ndarray:
+        return _finite(self.product(self._tensor(v)).numpy().astype(float), repr(self))
+
+    def _dense(self, max_bytes: int = _DENSE_BYTES) -> np.ndarray:
+        self._check_room(self.shape[0] ** 2, max_bytes)
+        return self._matrix()
+
+    def _check_room(self, entries: int, max_bytes: int = _DENSE_BYTES) -> None:
+        if (needed := 8 * entries) > max_bytes:
+            raise MemoryError(
+                f"the dense form of {self!r} would need {needed / 2**30:.3g} GiB, over the limit "
+                f"of {max_bytes / 2**30:.3g} GiB; use @, solve or eigh(top=k), or raise max_bytes"
+            )
+
+    def _matrix(self) -> np.ndarray:
+        size = self.shape[0]
+        matrix = np.empty(self.shape)
+        for i in range(size):
+            matrix[i] = self._times(np.eye(1, size, i)[0])
+            matrix[i, :i] = matrix[:i, i] = (matrix[i, :i] + matrix[:i, i]) / 2
+        return matrix
+
+    def _is_exact(self, probes: int | None) -> bool:
+        return probes is None and self.shape[0] <= EXACT_LIMIT
+
+    def _resolution(self, values: np.ndarray) -> float:
+        """The least eigenvalue that rounding leaves distinct from zero."""
+        return 8 * float(np.finfo(self.dtype).eps * np.abs(values).max())
+
+    def _checked_top(self, top: int | None) -> int:
+        if top is not None and not 1 <= top <= self.shape[0]:
+            raise ValueError(f"top must be from 1 to {self.shape[0]}, but is {top}")
+        return top or self.shape[0]
+
+    def _iterate(self, b: np.ndarray, damping: float, tol: float) -> np.ndarray | None:
+        """MINRES, restarted on the true residual. None if a direct solve should take over."""
+        from scipy.sparse.linalg import minres
+
+        size, length = len(b), np.linalg.norm(b)
+        small = size <= EXACT_LIMIT
+        x, residual, matrix = np.zeros(size), b, self.to_scipy(dtype=float)
+        for _ in range(6):
+            if (before := np.linalg.norm(residual)) <= tol * length:
+                return x
+            steps = size // 2 if small else 5000
+            x = x + before * minres(matrix, residual / before, rtol=tol / 1e3, shift=-damping, maxiter=steps)[0]
+            residual = b - self._times(x) - damping * x
+            if not np.linalg.norm(residual) < before / 4:
+                break
+        reached = np.linalg.norm(residual) / length
+        if small and not reached <= tol:
+            return None
+        if not reached <= 100 * tol:
+            raise np.linalg.LinAlgError(
+                f"solving with {self!r} reached a relative residual of only {reached:.2g}; it is "
+                "singular or nearly so: give a larger damping, or a larger tol"
+            )
+        return x
+
+
+def checked_damping(damping: Any) -> float:
+    """`damping` as a finite float that is zero or more."""
+    if not 0 <= float(damping) < math.inf:
+        raise ValueError(f"damping must be finite and not negative, but is {damping}")
+    return float(damping)
+
+
+def _finite(x: np.ndarray, what: str) -> np.ndarray:
+    if not np.isfinite(x).all():
+        raise ValueError(f"{what} is not finite; look for NaN in the data and the variables")
+    return x

@@ -1,0 +1,200 @@
+"""`predict`, traced into a pure function of the variables, and the loss that it defines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from probkit.core import ops, tree
+from probkit.core.autodiff import Maybe, backward, forward, record
+from probkit.core.context import eagerly
+from probkit.core.dtypes import Shape, accumulator_dtype
+from probkit.core.sparse import total
+from probkit.core.tensor import Tensor, as_tensor, is_concrete
+from probkit.core.tracing import describe_function, stage
+from probkit.core.variable import Variable
+from probkit.distributions import Distribution, Independent
+
+Predict = Callable[[Any], Distribution]
+
+
+def as_rows(x: Any, name: str, *, copy: bool = True) -> Any:
+    """Data as a tensor, or a tree of tensors with the same number of rows."""
+    if type(x) is np.ndarray and not copy and x.ndim and len(x):
+        return x
+    if isinstance(x, list) and not any(getattr(item, "shape", ()) for item in x):
+        x = as_tensor(x)
+    x = tree.map(as_tensor, x)
+    shapes = [leaf.shape for leaf in tree.leaves(x)]
+    if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
+        raise ValueError(f"{name} needs a first axis of one or more rows, but has shapes {shapes}")
+    return x
+
+
+def count_rows(x: Any) -> int:
+    """The length of the first axis of a tree of data."""
+    return len(tree.leaves(x)[0])
+
+
+def take_rows(x: Any, rows: Any) -> Any:
+    """Some rows of a tree of data."""
+    return tree.map(lambda leaf: leaf[rows], x)
+
+
+def check_pairing(x: Any, y: Any) -> None:
+    """Raise unless `y` has a row for each row of `x`."""
+    if y is not None and len(y) != count_rows(x):
+        raise ValueError(f"x has {count_rows(x)} rows but y has {len(y)}; give a y for each row")
+
+
+class Program:
+    """A function of data, traced once so that it can run on any values of `variables`."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: Any, variables: Sequence[Variable], name: str
+    ) -> None:
+        leaves, structure = tree.flatten(args)
+        self.variables = variables
+        self.data = [as_tensor(leaf) for leaf in leaves]
+        self.staged = stage(lambda *xs: function(*structure.unflatten(xs)), self.data, name)
+        self.count = len(self.staged.results)
+        self._inputs = self.data + self.staged.surroundings()
+        start = len(self._inputs) - len(self.staged.variables)
+        self.positions = {v: start + i for i, v in enumerate(self.staged.variables)}
+
+    def arguments(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """The graph's inputs, with `values` in place of the variables'."""
+        inputs = list(self._inputs)
+        for variable, value in zip(self.variables, values):
+            if variable in self.positions:
+                inputs[self.positions[variable]] = value
+        return inputs
+
+    def outputs(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """The leaves of the result, and then whatever the function assigns to variables."""
+        return self.staged.graph(*self.arguments(values))
+
+    def result(self, outputs: Sequence[Tensor]) -> Any:
+        """What the function returned, from `outputs`."""
+        return self.staged.structure.unflatten(outputs[: self.count])
+
+    def __call__(self, values: Sequence[Tensor]) -> Any:
+        """The result for these values. Nothing is assigned."""
+        return self.result(self.outputs(values))
+
+    @property
+    def moving(self) -> list[bool]:
+        """For each leaf of the result, whether it has a derivative in the variables."""
+        ours = sum(1 << self.positions[v] for v in self.variables if v in self.positions)
+        return [bool(mask & ours) for mask in self.staged.graph.flow(True)[: self.count]]
+
+
+class Prediction(Program):
+    """`predict` on one batch of rows."""
+
+    def __init__(self, predict: Predict, x: Any, variables: Sequence[Variable]) -> None:
+        name = describe_function("predict", predict)
+
+        def checked(x: Any) -> Distribution:
+            found = predict(x)
+            if not isinstance(found, Distribution):
+                raise TypeError(
+                    f"predict must return a distribution, but {name} gave a "
+                    f"{type(found).__name__}; wrap it, as in dist.Normal(outputs) or "
+                    "dist.Categorical(logits=outputs)"
+                )
+            return found
+
+        super().__init__(checked, (x,), variables, name)
+        self.rows = count_rows(x)
+        if not any(self.moving):
+            raise ValueError(
+                f"the distribution from {name} depends on none of the variables; compute it from "
+                "them with probkit's operations, inside the function"
+            )
+
+    def loss_shape(self, d: Distribution, y: Tensor | None) -> Shape:
+        """The shape of the log densities that make up the loss, whose first axis is the rows."""
+        batch, event = d.batch_shape, d.event_shape
+        if y is None:
+            data = (1 << len(self.data)) - 1
+            same_for_all = not any(mask & data for mask in self.staged.graph.flow(False))
+            shape = (self.rows, *batch) if same_for_all and batch[:1] != (self.rows,) else batch
+        else:
+            shape = y.shape[: y.ndim - len(event)]
+        fits = len(batch) <= len(shape) and all(a in (1, b) for a, b in zip(batch[::-1], shape[::-1]))
+        if not fits or shape[:1] != (self.rows,) or (y is not None and shape + event != y.shape):
+            observed = "" if y is None else f" of y, shaped {y.shape}"
+            raise ValueError(
+                f"predict gave a {type(d).__name__} of batch shape {batch} and event shape "
+                f"{event}, which does not match the {self.rows} rows{observed}; reshape one to fit"
+            )
+        return shape
+
+    def row_losses(self, d: Distribution, y: Tensor) -> Tensor:
+        """Each row's negative log likelihood, shaped (rows,)."""
+        shape = self.loss_shape(d, y)
+        log_prob = elementwise(d).log_prob(y)
+        log_prob = ops.astype(log_prob, accumulator_dtype(log_prob.dtype))
+        assert log_prob.shape[: len(shape)] == shape
+        return -ops.sum(log_prob, axis=tuple(range(1, log_prob.ndim)))
+
+
+def elementwise(d: Distribution) -> Distribution:
+    """`d` without `Independent`, which changes neither its leaves nor any row's loss."""
+    return elementwise(d.base) if isinstance(d, Independent) else d
+
+
+class Linear:
+    """A function of a list of tensors, run once and ready for products with its Jacobian."""
+
+    def __init__(self, function: Callable[[Any], Sequence[Tensor]], at: Sequence[Tensor]) -> None:
+        floats = [x.dtype.kind == "f" for x in at]
+        self.outputs, self.inputs, recording = record(lambda *xs: function(xs), at, floats)
+        self._nodes = recording.nodes
+
+    def push(self, tangents: Sequence[Maybe]) -> list[Maybe]:
+        """The outputs' tangents, with None for zero."""
+        found = forward(self._nodes, _paired(self.inputs, tangents))
+        return [found.get(y) for y in self.outputs]
+
+    def pull(self, cotangents: Sequence[Maybe], wanted: Sequence[bool] = ()) -> list[Tensor]:
+        """The cotangents of the inputs, or of those that are `wanted`; the rest are zero."""
+        sources = [x for i, x in enumerate(self.inputs) if not wanted or wanted[i]]
+        parts = backward(self._nodes, _paired(self.outputs, cotangents), sources)
+        return [total(parts.get(x, ()), x) for x in self.inputs]
+
+
+def _paired(tensors: Sequence[Tensor], seeds: Sequence[Maybe]) -> list[tuple[Tensor, Tensor]]:
+    return [(x, ops.astype(s, x.dtype)) for x, s in zip(tensors, seeds) if s is not None]
+
+
+def rows_are_independent(predict: Predict, x: Any, variables: Sequence[Variable]) -> bool:
+    """Whether a row alone gets the prediction that it gets in a batch, as far as trials show."""
+    if not all(is_concrete(as_tensor(leaf)) for leaf in tree.leaves(x)):
+        return False
+    with eagerly():
+        values = [v.value for v in variables]
+        sample = take_rows(x, slice(64))
+        try:
+            prediction = Prediction(predict, sample, variables)
+            if prediction.staged.written:
+                return False
+            together = prediction.outputs(values)
+            for i in {0, prediction.rows - 1}:
+                alone = Prediction(predict, take_rows(sample, slice(i, i + 1)), variables)
+                if not all(_is_row(a, b, i) for a, b in zip(alone.outputs(values), together)):
+                    return False
+        except (ValueError, TypeError, IndexError):
+            return False  # It may hold to one batch size. Any other fault shows again later.
+    return True
+
+
+def _is_row(alone: Tensor, together: Tensor, i: int) -> bool:
+    one, every = alone.numpy().astype(float), together.numpy().astype(float)
+    row = every if one.shape == every.shape else every[i : i + 1]
+    slack = np.finfo(alone.dtype).eps ** 0.6 if alone.dtype.kind == "f" else 0.0
+    largest = np.abs(every[np.isfinite(every)]).max(initial=0)
+    return one.shape == row.shape and np.allclose(one, row, 0, slack * largest, equal_nan=True)
