@@ -1,0 +1,109 @@
+"""Hessian-free optimisation: damped natural gradient steps, solved by conjugate gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from probkit.core import ops, random
+from probkit.core.tensor import Tensor
+from probkit.curvature.exact import root_product
+from probkit.curvature.prediction import Predict
+from probkit.curvature.vectors import dot
+from probkit.optim.first_order.optimizer import Variables
+from probkit.optim.first_order.schedules import Schedule
+from probkit.optim.first_order.settings import fraction
+from probkit.optim.second_order.kfac import interval
+from probkit.optim.second_order.natural import (
+    LikelihoodOptimizer,
+    Total,
+    Vector,
+    combine,
+    repeat,
+    widened,
+)
+
+_HALVINGS = 10
+
+
+class HessianFree(LikelihoodOptimizer):
+    """Martens's method, with the exact Fisher of each batch. It suits large batches.
+
+    Each step solves `(Fisher + damping) @ step = -gradient` by at most `iterations` conjugate
+    gradient steps, to a relative residual of `tol`. They start from the best multiple of the last
+    step. The step is halved until the loss falls, and the damping follows Levenberg and Marquardt.
+    `predict`, `learning_rate`, `weight_decay` and `seed` are as for `KFAC`.
+
+    >>> w = pk.Variable([0.0, 0.0])
+    >>> optimizer = pk.optim.HessianFree(lambda x: pk.distributions.Normal(x @ w), [w])
+    >>> losses = [optimizer.step(np.eye(2), [1.0, 2.0]) for _ in range(12)]
+    >>> w.numpy().round(4)
+    array([1., 2.])
+    """
+
+    def __init__(
+        self,
+        predict: Predict,
+        variables: Variables,
+        learning_rate: float | Schedule = 1.0,
+        *,
+        damping: float = 1.0,
+        iterations: int = 30,
+        tol: float = 1e-3,
+        weight_decay: float = 0.0,
+        seed: random.Seed = 0,
+    ) -> None:
+        self.iterations, self.tol = interval("iterations", iterations), fraction("tol", tol)
+        super().__init__(
+            predict, variables, learning_rate, damping=damping, weight_decay=weight_decay, seed=seed
+        )
+
+    def advance(self, total: Total, rows: int) -> Tensor:
+        loss, gradient = self._begin(total, rows)
+        solution, residual = self._solve(total, rows, gradient)
+        slope = dot(gradient, solution)
+        bend = -slope - dot(solution, residual) - self._damping * dot(solution, solution)
+        slack = self._resolution(loss)
+
+        def too_long(state: Any) -> Tensor:
+            tries, scale, change = state
+            return (tries <= _HALVINGS) & ~(change <= 1e-2 * scale * slope + slack)
+
+        def halve(state: Any) -> Any:
+            scale = state[1] / 2
+            step = combine((scale, solution))
+            return state[0] + 1, scale, self._objective_change(total, rows, loss, step, False)
+
+        start = (ops.asarray(0), 2 * self._current_rate(), loss * float("nan"))
+        tries, scale, change = repeat(too_long, halve, start)
+        step = combine((scale, solution))
+        total(self._loss_at, self._moved(step), True)  # Dropped, unless `predict` assigns.
+        ratio = (slack - change) / (slack - scale * (slope + scale * bend / 2))
+        factor = ops.where(ratio > 0.75, ops.where(ratio > 0.95, 1 / 3, 2 / 3), 1.0)
+        factor = ops.where((tries > 1) | ~(ratio > 0.25), 2.0 * tries, factor)
+        self._damping.assign(ops.clip(self._damping * factor, 1e-10, 1e10))
+        return self._finish(step, change <= slack, loss)
+
+    def _product(self, x: Any, y: Tensor, first_row: int, v: Vector) -> Vector:
+        return widened(root_product(*self._fisher(x, y, first_row), v))
+
+    def _solve(self, total: Total, rows: int, gradient: Vector) -> tuple[Vector, Vector]:
+        """The step and its residual. The first iteration is a search along the last step."""
+        damping, goal = self._damping + self.weight_decay, self.tol**2 * dot(gradient, gradient)
+
+        def keep_going(state: Any) -> Tensor:
+            return (state[0] <= self.iterations) & (state[1] > goal)
+
+        def iterate(state: Any) -> Any:
+            count, square, solution, residual, direction = state
+            image = combine((1 / rows, total(self._product, direction)), (damping, direction))
+            bend = dot(direction, image)
+            length = ops.where(bend > 0, dot(residual, direction) / bend, 0.0)
+            solution = combine((1, solution), (length, direction))
+            residual = combine((1, residual), (-length, image))
+            new = dot(residual, residual)
+            direction = combine((1, residual), (ops.where(count > 0, new / square, 0.0), direction))
+            return count + 1, new, solution, residual, direction
+
+        zeros, downhill = [ops.zeros_like(g) for g in gradient], [-g for g in gradient]
+        start = (ops.asarray(0), dot(gradient, gradient), zeros, downhill, self._last_step())
+        return repeat(keep_going, iterate, start)[2:4]

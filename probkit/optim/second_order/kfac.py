@@ -1,0 +1,243 @@
+"""K-FAC: natural gradient steps, with the Fisher approximated by Kronecker factors."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from probkit.core import ops, random
+from probkit.core.context import eagerly, tolerating_failures
+from probkit.core.dtypes import float64
+from probkit.core.tensor import Tensor
+from probkit.core.variable import Variable
+from probkit.curvature.blocks import Block
+from probkit.curvature.layers import LayerCollection, choose_blocks, explain
+from probkit.curvature.prediction import (
+    Predict,
+    Prediction,
+    as_rows,
+    rows_are_independent,
+    take_rows,
+)
+from probkit.curvature.statistics import Collector, Statistics, check_estimator
+from probkit.curvature.uses import Survey
+from probkit.curvature.vectors import dot
+from probkit.optim.first_order.optimizer import Variables
+from probkit.optim.first_order.schedules import Schedule
+from probkit.optim.first_order.settings import fraction, positive
+from probkit.optim.second_order.natural import (
+    DRAWS,
+    LikelihoodOptimizer,
+    Total,
+    Vector,
+    combine,
+    when,
+)
+
+_WARM_UP = 8  # Steps at the start that refresh everything.
+_CURVATURE_ROWS = 64  # The quadratic model takes every fourth row, but at least this many.
+_ROW_GRADIENTS = 2**17  # The most entries of a row's gradient that are formed row by row.
+K = {k: Variable(v) for k, v in dict(floor=0.1, lo=0.1, hi=0.2, cap=2.0, least=1e-10).items()}
+
+
+class KFAC(LikelihoodOptimizer):
+    """DOC"""
+
+    def __init__(
+        self,
+        predict: Predict,
+        variables: Variables,
+        learning_rate: float | Schedule = 1.0,
+        *,
+        momentum: float = 0.9,
+        damping: float = 0.1,
+        adapt_damping: bool = True,
+        max_kl: float | None = None,
+        weight_decay: float = 0.0,
+        estimator: str = "sampled",
+        decay: float = 0.9,
+        factor_interval: int = 5,
+        inverse_interval: int = 20,
+        layers: LayerCollection | None = None,
+        largest_factor: int = 2048,
+        seed: random.Seed = 0,
+    ) -> None:
+        self.momentum, self.decay = fraction("momentum", momentum), fraction("decay", decay)
+        self.max_kl = None if max_kl is None else positive("max_kl", max_kl)
+        self.adapt_damping = bool(adapt_damping)
+        self.factor_interval = interval("factor_interval", factor_interval)
+        self.inverse_interval = interval("inverse_interval", inverse_interval)
+        self._choices = check_estimator(estimator), layers, largest_factor
+        self._collector: Any = None
+        self._inverses: list[list[Variable]] = []
+        super().__init__(
+            predict, variables, learning_rate, damping=damping, weight_decay=weight_decay, seed=seed
+        )
+        self._inverted_at = self.add_state("inverted_damping", 0.0)
+        self._radius = self.add_state("trust_radius", 0.0)
+        # The last step's slope at its end, by its own batch; and the part that its gradient added.
+        self._end_slope = self.add_state("end_slope", 0.0)
+        self._own_slope = self.add_state("own_slope", 0.0)
+        self._signal = self.add_state("signal_share", 1.0)
+        self._dbg = self.add_state("dbg", [0.0] * 5)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The blocks of the approximation, which exist from the first step or `prepare(x)`."""
+        if self._collector is None:
+            raise ValueError("layers are found from the model at work; call step or prepare(x) first")
+        return self._collector.blocks
+
+    def explain(self) -> str:
+        """A table of each variable's block, and why it has that one."""
+        return explain(self.blocks, self._space)
+
+    def prepare(self, x: Any) -> None:
+        """Find the layers from a batch `x`, and add their factors and inverses to `state`."""
+        if self._collector is not None:
+            return
+        x, (estimator, layers, largest) = as_rows(x, "x"), self._choices
+        survey = Survey(Prediction(self.predict, x, self.variables))
+        blocks = choose_blocks(survey, self._space, layers, largest)
+        self._independent = rows_are_independent(self.predict, x, self.variables)
+        by_row = self._independent and (
+            estimator != "sampled"
+            or any(getattr(block, "sharing", None) == "reduce" for block in blocks)
+            or sum(block.size for block in blocks if block.needs_rows) <= _ROW_GRADIENTS
+        )
+        dtype, inverses = self._space.dtype, []
+        with eagerly():
+            for block in blocks:
+                prefix = self._names[block.variables[0]]
+                stored = [Variable(m, dtype=dtype, trainable=False) for m in block.inverses(1.0, 0.0)]
+                inverses.append([self._adopt(f"{prefix}/inverse_{i}", v) for i, v in enumerate(stored)])
+                for name, factor in block.factors.items():
+                    self._adopt(f"{prefix}/{name}_total", factor.total)
+                    self._adopt(f"{prefix}/{name}_weight", factor.weight)
+        self._inverses = inverses
+        self._collector = Collector(
+            self.predict, self.variables, blocks, estimator, by_row, dtype, draws=DRAWS
+        )
+
+    def advance(self, total: Total, rows: int) -> Tensor:
+        loss, gradient = self._begin(total, rows)
+        count, damping = self._count.value, self._damping + self.weight_decay
+        early = count < _WARM_UP
+        when(early | (count % self.factor_interval == 0), lambda: self._absorb(total, rows))
+        stale = ops.abs(ops.log(damping / self._inverted_at)) > 2
+        when(early | stale | (count % self.inverse_interval == 0), lambda: self._invert(damping))
+
+        # The quadratic model, on the plane of the natural gradient and the last step.
+        fresh, last = self._natural_gradient(gradient, damping), self._last_step()
+        stride = min(max(rows // _CURVATURE_ROWS, 1), 4) if self._independent else 1
+        pairs = [(fresh, fresh), (fresh, last), (last, last)]
+        fisher = total(self._curvatures, fresh, last, stride) / len(range(0, rows, stride))
+        lengths = ops.stack([dot(*pair) for pair in pairs])
+        slopes = dot(gradient, fresh), dot(gradient, last)
+        damped = fisher + damping * lengths
+        a, b = self._coefficients(slopes, damped)
+
+        radius = ops.where(self._radius > 0, self._radius, ops.maximum(ops.abs(loss), 1.0))
+        bound = radius if self.max_kl is None else ops.minimum(radius, self.max_kl)
+        kl = _form(fisher, a, b) / 2
+        shrink = ops.where(kl > bound, ops.sqrt(bound / kl), 1.0)
+        a, b = shrink * a, shrink * b
+        step = combine((a, fresh), (b, last))
+        slope = a * slopes[0] + b * slopes[1]
+        bend = _form(fisher + self.weight_decay * lengths, a, b)
+
+        change = self._objective_change(total, rows, loss, step, True)
+        expected = slope + bend / 2
+        size = ops.maximum(ops.abs(expected), bend / 2)
+        error = (change - expected) / (size + self._resolution(loss))
+        accept = (change <= self._resolution(loss)) | (error < 4)
+        self._adapt(accept, error, -slopes[0] / damped[0], radius, ops.minimum(kl, bound))
+        self._end_slope.assign(ops.where(accept, 2 * change - slope, 0.0))
+        self._own_slope.assign(ops.where(accept & (size > 10 * self._resolution(loss)), a * slopes[0], 0.0))
+        self._dbg.assign(0.9 * self._dbg + 0.1 * ops.stack([-slopes[0] / damped[0], a, b, kl, ops.minimum(error, 10)]))
+        return self._finish(step, accept, loss)
+
+    def _coefficients(self, slopes: tuple[Tensor, Tensor], damped: Tensor) -> tuple[Tensor, Tensor]:
+        """The multiples of the natural gradient and of the last step that make the next step."""
+        (g, h), (ff, fl, ll) = slopes, ops.unstack(damped)
+        # What a new batch does not confirm of the last step's slope was that batch's own noise.
+        confirmed = ops.clip(1 + (h - self._end_slope) / self._own_slope, -1.0, 2.0)
+        weight = ops.maximum(0.1, 1 / (self._count + 1.0))
+        signal = self._signal + ops.where(self._own_slope < 0, weight * (confirmed - self._signal), 0.0)
+        self._signal.assign(signal)
+        trust = ops.clip(2 * signal - 1, 0.0, 1.0)
+
+        determinant = ff * ll - fl * fl
+        planar = (determinant > 1e-6 * ff * ll) & (self.momentum > 0)
+        alone = ops.where(ff > 0, -g / ff, 0.0)
+        a = ops.where(planar, (h * fl - g * ll) / determinant, alone)
+        b = ops.where(planar, (g * fl - h * ff) / determinant, 0.0)
+        averaging = K["floor"] * 10 * (1 - self.momentum) * ops.minimum(alone, K["cap"])
+        a = trust * a + (1 - trust) * averaging
+        b = trust * ops.clip(b, -1.0, 1.0) + (1 - trust) * self.momentum
+        return self._current_rate() * a, b
+
+    def _adapt(self, accept: Tensor, error: Tensor, fit: Tensor, radius: Tensor, kl: Tensor) -> None:
+        """Move the trust radius and the damping, by how well the step went."""
+        poor, good = ~accept | (error > 0.75), error < 0.25
+        smaller = ops.where(kl > 0, kl, radius) * ops.where(accept, 0.7, 0.1)
+        radius = ops.where(poor, smaller, ops.where(good, ops.maximum(radius, 2 * kl), radius))
+        self._radius.assign(ops.maximum(radius, 1e-8))
+        if self.adapt_damping:
+            quick = ops.where(fit > 0.7, 0.7, 0.95)
+            factor = ops.where(poor | (fit < K["lo"]), 1 / 0.95, ops.where(good & (fit > K["hi"]), quick, 1.0))
+            factor = ops.where(accept, factor, 2.0)
+            self._damping.assign(ops.clip(self._damping * factor, K["least"], 1e10))
+
+    def _statistics(self, x: Any, y: Tensor, first_row: int) -> Statistics:
+        return self._collector(x, y, self._key(), first_row)
+
+    def _curvatures(
+        self, x: Any, y: Tensor, first_row: int, u: Vector, v: Vector, stride: int
+    ) -> Tensor:
+        """uᵀFu, uᵀFv and vᵀFv for the Fisher F, summed over every `stride`th row of the batch."""
+        x, y = take_rows((x, y), slice(-first_row % stride, None, stride))
+        if not len(y):
+            return ops.zeros(3, device=y.device)
+        model, root = self._fisher(x, y, first_row)
+        p, q = ([root.project(model.push(vector))] for vector in (u, v))
+        return ops.stack([dot(p, p), dot(p, q), dot(q, q)])
+
+    def _absorb(self, total: Total, rows: int) -> None:
+        # The factors change fastest at the start, so the average begins with a short memory.
+        decay = ops.minimum(self.decay, self._count / (self._count + 20.0))
+        for block, sums in zip(self.blocks, total(self._statistics)):
+            for name, found in sums.items():
+                finite = ops.isfinite(ops.sum(found))
+                block.factors[name].update(ops.where(finite, found, 0), rows * finite, decay=decay)
+
+    def _invert(self, damping: Tensor) -> None:
+        rounding = 10 * float(ops.finfo(self._space.dtype).eps)
+        with tolerating_failures():
+            for block, stored in zip(self.blocks, self._inverses):
+                for variable, new in zip(stored, block.inverses(damping, rounding)):
+                    new = ops.astype(new, variable.dtype)
+                    variable.assign(ops.where(ops.isfinite(ops.sum(new)), new, variable))
+        self._inverted_at.assign(damping)
+
+    def _natural_gradient(self, gradient: Vector, damping: Tensor) -> Vector:
+        """Minus the approximate inverse Fisher times the gradient."""
+        parts = dict(zip(self.variables, gradient))
+        for block, stored in zip(self.blocks, self._inverses):
+            packed = block.pack([parts[v] for v in block.variables])
+            solved = block.precondition([m.value for m in stored], packed, damping)
+            for variable, part in zip(block.variables, block.unpack(solved)):
+                parts[variable] = -ops.astype(part, parts[variable].dtype)
+        return list(parts.values())
+
+
+def _form(matrix: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A quadratic form at (a, b), from its three distinct entries."""
+    return ops.maximum(a * a * matrix[0] + 2 * a * b * matrix[1] + b * b * matrix[2], 0.0)
+
+
+def interval(name: str, steps: int) -> int:
+    """`steps` as a whole number of at least 1."""
+    if operator.index(steps) < 1:
+        raise ValueError(f"{name} must be at least 1, but is {steps}")
+    return int(steps)

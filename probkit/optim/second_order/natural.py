@@ -1,0 +1,210 @@
+"""What the optimisers that work on a likelihood share.
+
+A step is written against `total(function, *args)`, which gives `function(x, y, first_row, *args)`
+summed over the parts of a batch. Locally there is one part, and the whole step compiles. With parts
+on other machines, the same code runs eagerly, and takes the same step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from probkit.compiler.jit import Jit
+from probkit.core import ops, random, tree
+from probkit.core.context import eagerly, using
+from probkit.core.control import cond, while_loop
+from probkit.core.dtypes import accumulator_dtype, float64
+from probkit.core.tensor import Tensor, as_tensor, is_concrete
+from probkit.core.variable import Variable
+from probkit.curvature.prediction import Linear, Predict, Prediction, as_rows, check_pairing
+from probkit.curvature.roots import Root, fisher_root
+from probkit.curvature.vectors import Space, dot
+from probkit.optim.first_order.optimizer import Optimizer, Variables
+from probkit.optim.first_order.schedules import Schedule
+from probkit.optim.first_order.settings import positive
+
+Total = Callable[..., Any]
+Vector = list[Tensor]
+DRAWS = 4  # For each row, where a Fisher information has to be sampled.
+
+
+class LikelihoodOptimizer(Optimizer):
+    """Lowers the mean over rows of `-predict(x).log_prob(y)`. A subclass gives `advance`."""
+
+    def __init__(
+        self,
+        predict: Predict,
+        variables: Variables,
+        learning_rate: float | Schedule,
+        *,
+        damping: float,
+        weight_decay: float,
+        seed: random.Seed,
+    ) -> None:
+        if not callable(predict):
+            raise TypeError(f"predict must be a function of x, not a {type(predict).__name__}")
+        super().__init__(variables, learning_rate, weight_decay=weight_decay)
+        self.predict, self._space = predict, Space(self.named_variables)
+        self._damping = self.add_state("damping", positive("damping", damping))
+        self._rejected = self.add_state("rejected_steps", 0)
+        self._seed = self.add_state("random_key", random.fold_in(random.next_key(seed), 0))
+
+    def init(self, value: Tensor) -> dict[str, Tensor]:
+        return {"last_step": ops.zeros_like(value)}
+
+    @property
+    def damping(self) -> float:
+        """The multiple of the identity that is now added to the curvature. It may be assigned."""
+        return float(self._damping)
+
+    @damping.setter
+    def damping(self, value: float) -> None:
+        self._damping.assign(positive("damping", value))
+
+    @property
+    def rejected_steps(self) -> int:
+        """How many steps were undone, since they made the loss much worse or not finite."""
+        return int(self._rejected)
+
+    def step(self, x: Any, y: Any, /) -> Tensor:  # type: ignore[override]
+        """Take one compiled step on the rows `x` and `y`, and give their mean loss before it.
+
+        If that loss or its gradient is not finite, this raises and changes nothing.
+        """
+        if callable(x):
+            raise TypeError(f"{type(self).__name__}.step takes a batch (x, y), not a loss function")
+        x, y = as_rows(x, "x", copy=False), as_rows(y, "y", copy=False)
+        if len(tree.leaves(y)) != 1:
+            raise TypeError("y must be one array, with a row for each row of x")
+        check_pairing(x, y)
+        self.prepare(x)
+        return self._compiled_step(x, y)
+
+    def prepare(self, x: Any) -> None:
+        """Make whatever state depends on the model's structure. The first step calls this."""
+
+    def advance(self, total: Total, rows: int) -> Tensor:
+        """Take one step on a batch of `rows` rows that `total` sums over, and give its loss."""
+        raise NotImplementedError(f"{type(self).__name__} must define advance()")
+
+    def apply_gradients(self, pairs: Any) -> None:
+        """Not available: the step needs the model, and not only its gradient."""
+        raise TypeError(f"{type(self).__name__} needs the batch for its curvature; call step(x, y)")
+
+    def _forget_compiled(self) -> None:
+        super()._forget_compiled()
+        self._compiled_step = Jit(self._local_step)
+
+    def _local_step(self, x: Any, y: Tensor) -> Tensor:
+        with using(tapes=()):
+            return self.advance(lambda function, *args: function(x, y, 0, *args), len(y))
+
+    def _adopt(self, name: str, variable: Variable) -> Variable:
+        """Add state after construction. An entry already loaded under `name` gives its value."""
+        with eagerly():
+            if name in self._state:
+                variable.assign(self._state[name].value)
+        variable.name, self._state[name] = name, variable
+        return variable
+
+    # Functions of one part of a batch, whose results are sums over its rows.
+
+    def _loss_and_gradient(self, x: Any, y: Tensor, first_row: int) -> tuple[Tensor, Vector]:
+        prediction = Prediction(self.predict, x, self.variables)
+        losses = Linear(lambda v: [prediction.row_losses(prediction(v), y)], self._space.values())
+        (each,) = losses.outputs
+        return ops.sum(each, dtype=float64), widened(losses.pull([ops.ones_like(each)]))
+
+    def _loss_at(self, x: Any, y: Tensor, first_row: int, values: Vector, last: bool) -> Tensor:
+        """The `last` evaluation of a step also keeps what `predict` assigns, if it is finite."""
+        prediction = Prediction(self.predict, x, self.variables)
+        outputs = prediction.outputs(values)
+        loss = ops.sum(prediction.row_losses(prediction.result(outputs), y), dtype=float64)
+        for variable, new in zip(prediction.staged.written * last, outputs[prediction.count :]):
+            keep = ops.isfinite(loss) | (variable.dtype.kind != "f")
+            variable.assign(ops.where(keep, new, variable))
+        return loss
+
+    def _fisher(self, x: Any, y: Tensor, first_row: int) -> tuple[Linear, Root]:
+        prediction = Prediction(self.predict, x, self.variables)
+        model = Linear(prediction.outputs, self._space.values())
+        key = random.fold_in(self._key(), first_row)
+        return model, fisher_root(prediction, model.outputs, y, key, DRAWS)
+
+    # The parts of `advance`.
+
+    def _key(self) -> Tensor:
+        return random.fold_in(self._seed, self._count)
+
+    def _begin(self, total: Total, rows: int) -> tuple[Tensor, Vector]:
+        """The mean loss, and the gradient of that plus the weight penalty."""
+        loss, sums = total(self._loss_and_gradient)
+        ops.check(
+            ops.isfinite(loss),
+            ValueError,
+            "the loss is not finite, so no step was taken; look for NaN in x and y, and for a y "
+            "outside the distribution's support",
+        )
+        gradient = [g * (1 / rows) for g in self._prepare(sums)[0].values()]
+        if self.weight_decay:
+            gradient = combine((1, gradient), (self.weight_decay, self._values()))
+        return loss / rows, gradient
+
+    def _values(self) -> Vector:
+        return widened(self._space.values())
+
+    def _last_step(self) -> Vector:
+        return [self._slots[v]["last_step"].value for v in self.variables]
+
+    def _moved(self, step: Vector) -> Vector:
+        return [ops.astype(x + s, v.dtype) for x, s, v in zip(self._values(), step, self.variables)]
+
+    def _objective_change(self, total: Total, rows: int, loss: Tensor, step: Vector, last: bool) -> Tensor:
+        """How `step` changes the loss plus the weight penalty; infinity if that is not finite."""
+        change = total(self._loss_at, self._moved(step), last) / rows - loss
+        length = dot(step, step)
+        if self.weight_decay:
+            change = change + self.weight_decay * (dot(self._values(), step) + length / 2)
+        return ops.where(ops.isfinite(change) & ops.isfinite(length), change, float("inf"))
+
+    def _finish(self, step: Vector, accept: Tensor, loss: Tensor) -> Tensor:
+        """Take `step`, or count it as rejected. Gives the loss as the user sees it."""
+        for variable, new, part in zip(self.variables, self._moved(step), step):
+            variable.assign(ops.where(accept, new, variable))
+            self._slots[variable]["last_step"].assign(ops.where(accept, part, 0))
+        self._rejected.assign_add(ops.where(accept, 0, 1))
+        self._count.assign_add(1)
+        return ops.astype(loss, self._space.dtype)
+
+    def _resolution(self, loss: Tensor) -> Tensor:
+        """The least change of the loss that is not rounding."""
+        return (ops.abs(loss) + 1) * (10 * float(ops.finfo(self._space.dtype).eps))
+
+
+def widened(parts: Sequence[Tensor]) -> Vector:
+    """Each part in at least float32."""
+    return [ops.astype(x, accumulator_dtype(x.dtype)) for x in parts]
+
+
+def combine(*terms: tuple[Any, Sequence[Tensor]]) -> Vector:
+    """The sum of scalars times vectors, in the vectors' dtypes."""
+    scaled = [[ops.astype(as_tensor(c), x.dtype) * x for x in vector] for c, vector in terms]
+    return [sum(parts[1:], parts[0]) for parts in zip(*scaled)]
+
+
+def when(due: Tensor, action: Callable[[], None]) -> None:
+    """Run `action` if `due`: at once where that is known, and otherwise as part of the graph."""
+    if not is_concrete(due):
+        cond(due, action, lambda: None)
+    elif due:
+        action()
+
+
+def repeat(keep_going: Callable[[Any], Tensor], body: Callable[[Any], Any], state: Any) -> Any:
+    """`while_loop`, which stays a Python loop while all is concrete, so `body` is never traced."""
+    if not all(map(is_concrete, tree.leaves(state))):
+        return while_loop(keep_going, body, state)
+    while keep_going(state):
+        state = body(state)
+    return state
