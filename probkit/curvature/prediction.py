@@ -157,8 +157,7 @@ class Linear:
 
     def push(self, tangents: Sequence[Maybe]) -> list[Maybe]:
         """The outputs' tangents, with None for zero."""
-        found = forward(self._nodes, _paired(self.inputs, tangents), self.outputs)
-        return [found.get(y) for y in self.outputs]
+        return forward(self._nodes, _paired(self.inputs, tangents), self.outputs)
 
     def pull(self, cotangents: Sequence[Maybe], wanted: Sequence[bool] = ()) -> list[Tensor]:
         """The cotangents of the inputs, or of those that are `wanted`; the rest are zero."""

@@ -14,8 +14,8 @@ from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction
 from probkit.optim.second_order.kfac import interval
 from probkit.optim.second_order.natural import (
+    Batch,
     LikelihoodOptimizer,
-    Total,
     Vector,
     combine,
     repeat,
@@ -57,9 +57,12 @@ class HessianFree(LikelihoodOptimizer):
             predict, variables, learning_rate, damping=damping, weight_decay=weight_decay, seed=seed
         )
 
-    def advance(self, total: Total, rows: int) -> Tensor:
-        loss, gradient = self._begin(total, rows)
-        solution, residual = self._solve(total, rows, gradient)
+    def advance(self, batch: Batch) -> Tensor:
+        return batch.run(self._descend)
+
+    def _descend(self, batch: Batch) -> Tensor:
+        loss, gradient = self._begin(batch)
+        solution, residual = self._solve(batch, gradient)
         slope = dot(gradient, solution)
         bend = -slope - dot(solution, residual) - self._damping * dot(solution, solution)
         slack = self._resolution(loss)
@@ -71,12 +74,12 @@ class HessianFree(LikelihoodOptimizer):
         def halve(state: Any) -> Any:
             scale = state[1] / 2
             step = combine((scale, solution))
-            return state[0] + 1, scale, self._objective_change(total, rows, loss, step, False)
+            return state[0] + 1, scale, self._objective_change(batch, loss, step, False)
 
         start = (ops.asarray(0), 2 * self._current_rate(), loss * float("nan"))
         tries, scale, change = repeat(too_long, halve, start)
         step = combine((scale, solution))
-        total(self._loss_at, self._moved(step), True)  # Dropped, unless `predict` assigns.
+        batch.total(self._loss_at, self._moved(step), True)  # Dropped, unless `predict` assigns.
         ratio = (slack - change) / (slack - scale * (slope + scale * bend / 2))
         factor = ops.where(ratio > 0.75, ops.where(ratio > 0.95, 1 / 3, 2 / 3), 1.0)
         factor = ops.where((tries > 1) | ~(ratio > 0.25), 2.0 * tries, factor)
@@ -86,7 +89,7 @@ class HessianFree(LikelihoodOptimizer):
     def _product(self, x: Any, y: Tensor, first_row: int, v: Vector) -> Vector:
         return widened(root_product(*self._fisher(x, y, first_row), v))
 
-    def _solve(self, total: Total, rows: int, gradient: Vector) -> tuple[Vector, Vector]:
+    def _solve(self, batch: Batch, gradient: Vector) -> tuple[Vector, Vector]:
         """The step and its residual. The first iteration is a search along the last step."""
         damping, goal = self._damping + self.weight_decay, self.tol**2 * dot(gradient, gradient)
 
@@ -95,7 +98,7 @@ class HessianFree(LikelihoodOptimizer):
 
         def iterate(state: Any) -> Any:
             count, square, solution, residual, direction = state
-            image = combine((1 / rows, total(self._product, direction)), (damping, direction))
+            image = combine((1 / batch.rows, batch.total(self._product, direction)), (damping, direction))
             bend = dot(direction, image)
             length = ops.where(bend > 0, dot(residual, direction) / bend, 0.0)
             solution = combine((1, solution), (length, direction))

@@ -27,8 +27,8 @@ from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction, positive
 from probkit.optim.second_order.natural import (
     DRAWS,
+    Batch,
     LikelihoodOptimizer,
-    Total,
     Vector,
     combine,
     when,
@@ -119,19 +119,29 @@ class KFAC(LikelihoodOptimizer):
             self.predict, self.variables, blocks, estimator, by_row, dtype, draws=DRAWS
         )
 
-    def advance(self, total: Total, rows: int) -> Tensor:
-        loss, gradient = self._begin(total, rows)
-        count, damping = self._count.value, self._damping + self.weight_decay
-        early = count < _WARM_UP
-        when(early | (count % self.factor_interval == 0), lambda: self._absorb(total, rows))
-        stale = ops.abs(ops.log(damping / self._inverted_at)) > 2
-        when(early | stale | (count % self.inverse_interval == 0), lambda: self._invert(damping))
+    def advance(self, batch: Batch) -> Tensor:
+        def start() -> None:
+            self._begin(batch)  # Raises, on a bad batch, before anything has changed.
+            batch.run(self._absorb)
+            self._refresh(batch)
+
+        # A step's rows feed the factors after it, so that a step that raises changes nothing.
+        when(self._count == 0, start)
+        loss, factors_due, inverses_due = batch.run(self._descend)
+        when(factors_due, lambda: batch.run(self._absorb))
+        when(inverses_due, lambda: self._refresh(batch))
+        return loss
+
+    def _descend(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Take the step. Gives the loss, and whether the factors and inverses are due a refresh."""
+        loss, gradient = self._begin(batch)
+        rows, damping = batch.rows, self._damping + self.weight_decay
 
         # The quadratic model, on the plane of the natural gradient and the last step.
         fresh, last = self._natural_gradient(gradient, damping), self._last_step()
         stride = min(max(rows // _CURVATURE_ROWS, 1), 4) if self._independent else 1
         pairs = [(fresh, fresh), (fresh, last), (last, last)]
-        fisher = total(self._curvatures, fresh, last, stride) / len(range(0, rows, stride))
+        fisher = batch.total(self._curvatures, fresh, last, stride) / len(range(0, rows, stride))
         lengths = ops.stack([dot(*pair) for pair in pairs])
         slopes = dot(gradient, fresh), dot(gradient, last)
         damped = fisher + damping * lengths
@@ -146,16 +156,21 @@ class KFAC(LikelihoodOptimizer):
         slope = a * slopes[0] + b * slopes[1]
         bend = _form(fisher + self.weight_decay * lengths, a, b)
 
-        change = self._objective_change(total, rows, loss, step, True)
+        change = self._objective_change(batch, loss, step, True)
         expected = slope + bend / 2
         size = ops.maximum(ops.abs(expected), bend / 2)
         error = (change - expected) / (size + self._resolution(loss))
         accept = (change <= self._resolution(loss)) | (error < 4)
-        self._adapt(accept, error, -slopes[0] / damped[0], radius, ops.minimum(kl, bound))
+        self._adapt(accept, error, slopes[0] / damped[0], radius, ops.minimum(kl, bound))
         self._end_slope.assign(ops.where(accept, 2 * change - slope, 0.0))
         self._own_slope.assign(ops.where(accept & (size > 10 * self._resolution(loss)), a * slopes[0], 0.0))
-        self._dbg.assign(0.9 * self._dbg + 0.1 * ops.stack([-slopes[0] / damped[0], a, b, kl, ops.minimum(error, 10)]))
-        return self._finish(step, accept, loss)
+        self._dbg.assign(0.9 * self._dbg + 0.1 * ops.stack([slopes[0] / damped[0], a, b, kl, ops.minimum(error, 10)]))
+        loss = self._finish(step, accept, loss)
+
+        count, early = self._count.value, self._count < _WARM_UP
+        stale = ops.abs(ops.log((self._damping + self.weight_decay) / self._inverted_at)) > 2
+        inverses_due = early | stale | (count % self.inverse_interval == 0)
+        return loss, early | (count % self.factor_interval == 0), inverses_due
 
     def _coefficients(self, slopes: tuple[Tensor, Tensor], damped: Tensor) -> tuple[Tensor, Tensor]:
         """The multiples of the natural gradient and of the last step that make the next step."""
@@ -172,7 +187,7 @@ class KFAC(LikelihoodOptimizer):
         alone = ops.where(ff > 0, -g / ff, 0.0)
         a = ops.where(planar, (h * fl - g * ll) / determinant, alone)
         b = ops.where(planar, (g * fl - h * ff) / determinant, 0.0)
-        averaging = K["floor"] * 10 * (1 - self.momentum) * ops.minimum(alone, K["cap"])
+        averaging = K["floor"] * 10 * (1 - self.momentum) * ops.maximum(alone, -K["cap"])
         a = trust * a + (1 - trust) * averaging
         b = trust * ops.clip(b, -1.0, 1.0) + (1 - trust) * self.momentum
         return self._current_rate() * a, b
@@ -203,15 +218,25 @@ class KFAC(LikelihoodOptimizer):
         p, q = ([root.project(model.push(vector))] for vector in (u, v))
         return ops.stack([dot(p, p), dot(p, q), dot(q, q)])
 
-    def _absorb(self, total: Total, rows: int) -> None:
+    def _absorb(self, batch: Batch) -> None:
         # The factors change fastest at the start, so the average begins with a short memory.
         decay = ops.minimum(self.decay, self._count / (self._count + 20.0))
-        for block, sums in zip(self.blocks, total(self._statistics)):
+        for block, sums in zip(self.blocks, batch.total(self._statistics)):
             for name, found in sums.items():
-                finite = ops.isfinite(ops.sum(found))
-                block.factors[name].update(ops.where(finite, found, 0), rows * finite, decay=decay)
+                # No entry of a second moment is larger than its diagonal's largest.
+                diagonal = found if block.factors[name].is_diagonal else ops.diagonal(found)
+                finite = ops.isfinite(ops.sum(diagonal))
+                block.factors[name].update(ops.where(finite, found, 0), batch.rows * finite, decay=decay)
 
-    def _invert(self, damping: Tensor) -> None:
+    def _refresh(self, batch: Batch) -> None:
+        # Large factors spend their time in LAPACK, so compiling would only cost.
+        if any(f.total.size > 128**2 for block in self.blocks for f in block.factors.values()):
+            self._invert(batch)
+        else:
+            batch.run(self._invert)
+
+    def _invert(self, batch: Batch) -> None:
+        damping = self._damping + self.weight_decay
         rounding = 10 * float(ops.finfo(self._space.dtype).eps)
         with tolerating_failures():
             for block, stored in zip(self.blocks, self._inverses):
@@ -221,13 +246,13 @@ class KFAC(LikelihoodOptimizer):
         self._inverted_at.assign(damping)
 
     def _natural_gradient(self, gradient: Vector, damping: Tensor) -> Vector:
-        """Minus the approximate inverse Fisher times the gradient."""
+        """The approximate inverse Fisher times the gradient."""
         parts = dict(zip(self.variables, gradient))
         for block, stored in zip(self.blocks, self._inverses):
             packed = block.pack([parts[v] for v in block.variables])
             solved = block.precondition([m.value for m in stored], packed, damping)
             for variable, part in zip(block.variables, block.unpack(solved)):
-                parts[variable] = -ops.astype(part, parts[variable].dtype)
+                parts[variable] = ops.astype(part, parts[variable].dtype)
         return list(parts.values())
 
 

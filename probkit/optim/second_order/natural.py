@@ -1,9 +1,4 @@
-"""What the optimisers that work on a likelihood share.
-
-A step is written against `total(function, *args)`, which gives `function(x, y, first_row, *args)`
-summed over the parts of a batch. Locally there is one part, and the whole step compiles. With parts
-on other machines, the same code runs eagerly, and takes the same step.
-"""
+"""What the optimisers that work on a likelihood share."""
 
 from __future__ import annotations
 
@@ -12,7 +7,7 @@ from typing import Any
 
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random, tree
-from probkit.core.context import eagerly, using
+from probkit.core.context import current, eagerly, using
 from probkit.core.control import cond, while_loop
 from probkit.core.dtypes import accumulator_dtype, float64
 from probkit.core.tensor import Tensor, as_tensor, is_concrete
@@ -24,9 +19,31 @@ from probkit.optim.first_order.optimizer import Optimizer, Variables
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import positive
 
-Total = Callable[..., Any]
 Vector = list[Tensor]
 DRAWS = 4  # For each row, where a Fisher information has to be sampled.
+
+
+class Batch:
+    """The rows of one step. Whatever a step learns of them comes through `total`, as a sum.
+
+    So a subclass may keep the rows in parts on other machines, and the step stays the same.
+    """
+
+    def __init__(self, x: Any, y: Any, compiled: Jit | None = None) -> None:
+        self.x, self.y, self.rows, self._compiled = x, y, len(y), compiled
+
+    def total(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The sum over the parts of `function(x, y, first_row, *args)`, a method of the optimiser.
+
+        `first_row` is the number, within the batch, of the part's first row.
+        """
+        return function(self.x, self.y, 0, *args)
+
+    def run(self, phase: Callable[[Batch], Any]) -> Any:
+        """`phase(self)`, for a method of the optimiser; compiled, if the rows are at hand."""
+        if self._compiled is None:
+            return phase(self)
+        return self._compiled(phase.__name__, self.x, self.y)
 
 
 class LikelihoodOptimizer(Optimizer):
@@ -79,13 +96,17 @@ class LikelihoodOptimizer(Optimizer):
             raise TypeError("y must be one array, with a row for each row of x")
         check_pairing(x, y)
         self.prepare(x)
-        return self._compiled_step(x, y)
+        batch = Batch(x, y, self._compiled_phase)
+        if not current().tapes:
+            return self.advance(batch)
+        with using(tapes=()):
+            return self.advance(batch)
 
     def prepare(self, x: Any) -> None:
         """Make whatever state depends on the model's structure. The first step calls this."""
 
-    def advance(self, total: Total, rows: int) -> Tensor:
-        """Take one step on a batch of `rows` rows that `total` sums over, and give its loss."""
+    def advance(self, batch: Batch) -> Tensor:
+        """Take one step on `batch`, and give its mean loss before it."""
         raise NotImplementedError(f"{type(self).__name__} must define advance()")
 
     def apply_gradients(self, pairs: Any) -> None:
@@ -94,11 +115,10 @@ class LikelihoodOptimizer(Optimizer):
 
     def _forget_compiled(self) -> None:
         super()._forget_compiled()
-        self._compiled_step = Jit(self._local_step)
+        self._compiled_phase = Jit(self._phase)
 
-    def _local_step(self, x: Any, y: Tensor) -> Tensor:
-        with using(tapes=()):
-            return self.advance(lambda function, *args: function(x, y, 0, *args), len(y))
+    def _phase(self, name: str, x: Any, y: Tensor) -> Any:
+        return getattr(self, name)(Batch(x, y))
 
     def _adopt(self, name: str, variable: Variable) -> Variable:
         """Add state after construction. An entry already loaded under `name` gives its value."""
@@ -110,11 +130,11 @@ class LikelihoodOptimizer(Optimizer):
 
     # Functions of one part of a batch, whose results are sums over its rows.
 
-    def _loss_and_gradient(self, x: Any, y: Tensor, first_row: int) -> tuple[Tensor, Vector]:
+    def _loss_and_gradient(self, x: Any, y: Tensor, first_row: int, rows: int) -> tuple[Tensor, Vector]:
         prediction = Prediction(self.predict, x, self.variables)
         losses = Linear(lambda v: [prediction.row_losses(prediction(v), y)], self._space.values())
         (each,) = losses.outputs
-        return ops.sum(each, dtype=float64), widened(losses.pull([ops.ones_like(each)]))
+        return ops.sum(each, dtype=float64) / rows, widened(losses.pull([ops.full_like(each, 1 / rows)]))
 
     def _loss_at(self, x: Any, y: Tensor, first_row: int, values: Vector, last: bool) -> Tensor:
         """The `last` evaluation of a step also keeps what `predict` assigns, if it is finite."""
@@ -137,19 +157,25 @@ class LikelihoodOptimizer(Optimizer):
     def _key(self) -> Tensor:
         return random.fold_in(self._seed, self._count)
 
-    def _begin(self, total: Total, rows: int) -> tuple[Tensor, Vector]:
+    def _begin(self, batch: Batch) -> tuple[Tensor, Vector]:
         """The mean loss, and the gradient of that plus the weight penalty."""
-        loss, sums = total(self._loss_and_gradient)
+        loss, gradient = batch.total(self._loss_and_gradient, batch.rows)
         ops.check(
             ops.isfinite(loss),
             ValueError,
             "the loss is not finite, so no step was taken; look for NaN in x and y, and for a y "
             "outside the distribution's support",
         )
-        gradient = [g * (1 / rows) for g in self._prepare(sums)[0].values()]
+        for variable, g, last in zip(self.variables, gradient, self._last_step()):
+            ops.check(
+                ops.isfinite(ops.sum(g * last)),  # A sum that the step needs in any case.
+                ValueError,
+                f"the gradient of {self._label(variable)} is not finite (NaN or infinite), so no "
+                "step was taken; check the data and the model",
+            )
         if self.weight_decay:
             gradient = combine((1, gradient), (self.weight_decay, self._values()))
-        return loss / rows, gradient
+        return loss, gradient
 
     def _values(self) -> Vector:
         return widened(self._space.values())
@@ -160,13 +186,12 @@ class LikelihoodOptimizer(Optimizer):
     def _moved(self, step: Vector) -> Vector:
         return [ops.astype(x + s, v.dtype) for x, s, v in zip(self._values(), step, self.variables)]
 
-    def _objective_change(self, total: Total, rows: int, loss: Tensor, step: Vector, last: bool) -> Tensor:
+    def _objective_change(self, batch: Batch, loss: Tensor, step: Vector, last: bool) -> Tensor:
         """How `step` changes the loss plus the weight penalty; infinity if that is not finite."""
-        change = total(self._loss_at, self._moved(step), last) / rows - loss
-        length = dot(step, step)
+        change = batch.total(self._loss_at, self._moved(step), last) / batch.rows - loss
         if self.weight_decay:
-            change = change + self.weight_decay * (dot(self._values(), step) + length / 2)
-        return ops.where(ops.isfinite(change) & ops.isfinite(length), change, float("inf"))
+            change = change + self.weight_decay * (dot(self._values(), step) + dot(step, step) / 2)
+        return ops.where(ops.isfinite(change), change, float("inf"))
 
     def _finish(self, step: Vector, accept: Tensor, loss: Tensor) -> Tensor:
         """Take `step`, or count it as rejected. Gives the loss as the user sees it."""
