@@ -172,6 +172,10 @@ class KroneckerBlock(Block):
         return _between(left, packed, None if right is None else right.mT)
 
     def inverses(self, damping: TensorLike, rounding: float) -> list[Tensor]:
+        if self.output_factor.size == 1:  # Then the input factor can take the damping exactly.
+            scale = ops.maximum(self.output_factor.diagonal()[..., 0], 1e-6 * damping)
+            left = self.input_factor.inverse(damping / scale, rounding=rounding)
+            return [left, ops.reshape(1 / scale, self.output_factor.total.shape)]
         pairs = zip((self.input_factor, self.output_factor), self._shares(damping))
         return [factor.inverse(share, rounding=rounding) for factor, share in pairs]
 

@@ -25,6 +25,7 @@ from probkit.curvature.vectors import dot
 from probkit.optim.first_order.optimizer import Variables
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction, positive
+from probkit.optim.second_order.control import K, Plane, StepControl
 from probkit.optim.second_order.natural import (
     DRAWS,
     Batch,
@@ -37,7 +38,7 @@ from probkit.optim.second_order.natural import (
 _WARM_UP = 8  # Steps at the start that refresh everything.
 _CURVATURE_ROWS = 64  # The quadratic model takes every fourth row, but at least this many.
 _ROW_GRADIENTS = 2**17  # The most entries of a row's gradient that are formed row by row.
-K = {k: Variable(v) for k, v in dict(floor=0.1, lo=0.1, hi=0.2, cap=2.0, least=1e-10).items()}
+_SUBSAMPLED_WORK = 2**22  # Rows times unknowns, up to which it takes every row.
 
 
 class KFAC(LikelihoodOptimizer):
@@ -55,8 +56,8 @@ class KFAC(LikelihoodOptimizer):
         max_kl: float | None = None,
         weight_decay: float = 0.0,
         estimator: str = "sampled",
-        decay: float = 0.9,
-        factor_interval: int = 5,
+        decay: float = 0.85,
+        factor_interval: int = 10,
         inverse_interval: int = 20,
         layers: LayerCollection | None = None,
         largest_factor: int = 2048,
@@ -75,10 +76,7 @@ class KFAC(LikelihoodOptimizer):
         )
         self._inverted_at = self.add_state("inverted_damping", 0.0)
         self._radius = self.add_state("trust_radius", 0.0)
-        # The last step's slope at its end, by its own batch; and the part that its gradient added.
-        self._end_slope = self.add_state("end_slope", 0.0)
-        self._own_slope = self.add_state("own_slope", 0.0)
-        self._signal = self.add_state("signal_share", 1.0)
+        self._control = StepControl(self.add_state)
         self._dbg = self.add_state("dbg", [0.0] * 5)
 
     @property
@@ -137,60 +135,39 @@ class KFAC(LikelihoodOptimizer):
         loss, gradient = self._begin(batch)
         rows, damping = batch.rows, self._damping + self.weight_decay
 
-        # The quadratic model, on the plane of the natural gradient and the last step.
         fresh, last = self._natural_gradient(gradient, damping), self._last_step()
-        stride = min(max(rows // _CURVATURE_ROWS, 1), 4) if self._independent else 1
-        pairs = [(fresh, fresh), (fresh, last), (last, last)]
+        large = self._independent and rows * self._space.size > _SUBSAMPLED_WORK
+        stride = min(max(rows // _CURVATURE_ROWS, 1), 4) if large else 1
         fisher = batch.total(self._curvatures, fresh, last, stride) / len(range(0, rows, stride))
-        lengths = ops.stack([dot(*pair) for pair in pairs])
+        lengths = ops.stack([dot(fresh, fresh), dot(fresh, last), dot(last, last)])
         slopes = dot(gradient, fresh), dot(gradient, last)
-        damped = fisher + damping * lengths
-        a, b = self._coefficients(slopes, damped)
+        damped, plane = (Plane(slopes, fisher + x * lengths) for x in (damping, self.weight_decay))
+        a, b = self._control.choose(damped, self.momentum, self._count.value)
+        a = a * self._current_rate()
 
         radius = ops.where(self._radius > 0, self._radius, ops.maximum(ops.abs(loss), 1.0))
         bound = radius if self.max_kl is None else ops.minimum(radius, self.max_kl)
-        kl = _form(fisher, a, b) / 2
-        shrink = ops.where(kl > bound, ops.sqrt(bound / kl), 1.0)
-        a, b = shrink * a, shrink * b
+        kl = Plane(slopes, fisher).rise(a, b)
+        a, b = (x * ops.where(kl > bound, ops.sqrt(bound / kl), 1.0) for x in (a, b))
         step = combine((a, fresh), (b, last))
-        slope = a * slopes[0] + b * slopes[1]
-        bend = _form(fisher + self.weight_decay * lengths, a, b)
 
-        change = self._objective_change(batch, loss, step, True)
-        expected = slope + bend / 2
-        size = ops.maximum(ops.abs(expected), bend / 2)
-        error = (change - expected) / (size + self._resolution(loss))
-        accept = (change <= self._resolution(loss)) | (error < 4)
-        self._adapt(accept, error, slopes[0] / damped[0], radius, ops.minimum(kl, bound))
-        self._end_slope.assign(ops.where(accept, 2 * change - slope, 0.0))
-        self._own_slope.assign(ops.where(accept & (size > 10 * self._resolution(loss)), a * slopes[0], 0.0))
-        self._dbg.assign(0.9 * self._dbg + 0.1 * ops.stack([slopes[0] / damped[0], a, b, kl, ops.minimum(error, 10)]))
+        # How far the loss ends above the model, as a fraction of what the model expected to change.
+        change, rounding = self._objective_change(batch, loss, step, True), self._resolution(loss)
+        slope, rise = plane.slope(a, b), plane.rise(a, b)
+        size = ops.maximum(ops.abs(slope + rise), rise)
+        error = (change - slope - rise) / (size + rounding)
+        accept = (change <= rounding) | (error < 4)
+        self._adapt(accept, error, -damped.best_a(0.0), radius, ops.minimum(kl, bound))
+        known = accept & (size > 10 * rounding)
+        ends = [ops.where(known, x, 0.0) for x in (2 * change - slope, a * slopes[0])]
+        self._control.record(loss, ends[0], ends[1], self._count.value)
+        self._dbg.assign(0.9 * self._dbg + 0.1 * ops.stack([-damped.best_a(0.0), a, b, kl, self._control.pace.value]))
         loss = self._finish(step, accept, loss)
 
         count, early = self._count.value, self._count < _WARM_UP
         stale = ops.abs(ops.log((self._damping + self.weight_decay) / self._inverted_at)) > 2
         inverses_due = early | stale | (count % self.inverse_interval == 0)
         return loss, early | (count % self.factor_interval == 0), inverses_due
-
-    def _coefficients(self, slopes: tuple[Tensor, Tensor], damped: Tensor) -> tuple[Tensor, Tensor]:
-        """The multiples of the natural gradient and of the last step that make the next step."""
-        (g, h), (ff, fl, ll) = slopes, ops.unstack(damped)
-        # What a new batch does not confirm of the last step's slope was that batch's own noise.
-        confirmed = ops.clip(1 + (h - self._end_slope) / self._own_slope, -1.0, 2.0)
-        weight = ops.maximum(0.1, 1 / (self._count + 1.0))
-        signal = self._signal + ops.where(self._own_slope < 0, weight * (confirmed - self._signal), 0.0)
-        self._signal.assign(signal)
-        trust = ops.clip(2 * signal - 1, 0.0, 1.0)
-
-        determinant = ff * ll - fl * fl
-        planar = (determinant > 1e-6 * ff * ll) & (self.momentum > 0)
-        alone = ops.where(ff > 0, -g / ff, 0.0)
-        a = ops.where(planar, (h * fl - g * ll) / determinant, alone)
-        b = ops.where(planar, (g * fl - h * ff) / determinant, 0.0)
-        averaging = K["floor"] * 10 * (1 - self.momentum) * ops.maximum(alone, -K["cap"])
-        a = trust * a + (1 - trust) * averaging
-        b = trust * ops.clip(b, -1.0, 1.0) + (1 - trust) * self.momentum
-        return self._current_rate() * a, b
 
     def _adapt(self, accept: Tensor, error: Tensor, fit: Tensor, radius: Tensor, kl: Tensor) -> None:
         """Move the trust radius and the damping, by how well the step went."""
@@ -202,7 +179,7 @@ class KFAC(LikelihoodOptimizer):
             quick = ops.where(fit > 0.7, 0.7, 0.95)
             factor = ops.where(poor | (fit < K["lo"]), 1 / 0.95, ops.where(good & (fit > K["hi"]), quick, 1.0))
             factor = ops.where(accept, factor, 2.0)
-            self._damping.assign(ops.clip(self._damping * factor, K["least"], 1e10))
+            self._damping.assign(ops.clip(self._damping * factor, 1e-10, 1e10))
 
     def _statistics(self, x: Any, y: Tensor, first_row: int) -> Statistics:
         return self._collector(x, y, self._key(), first_row)
@@ -254,11 +231,6 @@ class KFAC(LikelihoodOptimizer):
             for variable, part in zip(block.variables, block.unpack(solved)):
                 parts[variable] = ops.astype(part, parts[variable].dtype)
         return list(parts.values())
-
-
-def _form(matrix: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A quadratic form at (a, b), from its three distinct entries."""
-    return ops.maximum(a * a * matrix[0] + 2 * a * b * matrix[1] + b * b * matrix[2], 0.0)
 
 
 def interval(name: str, steps: int) -> int:
