@@ -114,15 +114,15 @@ class Block:
         return self.apply(lambda _: 1 / values, v)
 
     def damped_eigenvalues(self, damping: TensorLike, factored: bool = False) -> Tensor:
-        """`eigenvalues` after damping."""
+        """Internal: `eigenvalues` after damping."""
         return self.eigenvalues() + damping
 
     def inverses(self, damping: TensorLike, rounding: float) -> list[Tensor]:
-        """What an optimiser stores, so that `precondition` is cheap until its next refresh."""
+        """Internal: what an optimiser stores, so that `precondition` is cheap until its next refresh."""
         return []
 
     def precondition(self, inverses: Sequence[Tensor], packed: Tensor, damping: Tensor) -> Tensor:
-        """About the damped block's inverse times `packed`, from stored `inverses`."""
+        """Internal: about the damped block's inverse times `packed`, from stored `inverses`."""
         return self.unrotate(self.rotate(packed) / self.damped_eigenvalues(damping))
 
     def to_dense(self, damping: float = 0.0, *, factored: bool = False) -> Tensor:

@@ -104,7 +104,9 @@ def smoothed(nodes: np.ndarray, weights: np.ndarray, points: int, width: float |
     if width is None:
         width = 0.01 * (np.ptp(nodes) or np.abs(nodes).max() or 1.0)
     if not width > 0 or points < 2:
-        raise ValueError(f"density needs a positive width and 2 or more points, not {width}, {points}")
+        raise ValueError(
+            f"density needs a positive width and 2 or more points, not {width}, {points}"
+        )
     grid = np.linspace(nodes.min() - 6 * width, nodes.max() + 6 * width, points)
     if len(nodes) > 16 * points:
         weights, edges = np.histogram(nodes, 16 * points, weights=weights)

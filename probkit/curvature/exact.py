@@ -54,7 +54,9 @@ class OnData(Operator):
                 missing = ops.any(ops.reshape(leaf != leaf, (len(leaf), -1)), axis=1)
                 ops.check(~missing, ValueError, name + " has a NaN in row {}", ops.argmax(missing))
         rows = size = count_rows(x)
-        if self.batch_size or (rows > usual and rows_are_independent(self.predict, x, self.variables)):
+        if self.batch_size or (
+            rows > usual and rows_are_independent(self.predict, x, self.variables)
+        ):
             size = self.batch_size or usual
         starts = range(0, rows, size)
         return [(*take_rows((x, y), slice(i, i + size)), np.array(i)) for i in starts]
@@ -173,7 +175,9 @@ class _HessianOf(Operator):
         if not any(program.moving):
             raise ValueError(f"{name} depends on none of the variables")
         found_parts = _hessian_times(program, self.space.values(), self.space.split(flat))
-        return ops.astype(self.space.join([*map(or_zeros, found_parts, self.variables)]), self.dtype)
+        return ops.astype(
+            self.space.join([*map(or_zeros, found_parts, self.variables)]), self.dtype
+        )
 
 
 class GGN(_MatrixFree):
@@ -218,7 +222,10 @@ class Fisher(_MatrixFree):
         super().__init__(predict, variables, x, y, batch_size=batch_size)
 
     def _summed(self, prediction: Prediction, y: Any, v: list[Tensor], first_row: Tensor) -> Any:
-        model, key = Linear(prediction.outputs, self.space.values()), random.fold_in(self._key, first_row)
+        model, key = (
+            Linear(prediction.outputs, self.space.values()),
+            random.fold_in(self._key, first_row),
+        )
         return root_product(model, fisher_root(prediction, model.outputs, y, key, self._draws), v)
 
 

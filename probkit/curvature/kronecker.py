@@ -100,7 +100,7 @@ class KroneckerBlock(Block):
         return [weight, *[ops.reshape(packed[..., i, :], bias.shape) for i, bias in biases]]
 
     def with_bias_columns(self, inputs: Tensor, bias: Variable | None) -> Tensor:
-        """`inputs` with a column for each of the block's biases: 1 for `bias`, 0 for the others."""
+        """Internal: `inputs` with a column for each bias, of 1 for `bias` and 0 for the others."""
         shape = (*inputs.shape[:-1], 1)
         columns = [
             ops.full(shape, float(b is bias), dtype=inputs.dtype, device=inputs.device)
@@ -108,7 +108,9 @@ class KroneckerBlock(Block):
         ]
         return ops.concat([inputs, *columns], axis=-1)
 
-    def observe(self, inputs: TensorLike, output_gradients: TensorLike, *, decay: float = 1.0) -> None:
+    def observe(
+        self, inputs: TensorLike, output_gradients: TensorLike, *, decay: float = 1.0
+    ) -> None:
         """Feed one minibatch or tower by hand, after scaling the earlier ones by `decay`.
 
         `inputs` is (rows, ..., inputs), without the bias's 1, or an embedding's ids (rows, ...).

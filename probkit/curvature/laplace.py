@@ -29,16 +29,16 @@ class Predictive(NamedTuple):
     Attributes:
         mean: The posterior mean of the expected response.
         stddev: Its posterior standard deviation.
-        lower, upper: Its credible interval.
-        observed_lower, observed_upper: The interval for a new observation.
+        low, high: Its credible interval.
+        observed_low, observed_high: The interval for a new observation.
     """
 
     mean: np.ndarray
     stddev: np.ndarray
-    lower: np.ndarray
-    upper: np.ndarray
-    observed_lower: np.ndarray
-    observed_upper: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    observed_low: np.ndarray
+    observed_high: np.ndarray
 
 
 class Laplace:
@@ -75,7 +75,9 @@ class Laplace:
             raise ValueError(f"rows must be positive, but is {rows}")
         self.operator, self.rows, self._space = operator, rows or operator.rows, operator.space
         self.mean = self._space.join(self._space.values())
-        self._spectrum = operator.spectrum(rank or (_RANK if len(self.mean) > EXACT_LIMIT else None))
+        self._spectrum = operator.spectrum(
+            rank or (_RANK if len(self.mean) > EXACT_LIMIT else None)
+        )
         values = self._spectrum.values
         if values.min() < -1e-3 * np.abs(values).max():
             warnings.warn(
@@ -114,12 +116,12 @@ class Laplace:
         self,
         x: Any,
         *,
-        interval: float = 0.95,
+        level: float = 0.95,
         draws: int = 1000,
         seed: random.Seed = None,
         predict: Predict | None = None,
     ) -> Predictive:
-        """Predictions for the rows `x`, with intervals of probability `interval`.
+        """Predictions for the rows `x`, with intervals of probability `level`.
 
         The model is linearised in the distribution's arguments, each mapped to the real line so
         that no draw leaves its support. `predict` replaces the operator's own function.
@@ -127,15 +129,17 @@ class Laplace:
         predict = predict or getattr(self.operator, "predict", None)
         if predict is None:
             raise ValueError(f"{self.operator!r} has no model to predict with; pass predict=")
-        if not 0 < interval < 1 or draws < 2:
-            raise ValueError(f"give an interval in (0, 1) and 2 or more draws, not {interval}, {draws}")
+        if not 0 < level < 1 or draws < 2:
+            raise ValueError(f"give a level in (0, 1) and 2 or more draws, not {level}, {draws}")
         x, generator, results = as_rows(x, "x"), random.as_generator(seed), []
         for deviation in self._deviations((draws + 1) // 2, generator):
             for sign in (1, -1):  # Opposite pairs make the mean of a linear model exact.
                 step, key = self.operator._tensor(sign * deviation), random.next_key(generator)
-                results.append([y.numpy() for y in self._compiled(predict, x, self.mean, step, key)])
+                results.append(
+                    [y.numpy() for y in self._compiled(predict, x, self.mean, step, key)]
+                )
         means, observed = (np.array(part) for part in zip(*results))
-        tails = [(1 - interval) / 2, (1 + interval) / 2]
+        tails = [(1 - level) / 2, (1 + level) / 2]
         return Predictive(
             means.mean(axis=0, dtype=float),
             means.std(axis=0, dtype=float),

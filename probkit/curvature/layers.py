@@ -86,13 +86,17 @@ class LayerCollection:
     def register_block(self, block: Block) -> Block:
         """Use a block of your own, such as one of a subclass of `Block` or `KroneckerBlock`."""
         layer = block.layer if isinstance(block, KroneckerBlock) else None
-        return self._add(_Registration(block.variables, layer, "kron" if layer else "full", block=block))
+        return self._add(
+            _Registration(block.variables, layer, "kron" if layer else "full", block=block)
+        )
 
     def _add(self, new: _Registration) -> Block:
         weight = new.variables[0]
         allowed = ["kron"] * bool(new.layer) + list(_GENERIC)
         if new.approx not in allowed:
-            raise ValueError(f"approx for {_label(weight)} must be in {allowed}, not {new.approx!r}")
+            raise ValueError(
+                f"approx for {_label(weight)} must be in {allowed}, not {new.approx!r}"
+            )
         if new.layer in ("convolution", "depthwise") and weight.ndim != 4:
             raise ValueError(f"{_label(weight)} is no convolution's weight, which has four axes")
         if new.layer and not weight.ndim:
@@ -149,7 +153,9 @@ def choose_blocks(
             taken.update(block.variables)
     for variable in space.variables:
         if variable not in taken:
-            blocks.append((FullBlock if variable.size <= _LARGEST_FULL else DiagonalBlock)([variable]))
+            blocks.append(
+                (FullBlock if variable.size <= _LARGEST_FULL else DiagonalBlock)([variable])
+            )
             blocks[-1].reason = f"fallback, since it is {_objection(variable, survey)}"
     blocks.sort(key=lambda block: min(space.spans[v].start for v in block.variables))
     if layers is not None:
@@ -191,7 +197,10 @@ def _as_registered(entry: _Registration, survey: Survey, space: Space, largest: 
     if entry.layer is None:
         return entry.make()
     weight, *biases = entry.variables
-    uses, claim = survey.uses[weight], f"{space.names[weight]} is registered as a {entry.layer} layer"
+    uses, claim = (
+        survey.uses[weight],
+        f"{space.names[weight]} is registered as a {entry.layer} layer",
+    )
     cure = "register it as what it is, or with register_generic"
     if objection := _objection(weight, survey):
         raise ValueError(f"{claim}, but is {objection}; {cure}")

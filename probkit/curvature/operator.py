@@ -167,7 +167,7 @@ class Operator:
         return estimation.smoothed(nodes, weights, points, width)
 
     def spectrum(self, rank: int | None = None) -> Spectrum:
-        """The whole decomposition; or, given a `rank`, that of the top eigenpairs alone."""
+        """Internal: the whole decomposition; or, given a `rank`, that of the top eigenpairs alone."""
         size = self.shape[0]
         if rank is None or rank >= size:
             values, vectors = np.linalg.eigh(self._dense())
@@ -255,7 +255,13 @@ class Operator:
             if (before := np.linalg.norm(residual)) <= tol * length:
                 return x
             steps = size // 2 if small else 5000
-            x = x + before * minres(matrix, residual / before, rtol=tol / 1e3, shift=-damping, maxiter=steps)[0]
+            x = (
+                x
+                + before
+                * minres(matrix, residual / before, rtol=tol / 1e3, shift=-damping, maxiter=steps)[
+                    0
+                ]
+            )
             residual = b - self._times(x) - damping * x
             if not np.linalg.norm(residual) < before / 4:
                 break

@@ -124,7 +124,9 @@ class Prediction(Program):
             shape = (self.rows, *batch) if same_for_all and batch[:1] != (self.rows,) else batch
         else:
             shape = y.shape[: y.ndim - len(event)]
-        fits = len(batch) <= len(shape) and all(a in (1, b) for a, b in zip(batch[::-1], shape[::-1]))
+        fits = len(batch) <= len(shape) and all(
+            a in (1, b) for a, b in zip(batch[::-1], shape[::-1])
+        )
         if not fits or shape[:1] != (self.rows,) or (y is not None and shape + event != y.shape):
             observed = "" if y is None else f" of y, shaped {y.shape}"
             raise ValueError(

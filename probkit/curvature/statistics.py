@@ -67,7 +67,9 @@ class Collector:
 
         def weights(index: Any) -> Tensor:
             if sampled:
-                signs = random_signs(random.fold_in(key, ~ops.asarray(index)), first_row, rows, width, device)
+                signs = random_signs(
+                    random.fold_in(key, ~ops.asarray(index)), first_row, rows, width, device
+                )
                 return ops.astype(signs, self.dtype) * passes**-0.5
             places = ops.reshape(ops.iota(passes, device), (-1, width))
             return ops.broadcast_to(ops.astype(places == index, self.dtype), (rows, width))

@@ -239,7 +239,9 @@ class _Walk:
                 return
             if name == "permute_dims" and features > 1:
                 order = node.params["axes"]
-                places = [k for k, i in enumerate(order) if _run(x.shape, i, i) == (features, stride)]
+                places = [
+                    k for k, i in enumerate(order) if _run(x.shape, i, i) == (features, stride)
+                ]
                 if not places:
                     return
                 stride = _run(out.shape, places[0], places[0])[1]

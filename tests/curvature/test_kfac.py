@@ -119,7 +119,10 @@ def test_a_scan_is_the_same_as_its_unrolled_loop():
     for sharing in ("expand", "reduce"):
         layers = LayerCollection()
         layers.register_fully_connected(u, sharing=sharing)
-        ops = [KFAC(unit_normal(f), weights, normal(4, 4, 2), layers=layers) for f in (looped, unrolled)]
+        ops = [
+            KFAC(unit_normal(f), weights, normal(4, 4, 2), layers=layers)
+            for f in (looped, unrolled)
+        ]
         close(ops[0].to_dense(), ops[1].to_dense())
     assert "in a loop" in ops[0].explain()
     assert "used 4 times" in ops[1].explain()
@@ -166,7 +169,10 @@ def test_embedding():
     op = assert_exact_blocks(model, weights, np.array([[0, 4], [4, 4], [2, 1]]))
     close(op.blocks[0].input_factor.value, np.array([1, 1, 1, 0, 3]) / 6)
     ids = np.array([0, 4, 4])
-    close(EKFAC(unit_normal(model), weights, ids).to_dense(), KFAC(unit_normal(model), weights, ids).to_dense())
+    close(
+        EKFAC(unit_normal(model), weights, ids).to_dense(),
+        KFAC(unit_normal(model), weights, ids).to_dense(),
+    )
 
 
 @pytest.mark.parametrize("coupled", [False, True])
@@ -209,7 +215,9 @@ def test_a_block_of_ones_own():
             return self.factors["mean"].value * pk.ones(self.size)
 
     net, layers = Network(), LayerCollection()
-    layers.register_block(Isotropic(net.variables[:1], {"mean": curvature.Factor(1, diagonal=True)}))
+    layers.register_block(
+        Isotropic(net.variables[:1], {"mean": curvature.Factor(1, diagonal=True)})
+    )
     op = KFAC(net, net.variables, X, layers=layers)
     close(op.to_dense()[:6, :6], np.eye(6) * np.trace(net.fisher(X)[:6, :6]) / 6)
 
@@ -256,7 +264,10 @@ def test_operator_methods(kind):
     close(op @ v, matrix @ v)
     close(op.solve(v, 0.1), np.linalg.solve(matrix + 0.1 * np.eye(21), v))
     close(op.diagonal(), np.diag(matrix))
-    close([op.trace(), op.logdet(0.1)], [np.trace(matrix), np.linalg.slogdet(matrix + 0.1 * np.eye(21))[1]])
+    close(
+        [op.trace(), op.logdet(0.1)],
+        [np.trace(matrix), np.linalg.slogdet(matrix + 0.1 * np.eye(21))[1]],
+    )
     values, vectors = map(np.asarray, op.eigh(top=4))
     close(values, np.linalg.eigvalsh(matrix)[:-5:-1])
     close(matrix @ vectors, vectors * values)
@@ -284,4 +295,6 @@ def test_near_singular_float32_factors():
     a, v = np.column_stack([x, np.ones(50)]), normal(4)
     solved = KFAC(unit_normal(layer), layer.variables, x).solve(v.astype("float32"), 1e-3)
     assert solved.dtype == "float32"
-    np.testing.assert_allclose(solved, np.linalg.solve(a.T @ a / 50 + 1e-3 * np.eye(4), v), rtol=1e-4)
+    np.testing.assert_allclose(
+        solved, np.linalg.solve(a.T @ a / 50 + 1e-3 * np.eye(4), v), rtol=1e-4
+    )

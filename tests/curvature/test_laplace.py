@@ -28,12 +28,12 @@ def test_exact_for_a_linear_model(kind):
 
 def test_predictions_and_draws():
     posterior, x = linear(curvature.KFAC), 5 * normal(4, 3, seed=3)
-    found = posterior.predict(x, interval=0.8, seed=0)
+    found = posterior.predict(x, level=0.8, seed=0)
     spread = np.sqrt(np.diag(x @ COV @ x.T))
     np.testing.assert_allclose(found.mean, x @ MODE)
     np.testing.assert_allclose(found.stddev, spread, rtol=0.1)
-    np.testing.assert_allclose(found.upper - found.lower, 2.563 * spread, rtol=0.15)
-    width = found.observed_upper - found.observed_lower
+    np.testing.assert_allclose(found.high - found.low, 2.563 * spread, rtol=0.15)
+    width = found.observed_high - found.observed_low
     np.testing.assert_allclose(width, 2.563 * np.hypot(spread, 0.5), rtol=0.15)
     draws = posterior.sample(1000, seed=0).numpy()
     np.testing.assert_allclose(draws.var(axis=0), np.diag(COV), rtol=0.2)
@@ -50,7 +50,7 @@ def test_predictions_stay_in_the_support(likelihood):
     net = Network(likelihood)
     posterior = curvature.Laplace(curvature.KFAC(net, net.variables, X[:, :2]), 0.5)
     found = posterior.predict(X[:5, :2], draws=100, seed=0)
-    assert ((found.lower >= 0) & (found.lower < found.mean) & (found.upper <= 1)).all()
+    assert ((found.low >= 0) & (found.low < found.mean) & (found.high <= 1)).all()
     with pytest.raises(ValueError, match="with y"):
         posterior.log_evidence()
 

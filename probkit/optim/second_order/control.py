@@ -9,7 +9,7 @@ from probkit.core import ops
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.core.variable import Variable
 
-K = {k: Variable(v) for k, v in dict(floor=3.0, lo=0.05, hi=0.1).items()}
+_NOISY_STEP = 1.5  # How many best steps a noisy gradient adds up to, over the life of the momentum.
 _SHORTEST_WINDOW = 40
 
 
@@ -57,18 +57,23 @@ class StepControl:
         # The last step's slope at its end, by its own batch; and what that batch's gradient added.
         self.end_slope, self.own_slope = add_state("end_slope", 0.0), add_state("own_slope", 0.0)
         self.pace = add_state("pace", 1.0)
-        self.window_start, self.window_sum = add_state("window_start", 0), add_state("window_sum", 0.0)
+        self.window_start, self.window_sum = (
+            add_state("window_start", 0),
+            add_state("window_sum", 0.0),
+        )
         self.window_before = add_state("window_before", 1e300)
 
     def choose(self, plane: Plane, momentum: float, count: Tensor) -> tuple[Tensor, Tensor]:
         """The multiples of the natural gradient and of the last step."""
         confirmed = ops.clip(1 + (plane.slopes[1] - self.end_slope) / self.own_slope, -1.0, 2.0)
         weight = ops.maximum(0.1, 1 / (count + 1.0))
-        self.signal.assign_add(ops.where(self.own_slope < 0, weight * (confirmed - self.signal), 0.0))
+        self.signal.assign_add(
+            ops.where(self.own_slope < 0, weight * (confirmed - self.signal), 0.0)
+        )
         # Even at a minimum half seems confirmed, as each batch undoes the noise of those before.
         trust = ops.clip((self.signal - 0.6) / 0.35, 0.0, 1.0)
         b = ops.clip(plane.best_b(), -2.0, 2.0) * (momentum > 0)
-        share = self.pace * ops.minimum(K["floor"] * (1 - momentum), 0.5)
+        share = self.pace * min(_NOISY_STEP * (1 - momentum), 0.5)
         short = share * ops.maximum(plane.best_a(0.0), -2.0)
         return trust * plane.best_a(b) + (1 - trust) * short, trust * b + (1 - trust) * momentum
 

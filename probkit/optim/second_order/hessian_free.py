@@ -58,6 +58,7 @@ class HessianFree(LikelihoodOptimizer):
         )
 
     def advance(self, batch: Batch) -> Tensor:
+        """Internal: the step, as one phase."""
         return batch.run(self._descend)
 
     def _descend(self, batch: Batch) -> Tensor:
@@ -98,7 +99,9 @@ class HessianFree(LikelihoodOptimizer):
 
         def iterate(state: Any) -> Any:
             count, square, solution, residual, direction = state
-            image = combine((1 / batch.rows, batch.total(self._product, direction)), (damping, direction))
+            image = combine(
+                (1 / batch.rows, batch.total(self._product, direction)), (damping, direction)
+            )
             bend = dot(direction, image)
             length = ops.where(bend > 0, dot(residual, direction) / bend, 0.0)
             solution = combine((1, solution), (length, direction))

@@ -25,7 +25,7 @@ from probkit.curvature.vectors import dot
 from probkit.optim.first_order.optimizer import Variables
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction, positive
-from probkit.optim.second_order.control import K, Plane, StepControl
+from probkit.optim.second_order.control import Plane, StepControl
 from probkit.optim.second_order.natural import (
     DRAWS,
     Batch,
@@ -37,12 +37,39 @@ from probkit.optim.second_order.natural import (
 
 _WARM_UP = 8  # Steps at the start that refresh everything.
 _CURVATURE_ROWS = 64  # The quadratic model takes every fourth row, but at least this many.
+_LEAST_FIT = 0.06  # Below this, the damping rises.
 _ROW_GRADIENTS = 2**17  # The most entries of a row's gradient that are formed row by row.
 _SUBSAMPLED_WORK = 2**22  # Rows times unknowns, up to which it takes every row.
 
 
 class KFAC(LikelihoodOptimizer):
-    """DOC"""
+    """K-FAC (Martens and Grosse, 2015), for the mean over rows of `-predict(x).log_prob(y)`.
+
+    Layers are found from what `predict` computes; `explain()` shows them. Each step's length comes
+    from a quadratic model with the exact Fisher, so the defaults need no tuning. A step that makes
+    the loss non-finite, or far worse than that model expects, is undone.
+
+    Args:
+        predict: A function of a batch `x` that returns a distribution.
+        variables: A list, a mapping from names, or a module.
+        learning_rate: A number or a schedule that multiplies the step that the model chooses.
+        momentum: The share of each step that the next one keeps, while gradients are noisy.
+        damping: The multiple of the identity that is added to the Fisher at first.
+        adapt_damping: Whether that then follows how well the steps go.
+        max_kl: The most that a step may change a row's distribution, in mean KL divergence.
+        weight_decay: The loss gains this times half the squared norm of the variables.
+        estimator, layers, largest_factor: As for `curvature.KFAC`.
+        decay: How much of the factors each update keeps.
+        factor_interval, inverse_interval: The steps between updates of the factors, and between
+            their inversions.
+        seed: For the sampled estimator.
+
+    >>> w = pk.Variable([0.0, 0.0])
+    >>> optimizer = pk.optim.KFAC(lambda x: pk.distributions.Normal(x @ w), [w])
+    >>> losses = [optimizer.step(np.array([[1.0, 0], [1, 10]]), [1.0, 21.0]) for _ in range(10)]
+    >>> w.numpy().round(6)
+    array([1., 2.])
+    """
 
     def __init__(
         self,
@@ -77,13 +104,14 @@ class KFAC(LikelihoodOptimizer):
         self._inverted_at = self.add_state("inverted_damping", 0.0)
         self._radius = self.add_state("trust_radius", 0.0)
         self._control = StepControl(self.add_state)
-        self._dbg = self.add_state("dbg", [0.0] * 5)
 
     @property
     def blocks(self) -> list[Block]:
         """The blocks of the approximation, which exist from the first step or `prepare(x)`."""
         if self._collector is None:
-            raise ValueError("layers are found from the model at work; call step or prepare(x) first")
+            raise ValueError(
+                "layers are found from the model at work; call step or prepare(x) first"
+            )
         return self._collector.blocks
 
     def explain(self) -> str:
@@ -107,8 +135,12 @@ class KFAC(LikelihoodOptimizer):
         with eagerly():
             for block in blocks:
                 prefix = self._names[block.variables[0]]
-                stored = [Variable(m, dtype=dtype, trainable=False) for m in block.inverses(1.0, 0.0)]
-                inverses.append([self._adopt(f"{prefix}/inverse_{i}", v) for i, v in enumerate(stored)])
+                stored = [
+                    Variable(m, dtype=dtype, trainable=False) for m in block.inverses(1.0, 0.0)
+                ]
+                inverses.append(
+                    [self._adopt(f"{prefix}/inverse_{i}", v) for i, v in enumerate(stored)]
+                )
                 for name, factor in block.factors.items():
                     self._adopt(f"{prefix}/{name}_total", factor.total)
                     self._adopt(f"{prefix}/{name}_weight", factor.weight)
@@ -118,6 +150,8 @@ class KFAC(LikelihoodOptimizer):
         )
 
     def advance(self, batch: Batch) -> Tensor:
+        """Internal: the step, and the refreshes that are due."""
+
         def start() -> None:
             self._begin(batch)  # Raises, on a bad batch, before anything has changed.
             batch.run(self._absorb)
@@ -161,7 +195,6 @@ class KFAC(LikelihoodOptimizer):
         known = accept & (size > 10 * rounding)
         ends = [ops.where(known, x, 0.0) for x in (2 * change - slope, a * slopes[0])]
         self._control.record(loss, ends[0], ends[1], self._count.value)
-        self._dbg.assign(0.9 * self._dbg + 0.1 * ops.stack([-damped.best_a(0.0), a, b, kl, self._control.pace.value]))
         loss = self._finish(step, accept, loss)
 
         count, early = self._count.value, self._count < _WARM_UP
@@ -169,15 +202,21 @@ class KFAC(LikelihoodOptimizer):
         inverses_due = early | stale | (count % self.inverse_interval == 0)
         return loss, early | (count % self.factor_interval == 0), inverses_due
 
-    def _adapt(self, accept: Tensor, error: Tensor, fit: Tensor, radius: Tensor, kl: Tensor) -> None:
-        """Move the trust radius and the damping, by how well the step went."""
+    def _adapt(
+        self, accept: Tensor, error: Tensor, fit: Tensor, radius: Tensor, kl: Tensor
+    ) -> None:
+        """Move the trust radius and the damping, by how well the step went.
+
+        `fit` is the best multiple of the natural gradient. It would be 1 if the factors were exact,
+        and is small if they miss curvature that the damping should stand in for.
+        """
         poor, good = ~accept | (error > 0.75), error < 0.25
         smaller = ops.where(kl > 0, kl, radius) * ops.where(accept, 0.7, 0.1)
         radius = ops.where(poor, smaller, ops.where(good, ops.maximum(radius, 2 * kl), radius))
         self._radius.assign(ops.maximum(radius, 1e-8))
         if self.adapt_damping:
-            quick = ops.where(fit > 0.7, 0.7, 0.95)
-            factor = ops.where(poor | (fit < K["lo"]), 1 / 0.95, ops.where(good & (fit > K["hi"]), quick, 1.0))
+            lower = ops.where(fit > 0.7, 0.7, ops.where(fit > 2 * _LEAST_FIT, 0.95, 1.0))
+            factor = ops.where(poor | (fit < _LEAST_FIT), 1 / 0.95, ops.where(good, lower, 1.0))
             factor = ops.where(accept, factor, 2.0)
             self._damping.assign(ops.clip(self._damping * factor, 1e-10, 1e10))
 
@@ -203,7 +242,9 @@ class KFAC(LikelihoodOptimizer):
                 # No entry of a second moment is larger than its diagonal's largest.
                 diagonal = found if block.factors[name].is_diagonal else ops.diagonal(found)
                 finite = ops.isfinite(ops.sum(diagonal))
-                block.factors[name].update(ops.where(finite, found, 0), batch.rows * finite, decay=decay)
+                block.factors[name].update(
+                    ops.where(finite, found, 0), batch.rows * finite, decay=decay
+                )
 
     def _refresh(self, batch: Batch) -> None:
         # Large factors spend their time in LAPACK, so compiling would only cost.

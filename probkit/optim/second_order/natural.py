@@ -106,7 +106,7 @@ class LikelihoodOptimizer(Optimizer):
         """Make whatever state depends on the model's structure. The first step calls this."""
 
     def advance(self, batch: Batch) -> Tensor:
-        """Take one step on `batch`, and give its mean loss before it."""
+        """Internal: take one step on `batch`, and give its mean loss before it."""
         raise NotImplementedError(f"{type(self).__name__} must define advance()")
 
     def apply_gradients(self, pairs: Any) -> None:
@@ -130,11 +130,15 @@ class LikelihoodOptimizer(Optimizer):
 
     # Functions of one part of a batch, whose results are sums over its rows.
 
-    def _loss_and_gradient(self, x: Any, y: Tensor, first_row: int, rows: int) -> tuple[Tensor, Vector]:
+    def _loss_and_gradient(
+        self, x: Any, y: Tensor, first_row: int, rows: int
+    ) -> tuple[Tensor, Vector]:
         prediction = Prediction(self.predict, x, self.variables)
         losses = Linear(lambda v: [prediction.row_losses(prediction(v), y)], self._space.values())
         (each,) = losses.outputs
-        return ops.sum(each, dtype=float64) / rows, widened(losses.pull([ops.full_like(each, 1 / rows)]))
+        return ops.sum(each, dtype=float64) / rows, widened(
+            losses.pull([ops.full_like(each, 1 / rows)])
+        )
 
     def _loss_at(self, x: Any, y: Tensor, first_row: int, values: Vector, last: bool) -> Tensor:
         """The `last` evaluation of a step also keeps what `predict` assigns, if it is finite."""

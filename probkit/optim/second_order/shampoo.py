@@ -89,7 +89,10 @@ class Shampoo(_ByAxis):
         def root(factor: Tensor) -> Tensor:
             values, vectors = eigenbasis(factor)
             # Only the direction matters, so the largest eigenvalue may as well be 1.
-            relative = values / ops.maximum(values[-1], 1e-300) + 4 * float(ops.finfo(value.dtype).eps) ** 0.75
+            relative = (
+                values / ops.maximum(values[-1], 1e-300)
+                + 4 * float(ops.finfo(value.dtype).eps) ** 0.75
+            )
             return ops.astype(from_spectrum(relative ** (-0.5 / len(axes)), vectors), value.dtype)
 
         grafted, moments = super().update(ops.zeros_like(value), gradient, slots, rate, count)
@@ -127,10 +130,14 @@ class SOAP(_ByAxis):
                 first, second = along_axis(first, turn, axis), along_axis(second, turn**2, axis)
             return new | {"first_moment": first, "second_moment": second}
 
-        slots = self._refreshed(count, refresh, {k: x for k, x in slots.items() if k not in factors})
+        slots = self._refreshed(
+            count, refresh, {k: x for k, x in slots.items() if k not in factors}
+        )
         rotated = self._transformed(gradient, slots)
         # Adam would scale the rotation's rounding errors up to the size of a step.
-        noise = 16 * float(ops.finfo(value.dtype).eps) * ops.max(ops.abs(rotated)) if value.size else 0
+        noise = (
+            16 * float(ops.finfo(value.dtype).eps) * ops.max(ops.abs(rotated)) if value.size else 0
+        )
         rotated = ops.where(ops.abs(rotated) > noise, rotated, 0)
         step, moments = super().update(ops.zeros_like(value), rotated, slots, rate, count)
         return value + self._transformed(step, slots, back=True), slots | moments | factors
