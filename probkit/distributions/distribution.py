@@ -63,7 +63,7 @@ class Distribution(Parametrised):
         raise self._lacks("support")
 
     def couples_rows(self, shape: Shape) -> bool:
-        """Whether the first axis of a value of `shape` lies within one joint event."""
+        """Internal: whether the first axis of a value of `shape` lies within one joint event."""
         return 0 < len(shape) <= len(self.event_shape)
 
     def log_prob(self, value: TensorLike) -> Tensor:
@@ -153,7 +153,7 @@ class Distribution(Parametrised):
         return fisher.finish(d, d._fisher_sqrt(seed, draws), dtype)
 
     def fisher_leaves(self, *, seed: Seed = None, draws: int = 8) -> list[Tensor | None]:
-        """`fisher_sqrt` in the order of this tree's leaves; None for those without an entry."""
+        """Internal: `fisher_sqrt` in the order of the tree's leaves; None where it has none."""
         return fisher.by_leaf(self, self.fisher_sqrt(seed=seed, draws=draws))
 
     def fisher_information(self, *, seed: Seed = None, draws: int = 4096) -> Tensor:

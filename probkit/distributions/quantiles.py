@@ -93,7 +93,8 @@ def implicit(d: Univariate, root: Tensor, level: tuple[Tensor, Tensor] | None = 
     leaves, structure = tree.flatten(d._replace(_valid=None))
 
     def rebuilt(values: list[Tensor]) -> Univariate:
-        return structure.unflatten(values)._replace(_checked=True)
+        copy: Any = structure.unflatten(values)
+        return copy._replace(_checked=True)
 
     def forward(root: Tensor, level: Any, values: list[Tensor]) -> tuple[Tensor, Any]:
         x = attach(root, level, values)  # The rule refers to itself, so every order follows.

@@ -243,7 +243,8 @@ class LinearGaussianStateSpace(Distribution):
 
     def _relations(self) -> Iterator[Requirement]:
         for name, rank in self._ranks:
-            x, support = self._given[name], _Series() if name == "measurements" else real
+            x = self._given[name]
+            support: Support = _Series() if name == "measurements" else real
             if name.endswith(("covariance", "noise")):
                 support = PositiveDefinite(singular=True) if rank == 2 else nonnegative
             elif not is_concrete(x):
@@ -299,7 +300,8 @@ class LinearGaussianStateSpace(Distribution):
         batch = ops.broadcast_shapes(*[x.shape[:cut] for x, cut in zip(leaves, cuts)])
 
         def one(*leaves: Tensor) -> Any:
-            arrays, data = structure.unflatten(leaves)
+            rebuilt: Any = structure.unflatten(leaves)
+            arrays, data = rebuilt
             varying = {name: arrays.pop(name) for name in list(arrays) if self._has_time(name)}
             return function(kalman.System(arrays, varying, diffuse), data)
 
@@ -360,8 +362,8 @@ class LinearGaussianStateSpace(Distribution):
         names = [
             n for n in self._given if n.endswith(("covariance", "noise")) and "initial" not in n
         ]
-        events = {name: (self.num_timesteps, sizes[_AXES[name][0]]) for name in names}
-        events["initial"] = (sizes["n"],)
+        events: dict[str, Shape] = {"initial": (sizes["n"],)}
+        events |= {name: (self.num_timesteps, sizes[_AXES[name][0]]) for name in names}
         normals = {name: self._noise(random.normal, shape, seed, e) for name, e in events.items()}
         ndims = {name: len(event) for name, event in events.items()}
         return self._value(self._each(kalman.simulate, normals, ndims))

@@ -46,15 +46,15 @@ class Support:
 
     @property
     def elements(self) -> Support:
-        """The set that each part of a member must be in, where the parts are independent."""
+        """Internal: the set that each part of a member must be in, if they are independent."""
         return self
 
     def excludes(self, x: Tensor) -> Tensor | None:
-        """Where a density is zero whatever its formula gives: not at an edge, and not at NaN."""
+        """Internal: where a density is zero whatever its formula gives; not at an edge or NaN."""
         return ~self.contains(x) & all_last(x == x, self.event_ndims)
 
     def nearest(self, x: Tensor) -> Tensor:
-        """A draw, moved back inside if rounding took it to an edge."""
+        """Internal: a draw, moved back inside if rounding took it to an edge."""
         return x
 
     def __repr__(self) -> str:

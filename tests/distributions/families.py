@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -41,9 +43,10 @@ def from_density(pdf, low, high, kinks=()):
 
     def integral(f, a=low, b=high):
         edges = [a, *[x for x in kinks if a < x < b], b]
-        parts = [integrate.quad(f, *ends, epsabs=0, epsrel=1e-12) for ends in zip(edges, edges[1:])]
+        parts = [integrate.quad(f, *ends, epsabs=0, epsrel=1e-12) for ends in pairwise(edges)]
         return sum(part[0] for part in parts)
 
+    @cache
     def mean():
         return integral(lambda x: x * pdf(x))
 
@@ -52,7 +55,7 @@ def from_density(pdf, low, high, kinks=()):
         cdf=np.vectorize(lambda x: integral(pdf, low, x)),
         sf=np.vectorize(lambda x: integral(pdf, x, high)),
         mean=mean,
-        var=lambda: integral(lambda x, centre=mean(): (x - centre) ** 2 * pdf(x)),
+        var=lambda: integral(lambda x: (x - mean()) ** 2 * pdf(x)),
         entropy=lambda: integral(lambda x: special.entr(pdf(x))),
     )
 
@@ -134,7 +137,8 @@ CASES = [
     Case("Multinomial", lambda x: dist.Multinomial(9, logits=x), (LOGITS,),
          stats.multinomial(9, PROBS)),
     Case("Poisson rate", dist.Poisson, (3.5,), stats.poisson(3.5)),
-    Case("Poisson log_rate", lambda x: dist.Poisson(log_rate=x), (1.2,), stats.poisson(np.exp(1.2))),
+    Case("Poisson log_rate", lambda x: dist.Poisson(log_rate=x), (1.2,),
+         stats.poisson(np.exp(1.2))),
     Case("NegativeBinomial", dist.NegativeBinomial, (3.5, 2.5), stats.nbinom(2.5, 2.5 / 6)),
     Case("VectorExponential", dist.VectorExponential, (LOC, COVARIANCE - 0.5),
          vector_exponential(LOC, COVARIANCE - 0.5), has_fisher=False),

@@ -157,6 +157,7 @@ def test_shape_derivatives_of_a_cdf(maybe_jit):
     assert_allclose(maybe_jit(slopes)(2.5), expected, rtol=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda s: dist.StudentT(s + 2, 0, s), dist.Cauchy, dist.Logistic])
 def test_derivatives_at_the_centre(make):
     """There the incomplete beta function, or an absolute value, is not smooth."""

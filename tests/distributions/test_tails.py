@@ -133,23 +133,27 @@ EXTREMES = [
     Extreme("Exponential", dist.Exponential, lambda x, r: log(r) - r * x,
             lambda x, r: from_hazard(r * x), [(1e-30, 3), (1e4, 3), (20, 2), (1e-200, 1e-150)]),
     Extreme("Uniform", dist.Uniform, lambda x, a, b: -log(b - a),
-            lambda x, a, b: ((x - a) / (b - a), (b - x) / (b - a)), [(1e-30, 0, 2), (-1e-30, -3, 0)]),
+            lambda x, a, b: ((x - a) / (b - a), (b - x) / (b - a)),
+            [(1e-30, 0, 2), (-1e-30, -3, 0)]),
     Extreme("Cauchy", dist.Cauchy, lambda x, m, s: t_density(x - m, mp.mpf(1), s),
             mirrored(lambda z: mp.atan2(1, -z) / pi), [(-1e200, 0, 1), (1e25, 1, 2), (1e-9, 0, 1)]),
     Extreme("Laplace", dist.Laplace, lambda x, m, s: -abs(x - m) / s - log(2 * s),
-            mirrored(lambda z: exp(z) / 2 if z < 0 else 1 - exp(-z) / 2), [(-2e3, 0, 1), (70, 1, 2)]),
+            mirrored(lambda z: exp(z) / 2 if z < 0 else 1 - exp(-z) / 2),
+            [(-2e3, 0, 1), (70, 1, 2)]),
     Extreme("Logistic", dist.Logistic,
             lambda x, m, s: log(expit((x - m) / s) * expit((m - x) / s) / s), mirrored(expit),
             [(-2000, 0, 1), (70, 1, 2)]),
     Extreme("Gumbel", dist.Gumbel, lambda x, m, s: (m - x) / s - exp((m - x) / s) - log(s),
-            lambda x, m, s: from_hazard(exp((m - x) / s))[::-1], [(-9, 0, 1), (2e3, 1, 2), (30, 0, 1)]),
+            lambda x, m, s: from_hazard(exp((m - x) / s))[::-1],
+            [(-9, 0, 1), (2e3, 1, 2), (30, 0, 1)]),
     Extreme("LogNormal", dist.LogNormal, lambda x, m, s: log(mp.npdf(log(x), m, s) / x),
             lambda x, m, s: mirrored(mp.ncdf)(log(x), m, s), [(1e-300, 0, 1), (1e30, 2, 0.5)]),
     Extreme("HalfNormal", dist.HalfNormal, lambda x, s: log(2 * mp.npdf(x, 0, s)),
             lambda x, s: (mp.erf(x / s / mp.sqrt(2)), 2 * mp.ncdf(-x / s)),
             [(1e-30, 2), (100, 2), (8, 1)]),
     Extreme("HalfCauchy", dist.HalfCauchy, lambda x, s: log(2) + t_density(x, mp.mpf(1), s),
-            lambda x, s: (2 * mp.atan2(x, s) / pi, 2 * mp.atan2(s, x) / pi), [(1e-30, 2), (1e200, 2)]),
+            lambda x, s: (2 * mp.atan2(x, s) / pi, 2 * mp.atan2(s, x) / pi),
+            [(1e-30, 2), (1e200, 2)]),
     Extreme("HalfStudentT", dist.HalfStudentT, lambda x, df, s: log(2) + t_density(x, df, s),
             lambda x, df, s: t_masses(x / s, df),
             [(1e-200, 3, 2), (1e30, 3, 2), (0.05, 3, 1), (20, 1e12, 1)]),
@@ -181,7 +185,8 @@ EXTREMES = [
             lambda k, m, r: beta_tails(r, k + 1, r / (r + m), m / (r + m)),
             [(5, 3, 1e8), (5, 3, 1e16), (0, 1e9, 1e-3), (3000, 2, 0.5), (2, 1e-20, 3)],
             [(1e9, 2e9, 2), (2**40, 2**40, 2**42)]),
-    Extreme("Truncated far", *within(45, 46), [(45.01, 0), (45.9, 0), (45 + 2**-30, 0), (45.5, 99)]),
+    Extreme("Truncated far", *within(45, 46),
+            [(45.01, 0), (45.9, 0), (45 + 2**-30, 0), (45.5, 99)]),
     Extreme("Truncated narrow", *within(1, 1 + 2**-22), [(1 + 2**-23, 0.3)]),
     Extreme("Mixture", lambda m: dist.Mixture([0.25, 0.75], [dist.Normal(m), dist.Laplace()]),
             lambda x, m: log(mp.npdf(x - m) / 4 + 3 * exp(-abs(x)) / 8),
@@ -241,7 +246,7 @@ def test_compiled_log_prob(case):
 
 
 def exact_slope(function, point, i):
-    step = (abs(point[i]) or max(1, abs(point[0]))) * mp.mpf(10) ** -30
+    step = (abs(point[i]) or 1e-15 * max(1, abs(point[0]))) * mp.mpf(10) ** -30
     ends = [function([*point[:i], point[i] + h, *point[i + 1 :]]) for h in (step, -step)]
     return (ends[0] - ends[1]) / (2 * step)
 
@@ -252,8 +257,8 @@ def moving(case, arrays):
     return tuple(range(skipped, len(arrays)))
 
 
-# Slopes below these are not resolved: by the oracle's differences, or where terms of order 1 (a narrow
-# truncation) or 1 / dispersion (the negative binomial's tails) cancel.
+# Slopes below these are not resolved: by the oracle's differences, or where terms of order 1
+# (a narrow truncation) or 1 / dispersion (the negative binomial's tails) cancel.
 FLOORS = {"Truncated narrow": 1e-15, "NegativeBinomial": 1e-21}
 
 
