@@ -69,7 +69,12 @@ class Kernel:
         self.name = os.urandom(16).hex()  # What workers know it by.
         self.size = size
         self.rows = min(max(2**16 // size, 4), 1024)
-        self._run = Jit(functools.partial(nuts.run, evaluate, max_depth + 1), guarded=False)
+
+        def run(*args: Any) -> Any:
+            with tolerating_failures():
+                return nuts.run(evaluate, max_depth + 1, *args)
+
+        self._run = Jit(run, guarded=False)
         self._steps_a_second = 1e3
 
     @functools.cached_property
@@ -91,10 +96,8 @@ class Kernel:
         limits = (np.array(count), np.array(budget), depths)
         orders = nuts.Stretch(chain.key, chain.iteration, *limits, chain.target, padded)
         began = time.perf_counter()
-        with tolerating_failures():
-            done, step_size, record = self._run(
-                with_fixed_shapes(chain.metric), chain.point, chain.step_size, orders
-            )
+        metric = with_fixed_shapes(chain.metric)
+        done, step_size, record = self._run(metric, chain.point, chain.step_size, orders)
         rows = Rows(*[np.array(table.numpy()[: int(done)]) for table in record])
         self._steps_a_second = rows.report.n_steps.sum() / (time.perf_counter() - began + 1e-6)
         chain = chain._replace(

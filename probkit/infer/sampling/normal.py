@@ -79,7 +79,10 @@ class _Elbo:
             likelihood = ops.sum(ops.chain(weights, run.pointwise()))
             return likelihood + run.log_prior() + run.log_jacobian()
 
-        step = lambda _, args: (None, value_and_grad(density)(*args))
+        def step(_: None, args: tuple[Tensor, ...]) -> tuple[None, Any]:
+            with tolerating_failures():
+                return None, value_and_grad(density)(*args)
+
         self._block = Jit(lambda *args: scan(step, None, args)[1], guarded=False)
 
     def redraw(self, pairs: int) -> int:
@@ -101,11 +104,10 @@ class _Elbo:
     def _at(self, points: np.ndarray) -> tuple[float, np.ndarray]:
         """The mean log density of one point from each pair, and the gradients."""
         values, gradients = np.empty(len(points)), np.empty(points.shape)
-        with tolerating_failures():
-            for start in range(0, len(points), _BLOCK):
-                block = np.arange(start, start + _BLOCK) % len(points)
-                found = self._block(*[x[block] for x in (points, *self._batches)])
-                values[block], gradients[block] = (x.numpy() for x in found)
+        for start in range(0, len(points), _BLOCK):
+            block = np.arange(start, start + _BLOCK) % len(points)
+            found = self._block(*[x[block] for x in (points, *self._batches)])
+            values[block], gradients[block] = (x.numpy() for x in found)
         return float(values.mean()), gradients
 
     def loss(self, base: Normal, change: np.ndarray) -> tuple[float, np.ndarray]:

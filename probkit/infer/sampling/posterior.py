@@ -94,7 +94,7 @@ class Posterior:
         return diagnose(self.series())
 
     def series(self, names: Names = None) -> np.ndarray:
-        """The draws of the named quantities or entries, shaped (entries, chains, draws)."""
+        """Internal: the draws of the named quantities or entries, shaped (entries, chains, draws)."""
         chains, draws, _ = self.vectors.shape
         series = np.empty((len(self.labels), chains, draws))
         parts = [np.reshape(self.draws[q.name], (chains, draws, q.size)) for q in self.quantities]
@@ -102,7 +102,7 @@ class Posterior:
         return series if names is None else series[self.positions(names)]
 
     def positions(self, names: Names) -> list[int]:
-        """Where the named quantities or entries stand in `labels`."""
+        """Internal: where the named quantities or entries stand in `labels`."""
         if names is None:
             return list(range(len(self.labels)))
         owners = [q.name for q in self.quantities for _ in range(q.size)]
@@ -210,7 +210,7 @@ class Posterior:
         return to_arviz(self, log_likelihood)
 
     def require_model(self, purpose: str) -> Model:
-        """The attached model; an error says how to attach one."""
+        """Internal: the attached model; an error says how to attach one."""
         if self.model is None:
             raise ValueError(f"{purpose} needs the model: load the posterior with model=")
         return self.model

@@ -1,9 +1,12 @@
 """sample(): seeds, executors, interruption, warnings and bad input."""
 
+import contextlib
 import gc
 import multiprocessing
 import subprocess
 import sys
+import time
+import warnings
 import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -105,6 +108,64 @@ def test_ctrl_c_in_warm_up_has_nothing_to_give(model, monkeypatch):
     interrupt_after(monkeypatch, 1)
     with pytest.raises(KeyboardInterrupt):
         model.sample(seed=1)
+
+
+@pytest.mark.parametrize("slices", [1, 3])
+def test_a_stopped_run_resumes_to_the_same_draws(model, posterior, monkeypatch, tmp_path, slices):
+    path = tmp_path / "run.pk"
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        interrupt_after(patch, 4 * slices)
+        with contextlib.suppress(KeyboardInterrupt):
+            model.sample(seed=1, checkpoint=path)
+    assert_same(model.sample(checkpoint=path), posterior)  # The seed comes from the file.
+
+
+def test_a_finished_run_can_be_made_longer_or_shorter(model, posterior, tmp_path):
+    for draws in (600, 1000, 700):
+        found = model.sample(seed=1, draws=draws, checkpoint=tmp_path / "run.pk")
+        np.testing.assert_equal(found.vectors, posterior.vectors[:, :draws])
+
+
+def test_a_foreign_checkpoint_is_refused_and_kept(model, tmp_path):
+    def line(m, x, y):
+        mean = m.param("a") + m.param("b", dist.Normal()) * x
+        m.observe("y", dist.Normal(mean, m.param("scale", support=dist.positive)), y)
+
+    path = tmp_path / "run.pk"
+    model.sample(seed=1, checkpoint=path)
+    before = path.read_bytes()
+    for other, options, reason in [
+        (line_model(y=Y + 1), {}, "other data"),
+        (pk.Model(line, {"x": X, "y": Y}), {}, "another model"),
+        (model, {"seed": 2}, "another seed"),
+        (model, {"warmup": 500}, "warmup=1000, not 500"),
+        (model, {"chains": 2}, "chains=4, not 2"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            other.sample(checkpoint=path, **options)
+    assert path.read_bytes() == before
+    pk.save(path, {"weights": X})
+    with pytest.raises(ValueError, match="something other"):
+        model.sample(checkpoint=path)
+
+
+@pytest.mark.slow
+def test_a_killed_process_is_resumed_by_another(tmp_path):
+    script = """
+import sys, probkit as pk
+from probkit import distributions as dist
+model = pk.Model(lambda m: m.param("x", dist.StudentT(5), shape=2), {})
+options = dict(seed=0, chains=2, warmup=300_000, draws=500, checkpoint=sys.argv[1])
+print(model.sample(**options).vectors.tobytes().hex())
+"""
+    command = lambda name: [sys.executable, "-c", script, str(tmp_path / name)]
+    progress = lambda: int(pk.load(tmp_path / "killed")["runs"][0]["state"][1])
+    with subprocess.Popen(command("killed"), stdout=subprocess.DEVNULL) as victim:
+        while victim.poll() is None and not ((tmp_path / "killed").exists() and progress()):
+            time.sleep(0.02)
+        victim.kill()
+    assert progress() > 0
+    assert subprocess.check_output(command("killed")) == subprocess.check_output(command("whole"))
 
 
 @pytest.mark.parametrize(("shift", "unit"), [(1e6, 1), (0, 1e-6), (1e4, 1e8)])

@@ -36,11 +36,11 @@ def test_mean_field_finds_the_conditional_scales_and_says_that_they_are_poor(nor
     np.testing.assert_allclose(x.std(axis=0), conditional, rtol=0.04)
 
 
-@pytest.mark.filterwarnings("ignore:The normal is a poor")
 def test_a_skewed_posterior_gets_the_nearest_normal():
     # For the log of a Gamma(a, 1), that has variance 1 / a and mean log(a) - 1 / (2a).
     model = pk.Model(lambda m: m.param("x", dist.Gamma(2.0, 1.0)), {})
-    logs = np.log(model.variational(seed=0).draws["x"])
+    with pytest.warns(pk.SamplingWarning, match="poor"):  # Its left tail is exponential.
+        logs = np.log(model.variational(seed=0).draws["x"])
     assert (logs.mean(), logs.var()) == pytest.approx((np.log(2) - 0.25, 0.5), abs=0.04)
 
 
