@@ -123,14 +123,18 @@ def _chain_at(
     point: nuts.Point, key: np.ndarray, scale: np.ndarray, step_size: float, target: float
 ) -> Chain:
     start, seen = np.array(0), _no_rows(len(scale))
-    return Chain(key, start, point, np.array(step_size), np.array(target), start, diagonal(scale), seen)
+    return Chain(
+        key, start, point, np.array(step_size), np.array(target), start, diagonal(scale), seen
+    )
 
 
 def begin(point: nuts.Point, key: np.ndarray, settings: Settings) -> Chain:
     """A new chain at `point`."""
     # A unit away from the mode of a normal, the gradient is its precision.
     scale = np.maximum(np.abs(point.gradient), 0.01) ** -0.5
-    return _chain_at(point, key, scale, _modest_step(len(scale)), settings.target_accept or _TARGETS[0])
+    return _chain_at(
+        point, key, scale, _modest_step(len(scale)), settings.target_accept or _TARGETS[0]
+    )
 
 
 def _modest_step(size: int) -> float:

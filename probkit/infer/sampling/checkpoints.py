@@ -26,7 +26,11 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str], model: Model, settings: Settings) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
-        self._path, self._fingerprint, self._settings = os.fspath(path), model.fingerprint(), settings
+        self._path, self._fingerprint, self._settings = (
+            os.fspath(path),
+            model.fingerprint(),
+            settings,
+        )
         self._due = 0.0
 
     def resume(self, fresh: list[Run], kernel: Kernel, *, seeded: bool) -> list[Run]:
@@ -45,7 +49,9 @@ class Checkpoint:
             raise self._refusal("is from another model or other data")
         for name, value in self._options(fresh).items():
             if saved["options"][name] != value:
-                raise self._refusal(f"is from a run with {name}={saved['options'][name]}, not {value}")
+                raise self._refusal(
+                    f"is from a run with {name}={saved['options'][name]}, not {value}"
+                )
 
         structure, runs = tree.flatten(fresh[0].chain)[1], []
         for entry in saved["runs"]:

@@ -95,7 +95,9 @@ def _where(labels: Sequence[str], vectors: np.ndarray, diverging: np.ndarray) ->
     return f", mostly where {labels[culprit]!r} is {'high' if above[culprit] > 0 else 'low'}"
 
 
-def of_runaways(labels: Sequence[str], vectors: np.ndarray, series: Mapping[str, np.ndarray]) -> Iterator[str]:
+def of_runaways(
+    labels: Sequence[str], vectors: np.ndarray, series: Mapping[str, np.ndarray]
+) -> Iterator[str]:
     """Coordinates that wander off, and reported values that are not finite."""
     with np.errstate(all="ignore"):
         spread = np.ptp(vectors, axis=(0, 1))

@@ -58,7 +58,7 @@ def sample(
         checkpoint: A file that progress is saved in, and resumed from if it exists.
         init: Starting values by name. Other unknowns start at random.
         target_accept: The mean acceptance rate that sets the step size. By default it is 0.8,
-            and warm-up raises it as far as 0.95 if trajectories come near to diverging.
+            and warm-up raises it as far as 0.98 if trajectories come near to diverging.
         max_depth: A trajectory has fewer than `2 ** max_depth` steps.
         progress: Whether to show a bar on a terminal or in a notebook.
 

@@ -86,7 +86,9 @@ def _room(size: int) -> int:
     return max(1, min(size, _MOST_DIRECTIONS, _MOST_ENTRIES // size))
 
 
-def learn(positions: np.ndarray, gradients: np.ndarray, previous: Metric, share: float = 0.5) -> Metric:
+def learn(
+    positions: np.ndarray, gradients: np.ndarray, previous: Metric, share: float = 0.5
+) -> Metric:
     """The metric for a stretch of a chain, given as two arrays shaped (draws, size).
 
     `share` is the gradients' weight beside the draws'. Where the posterior curves, gradients make

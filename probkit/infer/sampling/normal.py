@@ -136,13 +136,15 @@ class _Elbo:
         return None
 
 
-def _improve(elbo: _Elbo, normal: Normal, tolerance: float) -> tuple[Normal, float, bool]:
+def _improve(
+    elbo: _Elbo, normal: Normal, tolerance: float, restarts: int = 20
+) -> tuple[Normal, float, bool]:
     """The best normal for the present draws, the ELBO that it gains, and whether it was reached."""
     from probkit.optim.solvers.problem import Search
     from probkit.optim.solvers.quasi_newton import descend
 
     gained = 0.0
-    for restart in range(20):  # Each is in coordinates that the last one has made rounder.
+    for restart in range(restarts):  # Each is in coordinates that the last one has made rounder.
         start = elbo.unchanged(normal)
         search = Search(lambda x, base=normal: elbo.loss(base, x), start, tol=tolerance / 1000)
         finished = descend(search, np.ones(len(start)), 25 + 10 * restart, 0.0)
@@ -200,12 +202,16 @@ def variational(
         elbo.redraw(_BLOCK)
         vectors = (x for group in ([starts.centre], starts.candidates(stream)) for x in group)
         finite = (x for x in vectors if np.isfinite(_log_densities(model, x[None])))
-        normal = next(filter(None, (elbo.narrowed(Normal(x, np.full(size, 0.1))) for x in finite)), None)
+        normal = next(
+            filter(None, (elbo.narrowed(Normal(x, np.full(size, 0.1))) for x in finite)), None
+        )
         if normal is None:
             raise no_finite_start(model, starts.centre)
         with progress_bar(_ROUNDS, "variational inference", progress) as bar:
             normal, converged = _search(elbo, normal, family, tolerance * size, bar)
-        posterior = _draw(model, normal, draws, stream, f"{_FAMILIES[family]} variational inference")
+        posterior = _draw(
+            model, normal, draws, stream, f"{_FAMILIES[family]} variational inference"
+        )
     posterior.stats["converged"] = converged
     if not converged:
         with np.errstate(all="ignore"):
@@ -229,18 +235,20 @@ def _search(
         normal = normal._replace(factor=np.diag(normal.factor))
     # Twice as many pairs as unknowns let their whole covariance be matched.
     pairs = 2 * max(elbo.size if family == "full_rank" else min(elbo.size, 64), _BLOCK)
+    before = math.inf
     for turn in range(_ROUNDS):
         if turn > 1 and pairs * elbo.size > _MOST_NOISE:
             break
         pairs = 4 * elbo.redraw(pairs)
         if (start := elbo.narrowed(normal)) is None:
             break
-        normal, gained, reached = _improve(elbo, start, tolerance)
+        normal, gained, reached = _improve(elbo, start, tolerance, 4 if turn else 20)
         bar.update(1)
-        if not reached:
-            break
-        if turn and gained < tolerance:
+        if reached and turn and gained < tolerance:
             return normal, True
+        if not reached or (turn > 1 and gained > max(10 * tolerance, before / 2)):
+            break  # More draws are not helping.
+        before = gained
     return normal, False
 
 
@@ -266,7 +274,11 @@ def _draw(model: Model, normal: Normal, draws: int, seed: Any, method: str) -> P
             f"{impossible:,} of {draws:,} draws fall where the model has no finite density. Give "
             "support= to restricted parameters, or use sample()."
         )
-    if k > reliable_k(draws):
+    # k is blind to scale, so it can be high for weights that hardly differ at all.
+    even = np.sum(np.exp(2 * weights)) * draws < 1.1
+    if k > reliable_k(draws) and even:
+        posterior.notes.append("Pareto k is high, but the importance weights are nearly equal.")
+    elif k > reliable_k(draws):
         advice = "family='full_rank' or sample()" if factor.ndim == 1 else "sample()"
         posterior.warnings.append(
             f"The normal is a poor approximation to this posterior (Pareto k is {k:.2f}, above "

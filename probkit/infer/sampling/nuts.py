@@ -97,7 +97,9 @@ def _turned(left: _Span, right: _Span) -> Tensor:
     return turned
 
 
-def _add_leaf(stack: _Span, number: Tensor, momentum: Tensor, min_depth: Tensor) -> tuple[_Span, Tensor, Tensor]:
+def _add_leaf(
+    stack: _Span, number: Tensor, momentum: Tensor, min_depth: Tensor
+) -> tuple[_Span, Tensor, Tensor]:
     """Merge point `number` with each waiting subtree of its own size, like a carry in addition.
 
     Gives the stack, the level reached, and whether the last merge made a U-turn.

@@ -93,7 +93,9 @@ def predictive(posterior: Posterior, names: Names) -> Any:
     figure, axes = panels(len(sites), size=(5, 3.2))
     for site, panel in zip(sites, axes):
         copies = replicates[site].reshape(-1, data[site].size).astype(float)
-        edges = _edges(np.append(np.nanquantile(copies, [0.01, 0.99], method="nearest"), data[site]), 0)
+        edges = _edges(
+            np.append(np.nanquantile(copies, [0.01, 0.99], method="nearest"), data[site]), 0
+        )
         counts = [np.histogram(copy, edges)[0] for copy in copies]
         for level in (0.9, 0.5):
             low, high = np.quantile(counts, [(1 - level) / 2, (1 + level) / 2], axis=0)

@@ -219,4 +219,6 @@ class Posterior:
         chains, draws, size = self.vectors.shape
         found = over_draws(function, self.vectors.reshape(chains * draws, size), *extra)
         unflatten = lambda x: x.reshape(chains, draws, *x.shape[1:])
-        return {k: unflatten(x) for k, x in found.items()} if type(found) is dict else unflatten(found)
+        return (
+            {k: unflatten(x) for k, x in found.items()} if type(found) is dict else unflatten(found)
+        )

@@ -79,7 +79,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_blas.__init__)  # type: ignore[misc]
 
 
-def _slice(name: str, recipe: bytes | None, chain: Chain, settings: Settings, seconds: float) -> Any:
+def _slice(
+    name: str, recipe: bytes | None, chain: Chain, settings: Settings, seconds: float
+) -> Any:
     """What a worker does. Gives None if it has not got the kernel, and needs the recipe."""
     kernel = _kernels.get(name)
     if kernel is None:

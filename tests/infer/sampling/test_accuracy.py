@@ -28,7 +28,9 @@ def test_centred_eight_schools_warns(reference):
         mu, tau = m.param("mu", dist.Normal(0, 5)), m.param("tau", dist.HalfCauchy(5))
         m.observe("y", dist.Normal(m.param("theta", dist.Normal(mu, tau), shape=8), s), y)
 
-    with pytest.warns(pk.SamplingWarning, match="divergent, mostly where 'tau' is low.*non-centred"):
+    with pytest.warns(
+        pk.SamplingWarning, match="divergent, mostly where 'tau' is low.*non-centred"
+    ):
         pk.Model(centred, columns("eight_schools")).sample(seed=0)
 
 

@@ -32,7 +32,9 @@ def test_draws_and_statistics(posterior):
     np.testing.assert_allclose(posterior.draws["gap"], effect[..., 2] - effect[..., 0])
     assert {x.shape for x in posterior.stats.values()} == {(4, 1000)}
     assert posterior.stats["diverging"].dtype == bool and not posterior.warnings
-    assert posterior.stats["lp"][1, 5] == pytest.approx(float(posterior.model.log_density(effect[1, 5])))
+    assert posterior.stats["lp"][1, 5] == pytest.approx(
+        float(posterior.model.log_density(effect[1, 5]))
+    )
     kinetic = posterior.stats["energy"] + posterior.stats["lp"]
     assert kinetic.mean() == pytest.approx(1.5, rel=0.1)
 

@@ -69,7 +69,10 @@ def test_dask_gives_the_same_draws(model, posterior):
     distributed = pytest.importorskip("distributed")
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=2, **options) as cluster, cluster.get_client() as client:
+    with (
+        distributed.LocalCluster(n_workers=2, **options) as cluster,
+        cluster.get_client() as client,
+    ):
         assert_same(model.sample(seed=1, executor=client), posterior)
 
 
@@ -80,7 +83,7 @@ def interrupt_after(monkeypatch, slices):
     def briefly(kernel, chain, settings, _):
         goal, pieces = min(chain.iteration + 400, settings.warmup + settings.draws), []
         while chain.iteration < goal:
-            chain, more = advance(kernel, chain, settings, 1e-4)
+            chain, more = advance(kernel, chain, settings, 1e-3)
             pieces += more
         return chain, pieces
 

@@ -15,7 +15,9 @@ COVARIANCE = CORRELATION * np.outer(SCALE, SCALE)
 
 @pytest.fixture(scope="module")
 def normal():
-    return pk.Model(lambda m: m.param("x", dist.MultivariateNormal(MEAN, covariance=COVARIANCE)), {})
+    return pk.Model(
+        lambda m: m.param("x", dist.MultivariateNormal(MEAN, covariance=COVARIANCE)), {}
+    )
 
 
 def test_full_rank_recovers_a_correlated_normal(normal):
