@@ -21,8 +21,8 @@ from probkit.infer.evaluation import CELLS, along, evaluate
 if TYPE_CHECKING:
     from probkit.infer.model import Model
 
-_BLOCK_CELLS = 2**16  # Rows times directions in one block of a Hessian, which then stays in cache.
-_ROUGH_ROWS = 2**14
+_BLOCK_CELLS = 2**19  # Rows times directions in one block of a Hessian.
+_ROUGH_BLOCKS = 3
 
 
 class ScoreProducts(NamedTuple):
@@ -167,7 +167,10 @@ class Likelihood(Objective):
 
     def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
         length = self._block_rows
-        stride, width = max(self.rows // _ROUGH_ROWS, 1) if rough else 1, self._width(length)
+        stride, width = (
+            max(self.rows // length // _ROUGH_BLOCKS, 1) if rough else 1,
+            self._width(length),
+        )
         count = basis.shape[1]
         directions = np.zeros((math.ceil(count / width) * width, self.size))
         directions[:count] = basis.T

@@ -120,7 +120,7 @@ def test_syntax():
     parts = parse("`a|b` ~ x + (0 + z || s/`c d`) + I(u | v) + offset(log(t)) - 1")
     assert (parts.response, parts.fixed.split(), parts.offsets) == (
         "`a|b`",
-        "x + I(u | v) - 1".split(),
+        ["x", "+", "I(u", "|", "v)", "-", "1"],
         ["log(t)"],
     )
     assert parts.random == [RandomTerm("0 + z", names, False) for names in [("s",), ("s", "c d")]]

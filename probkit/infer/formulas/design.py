@@ -112,19 +112,15 @@ class Terms:
             columns += [(name, frame.columns[name].values)] if term in direct else made[term]
         self.names = [name for name, _ in columns]
         matrix = np.empty((frame.length, len(columns)), order="F")
-        # A table that lies row by row in memory is read once, if it is copied in blocks.
-        for start in range(0, frame.length, 4 * _BLOCK_ROWS):
-            rows = slice(start, start + 4 * _BLOCK_ROWS)
-            for j, (name, values) in enumerate(columns):
-                matrix[rows, j] = values[rows]
-                if not np.isfinite(matrix[rows, j]).all():
-                    refuse_infinite(name, values, frame.rows)
+        for j, (name, values) in enumerate(columns):
+            matrix[:, j] = values
+            refuse_infinite(name, matrix[:, j], frame.rows)
         return matrix
 
     def _code(self, terms: list[Any], frame: Frame, names: set[str]) -> dict[Any, Any]:
         """Each term's named columns."""
         if [str(term) for term in terms] in ([], ["1"]):
-            return {term: [("Intercept", np.broadcast_to(1.0, frame.length))] for term in terms}
+            return {term: [("Intercept", 1.0)] for term in terms}
         formulaic, pandas = optional("formulaic", "regression"), optional("pandas", "regression")
         columns = {}
         for name in names:
@@ -196,14 +192,13 @@ class Expression:
 class Design:
     """A matrix X as `X[:, kept] @ rotation`, whose columns are orthogonal, with mean square 1.
 
-    Coefficients on those are `triangle @ beta`. `means` and `sizes` (root mean squares) describe
-    the columns of X that were kept.
+    Coefficients on those are `triangle @ beta`. `sizes` are the root mean squares of the
+    columns of X that were kept.
     """
 
     terms: Terms
     kept: list[int]
     triangle: np.ndarray
-    means: np.ndarray
     rotation: np.ndarray = field(init=False)
 
     def __post_init__(self) -> None:
@@ -228,7 +223,7 @@ class Design:
                 aliased = ~(np.linalg.norm(np.linalg.inv(scaled), axis=0) < _ALIASED)
             if not aliased.any():
                 own *= np.sign(own.diagonal())[:, None]
-                return cls(terms, kept, own, matrix.mean(axis=0)[kept])
+                return cls(terms, kept, own)
             del kept[int(aliased.argmax())]
 
     def orthogonal(self, matrix: np.ndarray) -> np.ndarray:
@@ -245,12 +240,12 @@ class Design:
 def _triangle(matrix: np.ndarray) -> np.ndarray:
     """R of the QR decomposition: from the cross-products if they are well conditioned."""
     width = matrix.shape[1]
-    blocks = [matrix[start : start + _BLOCK_ROWS] for start in range(0, len(matrix), _BLOCK_ROWS)]
-    products = sum((block.T @ block for block in blocks), np.zeros((width, width)))
+    products = matrix.T @ matrix
     sizes = np.sqrt(products.diagonal())
     if width and sizes.all() and np.linalg.eigvalsh(products / sizes / sizes[:, None])[0] > 1e-6:
         return np.linalg.cholesky(products).T
     triangle = np.zeros((width, width))
-    for block in blocks if width else []:
+    for start in range(0, len(matrix) if width else 0, _BLOCK_ROWS):
+        block = matrix[start : start + _BLOCK_ROWS]
         triangle = np.linalg.qr(np.vstack([block, triangle]), mode="r")
     return triangle

@@ -13,6 +13,7 @@ from probkit import distributions as dist
 from probkit.core import linalg, ops, random
 from probkit.core.tensor import Tensor
 from probkit.infer.formulas.design import Design
+from probkit.infer.formulas.syntax import RandomTerm
 from probkit.infer.sites import Run, Site, draw
 
 _WIDTH = 2.5  # Of a default prior, in standard deviations of the response on the link's scale.
@@ -107,22 +108,20 @@ def positive(m: Run, name: str, priors: Mapping[str, Any], default: Any, start: 
 
 
 class RandomEffects:
-    """Normal effects on `columns` for each level of `group`, as a factor times unit normals.
+    """Normal effects on a design's columns for each level of a group: a factor times unit normals.
 
-    `guess` is a rough covariance, and `typical` scales the default priors of the deviations.
+    They start with about the effect `size` on the linear predictor, whose `spread` scales the
+    default priors of their standard deviations.
     """
 
-    def __init__(
-        self,
-        group: str,
-        columns: list[str],
-        correlated: bool,
-        guess: np.ndarray,
-        typical: np.ndarray,
-    ) -> None:
-        self.group, self.columns, self.typical = group, columns, typical
-        self.deviations = tuple(f"(sd {column} | {group})" for column in columns)
-        self.correlation = f"(cor | {group})" if correlated and columns[1:] else None
+    def __init__(self, term: RandomTerm, design: Design, size: float, spread: float) -> None:
+        if not design.names:
+            raise ValueError(f"the random effect ({term.terms} | ...) has no columns")
+        self.group, self.columns = ":".join(term.groups), design.names
+        self.deviations = tuple(f"(sd {column} | {self.group})" for column in self.columns)
+        self.correlation = f"(cor | {self.group})" if term.correlated and self.columns[1:] else None
+        self.typical = spread / design.sizes
+        guess = size * (design.rotation if term.correlated else np.diag(1 / design.sizes))
         self.start = np.linalg.norm(guess, axis=1)
         triangle = np.linalg.qr((guess / self.start[:, None]).T, mode="r")
         self.start_factor = triangle.T * np.sign(triangle.diagonal())
