@@ -185,7 +185,7 @@ class KFAC(OnData):
         if y is None and self.estimator == "empirical":
             raise ValueError("estimator='empirical' needs the observations y")
         by_row = sum(block.size for block in blocks if block.needs_rows)
-        batches = self._split(x, y, max(2, min(1024, _ROW_GRADIENTS // max(by_row, 1))))
+        batches = self._split(x, y, max(2, min(256, _ROW_GRADIENTS // max(by_row, 1))))
         if self._compiled is None or self._compiled[0] != list(blocks):
             first = batches[0][0]
             independent = bool(by_row) and rows_are_independent(self.predict, first, self.variables)

@@ -10,6 +10,7 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.batching import vmap
+from probkit.core.dtypes import DType
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.core.variable import Variable
 from probkit.curvature.factors import Factor
@@ -117,8 +118,8 @@ class Block:
         """Internal: `eigenvalues` after damping."""
         return self.eigenvalues() + damping
 
-    def inverses(self, damping: TensorLike, rounding: float) -> list[Tensor]:
-        """Internal: what an optimiser stores, so that `precondition` is cheap until its next refresh."""
+    def inverses(self, damping: TensorLike, dtype: DType) -> list[Tensor]:
+        """Internal: what an optimiser stores, to make `precondition` cheap until it refreshes."""
         return []
 
     def precondition(self, inverses: Sequence[Tensor], packed: Tensor, damping: Tensor) -> Tensor:
@@ -188,8 +189,8 @@ class FullBlock(Block):
         basis = self.factor.eigh()[1]
         return packed if basis is None else basis @ packed
 
-    def inverses(self, damping: TensorLike, rounding: float) -> list[Tensor]:
-        return [self.factor.inverse(damping, rounding=rounding)]
+    def inverses(self, damping: TensorLike, dtype: DType) -> list[Tensor]:
+        return [self.factor.inverse(damping, dtype=dtype)]
 
     def precondition(self, inverses: Sequence[Tensor], packed: Tensor, damping: Tensor) -> Tensor:
         return inverses[0] * packed if self.factor.is_diagonal else inverses[0] @ packed

@@ -9,7 +9,7 @@ import numpy as np
 
 from probkit.core import linalg, ops
 from probkit.core.context import eagerly
-from probkit.core.dtypes import Shape, float64
+from probkit.core.dtypes import DType, Shape, float64
 from probkit.core.linalg.spectral import eigh_p
 from probkit.core.tensor import Tensor, TensorLike, is_concrete
 from probkit.core.variable import Variable
@@ -78,17 +78,18 @@ class Factor:
             self._decomposed = value.numpy(), (ops.maximum(values, 0.0), vectors)
         return self._decomposed[1]
 
-    def inverse(self, damping: TensorLike, *, rounding: float = 0.0) -> Tensor:
+    def inverse(self, damping: TensorLike, *, dtype: DType = float64) -> Tensor:
         """The inverse of the average plus `damping` (*groups,) times the identity, in its form.
 
-        The diagonal first grows by the fraction `rounding`, to outweigh errors of that size.
+        For statistics that were summed in `dtype`: the diagonal first grows by enough to outweigh
+        their rounding, and the result has that dtype.
         """
-        shift = ops.asarray(damping)[..., None] + rounding * self.diagonal()
+        shift = ops.asarray(damping)[..., None] + 10 * np.finfo(dtype).eps * self.diagonal()
         if self.is_diagonal:
-            return 1 / (self.value + shift)
+            return ops.astype(1 / (self.value + shift), dtype)
         identity = self._identity()
         lower = linalg.cholesky(self.value + shift[..., None] * identity)
-        half = linalg.triangular.substitute(lower, identity, lower=True)
+        half = linalg.triangular.substitute(ops.astype(lower, dtype), ops.astype(identity, dtype), lower=True)
         return half.mT @ half
 
     def _identity(self) -> Tensor:

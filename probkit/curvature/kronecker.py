@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from probkit.core import ops
-from probkit.core.dtypes import Shape
+from probkit.core.dtypes import DType, Shape
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.core.variable import Variable
 from probkit.curvature.blocks import Block, Observation
@@ -144,7 +144,7 @@ class KroneckerBlock(Block):
         return {"inputs": total * share, "outputs": self.output_factor.statistic(g)}
 
     def _shares(self, damping: TensorLike) -> tuple[Tensor, Tensor]:
-        """Each factor's damping, in proportion to its mean eigenvalue (Martens and Grosse, 2015)."""
+        """Each factor's damping, in step with its mean eigenvalue (Martens and Grosse, 2015)."""
         a, g = (ops.mean(f.diagonal(), axis=-1) for f in (self.input_factor, self.output_factor))
         balance = ops.where((a > 0) & (g > 0), ops.sqrt(a / g), 1.0)
         return ops.sqrt(damping) * balance, ops.sqrt(damping) / balance
@@ -173,13 +173,13 @@ class KroneckerBlock(Block):
         left, right = self.bases()
         return _between(left, packed, None if right is None else right.mT)
 
-    def inverses(self, damping: TensorLike, rounding: float) -> list[Tensor]:
+    def inverses(self, damping: TensorLike, dtype: DType) -> list[Tensor]:
         if self.output_factor.size == 1:  # Then the input factor can take the damping exactly.
             scale = ops.maximum(self.output_factor.diagonal()[..., 0], 1e-6 * damping)
-            left = self.input_factor.inverse(damping / scale, rounding=rounding)
-            return [left, ops.reshape(1 / scale, self.output_factor.total.shape)]
+            left = self.input_factor.inverse(damping / scale, dtype=dtype)
+            return [left, ops.reshape(ops.astype(1 / scale, dtype), self.output_factor.total.shape)]
         pairs = zip((self.input_factor, self.output_factor), self._shares(damping))
-        return [factor.inverse(share, rounding=rounding) for factor, share in pairs]
+        return [factor.inverse(share, dtype=dtype) for factor, share in pairs]
 
     def precondition(self, inverses: Sequence[Tensor], packed: Tensor, damping: Tensor) -> Tensor:
         left, right = inverses

@@ -82,7 +82,7 @@ class Operator:
         return self._map(one, v)
 
     def eigh(self, top: int | None = None, *, seed: random.Seed = 0) -> EigResult:
-        """The `top` algebraically largest eigenvalues, largest first, and their vectors (n, top)."""
+        """The `top` algebraically largest eigenvalues, in descending order, and their vectors."""
         size, top = self.shape[0], self._checked_top(top)
         if size <= _DIRECT_LIMIT or top > size // 4:
             values, vectors = np.linalg.eigh(self._dense())
@@ -167,7 +167,7 @@ class Operator:
         return estimation.smoothed(nodes, weights, points, width)
 
     def spectrum(self, rank: int | None = None) -> Spectrum:
-        """Internal: the whole decomposition; or, given a `rank`, that of the top eigenpairs alone."""
+        """Internal: the whole decomposition, or that of the top `rank` eigenpairs alone."""
         size = self.shape[0]
         if rank is None or rank >= size:
             values, vectors = np.linalg.eigh(self._dense())
@@ -198,6 +198,8 @@ class Operator:
         if space.is_tree(v):
             return space.like(v, space.split(function(space.join(space.parts(v)))))
         flat = ops.asarray(v, device=space.device)
+        if [flat.shape] == [x.shape for x in self.variables]:
+            return ops.reshape(function(ops.reshape(flat, (-1,))), flat.shape)
         if flat.ndim not in (1, 2) or len(flat) != space.size or flat.dtype.kind == "c":
             raise ValueError(
                 f"{self!r} takes a real vector of length {space.size}, columns of that length, or "

@@ -186,14 +186,17 @@ def rows_are_independent(predict: Predict, x: Any, variables: Sequence[Variable]
             together = prediction.outputs(values)
             for i in {0, prediction.rows - 1}:
                 alone = Prediction(predict, take_rows(sample, slice(i, i + 1)), variables)
-                if not all(_is_row(a, b, i) for a, b in zip(alone.outputs(values), together)):
+                pairs = zip(alone.outputs(values), together)
+                if not all(_is_row(a, b, i, count_rows(x)) for a, b in pairs):
                     return False
         except (ValueError, TypeError, IndexError):
             return False  # It may hold to one batch size. Any other fault shows again later.
     return True
 
 
-def _is_row(alone: Tensor, together: Tensor, i: int) -> bool:
+def _is_row(alone: Tensor, together: Tensor, i: int, rows: int) -> bool:
+    if rows > 1 and alone.shape[:1] == (rows,):
+        return False  # The model holds the rows itself, and does not take them from `x`.
     one, every = alone.numpy().astype(float), together.numpy().astype(float)
     row = every if one.shape == every.shape else every[i : i + 1]
     slack = np.finfo(alone.dtype).eps ** 0.6 if alone.dtype.kind == "f" else 0.0

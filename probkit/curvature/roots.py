@@ -117,7 +117,7 @@ class Scores(Root):
 def fisher_root(
     prediction: Prediction, leaves: Sequence[Tensor], y: Tensor | None, key: Tensor, draws: int
 ) -> Root:
-    """The root of the Fisher information. `y` gives only its shape; `draws` serve if it is sampled."""
+    """The Fisher information's root, from `draws` draws if need be. `y` gives only its shape."""
     whole = prediction.result(leaves)
     d = elementwise(whole)
     shape = prediction.loss_shape(whole, y) + whole.event_shape

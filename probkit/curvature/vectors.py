@@ -67,9 +67,7 @@ class Space:
         """Whether `v` has one entry for each variable, as opposed to being flat."""
         if not isinstance(v, list | tuple):
             return isinstance(v, Mapping)
-        return not (len(v) == self.size != len(self.variables) and all(map(np.isscalar, v))) and (
-            any(x.shape != (1,) for x in self.variables) or not all(map(np.isscalar, v))
-        )
+        return not all(map(np.isscalar, v)) or not any(x.shape for x in self.variables)
 
     def parts(self, given: Any) -> list[Tensor]:
         """The entries of a list or mapping, checked and in the order of the variables."""

@@ -177,7 +177,7 @@ def test_embedding():
 
 @pytest.mark.parametrize("coupled", [False, True])
 def test_variables_that_are_no_layer(coupled):
-    w, gain, unused, tied = weights = variables((2, 2), (), (3,), (2, 2))
+    w, gain, _, tied = weights = variables((2, 2), (), (3,), (2, 2))
     centre = (lambda h: h - pk.mean(h, axis=0)) if coupled else (lambda h: h)
     model = lambda x: pk.tanh(gain * centre(x @ w) @ tied) @ tied.T
     op = KFAC(unit_normal(model), dict(zip(["w", "gain", "unused", "tied"], weights)), X)
@@ -194,6 +194,12 @@ def test_a_bias_with_another_use_is_kept_apart():
     assert len(op.blocks) == 2
     op = assert_exact_blocks(lambda x: (h := x @ w) + pk.tanh(h + b), weights, X[:1])
     assert len(op.blocks) == 2
+
+
+def test_a_model_that_holds_its_own_rows():
+    (w,) = variables((2,))
+    op = KFAC(lambda _: dist.Normal(X @ w), [w], np.arange(6))
+    close(op.to_dense(), X.T @ X / 6)
 
 
 def test_registered_full_and_diagonal_blocks():

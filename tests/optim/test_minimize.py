@@ -153,6 +153,14 @@ def test_trees(method, bounds):
     assert result.x["b"] == (pytest.approx(3, rel=1e-6), None)
 
 
+def test_steep_slopes_near_zero(method):
+    entropy = minimize(lambda x: pk.sum(x * pk.log(x)), [3.0, 1e-30], method=method)
+    np.testing.assert_allclose(entropy.x, np.exp(-1))
+    root = minimize(lambda x: pk.sum(pk.sqrt(x) + x), [1.0, 2.0], method=method, bounds=(0, None))
+    assert root.success
+    assert not root.x.any()
+
+
 def test_many_unknowns_in_wild_units():
     units = 10.0 ** np.random.default_rng(0).uniform(-6, 6, 400)
 

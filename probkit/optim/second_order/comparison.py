@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.compiler.jit import Jit
-from probkit.core import ops, random, tree
+from probkit.core import ops, random
 from probkit.core.progress import progress_bar
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.curvature.estimation import host_generator

@@ -7,7 +7,6 @@ from typing import Any
 
 from probkit.core import ops, random
 from probkit.core.context import eagerly, tolerating_failures
-from probkit.core.dtypes import float64
 from probkit.core.tensor import Tensor
 from probkit.core.variable import Variable
 from probkit.curvature.blocks import Block
@@ -35,7 +34,7 @@ from probkit.optim.second_order.natural import (
     when,
 )
 
-_WARM_UP = 8  # Steps at the start that refresh everything.
+_WARM_UP = 8  # Steps at the start that all feed the factors.
 _CURVATURE_ROWS = 64  # The quadratic model takes every fourth row, but at least this many.
 _LEAST_FIT = 0.06  # Below this, the damping rises.
 _ROW_GRADIENTS = 2**17  # The most entries of a row's gradient that are formed row by row.
@@ -136,7 +135,7 @@ class KFAC(LikelihoodOptimizer):
             for block in blocks:
                 prefix = self._names[block.variables[0]]
                 stored = [
-                    Variable(m, dtype=dtype, trainable=False) for m in block.inverses(1.0, 0.0)
+                    Variable(m, trainable=False) for m in block.inverses(1.0, dtype)
                 ]
                 inverses.append(
                     [self._adopt(f"{prefix}/inverse_{i}", v) for i, v in enumerate(stored)]
@@ -197,9 +196,10 @@ class KFAC(LikelihoodOptimizer):
         self._control.record(loss, ends[0], ends[1], self._count.value)
         loss = self._finish(step, accept, loss)
 
-        count, early = self._count.value, self._count < _WARM_UP
+        count, early = self._count.value, self._count <= _WARM_UP
         stale = ops.abs(ops.log((self._damping + self.weight_decay) / self._inverted_at)) > 2
-        inverses_due = early | stale | (count % self.inverse_interval == 0)
+        doubled = (count <= _WARM_UP) & (count & (count - 1) == 0)
+        inverses_due = doubled | stale | (count % self.inverse_interval == 0)
         return loss, early | (count % self.factor_interval == 0), inverses_due
 
     def _adapt(
@@ -230,7 +230,7 @@ class KFAC(LikelihoodOptimizer):
         x, y = take_rows((x, y), slice(-first_row % stride, None, stride))
         if not len(y):
             return ops.zeros(3, device=y.device)
-        model, root = self._fisher(x, y, first_row)
+        model, root = self._fisher(x, y, first_row, self._collector.estimator == "empirical")
         p, q = ([root.project(model.push(vector))] for vector in (u, v))
         return ops.stack([dot(p, p), dot(p, q), dot(q, q)])
 
@@ -255,11 +255,9 @@ class KFAC(LikelihoodOptimizer):
 
     def _invert(self, batch: Batch) -> None:
         damping = self._damping + self.weight_decay
-        rounding = 10 * float(ops.finfo(self._space.dtype).eps)
         with tolerating_failures():
             for block, stored in zip(self.blocks, self._inverses):
-                for variable, new in zip(stored, block.inverses(damping, rounding)):
-                    new = ops.astype(new, variable.dtype)
+                for variable, new in zip(stored, block.inverses(damping, self._space.dtype)):
                     variable.assign(ops.where(ops.isfinite(ops.sum(new)), new, variable))
         self._inverted_at.assign(damping)
 

@@ -13,7 +13,7 @@ from probkit.core.dtypes import accumulator_dtype, float64
 from probkit.core.tensor import Tensor, as_tensor, is_concrete
 from probkit.core.variable import Variable
 from probkit.curvature.prediction import Linear, Predict, Prediction, as_rows, check_pairing
-from probkit.curvature.roots import Root, fisher_root
+from probkit.curvature.roots import Root, Scores, fisher_root
 from probkit.curvature.vectors import Space, dot
 from probkit.optim.first_order.optimizer import Optimizer, Variables
 from probkit.optim.first_order.schedules import Schedule
@@ -150,11 +150,16 @@ class LikelihoodOptimizer(Optimizer):
             variable.assign(ops.where(keep, new, variable))
         return loss
 
-    def _fisher(self, x: Any, y: Tensor, first_row: int) -> tuple[Linear, Root]:
+    def _fisher(self, x: Any, y: Tensor, first_row: int, or_empirical: bool = False) -> tuple[Linear, Root]:
         prediction = Prediction(self.predict, x, self.variables)
         model = Linear(prediction.outputs, self._space.values())
         key = random.fold_in(self._key(), first_row)
-        return model, fisher_root(prediction, model.outputs, y, key, DRAWS)
+        try:
+            return model, fisher_root(prediction, model.outputs, y, key, DRAWS)
+        except ValueError:
+            if not or_empirical:
+                raise
+        return model, Scores(prediction, model.outputs, y)  # The family has no Fisher information.
 
     # The parts of `advance`.
 

@@ -111,7 +111,13 @@ class Search:
     def _evaluate(self, x: np.ndarray) -> Point:
         self.evaluations += 1
         value, gradient = self.value_and_grad(x)
-        return Point(x, float(value), np.array(gradient, dtype=float).reshape(x.shape))
+        gradient = np.array(gradient, dtype=float).reshape(x.shape)
+        if np.isinf(gradient).any():
+            # An infinite slope into a bound, as of sqrt(x) at 0, only holds the unknown there.
+            held = np.where(gradient > 0, x <= self.lower, x >= self.upper) & np.isinf(gradient)
+            size = np.abs(self.point.gradient) + 1e-300 if self.evaluations > 1 else 1.0
+            gradient = np.where(held, np.copysign(size, gradient), gradient)
+        return Point(x, float(value), gradient)
 
     def at(self, x: np.ndarray) -> Point | None:
         """The objective at the nearest point within bounds, or None if that point is rejected."""

@@ -27,7 +27,7 @@ class Quadratic:
         self.directions[free] = vectors / scale[free, None]
         self.floor = floor = max(floor, 1e-100)
         self.null = np.abs(values) <= floor
-        # Along a curved valley of minima, the curvature is as small as the gradient, of either sign.
+        # In a curved valley of minima, the curvature is as small as the gradient, of either sign.
         self.convex = bool((values >= -max(floor, floor**0.6)).all())
         self.values = np.maximum(np.abs(values), floor) if self.convex else values
         self.slopes = np.where(self.null & (np.abs(slopes) <= noise), 0.0, slopes)

@@ -54,9 +54,9 @@ def _restarted(search: Search) -> MinimizeResult:
             return result
         gain = start.value - search.point.value
         idle = search.negligible(gain, 0.8) or search.small(search.point.x - start.x, 0.6)
-        if finished and settled and (idle or gain <= search.tol):
-            if result := _conclude(search, scale):
-                return result
+        done = finished and settled and (idle or gain <= search.tol)
+        if done and (result := _conclude(search, scale)):
+            return result
         scale, settled = _equilibrate(search, scale), True
         steps *= 1 if finished else 2
 

@@ -67,7 +67,7 @@ def scipy_minimize(
 
         def evaluate(vector: Tensor) -> Tensor:
             given = dict(zip(named.values(), flat.tensors(vector)))
-            values = [given[v] if v in given else v.value for v in staged.variables]
+            values = [given.get(v, v.value) for v in staged.variables]
             return ops.astype(staged.graph(*staged.captured, *values)[0], "float64")
 
         return evaluate

@@ -153,7 +153,7 @@ class TrustRegion:
         if model.newton_gain > 0:
             last = before.newton_step
             onward = (step * last > 0) & (np.abs(step) >= 0.9 * np.abs(last))
-            onward &= np.abs(step) > 1e-4 * search.typical
+            onward &= (np.abs(step) > 1e-4 * search.typical) & (np.abs(step) < 2 * search.typical)
             onward &= np.isinf(np.where(step > 0, search.upper, search.lower))
             onward &= model.newton_gain < 0.9 * before.newton_gain
             self.drift = np.where(onward, self.drift + 1, 0)
