@@ -58,8 +58,8 @@ class OnData(Operator):
             rows > usual and rows_are_independent(self.predict, x, self.variables)
         ):
             size = self.batch_size or usual
-        starts = range(0, rows, size)
-        return [(*take_rows((x, y), slice(i, i + size)), np.array(i)) for i in starts]
+        spans = [slice(i, i + size) for i in range(0, rows, size)]
+        return [(take_rows(x, s), take_rows(y, s), np.array(s.start)) for s in spans]
 
     def log_likelihood(self) -> float:
         """The log likelihood of all the rows, at the variables' present values."""

@@ -89,7 +89,9 @@ class Factor:
             return ops.astype(1 / (self.value + shift), dtype)
         identity = self._identity()
         lower = linalg.cholesky(self.value + shift[..., None] * identity)
-        half = linalg.triangular.substitute(ops.astype(lower, dtype), ops.astype(identity, dtype), lower=True)
+        half = linalg.triangular.substitute(
+            ops.astype(lower, dtype), ops.astype(identity, dtype), lower=True
+        )
         return half.mT @ half
 
     def _identity(self) -> Tensor:

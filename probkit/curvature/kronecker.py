@@ -51,7 +51,7 @@ class KroneckerBlock(Block):
     """
 
     kind = "kron"
-    of_inputs = ("inputs",)
+    of_inputs: tuple[str, ...] = ("inputs",)
 
     def __init__(
         self,

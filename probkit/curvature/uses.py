@@ -16,7 +16,7 @@ from probkit.core.control.scans import scan, scan_p, split
 from probkit.core.dtypes import Shape
 from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.primitive import Node
-from probkit.core.tensor import Tensor
+from probkit.core.tensor import Tensor, is_concrete
 from probkit.core.tracing import trace_graph
 from probkit.core.variable import Variable
 from probkit.curvature.prediction import Prediction
@@ -151,6 +151,7 @@ class _Walk:
             for i, x in enumerate(node.inputs):
                 if useful >> i & 1:
                     self.readers[x].append(node)
+        self.makers = {x: node for node in graph.nodes for x in node.outputs}
         self.explained: set[tuple[int, Tensor]] = set()
 
     def run(self) -> None:
@@ -186,6 +187,8 @@ class _Walk:
         if name not in ("matmul", "gather", "multiply") or len(inputs) != 2:
             return
         for side, (weight, source) in enumerate([inputs, inputs[::-1]]):
+            if name == "matmul" and weight in self.views and self._is_zero(source):
+                self.explained.add((id(node), weight))  # As for a recurrent layer's first state.
             if weight not in self.views or source not in self.varying or not weight.size:
                 continue
             variable, view = self.views[weight]
@@ -200,21 +203,22 @@ class _Walk:
                 shape = (math.prod(weight.shape[:2]), *weight.shape[2:])
                 use = Use("depthwise", view.then(shape, (1, 0, 2)), summed, source, self.loops)
             if use is not None:
-                if use.kind == "dense" and self._origin(source) == "patches":
+                if use.kind == "dense" and self._origin(source)[1] == "patches":
                     use.kind = "convolution"
                 self.survey.uses[variable].append(use)
                 self.explained.add((id(node), weight))
                 if use.kind != "embedding":
                     self._find_bias(use)
 
-    def _origin(self, x: Tensor) -> str | None:
-        """The operation that made `x`, views aside."""
-        for node in reversed(self.graph.nodes):
-            if any(x is out for out in node.outputs):
-                if node.primitive.name not in _VIEWS:
-                    return node.primitive.name
-                x = node.inputs[0]
-        return None
+    def _origin(self, x: Tensor) -> tuple[Tensor, str | None]:
+        """The tensor that `x` is a view or a broadcast of, and the operation that made it."""
+        while (maker := self.makers.get(x)) and maker.primitive.name in (*_VIEWS, "broadcast_to"):
+            x = maker.inputs[0]
+        return x, maker.primitive.name if maker else None
+
+    def _is_zero(self, x: Tensor) -> bool:
+        origin = self._origin(x)[0]
+        return is_concrete(origin) and not origin.numpy().any()
 
     def _only_reader(self, x: Tensor) -> Node | None:
         readers = self.readers.get(x, [])

@@ -59,7 +59,9 @@ def test_exact_for_a_deep_linear_network_in_any_batches():
     close(fed.to_dense(), block_diagonal(normal_fisher(model, weights[::-1], X[:2]), fed))
 
 
-@pytest.mark.parametrize("likelihood", ["categorical", "student_t"])
+@pytest.mark.parametrize(
+    "likelihood", ["categorical", pytest.param("student_t", marks=pytest.mark.slow)]
+)
 def test_sampled_converges_to_exact(likelihood):
     net = Network(likelihood)
     exact = KFAC(net, net.variables, X)
@@ -126,6 +128,14 @@ def test_a_scan_is_the_same_as_its_unrolled_loop():
         close(ops[0].to_dense(), ops[1].to_dense())
     assert "in a loop" in ops[0].explain()
     assert "used 4 times" in ops[1].explain()
+
+
+def test_a_recurrent_layer_gets_kronecker_blocks():
+    layer = nn.LSTM(2, 3, seed=0)
+    op = KFAC(
+        unit_normal(lambda x: layer(x)[0]), layer.variables, normal(2, 4, 2), estimator="sampled"
+    )
+    assert [block.describe() for block in op.blocks] == ["kron, 3 ⊗ 12", "kron, 3 ⊗ 12"]
 
 
 def test_expand_and_reduce_are_each_exact_in_their_setting():

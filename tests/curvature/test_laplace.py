@@ -26,6 +26,7 @@ def test_exact_for_a_linear_model(kind):
     assert posterior.log_evidence() == pytest.approx(evidence)
 
 
+@pytest.mark.slow
 def test_predictions_and_draws():
     posterior, x = linear(curvature.KFAC), 5 * normal(4, 3, seed=3)
     found = posterior.predict(x, level=0.8, seed=0)

@@ -82,7 +82,7 @@ def with_spectrum(values):
     return basis * values @ basis.T
 
 
-@pytest.mark.parametrize("size", [12, 300])
+@pytest.mark.parametrize("size", [12, pytest.param(300, marks=pytest.mark.slow)])
 def test_exact_methods(size):
     values = np.linspace(-9, 4, size)
     matrix = with_spectrum(values)

@@ -33,6 +33,7 @@ def test_points_outside_the_domain_are_rejected(method, start, outside):
     assert result.x == pytest.approx(0.1, rel=1e-11)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f",
     [

@@ -187,6 +187,7 @@ def test_variables_of_any_rank(name):
     np.testing.assert_array_equal(unused.numpy(), 1)
 
 
+@pytest.mark.slow
 def test_compare_gives_each_the_same_start_and_budget():
     w = pk.Variable(np.zeros(3))
     predict = lambda x: dist.Normal(x @ w)

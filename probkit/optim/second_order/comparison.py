@@ -54,7 +54,7 @@ class Comparison:
     def plot(self) -> Any:
         """A matplotlib figure of the loss by step and by second."""
         try:
-            from matplotlib import pyplot
+            from matplotlib import pyplot, ticker
         except ImportError:
             raise ImportError("plotting needs matplotlib: pip install matplotlib") from None
         figure, axes = pyplot.subplots(1, 2, sharey=True, figsize=(9, 3.5), layout="constrained")
@@ -64,6 +64,8 @@ class Comparison:
             axis.set_xlabel(field)
         if not any((curve.losses <= 0).any() for curve in self.curves.values()):
             axes[0].set_yscale("log")
+            axes[0].yaxis.set_major_formatter("{x:g}")
+            axes[0].yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(1.5, 0.5)))
         axes[0].set_ylabel("mean loss")
         axes[1].legend()
         return figure
@@ -150,7 +152,8 @@ class _Runner:
                 error = str(failure)
         finally:
             self._restore()
-        return Curve(*map(np.array, zip(*records)), error)  # type: ignore[call-arg]
+        counts, times, losses = map(np.array, zip(*records))
+        return Curve(counts, times, losses, error)
 
     def _restore(self) -> None:
         for variable, value in self.saved:

@@ -134,9 +134,7 @@ class KFAC(LikelihoodOptimizer):
         with eagerly():
             for block in blocks:
                 prefix = self._names[block.variables[0]]
-                stored = [
-                    Variable(m, trainable=False) for m in block.inverses(1.0, dtype)
-                ]
+                stored = [Variable(m, trainable=False) for m in block.inverses(1.0, dtype)]
                 inverses.append(
                     [self._adopt(f"{prefix}/inverse_{i}", v) for i, v in enumerate(stored)]
                 )

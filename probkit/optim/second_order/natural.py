@@ -150,7 +150,9 @@ class LikelihoodOptimizer(Optimizer):
             variable.assign(ops.where(keep, new, variable))
         return loss
 
-    def _fisher(self, x: Any, y: Tensor, first_row: int, or_empirical: bool = False) -> tuple[Linear, Root]:
+    def _fisher(
+        self, x: Any, y: Tensor, first_row: int, or_empirical: bool = False
+    ) -> tuple[Linear, Root]:
         prediction = Prediction(self.predict, x, self.variables)
         model = Linear(prediction.outputs, self._space.values())
         key = random.fold_in(self._key(), first_row)

@@ -26,7 +26,9 @@ class Flattening:
         for label, x in zip(self.labels, self.like):
             if x.dtype.kind == "c":
                 raise TypeError(f"{label} is complex; give its real and imaginary parts apart")
-        self.dtypes = [x.dtype if x.dtype.kind == "f" else np.dtype(float) for x in self.like]
+        self.dtypes: list[Any] = [
+            x.dtype if x.dtype.kind == "f" else np.dtype(float) for x in self.like
+        ]
         self.ends = np.cumsum([0] + [x.size for x in self.like]).tolist()
         if not self.ends[-1]:
             raise ValueError("there is nothing to minimise over: the start holds no numbers")

@@ -73,7 +73,7 @@ class Search:
         eps: float = EPS,
         least: float = -np.inf,
         callback: Callable[[np.ndarray], Any] | None = None,
-        name: Callable[[int], str] = "x[{}]".format,
+        name: Callable[[Any], str] = "x[{}]".format,
     ) -> None:
         x = np.array(x0, dtype=float).ravel()
         self.lower = np.broadcast_to(-np.inf if lower is None else lower, x.shape).astype(float)

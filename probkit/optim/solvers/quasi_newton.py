@@ -166,7 +166,8 @@ def _conclude(search: Search, scale: np.ndarray) -> MinimizeResult | None:
     free = ~search.blocked(-here.gradient)
     inside = (here.x > search.lower) & (here.x < search.upper)
     # Lanczos steps look for the negative curvature of a saddle.
-    basis, images = [], []
+    basis: list[np.ndarray] = []
+    images: list[np.ndarray] = []
     vector = np.random.default_rng(0).normal(size=scale.size) * inside
     while len(basis) < 20 and np.linalg.norm(vector) > 1e-6:
         basis.append(vector / np.linalg.norm(vector))

@@ -37,6 +37,8 @@ Measure = Callable[[Point, Any], Curvature | None]
 class DenseHessian:
     """A Hessian, scaled to about a unit diagonal."""
 
+    scale: np.ndarray
+
     def __init__(
         self, matrix: np.ndarray, point: Point, before: DenseHessian | None, eps: float
     ) -> None:
@@ -191,7 +193,7 @@ class TrustRegion:
         here = search.point
         if not self.radius:
             trusted = model.convex and not model.null.any()
-            reach = max(np.sqrt(abs(here.value)), np.linalg.norm(model.slopes)) or 1.0
+            reach = max(abs(here.value) ** 0.5, float(np.linalg.norm(model.slopes))) or 1.0
             self.radius = min(model.newton_length, 1e3 * reach) if trusted else reach
         if not self._nearly_converged(model):
             self.misses = 0
