@@ -10,9 +10,9 @@ from typing import Any
 
 from probkit.compiler.loops import Program, contiguous_strides
 from probkit.compiler.lower import Lowering
-from probkit.compiler.placement import Split, devices_of
+from probkit.compiler.placement import Split
 from probkit.compiler.simplify import simplify
-from probkit.core.devices import CPU, Array
+from probkit.core.devices import CPU, Array, copy_of, gpu_among, selected
 from probkit.core.dtypes import Shape
 from probkit.core.graph import Graph
 
@@ -44,15 +44,18 @@ class Compiled:
 
     @cached_property
     def simplified(self) -> Graph:
-        return simplify(self._graph) if self._device is None else self._graph
+        with selected(gpu_among(self._graph.gpus)):  # Both this and lowering look at constants.
+            return simplify(self._graph) if self._device is None else self._graph
 
     def program(self, target: str, layout: Sequence[Shape] | None = None) -> Program:
         """The planned program for a back end, by default for contiguous inputs."""
         layout = layout or [
             _canonical(x.shape, contiguous_strides(x.shape)) for x in self._graph.inputs
         ]
-        program = Lowering(back_end(target).computes).program(self.simplified, layout, self._state)
-        back_end(target).plan(program)
+        lowering = Lowering(back_end(target).computes)
+        with selected(gpu_among(self._graph.gpus)):
+            program = lowering.program(self.simplified, layout, self._state)
+            back_end(target).plan(program)
         return program
 
     def __call__(self, *arrays: Array) -> list[Array]:
@@ -77,7 +80,7 @@ class Compiled:
         ragged = any(s % a.itemsize for a in arrays for n, s in zip(a.shape, a.strides) if n > 1)
         if ragged or (layout not in self._by_layout and len(self._by_layout) >= _MOST_LAYOUTS):
             run = self._executable(dense)
-            return lambda *xs: run(*[x if x.flags.c_contiguous else x.copy("C") for x in xs])
+            return lambda *xs: run(*[x if x.flags.c_contiguous else copy_of(x) for x in xs])
         return self._executable(layout)
 
     def _executable(self, layout: tuple[Shape, ...]) -> Callable[..., list[Array]]:
@@ -90,7 +93,7 @@ class Compiled:
     @cached_property
     def _split(self) -> Split | None:
         """The two parts of a graph that uses a GPU. None for one that does not, or for a part."""
-        found = devices_of(self.simplified) if self._device is None else set()
+        found = self._graph.gpus if self._device is None else None
         if not found:
             return None
         if len(found) > 1:
@@ -100,7 +103,7 @@ class Compiled:
             )
         (device,) = found
         part = lambda graph, state, on_gpu: Compiled(graph, state, device if on_gpu else CPU)
-        return Split(self.simplified, self._state or {}, part)
+        return Split(self.simplified, self._state or {}, [x.device for x in self._graph.outputs], part)
 
 
 def _canonical(shape: Shape, strides: Sequence[int]) -> Shape:

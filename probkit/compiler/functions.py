@@ -31,6 +31,8 @@ def computes(node: Node, converts_float16: bool = True) -> bool:
     """Whether the renderers can compute an elementwise node on real numbers."""
     primitive: Any = node.primitive
     dtype = node.inputs[-1].dtype
+    if primitive.name == "to_device":
+        return False
     if float16 in (dtype, node.outputs[0].dtype):  # Simplification has widened all it can.
         return primitive.name in ("bitcast", "where") or (
             primitive.name == "astype" and converts_float16

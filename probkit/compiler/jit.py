@@ -128,6 +128,8 @@ class Jit:
         # What the function changes itself, such as a count of its calls, is not an input.
         moved = {(id(g[1]), g[0]) for g in guards if changed([g]) and isinstance(g[1], list)}
         guards = [g for g in guards if not changed([g]) and (id(g[1]), g[0]) not in moved]
+        for variable in traced.staged.variables:
+            guards.append((getattr, variable, "device", variable.device, "a variable's device"))
         entry = (traced, guards)
         if not traced.staged.captured:
             self._warn_if_retracing(signature, stale)

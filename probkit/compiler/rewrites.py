@@ -22,6 +22,9 @@ VIEWS = frozenset({"reshape", "permute_dims", "broadcast_to", "slice", "iota"})
 _LARGEST_LOOPED_PRODUCT = 4096  # Multiplications. Above it, BLAS repays the cost of calling it.
 
 
+_CONVERSIONS = ("astype", "bitcast", "to_device")
+
+
 class Facts:
     """What is known of the tensors in the graphs under construction."""
 
@@ -59,7 +62,7 @@ class Facts:
 
 def is_elementwise(primitive: Primitive) -> bool:
     """Whether each element of the result comes from the matching elements of the inputs."""
-    return isinstance(primitive, Elementwise) or primitive.name in ("astype", "bitcast")
+    return isinstance(primitive, Elementwise) or primitive.name in _CONVERSIONS
 
 
 def rewrite(facts: Facts, primitive: Primitive, args: Sequence[Tensor], params: Any) -> Any:
@@ -235,6 +238,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "detach": lambda facts, x: x,
     "overwrite": lambda facts, old, new: _like(new, old),
     "astype": lambda facts, x, dtype: x if x.dtype == dtype else None,
+    "to_device": lambda facts, x, device: x if x.device == device else None,
     "add": _add,
     "multiply": _multiply,
     "divide": lambda facts, a, b: a if _scalar(b) == 1 and a.dtype.kind == "f" else None,

@@ -17,10 +17,10 @@ from probkit.compiler.prune import prune
 from probkit.compiler.rewrites import VIEWS, Facts, rewrite
 from probkit.core.context import using
 from probkit.core.control.carries import without_effects
-from probkit.core.devices import CPU
+from probkit.core.devices import CPU, gpu_among
 from probkit.core.graph import Graph, subgraphs
 from probkit.core.ops.shaping import broadcast_p
-from probkit.core.primitive import Node, Primitive, common_device
+from probkit.core.primitive import Node, Primitive, result_devices
 from probkit.core.tensor import Tensor, wrap
 from probkit.core.tracing import Spec, Trace
 
@@ -82,6 +82,10 @@ class Simplifier(Trace):
         out = self._fold(primitive, args, params)
         if out is None:
             out = rewrite(self.facts, primitive, args, params)
+            if type(out) is Tensor and out.device == CPU and "device" not in params:
+                # A rule may drop the one argument that was on a GPU.
+                gpu = gpu_among(x.device for x in args)
+                out = out if gpu == CPU else out.to(gpu)
         return self._add(primitive, args, params) if out is None else out
 
     def _outside(self, x: Tensor) -> Tensor | None:
@@ -140,11 +144,9 @@ class Simplifier(Trace):
     def _append(self, primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
         inputs = tuple([self.local(x) for x in args])
         kinds = primitive.infer(*inputs, **params)
-        device = params.get("device") or common_device(primitive.name, inputs)
-        outputs = [
-            self.new(Spec(shape, dtype, device))
-            for shape, dtype in (kinds if primitive.multiple else [kinds])
-        ]
+        kinds = kinds if primitive.multiple else [kinds]
+        devices = result_devices(primitive, inputs, params, len(kinds))
+        outputs = [self.new(Spec(s, t, device)) for (s, t), device in zip(kinds, devices)]
         self.nodes.append(Node(primitive, inputs, tuple(outputs), params))
         self.facts.producers.update(dict.fromkeys(outputs, self.nodes[-1]))
         return outputs if primitive.multiple else outputs[0]
@@ -182,7 +184,9 @@ class Simplifier(Trace):
     def _cond(self, primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
         predicate, *operands = args
         if predicate._data is not None:
-            return params["if_true" if predicate._data else "if_false"](*operands)
+            outputs = params["if_true" if predicate._data else "if_false"](*operands)
+            devices = result_devices(primitive, args, params, len(outputs))
+            return [x if x.device == d else x.to(d) for x, d in zip(outputs, devices)]
         branches = {key: self._nested(graph, operands, False) for key, graph in params.items()}
         shared = list(dict.fromkeys(x for _, captured in branches.values() for x in captured))
         graphs = {}

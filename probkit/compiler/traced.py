@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from probkit.compiler.loops import contiguous_strides
 from probkit.core import native
 from probkit.core.control.call import call_staged
-from probkit.core.devices import Array
+from probkit.core.devices import Array, copy_of
 from probkit.core.dtypes import Shape
 from probkit.core.graph import Graph
 from probkit.core.tensor import wrap
@@ -102,7 +102,7 @@ class Traced:
         """
         staged, lock = self.staged, self._lock
         if not self._runs_natively:
-            return lambda arrays: call_staged(staged, [wrap(array.copy()) for array in arrays])
+            return lambda arrays: call_staged(staged, [wrap(copy_of(array)) for array in arrays])
         slots, unflatten = self._slots, staged.structure.unflatten
         with lock:
             run = self._native.for_strides_of([*arrays, *_state(slots)])
@@ -132,7 +132,7 @@ def _state(slots: list[Slot]) -> list[Array]:
         array = variable._array
         shared = written and (getrefcount(array) > _UNSHARED or array.base is not None)
         if shared or (array.strides != strides and not array.flags.c_contiguous):
-            array = variable._array = array.copy("C")
+            array = variable._array = copy_of(array)
         state.append(array)
     return state
 

@@ -35,6 +35,8 @@ def backward(
     def accumulate(x: Tensor, part: Cotangent) -> None:
         if type(part) is Tensor and part.shape != x.shape:
             part = unbroadcast(part, x)
+        if type(part) is Tensor and part.device != x.device:  # A CPU scalar met a GPU.
+            part = part.to(x.device)
         known = parts.get(x)
         if known is None:
             parts[x] = [part]
@@ -106,7 +108,11 @@ def _node_tangents(node: Node, tangents: list[Maybe]) -> Sequence[Maybe]:
     if isinstance(primitive, Elementwise):
         terms = [primitive.scale(node, i, t) for i, t in enumerate(tangents) if t is not None]
         found = [term for term in terms if term is not None]
-        return [ops.broadcast_to(sum(found[1:], found[0]), outputs[0].shape) if found else None]
+        if not found:
+            return [None]
+        (out,), whole = outputs, sum(found[1:], found[0])
+        whole = whole if whole.device == out.device else whole.to(out.device)
+        return [ops.broadcast_to(whole, out.shape)]
     if isinstance(primitive, Linear):
         args = [or_zeros(t, x) if x.dtype.kind in "fc" else x for x, t in zip(inputs, tangents)]
         return [primitive.bind(*args, **params)]

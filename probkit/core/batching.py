@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from probkit.core import ops, tree
+from probkit.core.devices import CPU, gpu_among
 from probkit.core.graph import Graph, bits, node_flow
 from probkit.core.ops.shaping import with_batch
 from probkit.core.tensor import Tensor, as_tensor
@@ -26,6 +27,9 @@ def run_batched(
         primitive, inputs, outputs, params = node
         operands = [values.get(x, x) for x in inputs]
         flags = [x in mapped for x in inputs]
+        if any(flags) and (gpu := gpu_among(x.device for x in (*operands, *outputs))) != CPU:
+            # Scalars mix with any device only until they are given a batch axis.
+            operands = [x if own.shape else x.to(gpu) for x, own in zip(operands, inputs)]
         if not any(flags):
             out = primitive.bind(*operands, **params)
         elif primitive.batch is None:

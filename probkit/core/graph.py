@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from probkit.core.devices import Array
+from probkit.core.devices import CPU, Array
 from probkit.core.primitive import Node
 from probkit.core.tensor import Tensor, describe, wrap
 
@@ -63,6 +63,12 @@ class Graph:
             yield node
             for graph in subgraphs(node):
                 yield from graph.walk()
+
+    @cached_property
+    def gpus(self) -> frozenset[str]:
+        """The GPUs that hold any of its tensors."""
+        tensors = [x for node in self.walk() for x in node.inputs + node.outputs]
+        return frozenset({x.device for x in (*self.inputs, *self.outputs, *tensors)} - {CPU})
 
     @cached_property
     def has_effects(self) -> bool:

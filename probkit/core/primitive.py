@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.core.context import current
-from probkit.core.devices import CPU, Array, move
+from probkit.core.devices import CPU, gpu_among
 from probkit.core.memory import out_of_memory
 from probkit.core.tensor import Tensor, escaped, wrap
 
@@ -75,6 +75,7 @@ class Primitive:
       NotImplemented. What the compiler can neither lower nor expand, it calls `evaluate` for.
     - `flow(node, differentiable)` gives, for each output, a bit mask of the inputs that reach it.
     - `effect` is "raises" or "calls" for what must run even if its result is unused.
+    - `yields` names the parameters that are graphs whose outputs become its own.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class Primitive:
         flow: Rule | None = None,
         multiple: bool = False,
         effect: str | None = None,
+        yields: tuple[str, ...] = (),
         register: bool = True,
     ) -> None:
         self.name = name
@@ -102,6 +104,7 @@ class Primitive:
         self.flow = flow
         self.multiple = multiple
         self.effect = effect
+        self.yields = yields
         self.constant_inputs: frozenset[int] = frozenset()  # Those with no derivative.
         if register:
             if name in PRIMITIVES:
@@ -130,14 +133,20 @@ class Primitive:
 
     def run(self, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
         """Evaluate on concrete tensors."""
-        arrays = []
+        arrays, on_gpu = [], self.yields and any(params[key].gpus for key in self.yields)
         for arg in args:
             if type(arg._data) is not np.ndarray:
-                arrays = _device_arrays(self, args)
-                break
+                if arg._data is None:
+                    raise escaped(arg)
+                on_gpu = True
             arrays.append(arg._data)
         try:
-            out = _QUIET.copy().run(self.evaluate, *arrays, **params)
+            if on_gpu:
+                from probkit.core import gpu
+
+                out = _QUIET.copy().run(gpu.evaluate, self, args, params)
+            else:
+                out = _QUIET.copy().run(self.evaluate, *arrays, **params)
         except (ValueError, TypeError, MemoryError) as error:
             raise self._explain(error, args, params) from error.__cause__
         return [wrap(array) for array in out] if self.multiple else wrap(out)
@@ -177,9 +186,11 @@ def common_device(name: str, args: Sequence[Tensor]) -> str:
     return found.pop() if found else CPU
 
 
-def _device_arrays(primitive: Primitive, args: Sequence[Tensor]) -> list[Array]:
-    for arg in args:
-        if arg._data is None:
-            raise escaped(arg)
-    device = common_device(primitive.name, args)
-    return [move(arg._data, device) for arg in args]
+def result_devices(
+    primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any], count: int
+) -> list[str]:
+    """The device of each of an operation's `count` results."""
+    if primitive.yields:
+        alternatives = zip(*[params[key].outputs for key in primitive.yields])
+        return [gpu_among(x.device for x in outputs) for outputs in alternatives]
+    return [params.get("device") or common_device(primitive.name, args)] * count

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probkit.core.context import current, user_frame
-from probkit.core.devices import CPU, Array, device_of, is_device_array, move
+from probkit.core.devices import CPU, Array, copy_of, device_of, is_device_array, move, selected
 from probkit.core.dtypes import SUPPORTED, DType, Shape, as_dtype
 from probkit.core.operand import Operand
 
@@ -68,7 +68,9 @@ class Tensor(Operand):
     def _export(self, options: dict[str, Any]) -> Any:
         """A DLPack capsule. Memory is shared if it can be marked read-only, or on request."""
         array = self._release("DLPack")
-        marked = self.device == CPU and (options.get("max_version") or (0, 0)) >= (1, 0)
+        if self.device != CPU:
+            return _export_from_gpu(array, **options)
+        marked = (options.get("max_version") or (0, 0)) >= (1, 0)
         # Some consumers abort on a negative stride.
         if options.get("copy") is not False and not (marked and min(array.strides, default=1) > 0):
             array = array.copy()
@@ -85,6 +87,15 @@ class Tensor(Operand):
                 "functions on it, or call .numpy() to detach it on purpose"
             )
         return array
+
+
+def _export_from_gpu(array: Array, copy: bool | None = None, **options: Any) -> Any:
+    """CuPy cannot mark memory read-only, and a GPU has little to spare, so it is shared anyway."""
+    staying = options.get("dl_device") in (None, array.__dlpack_device__())
+    if staying and (copy or (copy is None and min(array.strides, default=1) <= 0)):
+        array, copy = copy_of(array), None
+    with selected(device_of(array)):
+        return array.__dlpack__(copy=copy, **options)
 
 
 _new = object.__new__
@@ -149,7 +160,8 @@ def holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
 def to_array(value: Any) -> Array:
     """A private copy of `value` as an array of a supported dtype."""
     if is_device_array(value):
-        return value.astype(as_dtype(value.dtype), copy=True)
+        with selected(device_of(value)):
+            return value.astype(as_dtype(value.dtype), copy=True)
     if hasattr(value, "_mask"):  # Asked first, since importing numpy.ma is slow.
         _refuse_masked(value)
     array = np.array(value)

@@ -13,7 +13,7 @@ from probkit.core.context import current, using
 from probkit.core.devices import CPU
 from probkit.core.dtypes import DType, Shape
 from probkit.core.graph import Graph, subgraphs
-from probkit.core.primitive import Node, Primitive, common_device
+from probkit.core.primitive import Node, Primitive, result_devices
 from probkit.core.tensor import Tensor, as_tensor, escaped, placeholder
 
 if TYPE_CHECKING:
@@ -88,8 +88,8 @@ class Trace:
                 # A failing check waits until it runs: it may be in a branch that is not taken.
                 if primitive.effect is None:
                     raise
-        device = params.get("device") or common_device(primitive.name, inputs)
-        outputs = tuple([placeholder(shape, dtype, device, self) for shape, dtype in kinds])
+        devices = result_devices(primitive, inputs, params, len(kinds))
+        outputs = tuple([placeholder(s, t, d, self) for (s, t), d in zip(kinds, devices)])
         self.nodes.append(Node(primitive, inputs, outputs, params))
         return list(outputs) if primitive.multiple else outputs[0]
 

@@ -60,6 +60,12 @@ class Variable(Operand):
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("a Variable changes as a whole: use v.assign(v.at[index].set(value))")
 
+    def __setstate__(self, state: tuple[Any, dict[str, Any]]) -> None:
+        for name, value in ((state[0] or {}) | state[1]).items():
+            setattr(self, name, value)
+        if self._array is not None:  # CuPy unpickles an array on whichever GPU is current.
+            self._array = move(self._array, self.device)
+
     def _peek(self) -> Tensor:
         """The value, without counting as a use that a tape would watch."""
         trace = current().trace
@@ -113,7 +119,7 @@ class Variable(Operand):
         if current().trace is not None:
             raise TypeError("a Variable cannot change device inside a traced function")
         device = as_device(device)
-        self._array, self.device = move(self._array, device), device
+        self._array, self.device = wrap(self._array).to(device)._data, device
         return self
 
     def _conform(self, value: Tensor) -> Tensor:

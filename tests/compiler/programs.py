@@ -62,7 +62,8 @@ def array(seed, shape, dtype, layout="C", broken=False):
 
 def total(x):
     """A real scalar that weights each element differently."""
-    return pk.sum(pk.real(x) * np.cos(np.arange(x.size)).reshape(x.shape))
+    weights = np.cos(np.arange(x.size)).reshape(x.shape)
+    return pk.sum(pk.real(x) * pk.asarray(weights, device=x.device))
 
 
 def like(x, target):
@@ -261,8 +262,7 @@ class Program:
         `mode` is "compiled", "interpreted", or "unrolled", in which nothing is traced.
         """
         library = UNROLLED if mode == "unrolled" else pk
-        scope = _namespace() | {"pk": library, "jit": library.jit, "grad": _grad, "jvp": _jvp}
-        scope["vmap"] = lambda f: _vmap(library, f)
+        scope = namespace(library)
         if nudge:
             scope["array"] = lambda *a, **k: _disturbed(array(*a, **k), nudge)
         with _compiling(mode == "compiled"):
@@ -272,6 +272,12 @@ class Program:
             else:
                 results = scope["f"](*map(pk.asarray, scope["args"]))
         return [x.numpy() for x in [*results, *scope["variables"]]]
+
+
+def namespace(library):
+    """The names that a program's source needs."""
+    transforms = {"jit": library.jit, "grad": _grad, "jvp": _jvp}
+    return _namespace() | transforms | {"pk": library, "vmap": lambda f: _vmap(library, f)}
 
 
 def _compiling(enabled):

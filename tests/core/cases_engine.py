@@ -91,7 +91,7 @@ CASES = [
     shared("broadcast_to", lambda xp, x: xp.broadcast_to(x[:, None], (2, 3, 4, 5)), M),
     shared("slice", lambda xp, x: x[1, ::-2, 1:4], T),
     shared("concat", lambda xp, x, y: xp.concat([x, y, x]), M, U),
-    Case("iota", lambda x: ops.iota(300) * x[0], (V,), lambda x: np.arange(300) * x[0]),
+    Case("iota", lambda x: ops.iota(300, x.device) * x[0], (V,), lambda x: np.arange(300) * x[0]),
     shared("sum", lambda xp, x: xp.sum(x, axis=(0, 2)), T),
     shared("sum", lambda xp, x: xp.any(x, axis=1), M > 1, label="bool"),
     shared("max", lambda xp, x: xp.max(x, axis=1), T),

@@ -13,77 +13,112 @@ from probkit.compiler.loops import Buffer, Expr, Index, Program, Step, Store, ne
 from probkit.compiler.planning import pack
 
 _MOST_ARGUMENTS = 400  # A launch's arguments may take 4 KiB.
+# A block has 48 KiB of shared memory, and these take up to 16 KiB each.
+_MOST_EXCHANGED = 256
+_MOST_BIN_BYTES = 1 << 14
 _COMBINERS = {"add": "add", "max": "maximum", "min": "minimum"}
+Names = dict[Buffer | Expr, str]
 
 
 @dataclass(eq=False)
 class Launch:
-    """One function, which takes the arena, the addresses of `buffers`, then `counters`."""
+    """One function, which takes the arena, the addresses of `buffers`, then `counters`.
+
+    Its `steps` are one phase, or else any number of one-block phases and loops of them.
+    """
 
     name: str
     blocks: int
-    phases: list[Phase] = field(default_factory=list)
+    counters: list[Expr]
+    steps: list[Step] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
-    counters: list[Expr] = field(default_factory=list)
+
+    @property
+    def by_table(self) -> bool:
+        """Whether the addresses are too many to be arguments, and come in an array."""
+        return len(self.buffers) > _MOST_ARGUMENTS
 
 
 class Rendering:
-    """A planned program's source. `launches` has an entry for the first phase of each launch."""
+    """A planned program's source. `launches` has each step that runs inside a kernel."""
 
     def __init__(self, main: Program) -> None:
         self.offsets, self.arena_bytes = pack(loops.programs(main), lambda buffer: True)
         self.launches: dict[Step, Launch] = {}
+        self.kernels: list[Launch] = []
         for program in loops.programs(main):
             self._group(program.steps, [])
         self.functions = DeviceFunctions()
-        kernels = [self._function(launch) for launch in self.launches.values()]
+        kernels = [self._function(launch) for launch in self.kernels]
         atomics = [ATOMICS] if any("atomic_" in text for text in kernels) else []
         self.source = "\n".join([PRELUDE, *atomics, *self.functions.texts, *kernels, ""])
 
     def _group(self, steps: Sequence[Step], counters: list[Expr]) -> None:
         launch = None
         for step in steps:
-            if not isinstance(step, Phase):
+            if not isinstance(step, Phase) and not _in_one_block(step):
                 launch = None
                 inside = [*counters, step.counter] if isinstance(step, loops.Repeat) else counters
                 for block in loops.blocks(step):
                     self._group(block, inside)
                 continue
-            used = [b for b in _buffers(step) if b not in self.offsets]
-            if not (
-                launch
-                and launch.blocks == step.blocks == 1
-                and len(launch.buffers) + len(used) <= _MOST_ARGUMENTS
-            ):
-                launch = Launch(f"kernel{len(self.launches)}", step.blocks, counters=counters)
-                self.launches[step] = launch
-            launch.phases.append(step)
+            blocks = step.blocks if isinstance(step, Phase) else 1
+            if not (launch and launch.blocks == blocks == 1):
+                launch = Launch(f"kernel{len(self.kernels)}", blocks, counters)
+                self.kernels.append(launch)
+            self.launches[step] = launch
+            launch.steps.append(step)
+            used = [b for b in _buffers([step]) if b not in self.offsets]
             launch.buffers = list(dict.fromkeys(launch.buffers + used))
 
     def _function(self, launch: Launch) -> str:
-        names: dict[Buffer | Expr, str] = {b: f"p{i}" for i, b in enumerate(launch.buffers)}
+        names: Names = {b: f"p{i}" for i, b in enumerate(launch.buffers)}
         names.update((variable, f"t{i}") for i, variable in enumerate(launch.counters))
-        parameters = ["char* arena", *[f"{b.dtype}* {names[b]}" for b in launch.buffers]]
-        parameters += [f"int64 {names[variable]}" for variable in launch.counters]
-        lines = []
-        for buffer in dict.fromkeys(b for phase in launch.phases for b in _buffers(phase)):
+        parameters = [f"{b.dtype}* {names[b]}" for b in launch.buffers]
+        addresses = {}
+        if launch.by_table:
+            parameters = ["uint64* table"]
+            addresses = {b: f"table[{i}]" for i, b in enumerate(launch.buffers)}
+        parameters = ["char* arena", *parameters, *[f"int64 {names[t]}" for t in launch.counters]]
+        for buffer in _buffers(launch.steps):
             if buffer not in names:
-                names[buffer], kind = f"p{len(names)}", f"{buffer.dtype}*"
-                lines.append(
-                    f"{kind} {names[buffer]} = ({kind})(arena + {self.offsets[buffer]}ll);"
-                )
-        if any(phase.by_block for phase in launch.phases):
-            most = max(len(phase.stores) for phase in launch.phases if phase.by_block)
+                names[buffer] = f"p{len(names)}"
+                addresses[buffer] = f"(arena + {self.offsets[buffer]}ll)"
+        lines = [f"{b.dtype}* {names[b]} = ({b.dtype}*){at};" for b, at in addresses.items()]
+        sums = [len(x.stores) for x in loops.walk(launch.steps) if getattr(x, "by_block", False)]
+        if sums:
+            most = min(max(sums), _MOST_EXCHANGED)
             lines.append(f"__shared__ uint64 exchange[{most}][{BLOCK // 32}];")
-        for i, phase in enumerate(launch.phases):
-            lines += ["__syncthreads();"] * (i > 0)
-            lines += _PhaseWriter(phase, dict(names), self.functions).lines()
+        lines += self._steps(launch.steps, names)
         head = f'extern "C" __global__ void __launch_bounds__({BLOCK}) {launch.name}'
         return "\n".join(_braces(f"{head}({', '.join(parameters)})", lines))
 
+    def _steps(self, steps: Sequence[Step], names: Names) -> list[str]:
+        """Every thread of the block passes through every step, so all reach each barrier."""
+        lines = []
+        for i, step in enumerate(steps):
+            lines += ["__syncthreads();"] * (i > 0)
+            if isinstance(step, Phase):
+                lines += _PhaseWriter(step, dict(names), self.functions).lines()
+                continue
+            assert isinstance(step, loops.Repeat)
+            t, n = f"t{len(names)}", f"{step.length}ll"
+            trips = f"{t} = {n}; {t}-- > 0;" if step.reverse else f"{t} = 0; {t} < {n}; ++{t}"
+            body = self._steps(step.body, names | {step.counter: t})
+            lines += _braces(f"for (int64 {trips})", [*body, "__syncthreads();"])
+        return lines
 
-def _buffers(phase: Phase) -> list[Buffer]:
-    return sorted(set().union(*loops.own_accesses(phase)), key=lambda buffer: buffer.serial)
+
+def _in_one_block(step: Step) -> bool:
+    """Whether one block can do a whole step, which spares a scan a launch for each trip."""
+    if isinstance(step, loops.Repeat):
+        return all(map(_in_one_block, step.body))
+    return isinstance(step, Phase) and step.blocks == 1
+
+
+def _buffers(steps: Sequence[Step]) -> list[Buffer]:
+    found = {b for step in loops.walk(steps) for part in loops.own_accesses(step) for b in part}
+    return sorted(found, key=lambda buffer: buffer.serial)
 
 
 def _braces(opening: str, lines: Sequence[str]) -> list[str]:
@@ -91,9 +126,7 @@ def _braces(opening: str, lines: Sequence[str]) -> list[str]:
 
 
 class _PhaseWriter:
-    def __init__(
-        self, phase: Phase, names: dict[Buffer | Expr, str], functions: DeviceFunctions
-    ) -> None:
+    def __init__(self, phase: Phase, names: Names, functions: DeviceFunctions) -> None:
         self.phase, self.names, self.functions = phase, names, functions
         self.sums = {
             store: f"sum{i}"
@@ -102,8 +135,26 @@ class _PhaseWriter:
             and not isinstance(store, GuardedStore)
             and not is_scattered(store, phase.loops)
         }
+        # Many atomic additions to a few places would queue, so each block keeps its own totals.
+        self.bins: dict[Buffer, str] = {}
+        for store in phase.stores:
+            buffer = store.buffer
+            crowded = phase.blocks > 1 and phase.trips >= 4 * phase.blocks * buffer.size
+            fits = sum(b.nbytes for b in (*self.bins, buffer)) <= _MOST_BIN_BYTES
+            if store.combine == "add" and store not in self.sums and buffer.dtype.kind == "f":
+                self.bins.update({buffer: f"bins_{names[buffer]}"} if crowded and fits else {})
 
     def lines(self) -> list[str]:
+        """The phase, between clearing the block's bins and adding them to their buffers."""
+        before, after = [], []
+        for buffer, bins in self.bins.items():
+            each = f"for (int i = threadIdx.x; i < {buffer.size}; i += {BLOCK})"
+            before += [f"__shared__ {buffer.dtype} {bins}[{buffer.size}];", f"{each} {bins}[i] = 0;"]
+            after += [f"{each} if ({bins}[i] != 0) atomic_add({self.names[buffer]} + i, {bins}[i]);"]
+        barrier = ["__syncthreads();"] * bool(self.bins)
+        return [*before, *barrier, *self._items(), *barrier, *after]
+
+    def _items(self) -> list[str]:
         """A grid-stride loop over work items, each with a loop over its terms."""
         phase = self.phase
         outer, inner = phase.loops[: phase.kept], phase.loops[phase.kept :]
@@ -125,7 +176,10 @@ class _PhaseWriter:
         item += _braces(
             f"for (int64 term = {start}; term < {terms}ll; term += {step * phase.chunks})", term
         )
-        item += self._across_block() if phase.by_block else map(self._write_sum, self.sums)
+        stores = list(self.sums)
+        for i in range(0, len(stores), _MOST_EXCHANGED):
+            some = stores[i : i + _MOST_EXCHANGED]
+            item += self._across_block(some) if phase.by_block else map(self._write_sum, some)
         start, stride = f"(int64)blockIdx.x * {BLOCK} + threadIdx.x", f"(int64)gridDim.x * {BLOCK}"
         if phase.by_block:
             start, stride = "blockIdx.x", "gridDim.x"
@@ -178,6 +232,8 @@ class _PhaseWriter:
         value = self.names[store.value]
         if store in self.sums:
             return self._combine(store, self.sums[store], value)
+        if store.combine == "add" and store.buffer in self.bins:
+            return f"atomic_add(&{self.bins[store.buffer]}[{self._index(store.index)}], {value});"
         if store.combine != "set":
             return f"atomic_{store.combine}(&{self._element(store)}, {value});"
         condition = getattr(store, "condition", None)
@@ -189,11 +245,11 @@ class _PhaseWriter:
             return f"{self._element(store)} = {self.sums[store]};"
         return self._combine(store, self._element(store), self.sums[store])
 
-    def _across_block(self) -> list[str]:
+    def _across_block(self, stores: Sequence[Store]) -> list[str]:
         """Shuffles total each warp. Then the first thread adds the warps' totals, in order."""
         shuffles, shares, gathers = [], [], []
-        for i, (store, total) in enumerate(self.sums.items()):
-            dtype = store.value.dtype
+        for i, store in enumerate(stores):
+            dtype, total = store.value.dtype, self.sums[store]
             widened = total if dtype.itemsize >= 4 else f"(int32){total}"
             shuffles.append(f"{dtype} other{i} = __shfl_down_sync(0xffffffffu, {widened}, offset);")
             shuffles.append(self._combine(store, total, f"other{i}"))
@@ -205,6 +261,6 @@ class _PhaseWriter:
             *_braces("for (int offset = 16; offset > 0; offset /= 2)", shuffles),
             *_braces("if (threadIdx.x % 32 == 0)", shares),
             "__syncthreads();",
-            *_braces("if (threadIdx.x == 0)", [*finish, *map(self._write_sum, self.sums)]),
+            *_braces("if (threadIdx.x == 0)", [*finish, *map(self._write_sum, stores)]),
             "__syncthreads();",
         ]

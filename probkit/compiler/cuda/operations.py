@@ -13,7 +13,8 @@ from probkit.core.dtypes import DType, float16, float32
 from probkit.core.graph import Graph
 from probkit.core.tensor import Tensor
 
-# NVRTC has no standard headers, so everything is here. The other branch serves a C++ compiler.
+# NVRTC has no standard headers, so everything is here. A C++ compiler that is given CUDA's
+# built-in functions can compile it too, which is how it is tested without a GPU.
 PRELUDE = r"""typedef signed char int8; typedef short int16;
 typedef int int32; typedef long long int64;
 typedef unsigned char uint8; typedef unsigned short uint16; typedef unsigned int uint32;
@@ -23,23 +24,25 @@ struct complex64 { float real, imag; };
 struct complex128 { double real, imag; };
 
 template <class To, class From> __device__ inline To bits(From x) {
-  union { From from; To to; } both; both.from = x; return both.to;
+  union { From from; To to; } both;
+  both.to = To(); both.from = x; return both.to;
 }
-#ifdef __CUDACC__
 // These products are never contracted into a sum, which the maths functions rely on.
 __device__ inline float times(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline double times(double a, double b) { return __dmul_rn(a, b); }
+#ifdef __CUDACC__
 __device__ inline float widen(float16 x) {
   float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y;
 }
 __device__ inline float16 narrow(float x) {
   float16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y;
 }
+__device__ inline float16 narrow(double x) {
+  float16 y; asm("cvt.rn.f16.f64 %0, %1;" : "=h"(y) : "d"(x)); return y;
+}
 #else
-#include <math.h>
-template <class T> inline T times(T a, T b) { return a * b; }
 inline float widen(float16 x) { return (float)bits<_Float16>(x); }
-inline float16 narrow(float x) { return bits<float16>((_Float16)x); }
+inline float16 narrow(double x) { return bits<float16>((_Float16)x); }
 #endif
 """
 ATOMICS = r"""__device__ inline void atomic_add(float* p, float x) { atomicAdd(p, x); }
@@ -135,7 +138,7 @@ def _conversion(x: str, source: DType, target: DType) -> str:
     if source == float16:
         x, source = f"widen({x})", float32
     if target == float16:
-        return f"narrow((float){x})"
+        return f"narrow({'' if source.kind == 'f' else '(float)'}{x})"
     through = (
         "(int64)" if source.kind == "f" and target.kind in "iu" and target.itemsize < 8 else ""
     )
@@ -159,6 +162,8 @@ class DeviceFunctions:
         params: Any,
     ) -> str:
         """A C expression for an elementwise primitive of variables."""
+        if primitive.name == "to_device":  # Inside a program, everything is on the device.
+            return args[0]
         if is_instruction(primitive.name, dtypes[-1]):
             return instruction(primitive.name, args, dtypes[-1], result)
         if primitive.expand is None:

@@ -25,7 +25,7 @@ Loops = list[tuple[Expr, int]]
 
 @dataclass(eq=False)
 class GuardedStore(Store):
-    """A store that happens only where `condition` holds."""
+    """A store that other threads contest: atomic, or made only where `condition` holds."""
 
     condition: Expr | None = None
 
@@ -81,33 +81,41 @@ def into_phases(steps: list[Step]) -> None:
 
 
 def _phases(kernel: Kernel) -> list[Phase]:
-    nest, before = kernel.loops, []
+    nest = kernel.loops
     sums: dict[tuple[Expr, ...], list[Store]] = defaultdict(list)
-    others = []
+    contested: dict[Buffer, list[Store]] = defaultdict(list)
+    phases, others = [], []
     for store in kernel.stores:
         kept = tuple(v for v, _ in nest if store.index.stride(v) != 0)
         if store.combine == "set" and (len(kept) < len(nest) or is_scattered(store, nest)):
-            elections, store = _last_set_wins(store, nest)
-            before += elections
-        if store.combine == "set" or is_scattered(store, nest):
+            contested[store.buffer].append(store)
+        elif store.combine == "set" or is_scattered(store, nest):
             others.append(store)
         else:
             sums[kept].append(store)
+    for stores in contested.values():
+        elections, winners = _last_set_wins(stores, nest)
+        phases += elections
+        others += winners
     # Sums over different loops need different mappings. Sets may be in place, so they come last.
     groups = list(sums.items()) or [(tuple(v for v, _ in nest), [])]
-    phases = [p for kept, stores in groups[:-1] for p in _mapped(nest, kept, stores, [])]
-    return before + phases + _mapped(nest, *groups[-1], others)
+    phases += [p for kept, stores in groups[:-1] for p in _mapped(nest, kept, stores, [])]
+    return phases + _mapped(nest, *groups[-1], others)
 
 
-def _last_set_wins(store: Store, nest: Loops) -> tuple[list[Phase], Store]:
-    """Trips that set one element elect the last among them, in two phases of their own."""
-    ballots, trip = View.new(store.buffer.shape, int64), number(_flat(nest))
-    elections = [
-        Phase(nest, [Store(ballots.buffer, store.index, number(Index(-1)))], kept=len(nest)),
-        Phase(nest, [GuardedStore(ballots.buffer, store.index, trip, "max")], kept=len(nest)),
-    ]
-    won = apply(ops.equal, bool_, [load(ballots, store.index), trip])
-    return elections, GuardedStore(store.buffer, store.index, store.value, "set", won)
+def _last_set_wins(stores: list[Store], nest: Loops) -> tuple[list[Phase], list[Store]]:
+    """The sets of each element of one buffer elect the last among them, in two phases."""
+    ballots = View.new(stores[0].buffer.shape, int64)
+    clear: list[Store] = []
+    vote: list[Store] = []
+    winners: list[Store] = []
+    for i, store in enumerate(stores):
+        turn = number(Index(i).plus([_flat(nest)], [len(stores)]))
+        won = apply(ops.equal, bool_, [load(ballots, store.index), turn])
+        clear.append(Store(ballots.buffer, store.index, number(Index(-1))))
+        vote.append(GuardedStore(ballots.buffer, store.index, turn, "max"))
+        winners.append(GuardedStore(store.buffer, store.index, store.value, "set", won))
+    return [Phase(nest, part, kept=len(nest)) for part in (clear, vote)], winners
 
 
 def _mapped(

@@ -9,15 +9,20 @@ import numpy as np
 
 from probkit.compiler import functions, loops
 from probkit.compiler.cuda.launches import Launch, Rendering
-from probkit.compiler.cuda.phases import BLOCK, Phase, into_phases
+from probkit.compiler.cuda.phases import BLOCK, into_phases
 from probkit.compiler.loops import Buffer, Expr, Program, Step, View
 from probkit.compiler.planning import allocation_failure, remove_copies
-from probkit.core.devices import Array, array_module, is_device_array, move
-from probkit.core.dtypes import uint8
+from probkit.core.devices import Array, array_module, is_device_array, move, selected
+from probkit.core.dtypes import uint8, uint64
+from probkit.core.primitive import Node
 from probkit.core.tensor import wrap
 
-computes = functions.computes
 Memory = Any  # A cupy.cuda.MemoryPointer, which keeps its allocation alive.
+
+
+def computes(node: Node) -> bool:
+    """Whether an elementwise node can be part of a kernel."""
+    return node.primitive.name == "to_device" or functions.computes(node)
 
 
 def plan(main: Program) -> None:
@@ -40,19 +45,14 @@ class Executable:
         self.rendering = Rendering(main)
         steps = [step for program in loops.programs(main) for step in loops.walk(program.steps)]
         read = {buffer for step in steps for buffer in loops.own_accesses(step)[0]}
-        with self._selected():
+        with selected(device):
             module = self.cupy.RawModule(code=self.rendering.source)
-            self.kernels = {
-                x: module.get_function(x.name) for x in self.rendering.launches.values()
-            }
+            self.kernels = {x: module.get_function(x.name) for x in self.rendering.kernels}
             self.constants = {b: self._upload(b.data) for b in read if b.kind == "constant"}
-
-    def _selected(self) -> Any:
-        return self.cupy.cuda.Device(int(self.device.partition(":")[2]))
 
     def _upload(self, array: Array) -> Memory:
         """Device memory in which the array has the strides that it has now."""
-        if is_device_array(array) or not array.size:
+        if is_device_array(array) or not array.size or array.flags.c_contiguous:
             return move(array, self.device).data
         reaches = [
             (n - 1) * stride // array.itemsize for n, stride in zip(array.shape, array.strides)
@@ -65,7 +65,7 @@ class Executable:
 
     def run(self, *arrays: Array) -> list[Array]:
         """The outputs, on the device, for inputs with the strides that the program was made for."""
-        with self._selected():
+        with selected(self.device):
             try:
                 arena = self.cupy.empty(self.rendering.arena_bytes, uint8)
                 outputs = [self.cupy.empty(view.shape, view.dtype) for view in self.main.outputs]
@@ -92,6 +92,8 @@ class _Run:
         return (self.executable.constants if buffer.kind == "constant" else self.given)[buffer]
 
     def start(self, view: View) -> Memory:
+        if not view.size:  # Its buffer may be a null pointer, which CuPy will not add to.
+            return self.arena
         offset = view.start.offset + sum(
             self.counters[t] * stride for t, stride in view.start.terms
         )
@@ -109,8 +111,8 @@ class _Run:
 
     def steps(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            if isinstance(step, Phase):
-                if launch := self.executable.rendering.launches.get(step):
+            if launch := self.executable.rendering.launches.get(step):
+                if step is launch.steps[0]:
                     self.launch(launch)
             elif isinstance(step, loops.External):
                 self.external(step)
@@ -128,9 +130,12 @@ class _Run:
 
     def launch(self, launch: Launch) -> None:
         # A raw kernel checks nothing, so each argument is given at exactly its width.
-        pointers = [np.uint64(x.ptr) for x in (self.arena, *map(self.memory, launch.buffers))]
+        pointers = [self.memory(buffer) for buffer in launch.buffers]
+        if launch.by_table:
+            pointers = [move(np.array([x.ptr for x in pointers], uint64), self.executable.device)]
         counters = [np.int64(self.counters[variable]) for variable in launch.counters]
-        self.executable.kernels[launch]((launch.blocks,), (BLOCK,), (*pointers, *counters))
+        kernel = self.executable.kernels[launch]
+        kernel((launch.blocks,), (BLOCK,), (self.arena, *pointers, *counters))
 
     def external(self, step: loops.External) -> None:
         """CuPy does it: cuBLAS for a product, cuSOLVER for a factorisation."""

@@ -156,4 +156,5 @@ cond_p = Primitive(
     batch=_batch,
     flow=lambda node, differentiable: _flow(differentiable=differentiable, **node.params),
     multiple=True,
+    yields=("if_true", "if_false"),
 )

@@ -9,6 +9,7 @@ from probkit.core import native
 from probkit.core.autodiff import Maybe, pullback, pushforward
 from probkit.core.batching import run_batched
 from probkit.core.context import current
+from probkit.core.devices import Array, move
 from probkit.core.graph import Graph
 from probkit.core.primitive import Node, Primitive
 from probkit.core.tensor import Tensor
@@ -76,13 +77,19 @@ def _batch(size: int, args: Sequence[Tensor], batched: Sequence[bool], graph: Gr
     )
 
 
+def _evaluate(*arrays: Array, graph: Graph) -> list[Array]:
+    # A scalar that was on the CPU when it was traced may since have met a GPU.
+    return native.runner(graph)(*[move(a, x.device) for a, x in zip(arrays, graph.inputs)])
+
+
 call_p = Primitive(
     "call",
     infer=lambda *args, graph: [(x.shape, x.dtype) for x in graph.outputs],
-    evaluate=lambda *arrays, graph: native.runner(graph)(*arrays),
+    evaluate=_evaluate,
     vjp=_vjp,
     jvp=_jvp,
     batch=_batch,
     flow=lambda node, differentiable: node.params["graph"].flow(differentiable),
     multiple=True,
+    yields=("graph",),
 )

@@ -14,6 +14,7 @@ import numpy as np
 
 from probkit.core import native, ops, tree
 from probkit.core.autodiff import Maybe, or_zeros
+from probkit.core.devices import CPU
 from probkit.core.graph import Graph, bits, union
 from probkit.core.primitive import Primitive, is_observed
 from probkit.core.tensor import Tensor, as_tensor, describe, wrap
@@ -70,6 +71,9 @@ def trace_body(
         for i, (old, x) in enumerate(zip(carries, new)):
             differs = (old.dtype, old.device) != (x.dtype, x.device)
             if old._weak and differs and not x.shape and x.dtype == ops.result_type(old, x):
+                adapted[i] = x
+                continue
+            if old.device == CPU != x.device and old.dtype == x.dtype and old.shape == x.shape:
                 adapted[i] = x
                 continue
             if old._weak and not x._weak and old.dtype == x.dtype and not x.shape:

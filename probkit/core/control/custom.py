@@ -16,7 +16,7 @@ from probkit.core.batching import vmap
 from probkit.core.context import current, user_frame
 from probkit.core.control.scans import one_at_a_time
 from probkit.core.derivatives import matching
-from probkit.core.devices import CPU, Array, device_of, move
+from probkit.core.devices import Array, on_host
 from probkit.core.dtypes import as_dtype
 from probkit.core.ops.shaping import with_batch
 from probkit.core.primitive import Node, Primitive, Rule
@@ -41,8 +41,9 @@ def callback(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
     kinds = tuple(Spec(tuple(x.shape), as_dtype(x.dtype)) for x in examples)
     name = f"the callback {getattr(fn, '__name__', fn)!s} at {user_frame()[0]}"
 
+    @on_host
     def run(*arrays: Array) -> list[Array]:
-        result = fn(*structure.unflatten(move(x, CPU).copy() for x in arrays))
+        result = fn(*structure.unflatten(x.copy() for x in arrays))
         if not kinds:
             return []
         try:
@@ -55,8 +56,7 @@ def callback(fn: Callable[..., Any], *args: Any, like: Any) -> Any:
                     f"{name} returned {x.dtype} of shape {x.shape}, "
                     f"but `like` promised {kind.dtype} of shape {kind.shape}"
                 )
-        device = max(map(device_of, arrays), default=CPU)
-        return [move(x.astype(kind.dtype), device) for x, kind in zip(results, kinds)]
+        return [x.astype(kind.dtype) for x, kind in zip(results, kinds)]
 
     outputs = callback_p(*map(as_tensor, leaves), run=run, kinds=kinds, name=name)
     return result_structure.unflatten(outputs)

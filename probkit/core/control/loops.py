@@ -138,6 +138,7 @@ while_p = Primitive(
     batch=_batch,
     flow=lambda node, differentiable: _flow(differentiable=differentiable, **node.params),
     multiple=True,
+    yields=("body",),
 )
 
 
@@ -185,4 +186,5 @@ rewind_p: Primitive = Primitive(
     vjp=_rewind_vjp,
     batch=lambda *args, **params: one_at_a_time(rewind_p, *args, **params),
     multiple=True,
+    yields=("reverse",),
 )

@@ -12,7 +12,7 @@ import numpy as np
 
 from probkit.core import native, ops
 from probkit.core.autodiff import or_zeros, pushforward
-from probkit.core.devices import Array, device_of
+from probkit.core.devices import CPU, Array, device_of
 from probkit.core.dtypes import DType, accumulator_dtype
 from probkit.core.graph import Graph
 from probkit.core.ops.elementwise import FLOAT, Elementwise
@@ -22,6 +22,7 @@ from probkit.core.tracing import Spec, trace_graph
 
 AUTOMATIC: Any = object()
 _BLOCKS = (16, 8192)  # Eager calls share code compiled for these lengths, whatever their shape.
+_GPU_BLOCKS = (1024, 1 << 20)
 
 
 class _Running(threading.local):
@@ -112,7 +113,8 @@ def _evaluate(primitive: Elementwise, arrays: tuple[Array, ...], params: dict[st
         for i in range(size):
             out[i] = graph.interpret(*[x[i, ...] for x in flat])[0]
         return out.reshape(shape)
-    block = _BLOCKS[size > 32 * _BLOCKS[0]]
+    blocks = _BLOCKS if device == CPU else _GPU_BLOCKS
+    block = blocks[size > 32 * blocks[0]]
     specs = tuple(Spec((block,), x.dtype, device) for x in flat)
     _running.primitives += (primitive,)
     try:

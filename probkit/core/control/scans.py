@@ -17,7 +17,7 @@ from probkit.core.control.carries import (
     trace_body,
     without_effects,
 )
-from probkit.core.devices import Array, array_module
+from probkit.core.devices import Array, array_module, gpu_among, move, selected
 from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.ops.shaping import with_batch
 from probkit.core.primitive import Node, Primitive
@@ -97,12 +97,14 @@ def _evaluate(*arrays: Array, **params: Any) -> list[Array]:
     if length > interpreted_trips(body):
         return run_natively(scan_p, arrays, **params)
     constants, carry, xs = split(arrays, **params)
-    ys = [array_module(y.device).empty((length, *y.shape), y.dtype) for y in body.outputs[count:]]
-    for t in reversed(range(length)) if params["reverse"] else range(length):
-        outputs = body.interpret(*constants, *carry, *[x[t, ...] for x in xs])
-        carry = outputs[:count]
-        for stacked, y in zip(ys, outputs[count:]):
-            stacked[t] = y
+    rows = body.outputs[count:]
+    with selected(gpu_among(body.gpus)):
+        ys = [array_module(y.device).empty((length, *y.shape), y.dtype) for y in rows]
+        for t in reversed(range(length)) if params["reverse"] else range(length):
+            outputs = body.interpret(*constants, *carry, *[x[t, ...] for x in xs])
+            carry = outputs[:count]
+            for stacked, y, row in zip(ys, outputs[count:], rows):
+                stacked[t] = move(y, row.device)
     return carry + ys
 
 
@@ -218,4 +220,5 @@ scan_p = Primitive(
         node.params["body"], node.params["constants"], node.params["carries"], differentiable
     ),
     multiple=True,
+    yields=("body",),
 )

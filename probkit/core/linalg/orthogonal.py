@@ -155,7 +155,7 @@ def svdvals(x: TensorLike, /) -> Tensor:
 
 def _significant(a: Tensor, s: Tensor, rtol: TensorLike) -> Tensor:
     rtol = max(a.shape[-2:]) * epsilon(a) if rtol is None else rtol
-    return s > as_tensor(rtol)[..., None] * largest(s, -1)
+    return s > ops.asarray(rtol, device=s.device)[..., None] * largest(s, -1)
 
 
 def matrix_rank(x: TensorLike, /, *, rtol: TensorLike = None) -> Tensor:

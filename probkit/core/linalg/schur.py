@@ -9,22 +9,24 @@ from collections.abc import Callable
 
 import numpy as np
 
-from probkit.core.devices import CPU, move
+from probkit.core.devices import on_host
 from probkit.core.linalg.triangular import triangular_p
 from probkit.core.tensor import Tensor, wrap
 
 
-def _in_schur_basis(method: Callable[..., np.ndarray], a: Tensor, *others: Tensor) -> Tensor:
+@on_host
+def _in_schur_basis(
+    stack: np.ndarray, *others: np.ndarray, method: Callable[..., np.ndarray]
+) -> np.ndarray:
     """`method` of each matrix's triangular form, and of the `others` in the same basis."""
     from scipy.linalg import schur
 
-    stack, *rest = (move(x._data, CPU) for x in (a, *others))
     out = np.full_like(stack, np.nan)
-    for place in np.ndindex(a.shape[:-2]):
+    for place in np.ndindex(stack.shape[:-2]):
         if np.isfinite(stack[place]).all():
             t, z = schur(stack[place], output="complex")
-            out[place] = z @ method(t, *[z.conj().T @ x[place] @ z for x in rest]) @ z.conj().T
-    return wrap(move(out, a.device))
+            out[place] = z @ method(t, *[z.conj().T @ x[place] @ z for x in others]) @ z.conj().T
+    return out
 
 
 def _solve_shifted(t: np.ndarray, shift: complex, b: np.ndarray) -> np.ndarray:
@@ -53,9 +55,9 @@ def _triangular_sylvester(t: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 def root(a: Tensor) -> Tensor:
     """The principal square root of each concrete matrix (Björck and Hammarling, 1983)."""
-    return _in_schur_basis(_triangular_root, a)
+    return wrap(_in_schur_basis(a._data, method=_triangular_root))
 
 
 def sylvester(x: Tensor, c: Tensor) -> Tensor:
     """The `y` with `x @ y + y @ x = c`, for concrete matrices (Bartels and Stewart, 1972)."""
-    return _in_schur_basis(_triangular_sylvester, x, c)
+    return wrap(_in_schur_basis(x._data, c._data, method=_triangular_sylvester))

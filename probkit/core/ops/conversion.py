@@ -15,6 +15,7 @@ from probkit.core.devices import (
     as_device,
     is_device_array,
     move,
+    selected,
 )
 from probkit.core.dtypes import SUPPORTED, DType, as_dtype, real_dtype
 from probkit.core.operand import Operand
@@ -98,12 +99,19 @@ def asarray(
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """Another library's array as a tensor of the same shape. `copy` is as for `asarray`."""
+    """Another library's array as a tensor of the same shape.
+
+    `copy` is as for `asarray`, except that an array on a GPU is shared by default.
+    """
     if not isinstance(x, Operand):
         if not hasattr(x, "__dlpack__"):
             raise TypeError(f"a {type(x).__name__} does not support DLPack; use asarray")
         kind, number = x.__dlpack_device__()
-        x = array_module(f"cuda:{number}" if kind == DLPACK_CUDA else CPU).from_dlpack(x)
+        source = as_device(f"cuda:{number}") if kind == DLPACK_CUDA else CPU
+        with selected(source):
+            x = array_module(source).from_dlpack(x)
+        if source != CPU and copy is None and x.dtype in SUPPORTED:
+            copy = False
     return asarray(x, device=device, copy=copy)
 
 

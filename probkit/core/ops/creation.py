@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from probkit.core.devices import array_module, as_device
+from probkit.core.devices import Array, array_module, as_device, selected
 from probkit.core.dtypes import as_dtype, float64, int64
 from probkit.core.ops.conversion import asarray, astype
 from probkit.core.ops.elementwise import INEXACT, promote
@@ -15,10 +15,15 @@ from probkit.core.ops.shaping import as_shape, broadcast_to
 from probkit.core.primitive import Primitive
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
+def _count(length: int, device: str) -> Array:
+    with selected(device):
+        return array_module(device).arange(length, dtype=int64)
+
+
 iota_p = Primitive(
     "iota",
     infer=lambda length, device: ((length,), int64),
-    evaluate=lambda length, device: array_module(device).arange(length, dtype=int64),
+    evaluate=_count,
 )
 
 

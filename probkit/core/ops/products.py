@@ -25,7 +25,7 @@ def _infer(a: Tensor, b: Tensor, masked: int | None) -> tuple[Shape, DType]:
 
 def _evaluate(a: Array, b: Array, masked: int | None) -> Array:
     out = a @ b
-    if masked is None or not isinstance(out, np.ndarray) or not may_hold_nan(out):
+    if masked is None or not may_hold_nan(out):
         return out
 
     def pairs(of_a: Array, of_b: Array) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import probkit.core as core
+from probkit.core.devices import CPU
 from probkit.core.dtypes import DType, Shape, accumulator_dtype, as_dtype, bool_, int64, uint64
 from probkit.core.ops.conversion import astype
 from probkit.core.ops.creation import iota, ones_like, zeros_like
@@ -53,6 +54,8 @@ def _extreme_vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
 
 
 def _cumsum_by_scan(x: Tensor, axis: int) -> Tensor:
+    if x.device != CPU:  # A GPU's own routine is parallel.
+        return NotImplemented
     rows = moveaxis(x, axis, 0)
     if not len(rows):
         return x

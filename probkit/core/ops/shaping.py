@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import probkit.core as core
-from probkit.core.devices import Array
+from probkit.core.devices import CPU, Array
 from probkit.core.dtypes import DType, Shape
 from probkit.core.ops.elementwise import broadcast_shapes, promote
 from probkit.core.primitive import Linear, Node
@@ -243,9 +243,17 @@ def broadcast_to(x: TensorLike, /, shape: Any) -> Tensor:
     return broadcast_p(x, shape=shape)
 
 
+def together(tensors: list[Tensor]) -> list[Tensor]:
+    """Tensors whose CPU scalars have joined the others' GPU, as they must before gaining axes."""
+    for other in tensors:
+        if other.device != CPU:
+            return [x if x.shape else x.to(other.device) for x in tensors]
+    return tensors
+
+
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
     """The arguments, each repeated to the shape that they all broadcast to."""
-    tensors = [as_tensor(x) for x in arrays]
+    tensors = together([as_tensor(x) for x in arrays])
     shape = broadcast_shapes(*[x.shape for x in tensors])
     return [broadcast_to(x, shape) for x in tensors]
 
@@ -259,7 +267,7 @@ def concat(arrays: Sequence[TensorLike], /, *, axis: int | None = 0) -> Tensor:
     """The arrays joined along an existing axis, or flattened and joined for `axis=None`."""
     if not len(arrays):
         raise ValueError("concat needs at least one tensor")
-    parts = promote(*arrays)
+    parts = together(promote(*arrays))
     if axis is None:
         parts, axis = [x.ravel() for x in parts], 0
     axis = as_axis(axis, parts[0].ndim)
@@ -270,7 +278,7 @@ def stack(arrays: Sequence[TensorLike], /, *, axis: int = 0) -> Tensor:
     """Arrays of one shape, joined along a new axis."""
     if not len(arrays):
         raise ValueError("stack needs at least one tensor")
-    parts = promote(*arrays)
+    parts = together(promote(*arrays))
     if len({x.shape for x in parts}) > 1:
         raise ValueError(f"stack needs one shape, not {sorted({x.shape for x in parts})}")
     return concat([expand_dims(x, axis) for x in parts], axis=axis)

@@ -1,0 +1,213 @@
+"""Evaluating primitives on a GPU.
+
+A primitive's own `evaluate` serves, since NumPy hands its calls to CuPy. The rules here replace
+those for which CuPy lacks a routine, or gives another answer.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from probkit.core.devices import CPU, Array, array_module, device_of, move, on_host, selected
+from probkit.core.dtypes import float16, float32, float64, int64, uint64
+from probkit.core.linalg.matrices import ROWS_IN_NUMPY
+from probkit.core.primitive import PRIMITIVES, Primitive, Rule, common_device, result_devices
+from probkit.core.tensor import Tensor, wrap
+
+_THREADS = 256
+_C_TYPES = {float32: "float", float64: "double"}
+KERNELS = r"""typedef long long int64;
+#define EACH(i, n) for (int64 i = (int64)blockIdx.x * blockDim.x + threadIdx.x; i < n; \
+                        i += (int64)gridDim.x * blockDim.x)
+
+extern "C" __global__ void fused(T* a, T* b, T* c, int64 da, int64 db, int64 dc, T* out, int64 n) {
+  EACH(i, n) out[i] = fma(a[i * da], b[i * db], c[i * dc]);
+}
+
+// Forms each NaN in a stack of products again, leaving out the terms that have a zero factor.
+extern "C" __global__ void mend(T* a, int64 a0, int64 a1, int64 a2, T* b, int64 b0, int64 b1,
+                                int64 b2, int64 rows, int64 inner, int64 columns, T* out, int64 n) {
+  EACH(i, n) if (out[i] != out[i]) {
+    T* row = a + i / (rows * columns) * a0 + i / columns % rows * a1;
+    T* column = b + i / (rows * columns) * b0 + i % columns * b2;
+    T total = 0;
+    for (int64 k = 0; k < inner; ++k)
+      if (row[k * a2] != 0 && column[k * b1] != 0) total += row[k * a2] * column[k * b1];
+    out[i] = total;
+  }
+}
+"""
+
+
+def evaluate(primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
+    """A primitive's array, or list of them, where it involves a GPU."""
+    if primitive.yields:  # Each operation inside sees to its own device.
+        results = primitive.evaluate(*[x._data for x in args], **params)
+        return [*map(move, results, result_devices(primitive, args, params, len(results)))]
+    device = common_device(primitive.name, args)
+    with selected(device):
+        rule = _RULES.get(primitive.name, primitive.evaluate)
+        return rule(*[move(x._data, device) for x in args], **params)
+
+
+def _usual(name: str, *arrays: Array, **params: Any) -> Any:
+    return PRIMITIVES[name].evaluate(*arrays, **params)
+
+
+@cache
+def _module(device: str, dtype: np.dtype) -> Any:
+    return array_module(device).RawModule(code=f"typedef {_C_TYPES[dtype]} T;\n{KERNELS}")
+
+
+def _launch(name: str, out: Array, *args: Any) -> Array:
+    """Run one of `KERNELS` over a contiguous array."""
+    if out.size:
+        kernel = _module(device_of(out), out.dtype).get_function(name)
+        given = [np.int64(x) if isinstance(x, int) else x for x in (*args, out, out.size)]
+        kernel((min(-(-out.size // _THREADS), 4096),), (_THREADS,), tuple(given))
+    return out
+
+
+def _fma(*arrays: Array) -> Array:
+    if arrays[0].dtype == float16:
+        return _usual("fma", *arrays)
+    shape = np.broadcast_shapes(*[x.shape for x in arrays])
+    flat = [x if x.size == 1 else np.broadcast_to(x, shape).copy() for x in arrays]
+    out = np.empty(shape, arrays[0].dtype, like=arrays[0])
+    return _launch("fused", out, *flat, *[int(x.size > 1) for x in flat])
+
+
+def _matmul(a: Array, b: Array, masked: int | None) -> Array:
+    """Looking for NaN from the host would wait for the GPU, so a kernel looks instead."""
+    if masked is None or a.dtype not in _C_TYPES:
+        return _usual("matmul", a, b, masked=masked)
+    out = a @ b
+    out = out if out.flags.c_contiguous else out.copy()
+    batch, args = out.shape[:-2], []
+    for x in (a, b):
+        x = np.broadcast_to(x, batch + x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
+        args += [x, *[stride // x.itemsize for stride in x.strides]]
+    return _launch("mend", out, *args, *a.shape[-2:], b.shape[-1])
+
+
+def _quotient(x: Array, y: Array) -> Array:
+    floored = x // y
+    return floored + ((floored < 0) & (floored * y != x))
+
+
+def _fmod(x: Array, y: Array) -> Array:
+    """CuPy takes integers through float64, which loses the low bits of large ones."""
+    return np.fmod(x, y) if x.dtype.kind == "f" else (x - _quotient(x, y) * y) * (y != 0)
+
+
+def _expanded(name: str) -> Rule:
+    """The primitive as the compiler states it, in other operations."""
+    expand: Any = PRIMITIVES[name].expand
+    return lambda *arrays: expand(*map(wrap, arrays))._data
+
+
+def _shift(ufunc: np.ufunc) -> Rule:
+    """C leaves a shift by the width or more undefined; in NumPy every bit falls off."""
+
+    def shift(x: Array, count: Array) -> Array:
+        last = 8 * x.itemsize - 1
+        within = (count >= 0) & (count <= last)
+        return np.where(within, ufunc(x, count & last), ufunc(ufunc(x, last), 1))
+
+    return shift
+
+
+def _power(x: Array, y: Array) -> Array:
+    if y.dtype.kind == "i" and x.size and (y < 0).any():
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    return np.power(x, y)
+
+
+def _scatter(base: Array, values: Array, *indices: Array, combine: str) -> Array:
+    where = tuple(index.ravel() for index in indices)
+    values = values.reshape(where[0].size, *base.shape[len(where) :])
+    if not values.size:
+        return base
+    if combine == "add":
+        return _added(base, where, values)
+    # CuPy keeps any one of the values for a repeated place, so make them all the last.
+    last = np.zeros(base.shape[: len(where)], uint64, like=base)
+    np.maximum.at(last, where, np.arange(len(values), dtype=uint64, like=base))
+    out = base.copy()
+    out[where] = values[last[where].astype(int64)]
+    return out
+
+
+def _added(base: Array, where: tuple[Array, ...], values: Array) -> Array:
+    """Atomic addition exists for floats and wide integers only."""
+    if base.dtype.kind == "c":
+        parts = _added(base.real, where, values.real), _added(base.imag, where, values.imag)
+        return _usual("complex", *parts)
+    wide = base.dtype if base.dtype.kind == "f" else uint64
+    out = base.astype(wide, order="C")
+    np.add.at(out, where, values.astype(wide, copy=False))
+    return out.astype(base.dtype, copy=False)
+
+
+def _reporting(name: str) -> Rule:
+    """cuSOLVER's failures pass in silence unless CuPy is asked to raise them."""
+
+    def run(*arrays: Array, **params: Any) -> Any:
+        import cupyx
+
+        with cupyx.errstate(linalg="raise"):
+            return _usual(name, *arrays, **params)
+
+    return run
+
+
+def _substitute(a: Array, b: Array, *, lower: bool, transposed: bool, unit: bool) -> Array:
+    from cupyx.scipy.linalg import solve_triangular
+
+    if transposed:
+        a, lower = a.swapaxes(-1, -2), not lower
+    if not b.size:
+        return b
+    return solve_triangular(a, b, lower=lower, unit_diagonal=unit, check_finite=False)
+
+
+def _lu(a: Array) -> list[Array]:
+    """CuPy factorises one matrix a call, so a stack of small ones is eliminated all at once."""
+    if min(a.shape[-2:]) <= ROWS_IN_NUMPY:
+        return _usual("lu", a)
+    from cupyx.scipy.linalg import lu_factor
+
+    packed = a.copy()
+    order = np.tile(np.arange(a.shape[-2], dtype=int64), (*a.shape[:-2], 1))
+    sign = np.ones(a.shape[:-2], a.dtype)
+    for place in np.ndindex(a.shape[:-2]):
+        with warnings.catch_warnings(action="ignore"):  # Callers see a zero pivot for themselves.
+            packed[place], swaps = lu_factor(a[place], check_finite=False)
+        for k, row in enumerate(move(swaps, CPU).tolist()):
+            order[place][[k, row]] = order[place][[row, k]]
+            sign[place] *= 1 if row == k else -1
+    return [packed, move(order, device_of(a)), move(sign, device_of(a))]
+
+
+_RULES: dict[str, Rule] = {
+    "fma": _fma,
+    "matmul": _matmul,
+    "quotient": _quotient,
+    "fmod": _fmod,
+    # CuPy divides and then rounds down, which is wrong for `1 // 0.1` and at infinity.
+    **{name: _expanded(name) for name in ("remainder", "floor_divide")},
+    "bitwise_left_shift": _shift(np.left_shift),
+    "bitwise_right_shift": _shift(np.right_shift),
+    "pow": _power,
+    "scatter": _scatter,
+    **{name: _reporting(name) for name in ("cholesky", "solve", "eigh", "qr", "svd")},
+    "solve_triangular": _substitute,
+    "lu": _lu,
+    "eig": on_host(PRIMITIVES["eig"].evaluate),  # Only recent cuSOLVERs have it.
+}
