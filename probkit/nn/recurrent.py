@@ -80,7 +80,7 @@ class _Recurrent(Module):
             x = ops.where(live, x, 0)  # The padding may hold anything, NaN included.
         for first in range(0, len(self.cells), self._directions):
             runs = [
-                self._run(self.cells[i], x, starts[i], live, i > first, at_rest=state is None)
+                self._run(self.cells[i], x, starts[i], live, reverse=i > first)
                 for i in range(first, first + self._directions)
             ]
             ends += [end for end, _ in runs]
@@ -105,7 +105,7 @@ class _Recurrent(Module):
         return list(zip(*[ops.astype(part, dtype).reshape(count, *shape) for part in parts]))
 
     def _run(
-        self, cell: Cell, x: Tensor, start: State, live: Tensor | None, reverse: bool, at_rest: bool
+        self, cell: Cell, x: Tensor, start: State, live: Tensor | None, reverse: bool
     ) -> tuple[State, Tensor]:
         recurrent_weight = as_tensor(cell.recurrent_weight)
 
@@ -122,10 +122,7 @@ class _Recurrent(Module):
             return carried(kept), ops.where(alive, new[0], 0)
 
         fed = x @ cell.weight + cell.bias  # One large product serves the inputs of every step.
-        # A product of zeros with the weight would hide from K-FAC that the weight is a layer's.
-        zeros = ops.zeros((x.shape[1], fed.shape[2]), dtype=start[0].dtype, device=x.device)
-        first = (start, zeros) if at_rest else carried(start)
-        (end, _), outputs = scan(step, first, (fed, live), reverse=reverse)
+        (end, _), outputs = scan(step, carried(start), (fed, live), reverse=reverse)
         return end, outputs
 
 

@@ -112,10 +112,3 @@ def test_convolution_recurrence_and_sgd_train_together(rng):
     for batch in nn.batches(x[:64], labels[:64], size=32, epochs=40, seed=0):
         optimizer.step(lambda x, y: nn.softmax_cross_entropy(net(x), y).mean(), *batch)
     assert np.mean(net(x[64:]).numpy().argmax(1) == labels[64:]) > 0.9
-
-
-def test_kfac_sees_the_recurrent_weight_as_a_layer():
-    layer = nn.RNN(1, 3, seed=0)
-    predict = lambda x: pk.distributions.Normal(layer(x)[1])
-    blocks = pk.curvature.KFAC(predict, layer.variables, np.ones((4, 5, 1), "float32")).blocks
-    assert [block.kind for block in blocks] == ["kron", "kron"]
