@@ -18,7 +18,7 @@ _MOST_ENTRIES = 2**21  # In any one intermediate value of a block.
 def over_draws(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
     """`function` of each row of the arrays, as a tree of stacked NumPy arrays.
 
-    Rows are mapped in blocks that bound the memory, unused work is skipped, and nothing is compiled.
+    Rows are mapped in blocks, which bound the memory. Unused work is skipped.
     """
     count = len(arrays[0])
     with eagerly(), tolerating_failures():

@@ -1,8 +1,8 @@
 """Normal approximations to a posterior, in the unconstrained space.
 
 Variational inference here averages the ELBO over a fixed set of draws, which makes it an ordinary
-smooth objective, with no learning rate to tune (Giordano, Ingram and Broderick, 2024; Burroni, Domke
-and Sheldon, 2024). Fresh and more numerous draws then test whether the answer depended on that set.
+smooth objective, with no learning rate to tune (Giordano, Ingram and Broderick, 2024; Burroni,
+Domke and Sheldon, 2024). Fresh draws then test whether the answer depended on that set.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class Normal(NamedTuple):
         return gradients * self.factor if self.factor.ndim == 1 else gradients @ self.factor
 
     def moved(self, change: np.ndarray) -> Normal:
-        """A normal relative to this one: a shift, log scales, then any entries below the diagonal."""
+        """This normal after a shift, log scales, and then any entries below the diagonal."""
         size = len(self.mean)
         shift, scale, below = change[:size], np.exp(change[size : 2 * size]), change[2 * size :]
         if self.factor.ndim == 1:
@@ -137,7 +137,7 @@ class _Elbo:
 
 
 def _improve(
-    elbo: _Elbo, normal: Normal, tolerance: float, restarts: int = 20
+    elbo: _Elbo, normal: Normal, tol: float, restarts: int = 20
 ) -> tuple[Normal, float, bool]:
     """The best normal for the present draws, the ELBO that it gains, and whether it was reached."""
     from probkit.optim.solvers.problem import Search
@@ -146,12 +146,12 @@ def _improve(
     gained = 0.0
     for restart in range(restarts):  # Each is in coordinates that the last one has made rounder.
         start = elbo.unchanged(normal)
-        search = Search(lambda x, base=normal: elbo.loss(base, x), start, tol=tolerance / 1000)
+        search = Search(lambda x, base=normal: elbo.loss(base, x), start, tol=tol / 1000)
         finished = descend(search, np.ones(len(start)), 25 + 10 * restart, 0.0)
         normal, gained = normal.moved(search.point.x), gained + search.gained
         if not np.abs(normal.factor).max() < 1e30:
             break
-        if finished and search.gained < tolerance:
+        if finished and search.gained < tol:
             return normal, gained, True
     return normal, gained, False
 
@@ -164,7 +164,7 @@ def variational(
     seed: Any = None,
     draws: int = 4000,
     init: Mapping[str, Any] | None = None,
-    tolerance: float = 0.003,
+    tol: float = 0.003,
     progress: bool = True,
 ) -> Posterior:
     """Draws from the normal, in the unconstrained space, that is nearest to the posterior.
@@ -177,14 +177,14 @@ def variational(
         batch_size: How many rows each of the ELBO's draws sees; by default, all.
         draws: How many draws to give, as one chain.
         init: Starting values by name.
-        tolerance: The search has converged when fresh draws, four times as many, let the ELBO
+        tol: The search has converged when fresh draws, four times as many, let the ELBO
             rise by less than this for each unknown.
         progress: Whether to show a bar on a terminal or in a notebook.
     """
     if family not in _FAMILIES:
         raise ValueError(f"family must be one of {listed(_FAMILIES)}, not {family!r}")
-    if not tolerance > 0:
-        raise ValueError(f"tolerance must be positive, but is {tolerance}")
+    if not tol > 0:
+        raise ValueError(f"tol must be positive, but is {tol}")
     draws, size = whole("draws", draws, 1), model.layout.size
     if family == "full_rank" and size > _LARGEST_FULL_RANK:
         raise ValueError(
@@ -208,7 +208,7 @@ def variational(
         if normal is None:
             raise no_finite_start(model, starts.centre)
         with progress_bar(_ROUNDS, "variational inference", progress) as bar:
-            normal, converged = _search(elbo, normal, family, tolerance * size, bar)
+            normal, converged = _search(elbo, normal, family, tol * size, bar)
         posterior = _draw(
             model, normal, draws, stream, f"{_FAMILIES[family]} variational inference"
         )
@@ -226,11 +226,9 @@ def variational(
     return posterior
 
 
-def _search(
-    elbo: _Elbo, normal: Normal, family: str, tolerance: float, bar: Any
-) -> tuple[Normal, bool]:
+def _search(elbo: _Elbo, normal: Normal, family: str, tol: float, bar: Any) -> tuple[Normal, bool]:
     """Rounds of ever more draws, until one finds the last one's answer good enough."""
-    normal, _, _ = _improve(elbo, normal, tolerance)  # A diagonal is cheap, and finds the scales.
+    normal, _, _ = _improve(elbo, normal, tol)  # A diagonal is cheap, and finds the scales.
     if family == "full_rank":
         normal = normal._replace(factor=np.diag(normal.factor))
     # Twice as many pairs as unknowns let their whole covariance be matched.
@@ -242,11 +240,11 @@ def _search(
         pairs = 4 * elbo.redraw(pairs)
         if (start := elbo.narrowed(normal)) is None:
             break
-        normal, gained, reached = _improve(elbo, start, tolerance, 4 if turn else 20)
+        normal, gained, reached = _improve(elbo, start, tol, 4 if turn else 20)
         bar.update(1)
-        if reached and turn and gained < tolerance:
+        if reached and turn and gained < tol:
             return normal, True
-        if not reached or (turn > 1 and gained > max(10 * tolerance, before / 2)):
+        if not reached or (turn > 1 and gained > max(10 * tol, before / 2)):
             break  # More draws are not helping.
         before = gained
     return normal, False

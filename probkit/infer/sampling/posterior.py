@@ -94,7 +94,7 @@ class Posterior:
         return diagnose(self.series())
 
     def series(self, names: Names = None) -> np.ndarray:
-        """Internal: the draws of the named quantities or entries, shaped (entries, chains, draws)."""
+        """Internal: the draws of the named entries, shaped (entries, chains, draws)."""
         chains, draws, _ = self.vectors.shape
         series = np.empty((len(self.labels), chains, draws))
         parts = [np.reshape(self.draws[q.name], (chains, draws, q.size)) for q in self.quantities]

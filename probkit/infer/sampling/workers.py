@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from probkit.compiler.llvm.threads import thread_count
 from probkit.infer.sampling.chain import Chain, Kernel, Settings, advance
 
 _LOCAL_SLICE = 0.1  # Seconds.
@@ -127,7 +128,7 @@ def run_chains(
     """Take every run to its end. If this raises, each is left whole, as its last slice left it."""
     kernel = make_kernel()
     _kernels[kernel.name] = kernel
-    pool = executor or ThreadPoolExecutor(min(len(runs), _cores()), "probkit-chain")
+    pool = executor or ThreadPoolExecutor(min(len(runs), thread_count()), "probkit-chain")
     seconds = _LOCAL_SLICE if isinstance(pool, ThreadPoolExecutor) else _REMOTE_SLICE
     pending: dict[Future[Any], int] = {}
     recipe = None
@@ -156,7 +157,3 @@ def run_chains(
             future.cancel()
         if executor is None:
             pool.shutdown(wait=not pending)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
