@@ -125,10 +125,10 @@ def log_masses(t: Tensor, df: Tensor) -> tuple[Tensor, Tensor]:
     square, n = ops.where(near | far | normal, 1, t * t), patch(normal, 2, df)
     x, y = n / (n + square), square / (n + square)
     inner, outer = special.log_betainc(0.5, n / 2, y, x), special.log_betainc(n / 2, 0.5, x, y)
-    log_edge = log_density(t, 1.0, df) + LOG_2 + ops.log(t)
-    outer = ops.where(far, log_edge - ops.log(df), outer)
+    power_law = log_peak(df) + LOG_2 + 0.5 * (df - 1) * ops.log(df) - df * ops.log(t)
+    outer = ops.where(far, power_law, outer)
     outer = patch(normal, lambda: LOG_2 + special.log_ndtr(-_as_normal(t, df)), outer)
-    central = log_edge + ops.log(_central_series(t, df))
+    central = log_density(t, 1.0, df) + LOG_2 + ops.log(t * _central_series(t, df))
     return (
         ops.where(near, central, ops.where(far | normal, special.log1mexp(outer), inner)),
         ops.where(near, special.log1mexp(central), outer),

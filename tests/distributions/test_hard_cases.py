@@ -114,6 +114,10 @@ def test_tail_underflow(maybe_jit):
     assert_allclose(maybe_jit(tails)(np.array([-11, -2e9, 900])), expected, rtol=1e-13)
 
 
+def test_quantiles_beyond_the_range_of_floats():
+    assert dist.StudentT(0.1).quantile(1e-100) == -INF and dist.Gamma(1e-3).quantile(1e-5) == 0
+
+
 def test_far_truncation(maybe_jit):
     def results(low):
         d = dist.Truncated(dist.Normal(), low, 46)
