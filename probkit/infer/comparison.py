@@ -31,7 +31,7 @@ def likelihood_ratio_test(first: Fit, second: Fit) -> LikelihoodRatio:
     >>> free = pk.fit_distribution(pk.distributions.Normal, sample)
     >>> centred = pk.fit_distribution(pk.distributions.Normal, sample, loc=0)
     >>> pk.infer.likelihood_ratio_test(centred, free)
-    LikelihoodRatio(statistic=10.38..., df=1, pvalue=0.00127...)
+    LikelihoodRatio(statistic=10.36..., df=1, pvalue=0.00128...)
     """
     _require_comparable([first, second])
     small, large = sorted([first, second], key=lambda fit: fit.parameters)

@@ -69,9 +69,11 @@ def complete_rows(table: Table, columns: Iterable[Column], missing: str) -> Rows
         row = int(masks[0].argmax())
         blank = len(columns) > 1 and len(gappy) == len(columns)
         blank = blank and all(row < len(mask) and mask[row] for mask in masks)
+        others = int(masks[0].sum()) - 1
+        more = f", and in {counted(others, 'other row')}" if others else ""
         raise (ValueError if missing == "keep" else MissingValue)(
             f"column {gappy[0].name!r} has a missing value (NaN) in {table.row_name(row)}"
-            f"{', which is empty' if blank else ''}, and {masks[0].sum():,} in all; fill them in "
+            f"{', which is empty' if blank else ''}{more}; fill in "
             "or remove those rows, as missing='drop' does when a model is made"
         )
     if len({len(mask) for mask in masks}) > 1:

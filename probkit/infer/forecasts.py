@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from probkit.infer.results import Fit
 
 _DRAWS = 1000
-_BLOCK_ROWS = 4096
+_BLOCK_ROWS = 1024
 
 
 class Prediction(NamedTuple):
@@ -68,7 +68,7 @@ def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Any) 
     if interval == "confidence":
         ends = _confidence(fit, predictor, means, level, generator)
     else:
-        repeats = int(np.clip(CELLS // (_DRAWS * max(predictor.data.length, 1)), 1, 40))
+        repeats = int(np.clip(300 // max(predictor.data.length, 1), 4, 40))
 
         def outcomes(part: Predictor, vector: Tensor) -> dict[str, Tensor]:
             sites = part.run(vector, generator).observations.items()
@@ -162,14 +162,14 @@ def residuals(fit: Fit, kind: str, seed: Any) -> dict[str, np.ndarray]:
     """See `Fit.residuals`."""
     if kind not in ("quantile", "response"):
         raise ValueError(f"kind must be 'quantile' or 'response', not {kind!r}")
-    model, generator = fit.attached("residuals")[0], random.as_generator(seed)
+    own, generator = fit.attached("residuals")[0].predictor(), random.as_generator(seed)
 
     def of(site: Observation) -> Tensor:
         return (
             site.value - centre(site) if kind == "response" else _quantile_residual(site, generator)
         )
 
-    every = lambda vector: {name: of(o) for name, o in model.run(vector).observations.items()}
+    every = lambda vector: {name: of(o) for name, o in own.run(vector).observations.items()}
     return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}
 
 

@@ -107,9 +107,15 @@ class Guesses:
 
     def usual(self, name: str) -> list[Any]:
         """The values that every search weighs."""
-        even = lambda count: (
-            (np.arange(count) + 0.5) / count if self.mixture else np.full(count, 0.5)
-        )
+        # Components start in ascending order, whether they share a site or have one each.
+        peers = [n for n in self.kinds if self.kinds[n] == self.kinds[name] and self._size(n) == 1]
+        alone = (peers.index(name) + 0.5) / len(peers) if name in peers else 0.5
+
+        def even(count: int) -> np.ndarray:
+            if not self.mixture:
+                return np.full(count, 0.5)
+            return (np.arange(count) + 0.5) / count if count > 1 else np.array([alone])
+
         found = [0.0, *self.locations(name, even), self.centres.get(name, 0.0)]
         if (spread := self.spread(name)) is not None:
             found.append(spread)

@@ -228,7 +228,7 @@ class Model:
 
     @cached_property
     def objective(self) -> Objective:
-        """What `fit` minimises."""
+        """Internal: what `fit` minimises."""
         if self.layout.latent.any():
             from probkit.infer.laplace import Marginal
 
@@ -238,22 +238,22 @@ class Model:
         return Likelihood(self)
 
     def find_optimum(self, init: Mapping[str, Any] | None) -> Optimum:
-        """The search behind `fit`."""
+        """Internal: the search behind `fit`."""
         from probkit.infer.starts import best_optimum
 
         return best_optimum(self, self.objective, init)
 
     @property
     def notes(self) -> list[str]:
-        """What a summary should say about the data."""
+        """Internal: what a summary should say about the data."""
         return list(filter(None, [self.data.rows.note()]))
 
     def report(self, vector: TensorLike) -> Tensor:
-        """Every entry of every reported quantity, as one vector."""
+        """Internal: every entry of every reported quantity, as one vector."""
         return ops.concat([x.ravel() for x in self.run(vector).values().values()])
 
     def call(self, data: Data, fill: Callable[[Site], None], discovering: bool = False) -> Run:
-        """Call the function on `data`. `fill` gives each unknown its value."""
+        """Internal: call the function on `data`. `fill` gives each unknown its value."""
         run = Run(data, None if discovering else self.layout, fill)
         self._call_with(run, data)
         return run
@@ -262,7 +262,7 @@ class Model:
         self.fn(run, **{name: data.columns[name] for name in self._arguments})
 
     def run(self, vector: TensorLike, *, rows: TensorLike = None, data: Data | None = None) -> Run:
-        """The model at a flat vector, on all its rows or those at `rows`. Both may be traced."""
+        """Internal: the model at a flat vector, on all rows or some. Both may be traced."""
         vector = ops.asarray(vector, float64, self.device)
         if vector.shape != (self.layout.size,):
             raise ValueError(
@@ -277,36 +277,33 @@ class Model:
         return self.call(data if rows is None else data.take(rows), fill)
 
     def initial_vector(self, init: Mapping[str, Any] | None = None) -> np.ndarray:
-        """The flat vector at the values in `init`, else at each site's `init=`, else at zero."""
+        """Internal: the flat vector at `init`, else at each site's `init=`, else at zero."""
         return self.starting_point(init)[0]
 
-    def starting_point(
-        self, init: Mapping[str, Any] | None = None, base: np.ndarray | None = None
-    ) -> tuple[np.ndarray, list[str]]:
-        """`initial_vector`, with `base` in place of zero, and the sites left at `base`."""
+    def starting_point(self, init: Mapping[str, Any] | None = None) -> tuple[np.ndarray, list[str]]:
+        """Internal: `initial_vector`, and the sites that were given no value."""
         init = self._known(init, "init")
-        vector = np.zeros(self.layout.size) if base is None else base
-        unset, insides = [], {}
+        vector = np.zeros(self.layout.size)
+        unset, spans = [], {}
 
         def free_values(flat: Tensor) -> list[Tensor]:
             def fill(site: Site) -> None:
                 unknown = self.layout.unknowns[site.name]
                 site.set_free(ops.reshape(flat[unknown.span], unknown.free_shape))
-                given = init
                 if site.init is not None:
                     site.value = ops.broadcast_to(ops.asarray(site.init, float64), site.shape)
                     site.free = site.support.bijector.inverse(site.value)
                 if any(name in init for name in site.names):
-                    site.value = given_value(site, site.shown() | given)
+                    site.value = given_value(site, {**site.shown(), **init})
                     site.free = site.support.bijector.inverse(site.value)
                 elif site.init is None:
                     unset.append(site.name)
-                insides[site.name] = unknown.span
+                spans[site.name] = unknown.span
 
             return [site.free.ravel() for site in self.call(self.data, fill).sites.values()]
 
         vector = np.concatenate([np.zeros(0), *evaluate(free_values, vector)])
-        for name, span in insides.items():
+        for name, span in spans.items():
             if not np.isfinite(vector[span]).all():
                 raise ValueError(f"the starting value of {name!r} must lie inside its support")
         return vector, unset
@@ -321,7 +318,7 @@ class Model:
         return given or {}
 
     def require_independent_rows(self, purpose: str, *, need: str = "independent") -> None:
-        """Raise unless rows are "independent", "exchangeable" or "separable", as `need` says."""
+        """Internal: raise unless rows are "independent", "exchangeable" or "separable"."""
         reason = self.coupling(need)
         if reason:
             raise ValueError(
@@ -330,19 +327,21 @@ class Model:
             )
 
     def coupling(self, need: str) -> str | None:
-        """Why the rows are not as `need` asks, or None if they are."""
+        """Internal: why the rows are not as `need` asks, or None if they are."""
         if need not in self._coupling:
             self._coupling[need] = validation.coupling(self, need)
         return self._coupling[need]
 
     def predictor(self, data: Any = None) -> Predictor:
-        """The model on new rows."""
+        """Internal: the model on new rows."""
         return Predictor(self, data)
 
     def read_new(self, data: Any) -> Data:
-        """Those of the model's columns that `data` has, in the model's own coding."""
+        """Internal: those of the model's columns that `data` has, in the model's own coding."""
         table, own = Table(data), self.data
-        read = {name: table.read(name) for name in own.columns if table.find(name) is not None}
+        present = [name for name in own.columns if table.find(name) is not None]
+        read = {name: table.read(name) for name in present if name not in own.per_row}
+        read |= table.read_rows(name for name in present if name in own.per_row)
         arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
         rows = complete_rows(table, arrays.values(), "keep" if self.missing == "keep" else "raise")
         unknowns = self.layout.unknowns.values()
@@ -360,7 +359,7 @@ class Model:
         return replace(new, levels={**own.levels, **new.levels}, length=length)
 
     def fingerprint(self) -> str:
-        """A digest of the data and the names and shapes of the unknowns."""
+        """Internal: a digest of the data and the names and shapes of the unknowns."""
         described = repr((self.layout.quantities, self.data.fingerprint()))
         return hashlib.sha256(described.encode()).hexdigest()
 

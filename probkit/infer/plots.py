@@ -64,7 +64,7 @@ def _residuals(name: str, means: np.ndarray, values: np.ndarray, panel: Any) -> 
     shown = slice(None, None, len(values) // _MOST_POINTS + 1)
     panel.axhline(0, color="0.8", linewidth=1)
     panel.plot(means[shown], values[shown], ".", alpha=0.7 if len(values) < 500 else 0.25)
-    bins = np.array_split(order, np.clip(len(values) // 25, 1, 20))
+    bins = np.array_split(order, min(np.clip(len(values) // 10, 3, 20), len(values)))
     panel.plot([means[b].mean() for b in bins], [np.median(values[b]) for b in bins], color="C1")
     panel.set(xlabel=literal(f"fitted {name}"), ylabel="quantile residual")
 

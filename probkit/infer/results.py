@@ -90,12 +90,12 @@ class Fit:
         return {q.name: q.levels for q in self.quantities if q.levels is not None}
 
     def by_name(self, flat: np.ndarray) -> dict[str, np.ndarray]:
-        """An array over all entries, split into its quantities."""
+        """Internal: an array over all entries, split into its quantities."""
         parts = np.split(flat, np.cumsum([q.size for q in self.quantities])[:-1])
         return {q.name: part.reshape(q.shape).copy() for q, part in zip(self.quantities, parts)}
 
     def entries(self, names: Sequence[str] | str | None, *kinds: str) -> np.ndarray:
-        """The flat positions of the quantities or entries in `names`, or else of some `kinds`."""
+        """Internal: the flat positions of what `names` names, or else of some `kinds`."""
         sizes = [q.size for q in self.quantities]
         if names is None:
             return np.flatnonzero(np.repeat([q.kind in kinds for q in self.quantities], sizes))
@@ -110,11 +110,11 @@ class Fit:
 
     @cached_property
     def all_labels(self) -> list[str]:
-        """A label for each entry of `estimates`."""
+        """Internal: a label for each entry of `estimates`."""
         return [label for q in self.quantities for label in q.labels]
 
     def attached(self, purpose: str) -> tuple[Model, np.ndarray]:
-        """The model, which `purpose` needs, and its parameters' coordinates at the optimum."""
+        """Internal: the model, which `purpose` needs, and its parameters' coordinates."""
         if self.model is None:
             raise ValueError(f"{purpose} needs the model; give it when loading, with model=")
         return self.model, self.vector[~self.model.layout.latent]
@@ -164,6 +164,7 @@ class Fit:
 
     def summary(
         self,
+        names: Sequence[str] | None = None,
         *,
         level: float = 0.95,
         cov: str = "observed",
@@ -172,12 +173,13 @@ class Fit:
     ) -> Summary:
         """A table of estimates, standard errors, Wald intervals and tests against zero.
 
-        `cov` and `groups` choose the covariance, as in `cov()`. `effects` adds random effects.
+        `cov` and `groups` choose the covariance, as in `cov()`. `effects` adds random effects,
+        and `names` picks quantities.
         """
         kinds = ["param", "derived", *["latent"] * effects]
         errors, notes = self.errors, list(self.notes)
         if cov != "observed" or groups is not None:
-            kinds, errors = ["param"], errors.copy()
+            kinds, errors = ["param"], np.full_like(errors, np.nan)
             errors[self.entries(None, "param")] = np.sqrt(self.cov(cov, groups=groups).diagonal())
             notes.append(f"Standard errors: {cov}.")
         hidden = [q for q in self.quantities if q.kind == "latent" and not effects]
@@ -185,6 +187,10 @@ class Fit:
             sizes = ", ".join(f"{q.name} ({q.size:,})" for q in hidden)
             notes.append(f"Random effects, shown by summary(effects=True): {sizes}.")
         rows = np.concatenate([self.entries(None, kind) for kind in kinds])
+        labels = [x for kind in kinds for q in self.quantities if q.kind == kind for x in q.labels]
+        if names is not None:
+            rows = self.entries(names)
+            labels = [self.all_labels[i] for i in rows]
         estimates, errors, bounds = self.estimates[rows], errors[rows], self.bounds[:, rows]
         low, high = wald(estimates, errors, bounds, level)
         with np.errstate(all="ignore"):
@@ -207,9 +213,8 @@ class Fit:
         }
         method = "Posterior mode" if self.log_prior else "Maximum likelihood"
         title = f"{method}{'' if self.converged else ' (not converged)'}: {self.name}"
-        labels = [
-            label for kind in kinds for q in self.quantities if q.kind == kind for label in q.labels
-        ]
+        if np.isnan(z).all():
+            del columns["z"], columns["p"]
         formats = {"z": ".2f", "p": "p"}
         return Summary(title, labels, columns, formats=formats, facts=facts, notes=notes)
 

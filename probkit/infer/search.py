@@ -214,7 +214,11 @@ def _judge(objective: Objective, hessian: _Hessians, x: np.ndarray, found: Curva
 
     identity, scale = np.eye(len(x)), found.scale
     basis, doubtful = found.basis, identity[:, :0]
-    if not ((found.signs > 0).all() and holds(basis, (1,))):
+    # All directions are tried at once: along the Hessian's axes, where a poor combination stands
+    # alone, and along the basis nearest to the coordinates, where a poor coordinate does.
+    left, _, right = np.linalg.svd(scale[:, None] * basis)
+    aligned = basis @ right.T @ left.T
+    if not ((found.signs > 0).all() and holds(basis, (1,)) and holds(aligned, (-1,))):
         # Coordinates go first, since an eigenvector could blend a bad one with good ones.
         alone = np.array([holds(identity[:, [i]] / scale[i]) for i in range(len(x))], bool)
         basis, doubtful = identity[:, alone], identity[:, ~alone]

@@ -79,9 +79,8 @@ class Starts:
                     values[name] = signs * 10.0 ** self.random.uniform(-1, reach, len(span))
             trial = self._with(self.given, values)
             if self.usable(trial):
-                return min(
-                    filter(self.usable, [self._improve(trial, choices), trial]), key=self._value
-                )
+                better = self._improve(trial, choices)
+                return better if self.usable(better) else trial
         raise validation.no_finite_start(self.model, self.vector)
 
     def others(self, first: np.ndarray) -> Iterator[np.ndarray]:
@@ -93,7 +92,7 @@ class Starts:
         return filter(self.usable, itertools.chain([self._curved()], attempts))
 
     def _curved(self) -> np.ndarray:
-        """While a curve's height is zero, nothing else about it shows: so no site starts at zero."""
+        """While a curve's height is zero nothing else shows, so no site starts at zero."""
         guesses = self.guesses
         real = [name for name in self.spans if guesses.kinds[name] == "real"]
         level = guesses.sample[np.argmax(abs(guesses.sample))] / 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -123,6 +123,15 @@ class Table:
         source = self._source
         value = source[key] if isinstance(source, Mapping) else source.get_column(key)
         return self.read_beside(str(key), value)
+
+    def read_rows(self, names: Iterable[str]) -> dict[str, Any]:
+        """Some columns, of which any that is a single value is repeated for each row."""
+        read = {name: self.read(name) for name in names}
+        count = max((len(c.values) for c in read.values() if isinstance(c, Column)), default=1)
+        return {
+            name: value if isinstance(value, Column) else read_column(name, [value] * count)
+            for name, value in read.items()
+        }
 
     def read_beside(self, name: str, value: Any) -> Any:
         """As `read`, for values whose rows should be the table's."""

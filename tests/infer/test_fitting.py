@@ -87,6 +87,7 @@ def test_no_false_convergence_beside_a_wall():
 
 
 @pytest.mark.parametrize("density", [lambda x: x, lambda x: x**3, lambda x: x**2, pk.abs])
+@pytest.mark.slow
 def test_no_maximum_is_no_convergence(density):
     with pytest.warns(pk.FitWarning):
         fit = pk.Model(lambda m: m.factor("f", density(m.param("x"))), {}).fit()
@@ -169,6 +170,7 @@ def test_a_barely_known_df_has_a_positive_interval():
 
 
 @pytest.mark.parametrize("unit", [1, 1e4])
+@pytest.mark.slow
 def test_a_mixture_reaches_its_global_optimum(unit):
     def model(m, y):
         weights = m.param("weights", support=dist.simplex, shape=3)
@@ -180,6 +182,18 @@ def test_a_mixture_reaches_its_global_optimum(unit):
     fit = pk.Model(model, {"y": y}).fit()
     assert_allclose(np.sort(fit.params["means"]), means * unit, 0.01)
     assert (fit.interval()["weights"].low > 0).all()
+
+
+def test_a_curve_needs_no_start():
+    def model(m, year, y):
+        rise = pk.special.expit(
+            (year - m.param("middle")) / m.param("width", support=dist.positive)
+        )
+        m.observe("y", dist.Normal(m.param("top") * rise, 500.0), y)
+
+    year = np.linspace(1800, 2300, 40)
+    y = 3e4 * stats.logistic.cdf(year, 2050, 40)
+    assert_allclose(pk.Model(model, {"year": year, "y": y}).fit().estimates, [2050, 40, 3e4])
 
 
 def test_init_chooses_the_optimum():

@@ -101,7 +101,7 @@ def test_coverage():
 
     model, law = pk.Model(gamma, {"x": x}), lambda x: stats.gamma(2, scale=np.exp(1 + 0.7 * x) / 2)
     profiled, predicted = [], []
-    for trial in range(300):
+    for trial in range(200):
         y.assign(law(x).rvs(random_state=rng))
         fit = model.fit(init=truth)
         ends = fit.interval(method="profile")

@@ -148,7 +148,7 @@ class Recipe:
                     "model again with a column's name there"
                 )
         used, grouping = self._needed(keys)
-        frame = self._frame(table, {name: table.read(name) for name in used + grouping}, "raise")
+        frame = self._frame(table, table.read_rows(used + grouping), "raise")
         arrays, levels = {}, {}
         for key, names in self.groups.items():
             column = _combined(frame, names).recode(self.group_levels[key], extend=True)
