@@ -103,7 +103,9 @@ class Compiled:
             )
         (device,) = found
         part = lambda graph, state, on_gpu: Compiled(graph, state, device if on_gpu else CPU)
-        return Split(self.simplified, self._state or {}, [x.device for x in self._graph.outputs], part)
+        return Split(
+            self.simplified, self._state or {}, [x.device for x in self._graph.outputs], part
+        )
 
 
 def _canonical(shape: Shape, strides: Sequence[int]) -> Shape:

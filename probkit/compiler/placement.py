@@ -29,10 +29,11 @@ class Split:
         self._graph, self._state, self._devices = graph, state, devices
         early, late = _partition(graph)
         self._host_inputs = [x for x in graph.inputs if x.device == CPU]
-        known = {*self._host_inputs, *[x for node in early for x in node.outputs]}
+        given = set(self._host_inputs)
+        known = given | {x for node in early for x in node.outputs}
         read = dict.fromkeys(x for node in late for x in node.inputs if x in known)
         # An input that is also an output is handed on as well, so that the result is a copy.
-        self._handed = [x for x in read if x not in self._host_inputs]
+        self._handed = [x for x in read if x not in given]
         self._handed += [x for x in dict.fromkeys(graph.outputs) if _on_host(x, known)]
         self._early = None
         if early or self._handed:

@@ -102,6 +102,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         places = _axes(out_axes, staged.structure.unflatten(outputs[:count]), "out_axes")
         if any(axis is None and differs for axis, differs in zip(places, varying)):
             raise ValueError(f"out_axes is None for a result of {name} that varies by example")
+        if (gpu := gpu_among(x.device for x in mapped.values())) != CPU:
+            outputs = [x if y.shape else x.to(gpu) for x, y in zip(outputs, staged.results)]
         return staged.structure.unflatten(
             x if axis is None else ops.moveaxis(with_batch(x, differs, size), 0, axis)
             for x, differs, axis in zip(outputs, varying, places)

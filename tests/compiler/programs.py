@@ -69,7 +69,7 @@ def total(x):
 def like(x, target):
     """`x` in the shape and dtype of `target`, and bounded, so that a loop may carry it."""
     x = pk.tanh(pk.real(x) if x.shape == target.shape else total(x))
-    return pk.astype(pk.broadcast_to(x, target.shape), target.dtype)
+    return pk.astype(pk.broadcast_to(x.to(target.device), target.shape), target.dtype)
 
 
 def index(x, length):

@@ -10,8 +10,8 @@ extern Dim threadIdx, blockIdx, blockDim, gridDim;
 void shim_barrier(int line);
 unsigned long long shim_shuffle_down(unsigned mask, unsigned long long bits, int offset, int line);
 
-#define UNARY(f) double f(double); float f##f(float);
-#define BINARY(f) double f(double, double); float f##f(float, float);
+#define UNARY(name) double name(double); float name##f(float);
+#define BINARY(name) double name(double, double); float name##f(float, float);
 UNARY(sqrt) UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint)
 UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(lgamma)
 BINARY(copysign) BINARY(fmod) BINARY(hypot) BINARY(nextafter) BINARY(atan2) BINARY(pow)

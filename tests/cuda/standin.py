@@ -38,7 +38,7 @@ FUNCTIONS = {
     "empty_like": "prototype, *, dtype",
     "eye": "N, M, *, dtype",
     "full_like": "a, fill_value",
-    "matmul": "x1, x2",
+    "matmul": "*args",
     "nan_to_num": "x",
     "nonzero": "a",
     "resize": "a, new_shape",
@@ -82,7 +82,18 @@ UFUNCS = """absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bi
     greater_equal hypot invert isfinite left_shift less less_equal log log10 log1p log2 logaddexp
     maximum minimum multiply negative nextafter not_equal power remainder right_shift sign sin sinh
     sqrt subtract tan tanh trunc""".split()  # noqa: SIM905
-SPECIAL = ["digamma", "erf", "erfc", "erfcx", "erfinv", "gammaln", "log_ndtr", "ndtr", "ndtri", "zeta"]
+SPECIAL = [
+    "digamma",
+    "erf",
+    "erfc",
+    "erfcx",
+    "erfinv",
+    "gammaln",
+    "log_ndtr",
+    "ndtr",
+    "ndtri",
+    "zeta",
+]
 _VIEWS = {"broadcast_arrays", "broadcast_to", "ravel", "reshape", "swapaxes", "transpose", "view"}
 
 
@@ -196,13 +207,15 @@ def _call(name, function, parameters, *args, **kwargs):
 def _wrapped(key, shape):
     """Array indices as CuPy reads them: out of range, they wrap round."""
     key = key if isinstance(key, tuple) else (key,)
-    if not any(isinstance(k, ndarray) for k in key):
+    if not any(isinstance(k, ndarray | np.ndarray) for k in key):
         return key if any(k is Ellipsis for k in key) else (*key, ...), False
     key = _down(key)
     if any(getattr(k, "dtype", None) == np.bool for k in key):
         activity.waits += 1
         return key, True
-    return tuple(k % max(n, 1) if isinstance(k, np.ndarray) else k for k, n in zip(key, shape)), True
+    return tuple(
+        k % max(n, 1) if isinstance(k, np.ndarray) else k for k, n in zip(key, shape)
+    ), True
 
 
 class ndarray:

@@ -107,7 +107,7 @@ def test_large_factorisations(device):
     def f(a):
         definite = a @ a.mT + pk.eye(40, device=a.device)
         solved = linalg.cho_solve(linalg.cholesky(definite), a)
-        return linalg.lu(a[..., :35]), linalg.slogdet(a), solved, linalg.lstsq(a[0], a[1, 0])[0]
+        return linalg.lu(a[..., :35]), linalg.slogdet(a), solved, linalg.solve(a, a.mT @ a)
 
     agrees(f, normal(2, 40, 40), device=device, rtol=1e-8)
     agrees(linalg.sqrtm, normal(3, 3) + 1j * normal(3, 3, seed=1), device=device, compiled=False)

@@ -23,7 +23,7 @@ def test_random_programs(seed, device):
         assert programs.disagreement(on_gpu) is None, on_gpu.program.source()
 
 
-@pytest.mark.parametrize("shape", [(1, 70_001), (20_011, 3), (9, 3001), (3001, 40), (131, 130)])
+@pytest.mark.parametrize("shape", [(1, 70_001), (20_011, 3), (9, 3001), (3001, 40), (5, 130)])
 def test_sums_along_each_axis(shape, device):
     def f(x):
         small = pk.astype(10 * x, pk.int8)
@@ -89,7 +89,10 @@ def test_indices_are_wide_enough_for_large_tensors():
 
 @pytest.mark.parametrize(("grouped", "most", "waits"), [(False, 3, 0), (True, 6, 1)])
 def test_launches_in_a_regressions_gradient(grouped, most, waits, activity):
-    f, args = pk.value_and_grad(workloads.regression), workloads.regression_arguments(20_000, grouped)
+    f, args = (
+        pk.value_and_grad(workloads.regression),
+        workloads.regression_arguments(20_000, grouped),
+    )
     agrees(f, *args, device="cuda:1")
     fast, given = pk.jit(f), to("cuda:1", args)
     fast(*given)

@@ -1,5 +1,6 @@
 """Distributions, random numbers, layers, optimisers and models on a GPU."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 import probkit as pk
 from probkit import distributions as dist
 from probkit import nn, optim
+from tests.core.conformance import assert_close
 from tests.cuda import workloads
 from tests.cuda.checks import agrees, normal, to
 from tests.distributions import families
@@ -32,6 +34,23 @@ def test_distributions_draw_as_on_the_cpu(case, device):
     parameters = [np.asarray(x, float) for x in case.args]
     draw = lambda *given: case.make(*given).sample(6, seed=1)
     agrees(draw, *parameters, device=device, rtol=1e-8, compiled=False)
+
+
+@slow
+@pytest.mark.parametrize("case", families.CASES, ids=lambda case: case.name)
+def test_summaries_of_distributions(case, device):
+    x = case.build().sample(2, seed=0).numpy()
+
+    def summaries(x, *parameters):
+        d, found = case.make(*parameters), []
+        methods = [d.mean, d.variance, d.mode, d.entropy, lambda: d.cdf(x)]
+        for method in methods + [lambda: d.fisher_sqrt(seed=0, draws=2)] * case.has_fisher:
+            with contextlib.suppress(NotImplementedError):
+                found.append(method())
+        return found
+
+    parameters = [np.asarray(x, float) for x in case.args]
+    agrees(summaries, x, *parameters, device=device, rtol=1e-7, compiled=False)
 
 
 def test_random_streams_are_the_cpus(device):
@@ -81,15 +100,26 @@ def test_an_optimiser_moves_with_its_state(device):
     assert_allclose(train(device), train("cpu"), rtol=1e-4)
 
 
-def test_a_training_step_never_waits_for_the_gpu(activity):
+def test_a_training_step_waits_only_for_its_checks(activity):
     layers = nn.Dense(70, 64), nn.relu, nn.Dropout(0.1), nn.Dense(64, 50)
     network = nn.Sequential(*layers).to("cuda:1")
     optimizer, x = optim.Adam(network, 0.01), to("cuda:1", normal(80, 70).astype("f"))
-    optimizer.step(loss, network, x)
-    activity.clear()
-    optimizer.step(loss, network, x)
-    assert activity.launches > 0
-    assert activity.waits == 0
+
+    @pk.jit
+    def unchecked(rate):
+        for gradient, variable in pk.implicit_grad(loss)(network, x):
+            variable.assign_sub(rate * gradient)
+
+    # An optimiser checks that each variable's gradient is finite.
+    for step, waits in [
+        (lambda: unchecked(0.01), 0),
+        (lambda: optimizer.step(loss, network, x), 4),
+    ]:
+        step()
+        activity.clear()
+        step()
+        assert activity.launches > 0
+        assert activity.waits == waits
 
 
 def test_minimize(device):
@@ -118,7 +148,9 @@ DATA = {"x": X, "y": 2 * X + normal(6, seed=2)[G] + normal(120, seed=1), "g": G}
         lambda device: pk.Model(line, DATA, device=device),
         pytest.param(lambda device: pk.Model(grouped, DATA, device=device), marks=slow),
         pytest.param(lambda device: pk.regression("y ~ x", DATA, device=device), marks=slow),
-        pytest.param(lambda device: pk.regression("y ~ x + (1|g)", DATA, device=device), marks=slow),
+        pytest.param(
+            lambda device: pk.regression("y ~ x + (1|g)", DATA, device=device), marks=slow
+        ),
     ],
     ids=["line", "random effects", "formula", "mixed formula"],
 )
@@ -127,7 +159,7 @@ def test_a_fit_equals_the_cpus(make, device):
     for name in expected.params:
         assert_allclose(found.params[name], expected.params[name], rtol=1e-5, atol=1e-7)
         assert_allclose(found.stderr[name], expected.stderr[name], rtol=1e-4)
-    assert_allclose(found.predict(DATA), expected.predict(DATA), atol=1e-5)
+    assert_close(found.predict(DATA), expected.predict(DATA), 1e-5)
 
 
 @slow

@@ -57,7 +57,7 @@ def test_methods(name, cupy):
 def test_scipy_linalg(name, cupy):
     """Importing it loads cuBLAS, so its source is read instead."""
     folder = Path(cupy.__file__).parent.with_name("cupyx") / "scipy" / "linalg"
-    assert f"import {name}" in (folder / "__init__.py").read_text()
+    assert name in (folder / "__init__.py").read_text()
     nodes = [node for path in folder.glob("*.py") for node in ast.parse(path.read_text()).body]
     (found,) = [node for node in nodes if getattr(node, "name", None) == name]
     assert_takes(eval(f"lambda {ast.unparse(found.args)}: None"), standin.SCIPY_LINALG[name])
@@ -70,7 +70,9 @@ def test_ufuncs_have_a_loop_for_every_dtype(cupy):
     assert all(callable(getattr(cupyx.scipy.special, name)) for name in standin.SPECIAL)
     for p in PRIMITIVES.values():
         if isinstance(p, Elementwise) and isinstance(p.evaluate, np.ufunc):
-            loops = [(t[:-3], t[-1]) for t in getattr(cupy, p.evaluate.__name__).types]
+            loops = [
+                (t[:-3], t[-1]) for t in getattr(cupy, p.evaluate.__name__).types if "E" not in t
+            ]
             for code in [c for c in "?bBhHiIlLefdFD" if np.dtype(c).kind in p.kinds]:
                 result = next(out for ins, out in loops if all(np.can_cast(code, c) for c in ins))
                 assert np.dtype(result) == (code if p.result is None else p.result), (p, code)

@@ -108,5 +108,5 @@ def draws(key, like):
         pk.random.binomial(40, 50, 0.4, **options),
         pk.random.permutation(40, **options),
         pk.random.categorical(8, like, seed=options["seed"]),
-        pk.random.choice(like, 9, seed=options["seed"]),
+        pk.random.choice(9, like, seed=options["seed"]),
     ]

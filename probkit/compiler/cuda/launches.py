@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from probkit.compiler import loops
 from probkit.compiler.cuda.operations import ATOMICS, PRELUDE, DeviceFunctions, instruction, literal
-from probkit.compiler.cuda.phases import BLOCK, GuardedStore, Loops, Phase, is_scattered
+from probkit.compiler.cuda.phases import BLOCK, WARP, GuardedStore, Loops, Phase, is_scattered
 from probkit.compiler.loops import Buffer, Expr, Index, Program, Step, Store, neutral
 from probkit.compiler.planning import pack
 
@@ -85,10 +85,14 @@ class Rendering:
                 names[buffer] = f"p{len(names)}"
                 addresses[buffer] = f"(arena + {self.offsets[buffer]}ll)"
         lines = [f"{b.dtype}* {names[b]} = ({b.dtype}*){at};" for b, at in addresses.items()]
-        sums = [len(x.stores) for x in loops.walk(launch.steps) if getattr(x, "by_block", False)]
+        sums = [
+            len(x.stores)
+            for x in loops.walk(launch.steps)
+            if isinstance(x, Phase) and x.team == BLOCK
+        ]
         if sums:
             most = min(max(sums), _MOST_EXCHANGED)
-            lines.append(f"__shared__ uint64 exchange[{most}][{BLOCK // 32}];")
+            lines.append(f"__shared__ uint64 exchange[{most}][{BLOCK // WARP}];")
         lines += self._steps(launch.steps, names)
         head = f'extern "C" __global__ void __launch_bounds__({BLOCK}) {launch.name}'
         return "\n".join(_braces(f"{head}({', '.join(parameters)})", lines))
@@ -149,8 +153,13 @@ class _PhaseWriter:
         before, after = [], []
         for buffer, bins in self.bins.items():
             each = f"for (int i = threadIdx.x; i < {buffer.size}; i += {BLOCK})"
-            before += [f"__shared__ {buffer.dtype} {bins}[{buffer.size}];", f"{each} {bins}[i] = 0;"]
-            after += [f"{each} if ({bins}[i] != 0) atomic_add({self.names[buffer]} + i, {bins}[i]);"]
+            before += [
+                f"__shared__ {buffer.dtype} {bins}[{buffer.size}];",
+                f"{each} {bins}[i] = 0;",
+            ]
+            after += [
+                f"{each} if ({bins}[i] != 0) atomic_add({self.names[buffer]} + i, {bins}[i]);"
+            ]
         barrier = ["__syncthreads();"] * bool(self.bins)
         return [*before, *barrier, *self._items(), *barrier, *after]
 
@@ -171,18 +180,18 @@ class _PhaseWriter:
             item.append(f"{dtype} {total} = {literal(neutral(store.combine, dtype), dtype)};")
 
         first = self.names[phase.chunk] if phase.chunk else "0"
-        start, step = (f"{first} * {BLOCK} + threadIdx.x", BLOCK) if phase.by_block else (first, 1)
+        team = phase.team
+        start = f"{first} * {team} + threadIdx.x % {team}" if team > 1 else first
         terms = math.prod(length for _, length in inner)
         item += _braces(
-            f"for (int64 term = {start}; term < {terms}ll; term += {step * phase.chunks})", term
+            f"for (int64 term = {start}; term < {terms}ll; term += {team * phase.chunks})", term
         )
         stores = list(self.sums)
         for i in range(0, len(stores), _MOST_EXCHANGED):
             some = stores[i : i + _MOST_EXCHANGED]
-            item += self._across_block(some) if phase.by_block else map(self._write_sum, some)
-        start, stride = f"(int64)blockIdx.x * {BLOCK} + threadIdx.x", f"(int64)gridDim.x * {BLOCK}"
-        if phase.by_block:
-            start, stride = "blockIdx.x", "gridDim.x"
+            item += self._across_team(some) if team > 1 else map(self._write_sum, some)
+        start = f"(int64)blockIdx.x * {BLOCK // team} + threadIdx.x / {team}"
+        stride = f"(int64)gridDim.x * {BLOCK // team}"
         # A thread with no item must not read what another is already overwriting.
         loop = _braces(
             f"for (int64 item = {start}; item < {phase.items}ll; item += {stride})", item
@@ -245,8 +254,8 @@ class _PhaseWriter:
             return f"{self._element(store)} = {self.sums[store]};"
         return self._combine(store, self._element(store), self.sums[store])
 
-    def _across_block(self, stores: Sequence[Store]) -> list[str]:
-        """Shuffles total each warp. Then the first thread adds the warps' totals, in order."""
+    def _across_team(self, stores: Sequence[Store]) -> list[str]:
+        """Shuffles total each warp. In a block, the first thread then adds those up in order."""
         shuffles, shares, gathers = [], [], []
         for i, store in enumerate(stores):
             dtype, total = store.value.dtype, self.sums[store]
@@ -256,11 +265,15 @@ class _PhaseWriter:
             shares.append(f"exchange[{i}][threadIdx.x / 32] = bits<uint64>({total});")
             gathers.append(f"{dtype} other{i} = bits<{dtype}>(exchange[{i}][warp]);")
             gathers.append(shuffles[-1])
-        finish = _braces(f"for (int warp = 1; warp < {BLOCK // 32}; ++warp)", gathers)
+        lines = _braces("for (int offset = 16; offset > 0; offset /= 2)", shuffles)
+        writes = [self._write_sum(store) for store in stores]
+        if self.phase.team == WARP:
+            return lines + _braces("if (threadIdx.x % 32 == 0)", writes)
+        finish = _braces(f"for (int warp = 1; warp < {BLOCK // WARP}; ++warp)", gathers)
         return [
-            *_braces("for (int offset = 16; offset > 0; offset /= 2)", shuffles),
+            *lines,
             *_braces("if (threadIdx.x % 32 == 0)", shares),
             "__syncthreads();",
-            *_braces("if (threadIdx.x == 0)", [*finish, *map(self._write_sum, stores)]),
+            *_braces("if (threadIdx.x == 0)", [*finish, *writes]),
             "__syncthreads();",
         ]

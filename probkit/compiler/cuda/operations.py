@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -173,7 +174,8 @@ class DeviceFunctions:
             names = [f"x{i}" for i in range(len(dtypes))]
             lines: list[str] = []
             (out,) = self._run(graph, names, lines)
-            name = self._names[graph] = f"pk_{primitive.name}_{len(self._names)}"
+            label = re.sub(r"\W", "", primitive.name, flags=re.ASCII)
+            name = self._names[graph] = f"pk_{label}_{len(self._names)}"
             parameters = ", ".join(f"{dtype} {x}" for dtype, x in zip(dtypes, names))
             body = "\n  ".join([*lines, f"return {out};"])
             self.texts.append(f"__device__ {result} {name}({parameters}) {{\n  {body}\n}}")

@@ -16,7 +16,7 @@ from probkit.compiler.nests import load
 from probkit.core import ops
 from probkit.core.dtypes import bool_, int64
 
-BLOCK = 256  # Threads.
+BLOCK, WARP = 256, 32  # Threads.
 MOST_BLOCKS = 1024
 _LARGEST_IN_ONE_BLOCK = 8192  # Trips. Such phases share a launch, with barriers between them.
 _TERMS_PER_THREAD = 4
@@ -34,12 +34,12 @@ class GuardedStore(Store):
 class Phase(Kernel):
     """A kernel whose first `kept` loops give work items, and whose other loops are summed over.
 
-    An item goes to a whole block if `by_block`, else to one thread. With several `chunks` each item
+    An item goes to a `team` of threads: one, a warp or a block. With several `chunks` each item
     is cut in that many, and its sums are set in partial buffers for a second phase to merge.
     """
 
     kept: int = 0
-    by_block: bool = False
+    team: int = 1
 
     @property
     def items(self) -> int:
@@ -49,7 +49,7 @@ class Phase(Kernel):
     def blocks(self) -> int:
         if self.trips <= _LARGEST_IN_ONE_BLOCK:
             return 1
-        return min(MOST_BLOCKS, self.items if self.by_block else -(-self.items // BLOCK))
+        return min(MOST_BLOCKS, -(-self.items * self.team // BLOCK))
 
     def roots(self) -> list[Expr]:
         conditions = [getattr(store, "condition", None) for store in self.stores]
@@ -126,10 +126,10 @@ def _mapped(
     phase = Phase(outer + inner, sums + others, kept=len(outer))
     items, terms = _count(outer), _count(inner)
     # Neighbouring threads should take neighbouring trips of the innermost loop.
-    phase.by_block = terms > 32 and (nest[-1] in inner or items < 32)
-    threads = items * (BLOCK if phase.by_block else 1)
-    useful = terms // (_TERMS_PER_THREAD * (BLOCK if phase.by_block else 8))
-    chunks = min(MOST_BLOCKS * BLOCK // threads, useful, MOST_BLOCKS)
+    if terms > WARP and (nest[-1] in inner or items < WARP):
+        phase.team = WARP if terms < _TERMS_PER_THREAD * BLOCK and items > 1 else BLOCK
+    useful = terms // (_TERMS_PER_THREAD * max(phase.team, 8))
+    chunks = min(MOST_BLOCKS * BLOCK // (items * phase.team), useful, MOST_BLOCKS)
     if phase.trips <= _LARGEST_IN_ONE_BLOCK or chunks <= 1:
         return [phase]
     phase.chunks, phase.chunk = chunks, counter()

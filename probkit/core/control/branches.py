@@ -10,7 +10,7 @@ from probkit.core.autodiff import Maybe, pullback, pushforward
 from probkit.core.batching import run_batched
 from probkit.core.control.carries import instantiate, reached, without_effects
 from probkit.core.control.scans import one_at_a_time, widen
-from probkit.core.devices import Array
+from probkit.core.devices import CPU, Array
 from probkit.core.dtypes import bool_
 from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.ops.logic import select
@@ -144,7 +144,8 @@ def _batch(size: int, args: Sequence[Tensor], batched: Sequence[bool], **branche
         return one_at_a_time(cond_p, size, args, batched, **branches)
     assert select.batch is not None
     pairs = zip(run(branches["if_true"]), run(branches["if_false"]))
-    return [select.batch(size, (args[0], a, b), (True,) * 3) for a, b in pairs]
+    beside = lambda x: x if args[0].device == CPU else x.to(args[0].device)
+    return [select.batch(size, (args[0], *map(beside, pair)), (True,) * 3) for pair in pairs]
 
 
 cond_p = Primitive(

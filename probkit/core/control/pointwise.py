@@ -12,7 +12,7 @@ import numpy as np
 
 from probkit.core import native, ops
 from probkit.core.autodiff import or_zeros, pushforward
-from probkit.core.devices import CPU, Array, device_of
+from probkit.core.devices import CPU, Array, device_of, move
 from probkit.core.dtypes import DType, accumulator_dtype
 from probkit.core.graph import Graph
 from probkit.core.ops.elementwise import FLOAT, Elementwise
@@ -111,7 +111,7 @@ def _evaluate(primitive: Elementwise, arrays: tuple[Array, ...], params: dict[st
     if not native.enabled() or primitive in _running.primitives:
         graph = scalar_graph(primitive, tuple(x.dtype for x in flat), key)
         for i in range(size):
-            out[i] = graph.interpret(*[x[i, ...] for x in flat])[0]
+            out[i] = move(graph.interpret(*[x[i, ...] for x in flat])[0], device)
         return out.reshape(shape)
     blocks = _BLOCKS if device == CPU else _GPU_BLOCKS
     block = blocks[size > 32 * blocks[0]]

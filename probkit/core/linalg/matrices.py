@@ -10,7 +10,7 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.autodiff import Maybe, dense, pullback
-from probkit.core.devices import Array
+from probkit.core.devices import Array, array_module, device_of
 from probkit.core.dtypes import accumulator_dtype
 from probkit.core.ops.elementwise import INEXACT, align_batches
 from probkit.core.ops.products import matmul_p
@@ -154,7 +154,7 @@ def guarded(routine: Callable[[Array], Sequence[Array]], a: Array) -> list[Array
         except np.linalg.LinAlgError:
             for place in np.ndindex(a.shape[:-2]):
                 failed[place] = _fails(routine, a[place])
-    harmless = np.eye(*a.shape[-2:], dtype=a.dtype, like=a)
+    harmless = array_module(device_of(a)).eye(*a.shape[-2:], dtype=a.dtype)
     results = guarded(routine, np.where(failed[..., None, None], harmless, a))
     spread = lambda x: failed.reshape(failed.shape + (1,) * (x.ndim - failed.ndim))
     return [np.where(spread(x), np.nan, x) for x in results]

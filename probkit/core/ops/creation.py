@@ -15,6 +15,7 @@ from probkit.core.ops.shaping import as_shape, broadcast_to
 from probkit.core.primitive import Primitive
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
+
 def _count(length: int, device: str) -> Array:
     with selected(device):
         return array_module(device).arange(length, dtype=int64)

@@ -117,7 +117,9 @@ def diff(
         raise ValueError(f"diff needs an order n of at least 0, not {n}")
     edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     parts = promote(*[part for part in (prepend, x, append) if part is not None])
-    x = concat([part if part.shape else broadcast_to(part, edge) for part in parts], axis=axis)
+    x = concat(
+        [part if part.shape else broadcast_to(part.to(x.device), edge) for part in parts], axis=axis
+    )
     for _ in range(n):
         later, earlier = slice_axis(x, axis, 1, None), slice_axis(x, axis, None, -1)
         x = later != earlier if x.dtype.kind == "b" else later - earlier

@@ -17,7 +17,7 @@ from probkit.core import native, ops, tree
 from probkit.core.context import current, eagerly
 from probkit.core.control import cond, while_loop
 from probkit.core.control.call import call_staged
-from probkit.core.devices import Array
+from probkit.core.devices import Array, move
 from probkit.core.dtypes import DType, as_dtype, float64, uint64
 from probkit.core.ops.elementwise import Elementwise
 from probkit.core.ops.shaping import as_shape
@@ -74,7 +74,8 @@ def repeat(step: Rule, state: Sequence[Tensor], fixed: Sequence[Tensor]) -> list
         return while_loop(lambda carry: ~carry[1], body, [trial, ops.asarray(False), *state])[2:]
 
     shape = ops.broadcast_shapes(*[x.shape for x in [*state, *fixed]])
-    flatten = lambda x: np.broadcast_to(x._data, shape).flatten()
+    device = common_device("a draw", [*state, *fixed])
+    flatten = lambda x: np.broadcast_to(move(x._data, device), shape).flatten()
     done, *results = map(flatten, step(trial, *state, *fixed))
     (pending,) = np.nonzero(~done)
     given = [flatten(x) if x.shape else x._data for x in fixed] if pending.size else []
@@ -82,7 +83,7 @@ def repeat(step: Rule, state: Sequence[Tensor], fixed: Sequence[Tensor]) -> list
         trial += 1
         done, *new = step(trial, *[wrap(x[pending] if x.ndim else x) for x in results + given])
         for result, value in zip(results, new):
-            result[pending] = value._data
+            result[pending] = move(value._data, device)
         pending = pending[np.broadcast_to(~done._data, pending.shape)]
     return [wrap(x.reshape(shape)) for x in results]
 
