@@ -163,7 +163,7 @@ def test_a_fit_equals_the_cpus(make, device):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore::probkit.infer.SamplingWarning")
+@pytest.mark.filterwarnings("ignore")
 def test_sampling(device):
     model = pk.Model(line, DATA, device=device)
     fit, posterior = model.fit(), model.sample(chains=1, warmup=60, draws=60, seed=0)
