@@ -41,7 +41,7 @@ class KroneckerBlock(Block):
         sharing: For a weight applied at many positions of a row. "expand" averages `A` and sums
             `G` over positions; "reduce" first averages the inputs and sums the gradients.
         arrangement: How the weight becomes an (inputs, outputs) matrix, if not as in `probkit.nn`.
-        largest: A factor of greater order keeps only its diagonal.
+        largest_factor: A factor of greater order keeps only its diagonal.
 
     >>> block = pk.curvature.KroneckerBlock(pk.Variable(pk.zeros((1, 1))), pk.Variable([0.0]))
     >>> block.observe(inputs=[[2.0]], output_gradients=[[3.0]])
@@ -60,7 +60,7 @@ class KroneckerBlock(Block):
         layer: str = "dense",
         sharing: str = "expand",
         arrangement: Arrangement | None = None,
-        largest: int = 4096,
+        largest_factor: int = 4096,
     ) -> None:
         if layer not in LAYERS:
             raise ValueError(f"layer must be one of {LAYERS}, not {layer!r}")
@@ -79,7 +79,12 @@ class KroneckerBlock(Block):
         inputs = self.depth + len(biases)
         self._packed_shape = (*groups, inputs, outputs)
         self.input_factor, self.output_factor = (
-            Factor(n, diagonal=diagonal or n > largest, groups=tuple(groups), device=weight.device)
+            Factor(
+                n,
+                diagonal=diagonal or n > largest_factor,
+                groups=tuple(groups),
+                device=weight.device,
+            )
             for n, diagonal in ((inputs, layer == "embedding"), (outputs, False))
         )
         factors = {"inputs": self.input_factor, "outputs": self.output_factor}

@@ -146,7 +146,7 @@ def choose_blocks(
             biases = [b for b in own if _is_bias_of(b, weight, survey)]
             layer, arrangement = uses[0].kind, uses[0].arrangement
             block = KroneckerBlock(
-                weight, *biases, layer=layer, arrangement=arrangement, largest=largest
+                weight, *biases, layer=layer, arrangement=arrangement, largest_factor=largest
             )
             block.reason = _in_words(uses)
             blocks.append(block)
@@ -212,7 +212,7 @@ def _as_registered(entry: _Registration, survey: Survey, space: Space, largest: 
                 f"{claim} with the bias {space.names[bias]}, which is not added to that layer's "
                 "outputs alone; leave it out"
             )
-    block = entry.make(arrangement=uses[0].arrangement, largest=largest)
+    block = entry.make(arrangement=uses[0].arrangement, largest_factor=largest)
     if isinstance(block, KroneckerBlock) and not block.arrangement.agrees(uses[0].arrangement):
         raise ValueError(f"{claim}, but is applied in another arrangement, such as transposed")
     block.reason = f"registered; {_in_words(uses)}" + ", reduced" * (entry.sharing == "reduce")

@@ -60,7 +60,10 @@ class LikelihoodOptimizer(Optimizer):
         seed: random.Seed,
     ) -> None:
         if not callable(predict):
-            raise TypeError(f"predict must be a function of x, not a {type(predict).__name__}")
+            raise TypeError(
+                f"{type(self).__name__} takes (predict, variables), and predict must be a function "
+                f"of x that returns a distribution, not a {type(predict).__name__}"
+            )
         super().__init__(variables, learning_rate, weight_decay=weight_decay)
         self.predict, self._space = predict, Space(self.named_variables)
         self._damping = self.add_state("damping", positive("damping", damping))
@@ -84,13 +87,15 @@ class LikelihoodOptimizer(Optimizer):
         """How many steps were undone, since they made the loss much worse or not finite."""
         return int(self._rejected)
 
-    def step(self, x: Any, y: Any, /) -> Tensor:  # type: ignore[override]
+    def step(self, x: Any, y: Any = None, *extra: Any) -> Tensor:  # type: ignore[override]
         """Take one compiled step on the rows `x` and `y`, and give their mean loss before it.
 
         If that loss or its gradient is not finite, this raises and changes nothing.
         """
-        if callable(x):
-            raise TypeError(f"{type(self).__name__}.step takes a batch (x, y), not a loss function")
+        if callable(x) or y is None or extra:
+            raise TypeError(
+                f"{type(self).__name__}.step takes a batch, as step(x, y), and no loss function"
+            )
         x, y = as_rows(x, "x", copy=False), as_rows(y, "y", copy=False)
         if len(tree.leaves(y)) != 1:
             raise TypeError("y must be one array, with a row for each row of x")
