@@ -1,0 +1,124 @@
+"""A likelihood as the sum of its shards' parts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probkit.cluster.shards import Program, Shards
+from probkit.infer.evaluation import CELLS, along, evaluate
+from probkit.infer.layout import Layout
+from probkit.infer.model import Model
+from probkit.infer.objective import Likelihood, Objective, ScoreProducts
+from probkit.infer.tables import Column, Table
+
+
+class Outline(NamedTuple):
+    """What a shard's model declares, and how much it observes."""
+
+    layout: Layout
+    observations: int
+    observed_total: float
+
+
+def shared_terms(model: Model, vector: np.ndarray) -> np.ndarray:
+    """What must not depend on a shard's rows: the reported values, and then the log prior."""
+    both = lambda at: (model.report(at), model.run(at).fitting_prior())
+    return np.append(*evaluate(both, vector))
+
+
+class Part(Likelihood):
+    """The program on a worker: one shard's likelihood. Shard `first` alone counts the priors."""
+
+    def __init__(
+        self, fn: Callable[..., Any], options: Mapping[str, Any], first: int, *shard: Any
+    ) -> None:
+        self._data, index, _ = shard
+        super().__init__(Model(fn, self._data, **options), priors=index == first)
+
+    def outline(self) -> Outline:
+        """See `Outline`."""
+        return Outline(self.model.layout, self.model.observations, self.model.observed_total)
+
+    def shared_terms(self, vector: np.ndarray) -> np.ndarray:
+        """See the function of this name."""
+        return shared_terms(self.model, vector)
+
+    def first_order(self, x: np.ndarray) -> np.ndarray:
+        """The value, the log likelihood and the gradient, end to end."""
+        value, gradient = self.value_and_grad(x)
+        return np.concatenate([[value, self.log_likelihood(x)], gradient])
+
+    def second_order(self, x: np.ndarray, basis: np.ndarray, rough: bool) -> np.ndarray:
+        """The Hessian in `basis`."""
+        return self.hessian(x, basis, rough=rough)
+
+    def scores(self, x: np.ndarray, basis: np.ndarray, groups: str | None) -> Any:
+        """The sum of the rows' scores' outer products; or else each group's total, by label."""
+        scores = along(lambda at: self.model.run(at).pointwise(), x, basis, self.rows)
+        if groups is None:
+            return scores @ scores.T
+        column, rows = Table(self._data).read(groups), self.model.data.rows
+        if not isinstance(column, Column) or rows.select(column).values.shape != (self.rows,):
+            raise ValueError(f"column {groups!r} must have one label for each row")
+        column = rows.select(column)
+        if column.missing is not None:
+            row = rows.name(int(column.missing.argmax()))
+            raise ValueError(f"column {groups!r} has a missing value in {row}; give it a group")
+        column = column.as_categories()
+        totals = np.array([np.bincount(column.values, score) for score in scores])
+        return column.levels, totals.T
+
+
+class Summed(Objective):
+    """The objective on the driver. Parts are added in the shards' order, wherever they ran."""
+
+    def __init__(self, shards: Shards, program: Program, size: int, rows: int) -> None:
+        self._shards, self._program = shards, program
+        self.size, self.rows = size, rows
+        self.costly = rows * size > CELLS or size > 300
+        self.restart()
+
+    def restart(self) -> None:
+        self._last = b"", np.zeros(0)
+
+    def _each(self, method: str, *args: Any) -> Iterable[Any]:
+        return self._shards.call(self._program, method, *args).values()
+
+    def _total(self, method: str, *args: Any) -> Any:
+        parts = self._each(method, *args)
+        with np.errstate(all="ignore"):
+            return sum(parts)
+
+    def _first_order(self, x: np.ndarray) -> np.ndarray:
+        last = self._last
+        if last[0] != x.tobytes():
+            self._last = last = x.tobytes(), self._total("first_order", x)
+        return last[1]
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        found = self._first_order(x)
+        return float(found[0]), found[2:]
+
+    def log_likelihood(self, x: np.ndarray) -> float:
+        return float(self._first_order(x)[1])
+
+    def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
+        return self._total("second_order", x, basis, rough)
+
+    def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        return self._total("expected_information", x, basis)
+
+    def score_products(self, x: np.ndarray, basis: np.ndarray, groups: Any) -> ScoreProducts:
+        if groups is None:
+            return ScoreProducts(self._total("scores", x, basis, None), self.rows, self.rows)
+        if not isinstance(groups, str):
+            raise ValueError("for a sharded model, groups must name a column of the shards")
+        totals: dict[Any, np.ndarray] = {}
+        for labels, scores in self._each("scores", x, basis, groups):  # Groups may span shards.
+            for label, score in zip(labels, scores):
+                totals[label] = totals.get(label, 0) + score
+        matrix = np.array(list(totals.values()))
+        return ScoreProducts(matrix.T @ matrix, self.rows, len(totals))

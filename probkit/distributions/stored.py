@@ -1,0 +1,51 @@
+"""How a distribution or a bijector is saved: its class's name, and its constructor's arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from probkit import distributions
+from probkit.core import tree
+from probkit.core.variable import Variable
+from probkit.distributions import bijectors
+from probkit.distributions.parametrised import Parametrised
+from probkit.storage.kinds import Fields, Kind, register
+from probkit.storage.restoring import Plan
+
+_CLASSES = {
+    name: cls
+    for module in (distributions, bijectors)
+    for name in module.__all__
+    if isinstance(cls := getattr(module, name), type) and issubclass(cls, Parametrised)
+}
+
+
+def _fields(law: Parametrised) -> Fields:
+    name = type(law).__name__
+    if _CLASSES.get(name) is not type(law):
+        raise TypeError(f"cannot save a {name}, which is not probkit's own; save its .parameters")
+    # A Python number adapts to the dtype beside it, as a tensor would not.
+    given = {k: x.item() if getattr(x, "_weak", False) else x for k, x in law.parameters.items()}
+    if isinstance(law, distributions.Distribution):
+        given |= {"validate_args": law.validate_args, "allow_nan_stats": law.allow_nan_stats}
+    return {"class": name, "arguments": given}
+
+
+def _build(fields: Fields) -> Any:
+    return _CLASSES[fields["class"]](**fields["arguments"])
+
+
+def _restore(fields: Fields, live: Parametrised, plan: Plan) -> None:
+    (saved, then), (leaves, now) = tree.flatten(_build(fields)), tree.flatten(live)
+    if then != now:
+        raise plan.refusal(f"the file's {fields['class']} is not made as {live!r:.80} is")
+    for old, leaf in zip(saved, leaves):
+        if isinstance(leaf, Variable):
+            plan.assign(leaf, old, leaf.name)
+        elif not np.array_equal(old.numpy(), leaf.numpy()):
+            raise plan.refusal(f"a parameter of {live!r:.80} differs, and is not a Variable")
+
+
+register(Kind("distributions.family", Parametrised, _fields, _build, _restore))

@@ -1,0 +1,144 @@
+"""How fits and posteriors are saved, and how a loaded one is given its model."""
+
+from __future__ import annotations
+
+import datetime
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from probkit.infer.evaluation import evaluate
+from probkit.infer.layout import Quantity
+from probkit.infer.messages import listed, warn
+from probkit.infer.model import Model
+from probkit.infer.results import Fit
+from probkit.infer.sampling.posterior import Posterior
+from probkit.storage.kinds import Fields, Kind, register
+from probkit.storage.restoring import Mismatch
+
+# fmt: off
+_FIT = (
+    "name", "estimates", "errors", "bounds", "root", "vector", "basis", "doubtful",
+    "log_likelihood", "log_prior", "parameters", "observations", "observed_total", "converged",
+    "notes",
+)
+# fmt: on
+_POSTERIOR = ("name", "method", "draws", "stats", "vectors", "warnings", "notes")
+
+# For each loaded result, what its file said of the model that it came from.
+_origins: WeakKeyDictionary[Fit | Posterior, Fields | None] = WeakKeyDictionary()
+
+
+def _label(level: Any) -> Any:
+    """A level as a file can hold it. Columns are matched to levels by their text too."""
+    if isinstance(level, np.number | np.bool | np.str_):
+        return level.item()
+    return level if type(level) in (bool, int, float, str, bytes, datetime.date) else str(level)
+
+
+def _labels(levels: Iterable[Any] | None) -> tuple[Any, ...] | None:
+    return None if levels is None else tuple(map(_label, levels))
+
+
+def _quantities(quantities: Sequence[Quantity]) -> list[Fields]:
+    return [
+        {"name": q.name, "kind": q.kind, "shape": q.shape, "levels": _labels(q.levels)}
+        for q in quantities
+    ]
+
+
+def _codings(model: Model) -> dict[str, Any]:
+    """The levels of every coded column, a formula's too."""
+    terms = getattr(getattr(model, "recipe", None), "levels", {})
+    return {name: _labels(levels) for name, levels in {**terms, **model.data.levels}.items()}
+
+
+def _point(result: Fit | Posterior) -> tuple[np.ndarray, np.ndarray]:
+    """One flat vector of a result, and the entries that its model reported there."""
+    if isinstance(result, Fit):
+        return result.vector, result.estimates
+    entries = [np.ravel(result.draws[q.name][0, 0]) for q in result.quantities]
+    return result.vectors[0, 0], np.concatenate(entries)
+
+
+def _log_likelihood(model: Model, vector: np.ndarray) -> float:
+    if model.layout.latent.any():
+        return float(evaluate(lambda at: model.run(at).log_likelihood(), vector))
+    return model.objective.log_likelihood(vector)  # A sharded model's covers all its shards.
+
+
+def _origin(result: Fit | Posterior) -> Fields | None:
+    model = result.model
+    if model is None or result in _origins:
+        return _origins.get(result)
+    # A fit knows its own, so that it can be saved after its cluster has gone.
+    known = isinstance(result, Fit) and not model.layout.latent.any()
+    own: Any = result.log_likelihood if known else _log_likelihood(model, _point(result)[0])
+    return {"levels": _codings(model), "data": model.data.fingerprint(), "log_likelihood": own}
+
+
+def _attach(result: Fit | Posterior, model: Any) -> None:
+    if not isinstance(model, Model):
+        raise Mismatch(f"model= takes a pk.Model or a regression, not a {type(model).__name__}")
+    origin, (vector, reported) = _origins[result], _point(result)
+    own = _codings(model)
+    for column, levels in origin["levels"].items() if origin else ():
+        if own.get(column) != levels:
+            raise Mismatch(
+                f"column {column!r} was coded by the levels {listed(levels)}, but this model has "
+                f"{listed(own.get(column, ())) or 'none'}; make the model from the data that were "
+                "fitted, or give it those levels with levels="
+            )
+    then, now = _quantities(result.quantities), _quantities(model.layout.quantities)
+    if then != now or len(vector) != model.layout.size:
+        names = dict.fromkeys(q["name"] for q in then + now if q not in then or q not in now)
+        raise Mismatch(
+            f"it is from another model, which differs in {listed(names) or 'its unknowns'}"
+        )
+    unknown = np.repeat([q.kind != "derived" for q in result.quantities], _sizes(result))
+    found, expected = evaluate(model.report, vector)[unknown], reported[unknown]
+    slack = 1e-12 * np.max(abs(expected), initial=0, where=np.isfinite(expected))
+    if not np.allclose(found, expected, rtol=1e-6, atol=slack, equal_nan=True):
+        raise Mismatch(
+            "it is from another model, or from a regression on other data: this one gives its "
+            "coordinates other meanings; make the model as it was made then"
+        )
+    if origin and not _close(_log_likelihood(model, vector), origin["log_likelihood"]):
+        if origin["data"] == model.data.fingerprint():
+            raise Mismatch("it is from another model: on the same data, the likelihoods differ")
+        warn(
+            "this model has other data than those that were fitted. Predictions for new rows hold "
+            "if its function is the same, but residuals, robust errors, profiles and LOO do not"
+        )
+    result.model = model
+
+
+def _sizes(result: Fit | Posterior) -> list[int]:
+    return [quantity.size for quantity in result.quantities]
+
+
+def _close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-7) or (a != a and b != b)
+
+
+def _register(tag: str, cls: type, names: Sequence[str]) -> None:
+    def fields(result: Any) -> Fields:
+        own = {name: getattr(result, name) for name in names}
+        return own | {"quantities": _quantities(result.quantities), "origin": _origin(result)}
+
+    def build(saved: Fields) -> Any:
+        quantities = tuple(Quantity(**entry) for entry in saved["quantities"])
+        result = cls(quantities=quantities, **{name: saved[name] for name in names})
+        if sum(_sizes(result)) != _point(result)[1].size:
+            raise ValueError("its labels and its values differ in number")
+        _origins[result] = saved["origin"]
+        return result
+
+    register(Kind(tag, cls, fields, build, attach=_attach))
+
+
+_register("infer.fit", Fit, _FIT)
+_register("infer.posterior", Posterior, _POSTERIOR)
