@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import pickle
 import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import CancelledError
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from probkit.cluster import worker
 from probkit.cluster.shipping import pack
@@ -19,7 +20,10 @@ from probkit.infer.messages import optional
 _POLL = 0.5  # Seconds between looks at the workers, while a call is slow.
 _PATIENCE = 30.0  # Seconds to wait for a first worker, or for one that is paused for memory.
 _MOST_DEATHS = 3
-_LOST = object()
+_DIED = (
+    "that worker died, as did those that tried before it. Most likely they ran out of memory; "
+    "raise their memory_limit, or use smaller shards"
+)
 
 
 class WorkerLost(MemoryError, RuntimeError):
@@ -35,6 +39,24 @@ class Program:
     def __init__(self, build: Callable[..., Any]) -> None:
         self.name = uuid.uuid4().hex
         self.recipe, self.variables = pack(build)
+
+
+class _Task(NamedTuple):
+    """A Dask future, and the fetching of its result."""
+
+    future: Any
+    answer: Future[Any]
+
+
+async def _fetch(future: Any) -> Any:
+    from distributed import KilledWorker
+
+    try:
+        return await future.client.gather(future, asynchronous=True)
+    except KilledWorker as error:  # Dask's own count of deaths, for a collection's tasks.
+        return worker.Failure(WorkerLost, _DIED, str(error))
+    except Exception as error:
+        return worker.Failure.of(error)
 
 
 class Shards:
@@ -80,7 +102,7 @@ class Shards:
         if self.client is None or self.client.status != "running":
             raise RuntimeError("this job has no open client; give it one with .move_to(client)")
         results: dict[int, Any] = {}
-        pending: dict[int, Any] = {}
+        pending: dict[int, _Task] = {}
         deaths: Counter[int] = Counter()
         paused: dict[str, float] = {}
         messages: dict[bool, Any] = {}
@@ -90,7 +112,9 @@ class Shards:
                 content = (program.name, program.recipe if with_recipe else None, method, args)
                 messages[with_recipe] = partial(pickle.loads, pickle.dumps(content))
             task = partial(worker.run, index=index, message=messages[with_recipe])
-            pending[index] = self._submit(method, index, task, self._loaded[index])
+            future = self._submit(method, index, task, self._loaded[index])
+            loop = self.client.loop.asyncio_loop
+            pending[index] = _Task(future, asyncio.run_coroutine_threadsafe(_fetch(future), loop))
 
         try:
             while len(results) < len(self):
@@ -98,17 +122,17 @@ class Shards:
                 fresh = self._place([i for i in idle if i not in self._homes])
                 for index in idle:
                     submit(index, index in fresh)
-                for index in self._finished(pending):
-                    answer = self._answer(index, pending[index])
+                done, late = wait([task.answer for task in pending.values()], _POLL)
+                for index in [i for i, task in pending.items() if task.answer in done]:
+                    answer = self._answer(index, pending.pop(index).answer.result())
                     if isinstance(answer, worker.Unbuilt):
                         submit(index, True)
-                    elif answer is not _LOST:
+                    else:
                         results[index] = answer
-                        del pending[index]
-                if pending:
+                if late:
                     self._check_workers(pending, deaths, paused)
         except BaseException:
-            self._cancel(pending.values())
+            self._cancel(task.future for task in pending.values())
             raise
         return {index: results[index] for index in self._sources}
 
@@ -142,25 +166,8 @@ class Shards:
                 self._loaded[index] = self._submit("shard", index, partial(task, source))
         return indices
 
-    def _finished(self, pending: dict[int, Any]) -> list[int]:
-        import distributed
-
-        with suppress(TimeoutError, CancelledError):
-            distributed.wait(list(pending.values()), timeout=_POLL)
-        return [index for index, future in pending.items() if future.done()]
-
-    def _answer(self, index: int, future: Any) -> Any:
-        """A finished task's result. An error is raised here, as the kind that it was there."""
-        from distributed import KilledWorker
-
-        try:
-            answer = future.result(timeout=10 * _POLL)
-        except TimeoutError:  # The transfer is slow, or the worker died after finishing.
-            return _LOST
-        except KilledWorker as error:
-            raise WorkerLost(_died([index], error.last_worker.address)) from error
-        except Exception as error:  # From a Dask collection's own tasks.
-            answer = worker.Failure.of(error)
+    def _answer(self, index: int, answer: Any) -> Any:
+        """A task's result. An error is raised here, as the kind that it was there."""
         if not isinstance(answer, worker.Failure):
             return answer
         home = self._homes.pop(index)
@@ -170,7 +177,7 @@ class Shards:
         raise error
 
     def _check_workers(
-        self, pending: dict[int, Any], deaths: Counter[int], paused: dict[str, float]
+        self, pending: dict[int, _Task], deaths: Counter[int], paused: dict[str, float]
     ) -> None:
         """Give up the shards of workers that have gone, so that they are placed again."""
         statuses, now = self._statuses(), time.monotonic()
@@ -178,12 +185,13 @@ class Shards:
             held = [index for index, address in self._homes.items() if address == home]
             waiting = [index for index in held if index in pending]
             if home not in statuses:
-                self._cancel([pending.pop(i) for i in waiting] + [self._loaded[i] for i in held])
+                self._cancel([pending.pop(i).future for i in waiting] + [self._loaded[i] for i in held])
                 for index in held:
                     del self._homes[index], self._loaded[index]
                 deaths.update(waiting)
                 if doomed := [index for index in waiting if deaths[index] >= _MOST_DEATHS]:
-                    raise WorkerLost(_died(doomed, home))
+                    shards = " and ".join(f"shard {index}" for index in doomed)
+                    raise WorkerLost(f"{shards}, on the worker {home}: {_DIED}")
             elif statuses[home] != "paused" or not waiting:
                 paused.pop(home, None)
             elif now - paused.setdefault(home, now) > _PATIENCE:
@@ -227,19 +235,11 @@ class Job:
         self.close()
 
 
-def _died(indices: list[int], address: str) -> str:
-    shards = " and ".join(f"shard {index}" for index in indices)
-    return (
-        f"{shards}, on the worker {address}: that worker died, as did those that tried before it. "
-        "Most likely they ran out of memory; raise their memory_limit, or use smaller shards"
-    )
-
-
 def _is_lazy(source: Any) -> bool:
-    from dask import is_dask_collection
-    from distributed import Future
+    import dask
+    import distributed
 
-    return isinstance(source, Future) or is_dask_collection(source)
+    return isinstance(source, distributed.Future) or dask.is_dask_collection(source)
 
 
 def _as_sources(shards: Any) -> list[Any]:

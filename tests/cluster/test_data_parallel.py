@@ -1,0 +1,111 @@
+"""DataParallel on a real cluster, against the same optimiser on all the rows at once."""
+
+import numpy as np
+import pytest
+
+import probkit as pk
+from probkit import distributions as dist
+from probkit import nn, optim
+from probkit.cluster import DataParallel
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(300, 4))
+Y = (X[:, 0] * X[:, 1] > 0) + (X[:, 2] > 0).astype(int)
+WEIGHT = pk.Variable(np.ones(4))
+
+
+def split(*arrays, cuts=(0, 7, 7, 300)):
+    return [lambda a=a, b=b: tuple(x[a:b] for x in arrays) for a, b in zip(cuts, cuts[1:])]
+
+
+def network():
+    first, last = nn.Dense(4, 6, dtype="float64", seed=0), nn.Dense(6, 3, dtype="float64", seed=1)
+    net = nn.Sequential(first, pk.tanh, last)
+    return net, lambda x: dist.Categorical(logits=net(x))
+
+
+def assert_same(ours, theirs, tol=1e-9):
+    for a, b in zip(ours.variables, theirs.variables, strict=True):
+        np.testing.assert_allclose(a.numpy(), b.numpy(), atol=tol)
+
+
+def test_adam_follows_the_local_run_past_a_killed_worker(client, kill_a_worker):
+    (net, predict), (twin, twin_predict) = network(), network()
+    parallel = DataParallel(optim.Adam(net.variables, 0.05), split(X, Y), client)
+    local = optim.Adam(twin.variables, 0.05)
+    for step in range(8):
+        if step == 4:
+            kill_a_worker()
+        loss = parallel.step(lambda x, y: -predict(x).log_prob(y).mean())
+        expected = local.step(lambda x, y: -twin_predict(x).log_prob(y).mean(), X, Y)
+        assert float(loss) == pytest.approx(float(expected), rel=1e-10)
+    assert_same(net, twin)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        optim.KFAC,
+        pytest.param(lambda *a: optim.KFAC(*a, estimator="exact"), marks=pytest.mark.slow),
+        pytest.param(lambda *a: optim.HessianFree(*a, iterations=3), marks=pytest.mark.slow),
+    ],
+)
+def test_second_order_steps_follow_the_local_run(client, make):
+    (net, predict), (twin, twin_predict) = network(), network()
+    parallel = DataParallel(make(predict, net.variables), split(X, Y), client)
+    local = make(twin_predict, twin.variables)
+    losses = [(float(parallel.step()), float(local.step(X, Y))) for _ in range(11)]
+    np.testing.assert_allclose(*zip(*losses), rtol=1e-8)
+    assert losses[-1][0] < 0.9 * losses[0][0]
+    assert_same(net, twin, 1e-7)
+    with pytest.raises(TypeError, match="its own loss"):
+        parallel.step(len)
+
+
+def test_lazy_sparse_rows_with_named_columns(client):
+    def run(step):
+        table = pk.Variable(np.ones((5, 4)))
+        optimizer = optim.Adam([table], 0.1, lazy=True, weight_decay=0.1)
+        step(optimizer, lambda ids, x, power: ((table[ids] - x) ** power).mean())
+        return optimizer
+
+    shards = [lambda s=s: {"x": X[s], "ids": Y[s], "unused": Y[s]} for s in np.s_[:9, 9:]]
+    ours = run(lambda opt, loss: DataParallel(opt, shards, client).step(loss, power=2))
+    assert_same(ours, run(lambda opt, loss: opt.step(loss, Y, X, 2)))
+    np.testing.assert_array_equal(ours.variables[0].numpy()[3:], 1)
+
+
+def test_what_the_loss_captures_and_assigns_follows_the_driver(client):
+    frozen, seen = pk.Variable(1.0, trainable=False), pk.Variable(0.0, trainable=False)
+    generator, factor = pk.random.Generator(0), 1.0
+
+    def loss(x):
+        seen.assign(x.mean() + 0 * pk.random.normal((), seed=generator))
+        return factor * frozen * (x @ WEIGHT).mean()  # A global, of a module that workers import.
+
+    parallel = DataParallel(optim.SGD([WEIGHT], 0.0), split(X), client)
+    WEIGHT.assign(2.0)
+    unit, state = 2 * X.sum(axis=1).mean(), int(generator.state)
+    assert float(parallel.step(loss)) == pytest.approx(unit)
+    assert float(seen) == pytest.approx(X.mean()) and int(generator.state) != state
+    frozen.assign(3.0)
+    assert float(parallel.step(loss)) == pytest.approx(3 * unit)
+    factor = 5.0
+    assert float(parallel.step(loss)) == pytest.approx(15 * unit)
+
+
+def test_a_step_that_fails_changes_nothing(client):
+    w, calls = pk.Variable(np.ones(4)), pk.Variable(0, trainable=False)
+    parallel = DataParallel(optim.Adam([w]), split(X, np.arange(300) // 299 * 9), client)
+
+    def not_finite(x, i):
+        calls.assign_add(1)
+        return pk.sqrt(x @ w).mean()
+
+    with pytest.raises(IndexError, match="shard 2, on the worker tcp://"):
+        parallel.step(lambda x, i: w[i].mean())
+    with pytest.raises(ValueError, match="not finite"):
+        parallel.step(not_finite)
+    assert (w.numpy() == 1).all() and int(calls) == parallel.optimizer.step_count == 0
+    with pytest.raises(ValueError, match="shard 0.*share a first axis"):
+        DataParallel(optim.Adam([w]), [lambda: (X, Y[1:])], client)

@@ -1,0 +1,129 @@
+"""Modules and optimisers: restoring them, and going on as if nothing had happened."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import probkit as pk
+from probkit import distributions as dist
+from probkit import nn, optim
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(40, 3)).astype("f4"), RNG.integers(2, size=40)
+
+
+def job(name, seed):
+    """A network and its optimiser, and a function that takes some steps."""
+    noisy = [nn.BatchNorm(4), nn.Dropout(0.3, seed=seed)] if name == "Adam" else []
+    net = nn.Sequential(nn.Dense(3, 4, seed=seed), pk.tanh, *noisy, nn.Dense(4, 2, seed=seed + 1))
+    predict = lambda x: dist.Categorical(logits=net(x, training=True))
+    loss = lambda x, y: -predict(x).log_prob(y).mean()
+    likelihood = name in ("KFAC", "HessianFree")
+    options = {"seed": seed} if likelihood else {}
+    optimizer = getattr(optim, name)(*[predict] * likelihood, net.variables, **options)
+    state = {"net": net, "optimizer": optimizer, "rng": pk.random.Generator(seed)}
+
+    def train(steps):
+        for _ in range(steps):
+            rows = pk.random.permutation(40, seed=state["rng"]).numpy()[:20]
+            optimizer.step(*[loss] * (not likelihood), X[rows], Y[rows])
+
+    return state, train
+
+
+def resume(folder, names):
+    for name in names:
+        state, train = job(name, seed=7)
+        pk.load(f"{folder}/{name}", into=state)
+        train(13)
+        pk.save(f"{folder}/{name}", state)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["Adam", "KFAC"], pytest.param(["Shampoo", "SOAP", "HessianFree"], marks=pytest.mark.slow)],
+)
+def test_training_resumed_in_a_new_process_is_the_same_bit_for_bit(tmp_path, names):
+    for name in names:
+        state, train = job(name, seed=0)
+        train(11)
+        pk.save(tmp_path / name, state)
+        train(13)
+        pk.save(tmp_path / f"{name} whole", state)
+    code = f"from {__name__} import resume; resume({str(tmp_path)!r}, {names})"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    for name in names:
+        assert (tmp_path / name).read_bytes() == (tmp_path / f"{name} whole").read_bytes()
+
+
+@pytest.mark.slow
+def test_kfac_rolls_back_even_to_before_its_first_step(path):
+    state, train = job("KFAC", seed=0)
+    pk.save(path, state)
+    train(3)
+    expected = [v.numpy().copy() for v in state["net"].variables]
+    pk.load(path, into=state)
+    train(3)
+    np.testing.assert_equal([v.numpy() for v in state["net"].variables], expected)
+
+
+def stepped(names, order=slice(None), rate=0.1, kind=optim.Adam):
+    variables = [pk.Variable(np.full(2, i + 1.0), name=name) for i, name in enumerate(names)]
+    optimizer = kind(variables[order], rate)
+    return optimizer, lambda: optimizer.apply_gradients((v**2, v) for v in variables), variables
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "order"),
+    [("ab", "ab", slice(None, None, -1)), ("ab", [None] * 2, slice(None)), ("aa", "ab", slice(None))],
+)
+def test_optimiser_state_is_matched_by_name_and_then_position(path, then, now, order):
+    (first, step, ours), (second, other_step, theirs) = stepped(then), stepped(now, order, 5.0)
+    step()
+    pk.save(path, first)
+    assert pk.load(path, into=second) is second and second.step_count == 1
+    step(), other_step()
+    np.testing.assert_equal([v.numpy() for v in ours], [v.numpy() for v in theirs])
+
+
+def test_another_optimiser_is_refused(path):
+    pk.save(path, stepped("ab")[0])
+    for other, words in [
+        (stepped("ac"), "only the file has 'b'; the file lacks 'c'"),
+        (stepped([None] * 3), "2 variables, not 3"),
+        (stepped("ab", kind=optim.RMSProp), "Adam, not RMSProp"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            pk.load(path, into=other[0])
+    assert int(pk.load(path)["state"]["step_count"]) == 0
+
+
+def test_a_schedule_is_not_stored_and_leaves_the_live_rate(path):
+    pk.save(path, stepped("a", rate=lambda step: 0.5)[0])
+    assert pk.load(path, into=stepped("a")[0]).learning_rate == 0.1
+
+
+def test_modules_of_our_own_layers_are_rebuilt(path):
+    x = nn.Input((None, 3))
+    shared = nn.Dense(3, 3)
+    for net in (nn.Sequential(shared, pk.tanh, nn.BatchNorm(3)), nn.Network(x, shared(shared(x)) + x)):
+        net(X, training=True)
+        pk.save(path, net)
+        np.testing.assert_array_equal(pk.load(path)(X), net(X))
+
+
+def test_the_constructor_of_a_users_module_is_never_run(path):
+    made = []
+
+    class Gain(nn.Module):
+        def __init__(self, value):
+            made.append(value)
+            self.gain = pk.Variable(value)
+
+    pk.save(path, Gain(2.0))
+    assert float(pk.load(path)["gain"]) == 2 and made == [2.0]
+    assert float(pk.load(path, into=Gain(0.0)).gain) == 2
+    with pytest.raises(ValueError, match="only the file has 'gain'"):
+        pk.load(path, into=nn.Dense(1, 1))
