@@ -210,15 +210,18 @@ class Parametrised:
     def _device(self) -> str:
         return max([getattr(x, "device", CPU) for x in tree.leaves(self)], default=CPU)
 
-    def _cast(self, dtype: DType, working: DType) -> Self:
+    def _cast(self, dtype: DType, working: DType, device: str | None = None) -> Self:
         """A copy with variables read, rounded to `dtype`, and then widened to `working`."""
+        device = device or self._device
 
         def cast(name: str, x: TensorLike) -> Tensor:
+            if device != CPU and not x.shape:  # A scalar must join the GPU before it gains axes.
+                x = ops.asarray(x, device=device)
             if self._is_count(name):
                 return as_tensor(x) if as_tensor(x).dtype.kind == "b" else ops.astype(x, working)
             return ops.astype(ops.astype(x, dtype), working)
 
-        return self._map(cast, lambda name, part: part._cast(dtype, working))
+        return self._map(cast, lambda name, part: part._cast(dtype, working, device))
 
     def _expand(self, batch: Shape) -> Self:
         """A copy in which every parameter has the whole batch shape `batch`."""

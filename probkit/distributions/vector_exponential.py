@@ -78,7 +78,11 @@ class VectorExponential(Distribution):
         return log_determinant(self.scale)
 
     def _stretch(self, e: Tensor) -> Tensor:
-        return apply(self.scale, e)
+        if e.shape[-1] > 8:
+            return apply(self.scale, e)
+        # A few columns are summed in the loop that shifts them, with no product to store.
+        terms = [self.scale[..., j] * e[..., j, None] for j in range(e.shape[-1])]
+        return sum(terms[1:], terms[0])
 
     def _standardise(self, x: Tensor) -> Tensor:
         return apply(invert(self.scale), x - self.loc)

@@ -205,10 +205,8 @@ def exact_logs(case, point):
 
 def columns(points, dtype=np.float64):
     """The points that the dtype can hold, as arrays and as exact numbers."""
-    limits = np.finfo(dtype)
-    points = [
-        p for p in points if all(x == 0 or limits.tiny < abs(x) < float(limits.max) for x in p)
-    ]
+    low, high = float(np.finfo(dtype).tiny), float(np.finfo(dtype).max)
+    points = [p for p in points if all(x == 0 or low < abs(x) < high for x in p)]
     arrays = np.array(points, dtype)
     return arrays.T, [[mp.mpf(float(x)) for x in point] for point in arrays]
 
