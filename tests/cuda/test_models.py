@@ -159,7 +159,9 @@ def test_a_fit_equals_the_cpus(make, device):
     for name in expected.params:
         assert_allclose(found.params[name], expected.params[name], rtol=1e-5, atol=1e-7)
         assert_allclose(found.stderr[name], expected.stderr[name], rtol=1e-4)
-    assert_close(found.predict(DATA), expected.predict(DATA), 1e-5)
+    new = DATA | {"g": G + 1}  # With a level that was not seen.
+    assert_close(found.predict(new), expected.predict(new), 1e-5)
+    assert_close(*[fit.model.simulate(fit.params, seed=0) for fit in (found, expected)], 1e-5)
 
 
 @slow
@@ -167,4 +169,5 @@ def test_a_fit_equals_the_cpus(make, device):
 def test_sampling(device):
     model = pk.Model(line, DATA, device=device)
     fit, posterior = model.fit(), model.sample(chains=1, warmup=60, draws=60, seed=0)
-    assert abs(np.mean(posterior["b"]) - fit.params["b"]) < fit.stderr["b"]
+    for found in (posterior, model.variational(seed=0, draws=60)):
+        assert abs(np.mean(found.draws["b"]) - fit.params["b"]) < fit.stderr["b"]
