@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,8 +56,8 @@ def compare(*fits: Fit | Mapping[str, Fit] | Sequence[Fit]) -> Summary:
 
     `weight` is the Akaike weight: each model's share of the evidence among these.
     """
-    given = fits[0] if len(fits) == 1 and not isinstance(fits[0], Fit) else fits
-    found = list(given.values() if isinstance(given, Mapping) else given)  # type: ignore[arg-type]
+    given: Any = fits[0] if len(fits) == 1 and not isinstance(fits[0], Fit) else fits
+    found = list(given.values() if isinstance(given, Mapping) else given)
     _require_comparable(found)
     names = [str(name) for name in given] if isinstance(given, Mapping) else [f.name for f in found]
     names = [f"{name} ({i + 1})" if names.count(name) > 1 else name for i, name in enumerate(names)]

@@ -160,6 +160,8 @@ def _doubts(
     for direction, entries in zip(optimum.doubtful.T, moved.T):
         sides = sum(rises(direction / np.max(abs(direction) / np.maximum(abs(optimum.x), 1e-3))))
         (endless if sides == 1 or (sides and escaping) else flat)[entries] = True
+    if escaping and (endless & ~bounded).any():  # Once outcomes are settled, nothing else shows.
+        endless |= flat
     doubts = []
     if (edge := endless & bounded).any():
         doubts.append(

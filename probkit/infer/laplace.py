@@ -178,7 +178,8 @@ class Marginal(Objective):
 
     def _expand(self, x: np.ndarray, u: np.ndarray) -> tuple[float, float, np.ndarray, Any]:
         """The joint objective, the priors' part, its gradient in `u` and its Hessian's entries."""
-        w, results = u[self.joint.index], []
+        w = u[self.joint.index]
+        results: list[Any] = []
 
         def product(v: np.ndarray) -> np.ndarray:
             results[:] = run_compiled(self._second, self.model, x, w, v)

@@ -423,8 +423,8 @@ def _count_observations(run: Run) -> int:
         batch = site.shape[: len(site.shape) - len(site.distribution.event_shape)] or site.shape[:1]
         weighted = site.weights is not None and site.weights.ndim and is_concrete(site.weights)
         weights = site.weights.numpy() if site.weights is not None and weighted else 1
-        count += np.count_nonzero(np.broadcast_to(weights, batch))
-    return int(count) or max([run.data.length, *[x.size for x in run.factors.values()]])
+        count += int(np.count_nonzero(np.broadcast_to(weights, batch)))
+    return count or max([run.data.length, *[x.size for x in run.factors.values()]])
 
 
 def _require_inside(site: Site, value: Tensor) -> None:

@@ -216,7 +216,7 @@ def _read_array(name: str, array: np.ndarray, mask: np.ndarray | None) -> Column
 
 def _read_objects(name: str, array: np.ndarray, mask: np.ndarray | None) -> Column:
     if array.dtype.kind in "mM":
-        array = np.where(np.isnat(array), None, array.astype("U").astype(object))
+        array = np.where(np.isnat(array), "", array.astype("U"))
         return replace(_read_objects(name, array, mask), declared=False)
     seen: dict[Any, int] = {}
     try:
@@ -250,7 +250,7 @@ def _unless_empty(mask: np.ndarray | None) -> np.ndarray | None:
 
 def _by_row(mask: np.ndarray | None) -> np.ndarray | None:
     mask = _unless_empty(mask)
-    return None if mask is None else mask.reshape(len(mask), -1).any(axis=1)
+    return None if mask is None else np.any(mask.reshape(len(mask), -1), axis=1).ravel()
 
 
 def _tidy(level: Any) -> Any:

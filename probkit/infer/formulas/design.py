@@ -214,7 +214,7 @@ class Design:
         sizes = np.linalg.norm(triangle, axis=0)
         kept = np.flatnonzero(sizes).tolist()
         while True:
-            own = np.linalg.qr(triangle[:, kept], mode="r")
+            own = upper_factor(triangle[:, kept])
             scaled = own / sizes[kept]
             np.fill_diagonal(
                 scaled, np.copysign(np.maximum(abs(scaled.diagonal()), 1e-17), scaled.diagonal())
@@ -237,8 +237,13 @@ class Design:
         return matrix[:, :width]
 
 
+def upper_factor(matrix: np.ndarray) -> np.ndarray:
+    """R of the QR decomposition."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
+
+
 def _triangle(matrix: np.ndarray) -> np.ndarray:
-    """R of the QR decomposition: from the cross-products if they are well conditioned."""
+    """`upper_factor` of many rows: from their cross-products, if those are well conditioned."""
     width = matrix.shape[1]
     products = matrix.T @ matrix
     sizes = np.sqrt(products.diagonal())
@@ -247,5 +252,5 @@ def _triangle(matrix: np.ndarray) -> np.ndarray:
     triangle = np.zeros((width, width))
     for start in range(0, len(matrix) if width else 0, _BLOCK_ROWS):
         block = matrix[start : start + _BLOCK_ROWS]
-        triangle = np.linalg.qr(np.vstack([block, triangle]), mode="r")
+        triangle = upper_factor(np.vstack([block, triangle]))
     return triangle

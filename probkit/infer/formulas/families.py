@@ -40,7 +40,7 @@ LINKS = {
 }
 
 
-def _chance(eta: Tensor, link: Link) -> dict[str, Tensor]:
+def _chance(eta: Tensor, link: Link) -> dict[str, Any]:
     return {"logits": link.logits(eta)} if link.logits else {"probs": link.mean(eta)}
 
 

@@ -125,7 +125,7 @@ class Statement:
             return ops.zeros(len(matrix), device=matrix.device)
         return matrix @ block.declare(m, self.priors)
 
-    def __call__(self, m: Run, **columns: Tensor) -> None:
+    def __call__(self, m: Run, **columns: Any) -> None:
         kind = FAMILIES[self.family]
         eta = self._linear(m, self.coefficients, columns["x"])
         eta = sum((x for key, x in columns.items() if key.startswith("offset")), eta)

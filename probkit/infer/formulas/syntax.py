@@ -85,7 +85,8 @@ def _random_terms(text: str, sides: list[str]) -> list[RandomTerm]:
     terms, *middle, groups = sides
     if not terms or not groups or middle not in ([], [""]):
         raise ValueError(f"cannot read the random effect {text}; write it like (1 + x | group)")
-    found, outer = [], []
+    found = []
+    outer: list[str] = []
     for nested in _split(groups, "/"):
         outer += map(unquoted, _split(nested, ":"))
         found.append(RandomTerm(terms, tuple(outer), correlated=not middle))

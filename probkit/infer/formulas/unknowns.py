@@ -12,7 +12,7 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.core import linalg, ops, random
 from probkit.core.tensor import Tensor
-from probkit.infer.formulas.design import Design
+from probkit.infer.formulas.design import Design, upper_factor
 from probkit.infer.formulas.syntax import RandomTerm
 from probkit.infer.sites import Run, Site, draw
 
@@ -93,10 +93,10 @@ class _CoefficientPrior:
         entries = dist.Normal(*self.normal).sample(seed=generator)
         for j, law in self.given.items():
             entries = entries.at[j].set(draw(law, (), generator))
-        return np.linalg.inv(self.matrix) @ entries
+        return _on(np.linalg.inv(self.matrix), entries) @ entries
 
 
-def positive(m: Run, name: str, priors: Mapping[str, Any], default: Any, start: float) -> Tensor:
+def positive(m: Run, name: str, priors: Mapping[str, Any], default: Any, start: Any) -> Tensor:
     """A positive unknown with the prior that `priors` gives it, or for sampling the `default`."""
     prior = priors.get(name)
     if prior is None:
@@ -123,7 +123,7 @@ class RandomEffects:
         self.typical = spread / design.sizes
         guess = size * (design.rotation if term.correlated else np.diag(1 / design.sizes))
         self.start = np.linalg.norm(guess, axis=1)
-        triangle = np.linalg.qr((guess / self.start[:, None]).T, mode="r")
+        triangle = upper_factor((guess / self.start[:, None]).T)
         self.start_factor = triangle.T * np.sign(triangle.diagonal())
 
     def declare(self, m: Run, priors: Mapping[str, Any], by: str) -> tuple[Tensor, Tensor]:
