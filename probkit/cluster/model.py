@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
@@ -14,9 +15,11 @@ from probkit.cluster.surveys import Survey, Surveyor, joint_levels, joint_rows, 
 from probkit.infer.data import POLICIES
 from probkit.infer.messages import counted, listed
 from probkit.infer.model import Model
-from probkit.infer.objective import Objective
+from probkit.infer.objective import Likelihood, Objective
 from probkit.infer.prediction import Predictor
+from probkit.infer.search import Optimum, descend
 from probkit.infer.sites import UncodedColumn
+from probkit.infer.starts import best_optimum
 from probkit.infer.tables import check_levels, read_column
 
 _SAMPLE_ROWS = 5000
@@ -127,6 +130,21 @@ class ShardedModel(Model, Job):
     def objective(self) -> Objective:
         """The sum of the shards' objectives."""
         return Summed(self._shards, self._program, self.layout.size, self.rows)
+
+    @cached_property
+    def _sample_optimum(self) -> Optimum | None:
+        with suppress(ValueError):
+            return best_optimum(self, Likelihood(self), None)
+        return None
+
+    def find_optimum(self, init: Mapping[str, Any] | None) -> Optimum:
+        """Many starts are tried on the sample, where they are cheap, and the best on the shards."""
+        rough = None if init else self._sample_optimum
+        if rough and rough.proper and np.isfinite(self.objective.value(rough.x)):
+            found = descend(self.objective, rough.x)
+            if found.proper:
+                return found
+        return super().find_optimum(init)
 
     @property
     def notes(self) -> list[str]:

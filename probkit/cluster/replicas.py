@@ -83,7 +83,9 @@ class Replica:
     def _part(self, name: str, data: Any, first_row: int, args: Any, kwargs: Any) -> Any:
         if self.loss_fn is None:
             return getattr(self.optimizer, name)(*data, first_row, *args)
-        return self.optimizer._loss_and_gradients(self.loss_fn, *data[0], *args, **data[1], **kwargs)
+        return self.optimizer._loss_and_gradients(
+            self.loss_fn, *data[0], *args, **data[1], **kwargs
+        )
 
     def step(
         self, name: str, first_rows: Mapping[int, int], values: Mapping[int, Any], *rest: Any

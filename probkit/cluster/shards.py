@@ -170,8 +170,9 @@ class Shards:
         """A task's result. An error is raised here, as the kind that it was there."""
         if not isinstance(answer, worker.Failure):
             return answer
-        home = self._homes.pop(index)
-        del self._loaded[index]  # A load that failed is tried afresh by the next call.
+        home = self._homes[index]
+        if not answer.loaded:  # The next call tries afresh.
+            del self._homes[index], self._loaded[index]
         error = answer.kind(f"shard {index}, on the worker {home}: {answer.message}")
         error.add_note(f"On the worker:\n{answer.trace}")
         raise error
@@ -185,7 +186,9 @@ class Shards:
             held = [index for index, address in self._homes.items() if address == home]
             waiting = [index for index in held if index in pending]
             if home not in statuses:
-                self._cancel([pending.pop(i).future for i in waiting] + [self._loaded[i] for i in held])
+                self._cancel(
+                    [pending.pop(i).future for i in waiting] + [self._loaded[i] for i in held]
+                )
                 for index in held:
                     del self._homes[index], self._loaded[index]
                 deaths.update(waiting)

@@ -49,15 +49,22 @@ class Surveyor:
         rows = complete_rows(self.table, columns.values(), self.missing)
         found = Survey(total - rows.dropped, rows.dropped, rows.gaps)
         found.constants = {name: x for name, x in read.items() if name not in columns}
-        picked = np.unique(np.linspace(0, found.rows - 1, quota).astype(int))
-        for name, whole in columns.items():
-            column = rows.select(whole)
+        columns = {name: rows.select(column) for name, column in columns.items()}
+        by_row = [name for name in columns if len(read[name].values) == total]
+        picked = np.linspace(0, found.rows - 1, quota).astype(int)
+        for name, column in columns.items():
+            if read[name].declared:
+                found.orders[name] = read[name].levels
             if column.levels is not None or name in coded:
-                found.levels[name] = column.as_categories().levels or ()
-            if whole.declared:
-                found.orders[name] = whole.levels or ()
-            if len(whole.values) == total:
-                found.sample[name] = _values(column, picked)
+                codes = column.as_categories()
+                found.levels[name] = levels = codes.levels or ()
+                if name in by_row and codes.values.ndim == 1 and len(levels) <= quota:
+                    last = np.zeros(len(levels), int)  # A row for each level, however rare.
+                    last[codes.values] = np.arange(found.rows)
+                    picked = np.append(picked, last)
+        for name, column in columns.items():
+            if name in by_row:
+                found.sample[name] = _values(column, np.unique(picked))
             else:
                 found.constants[name] = _values(column, slice(None))
         return found

@@ -48,6 +48,9 @@ class DataParallel(Job):
         self._counts, self.rows = counts, sum(counts.values())
         self._batches: list[_Spread] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_batches": []}
+
     def step(
         self, loss_fn: Callable[..., Any] | None = None, /, *args: Any, **kwargs: Any
     ) -> Tensor:
@@ -129,7 +132,9 @@ class _Spread(Batch):
         gradients = []
         for variable, found in zip(self.optimizer.variables, zip(*[part for _, part in parts])):
             weighted = [_scaled(g, share) for g, share in zip(found, self.shares) if g is not None]
-            gradients.append(sparse.total(weighted, variable, keep_sparse=True) if weighted else None)
+            gradients.append(
+                sparse.total(weighted, variable, keep_sparse=True) if weighted else None
+            )
         return sum(loss * share for loss, share in zip(losses, self.shares)), gradients  # type: ignore[return-value]
 
     def _each(self, name: str, args: Any, kwargs: Any) -> list[Any]:

@@ -20,6 +20,7 @@ class Failure(NamedTuple):
     kind: type[BaseException]  # The nearest class that is built in, or NumPy's.
     message: str
     trace: str
+    loaded: bool = False  # Whether the shard itself is sound.
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
@@ -79,4 +80,4 @@ def run(shard: Shard | Failure, index: int, message: Callable[[], Any]) -> Any:
                 shard.programs[name] = build(shard.data, index, variables)
             return getattr(shard.programs[name], method)(*args)
     except Exception as error:
-        return Failure.of(error)
+        return Failure.of(error)._replace(loaded=True)

@@ -1,3 +1,6 @@
+import os
+import signal
+
 import pytest
 
 distributed = pytest.importorskip("distributed")
@@ -8,6 +11,7 @@ def loopback(workers, *, processes=True, **options):
         n_workers=workers,
         threads_per_worker=1,
         processes=processes,
+        protocol="tcp://",
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
@@ -20,6 +24,7 @@ def loopback(workers, *, processes=True, **options):
 def cluster():
     with loopback(2) as started:
         yield started
+        started.wait_for_workers(2)  # Closing waits long for a worker that is still restarting.
 
 
 @pytest.fixture
@@ -32,15 +37,14 @@ def client(cluster):
 
 @pytest.fixture
 def other_client():
-    with loopback(1, processes=False) as started:
-        with distributed.Client(started, set_as_default=False) as connected:
-            yield connected
+    with (
+        loopback(1, processes=False) as started,
+        distributed.Client(started, set_as_default=False) as connected,
+    ):
+        yield connected
 
 
 @pytest.fixture
 def kill_a_worker(cluster):
     """Kills the process of this cluster's first worker, without warning."""
-    import os
-    import signal
-
     return lambda: os.kill(next(iter(cluster.workers.values())).pid, signal.SIGKILL)

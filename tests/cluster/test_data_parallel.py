@@ -1,5 +1,6 @@
 """DataParallel on a real cluster, against the same optimiser on all the rows at once."""
 
+from itertools import pairwise
 import numpy as np
 import pytest
 
@@ -15,7 +16,7 @@ WEIGHT = pk.Variable(np.ones(4))
 
 
 def split(*arrays, cuts=(0, 7, 7, 300)):
-    return [lambda a=a, b=b: tuple(x[a:b] for x in arrays) for a, b in zip(cuts, cuts[1:])]
+    return [lambda a=a, b=b: tuple(x[a:b] for x in arrays) for a, b in pairwise(cuts)]
 
 
 def network():

@@ -5,6 +5,7 @@ import os
 import pickle
 import time
 
+from itertools import pairwise
 import cloudpickle
 import numpy as np
 import pandas as pd
@@ -24,14 +25,16 @@ def make_table():
     region[:30], region[-40:] = "west", "alps"  # No shard has every level.
     x, year = rng.normal(size=rows), rng.choice([2021, 1999, 2005], rows)
     y = 2 * x + (region == "west") + (year == 1999) + rng.standard_t(4, rows)
-    return pd.DataFrame({"x": x, "y": y, "region": region, "year": year, "firm": np.arange(rows) % 17})
+    return pd.DataFrame(
+        {"x": x, "y": y, "region": region, "year": year, "firm": np.arange(rows) % 17}
+    )
 
 
 TABLE = make_table()
 
 
 def split(table, cuts=CUTS):
-    return [lambda part=table[a:b]: part for a, b in zip(cuts, cuts[1:])]
+    return [lambda part=table[a:b]: part for a, b in pairwise(cuts)]
 
 
 def robust(m, x, y, region, year):
@@ -218,14 +221,16 @@ def test_a_worker_killed_mid_fit_changes_nothing(client, kill_a_worker, monkeypa
 
     def submit_then_kill(*args, **options):
         calls.append(submit(*args, **options))
-        if len(calls) == 14:
+        if len(calls) == 5:
             kill_a_worker()
         return calls[-1]
 
     monkeypatch.setattr(client, "submit", submit_then_kill)
     fit = model.fit()
     assert set(client.nthreads()) != workers
-    np.testing.assert_array_equal([fit.estimates, fit.errors], [expected.estimates, expected.errors])
+    np.testing.assert_array_equal(
+        [fit.estimates, fit.errors], [expected.estimates, expected.errors]
+    )
 
 
 @pytest.mark.slow

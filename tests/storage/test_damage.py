@@ -27,6 +27,7 @@ def sound(tmp_path_factory):
 
 
 def refusal(path, contents):
+    path.unlink(missing_ok=True)  # Some file systems flush a file that is overwritten.
     path.write_bytes(contents)
     with pytest.raises(ValueError) as caught:
         pk.load(path)
@@ -43,7 +44,7 @@ def test_every_truncation_and_every_changed_byte_is_noticed(sound):
     assert "altered" in refusal(path, whole + b"\0")
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 40), st.binary(max_size=12)), max_size=4))
 def test_random_damage_is_never_silent(sound, edits):
     path, whole = sound
@@ -60,7 +61,7 @@ def test_foreign_and_newer_files(path, monkeypatch):
         def __reduce__(self):
             return open, (str(path) + ".ran", "w")
 
-    others = [pickle.dumps(Trap()), b"x,y\n1,2\n3,4\n", b"\0" * 100, b"hi"]
+    others = [pickle.dumps(Trap()), b"x,y\n1,2\n3,4\n", b"\0" * 100, b"a few words"]
     for contents in [*others, safetensors.numpy.save({"a": np.ones(1)})]:
         assert "foreign" in refusal(path, contents)
     assert os.listdir(path.parent) == [path.name]

@@ -39,7 +39,9 @@ def test_a_fit_stands_alone_and_predicts_given_its_model(path, make):
         alone.predict(NEW)
     pk.save(path, {"fits": [alone]})
     loaded = pk.load(path, model=make())["fits"][0]
-    np.testing.assert_allclose(loaded.predict(NEW, "confidence")["y"], fit.predict(NEW, "confidence")["y"])
+    np.testing.assert_allclose(
+        loaded.predict(NEW, "confidence")["y"], fit.predict(NEW, "confidence")["y"]
+    )
 
 
 def test_a_posterior(path):

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import probkit as pk
 from probkit import distributions as dist
@@ -55,7 +56,10 @@ def test_training_resumed_in_a_new_process_is_the_same_bit_for_bit(tmp_path, nam
     code = f"from {__name__} import resume; resume({str(tmp_path)!r}, {names})"
     subprocess.run([sys.executable, "-c", code], check=True)
     for name in names:
-        assert (tmp_path / name).read_bytes() == (tmp_path / f"{name} whole").read_bytes()
+        resumed, whole = (load_file(tmp_path / file) for file in (name, f"{name} whole"))
+        assert {k: x.tobytes() for k, x in resumed.items()} == {
+            k: x.tobytes() for k, x in whole.items()
+        }
 
 
 @pytest.mark.slow
@@ -77,7 +81,11 @@ def stepped(names, order=slice(None), rate=0.1, kind=optim.Adam):
 
 @pytest.mark.parametrize(
     ("then", "now", "order"),
-    [("ab", "ab", slice(None, None, -1)), ("ab", [None] * 2, slice(None)), ("aa", "ab", slice(None))],
+    [
+        ("ab", "ab", slice(None, None, -1)),
+        ("ab", [None] * 2, slice(None)),
+        ("aa", "ab", slice(None)),
+    ],
 )
 def test_optimiser_state_is_matched_by_name_and_then_position(path, then, now, order):
     (first, step, ours), (second, other_step, theirs) = stepped(then), stepped(now, order, 5.0)
@@ -108,7 +116,10 @@ def test_a_schedule_is_not_stored_and_leaves_the_live_rate(path):
 def test_modules_of_our_own_layers_are_rebuilt(path):
     x = nn.Input((None, 3))
     shared = nn.Dense(3, 3)
-    for net in (nn.Sequential(shared, pk.tanh, nn.BatchNorm(3)), nn.Network(x, shared(shared(x)) + x)):
+    for net in (
+        nn.Sequential(shared, pk.tanh, nn.BatchNorm(3)),
+        nn.Network(x, shared(shared(x)) + x),
+    ):
         net(X, training=True)
         pk.save(path, net)
         np.testing.assert_array_equal(pk.load(path)(X), net(X))

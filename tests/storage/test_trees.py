@@ -27,7 +27,7 @@ def again(path):
 
 def test_plain_values_keep_their_types(again):
     values = [None, True, 1, -(2**70), 0.1, -0.0, 1.0, float("nan"), -float("inf"), 1 - 2j, b"\0"]
-    values += ["", "é\n\"\\", "\ud800", (), [], {}, {1}, frozenset("a"), Point(1, (2,))]
+    values += ["", 'é\n"\\', "\ud800", (), [], {}, {1}, frozenset("a"), Point(1, (2,))]
     values += [np.float32(1.1), np.uint64(2**64 - 1), np.True_, np.str_("a"), np.complex64(1j)]
     values += [datetime.date(2020, 1, 2), datetime.datetime(2020, 1, 2, 3), datetime.timedelta(2)]
     values += [decimal.Decimal("1.10"), collections.OrderedDict(b=1, a=2)]
@@ -36,14 +36,18 @@ def test_plain_values_keep_their_types(again):
     assert repr(loaded) == repr(values) and list(map(type, loaded)) == list(map(type, values))
 
 
-@pytest.mark.parametrize("dtype", [*sorted(map(str, SUPPORTED)), "U3", "S2", "M8[s]", "m8[D]", ">f8"])
+@pytest.mark.parametrize(
+    "dtype", [*sorted(map(str, SUPPORTED)), "U3", "S2", "M8[s]", "m8[D]", ">f8"]
+)
 def test_arrays_of_every_dtype_and_layout(again, dtype):
     block = np.arange(24).reshape(2, 3, 4).astype(dtype)
     arrays = [block, block.T, block[:, ::-2], block[:0], block[1, 1, 1, ...]]
     arrays.append(np.broadcast_to(block[0, 0], (2, 4)))
     for loaded, array in zip(again(arrays), arrays, strict=True):
         assert type(loaded) is np.ndarray and loaded.flags.writeable
-        np.testing.assert_array_equal(loaded, array.astype(array.dtype.newbyteorder("=")), strict=True)
+        np.testing.assert_array_equal(
+            loaded, array.astype(array.dtype.newbyteorder("=")), strict=True
+        )
     if block.dtype in SUPPORTED:
         loaded = again(pk.asarray(block).mT)
         assert type(loaded) is pk.Tensor
@@ -54,7 +58,9 @@ def test_variables_slices_and_generators(again):
     shared, generator = pk.Variable([1.0], name="w", trainable=False), pk.random.Generator(3)
     pk.random.normal((), seed=generator)
     slices = pk.IndexedSlices([1.0, 2.0], [2, 2], (3,))
-    a, b, sparse, stream, words = again([shared, shared, slices, generator, np.array(["a", 1], object)])
+    a, b, sparse, stream, words = again(
+        [shared, shared, slices, generator, np.array(["a", 1], object)]
+    )
     assert a is b and (a.name, a.trainable, float(a[0])) == ("w", False, 1.0)
     assert repr(sparse) == repr(slices) and words.tolist() == ["a", 1]
     assert pk.random.normal((), seed=stream) == pk.random.normal((), seed=generator)
@@ -82,12 +88,16 @@ def test_distributions(again):
         dist.MultivariateNormal([0, 1], covariance=np.eye(2)),
         dist.VectorExponentialDiag([0, 1], scale_identity_multiplier=2.0),
         dist.LKJCholesky(3, 2.0),
-        dist.LinearGaussianStateSpace(3, [[0.5]], [[1.0]], [[1.0]], [[1.0]], initial_covariance=[[1.0]]),
+        dist.LinearGaussianStateSpace(
+            3, [[0.5]], [[1.0]], [[1.0]], [[1.0]], initial_covariance=[[1.0]]
+        ),
     ]
     for loaded, law in zip(again(laws), laws):
         x = law.sample(seed=0)
         assert type(loaded) is type(law) and loaded.allow_nan_stats == law.allow_nan_stats
-        np.testing.assert_array_equal(loaded.log_prob(x).numpy(), law.log_prob(x).numpy(), strict=True)
+        np.testing.assert_array_equal(
+            loaded.log_prob(x).numpy(), law.log_prob(x).numpy(), strict=True
+        )
     loc = pk.Variable(0.0)
     again(dist.Normal(pk.Variable(4.0)), into=dist.Normal(loc))
     assert float(loc) == 4
