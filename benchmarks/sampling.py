@@ -41,6 +41,8 @@ def launch(library, folder, names, python=sys.executable, timeout=None):
     start = time.time()
     try:
         options = {"cwd": Path(__file__).parent.parent, "stdout": subprocess.PIPE}
+        # Numba compiles nutpie's functions. PyMC's helpers need not wait for a C++ compiler too.
+        options["env"] = {"PYTENSOR_FLAGS": "cxx=", **os.environ}
         printed = subprocess.run(command, timeout=timeout, check=True, **options).stdout
     except subprocess.TimeoutExpired as stopped:
         printed = stopped.stdout

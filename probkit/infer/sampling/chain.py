@@ -146,7 +146,7 @@ def _updates(warmup: int) -> list[int]:
     """The iterations at which the metric is learned: often at first, while a poor one is costly."""
     last, marks = int(0.85 * warmup), [8]
     while marks[-1] * 1.2 < last:
-        marks.append(max(marks[-1] + 8, int(marks[-1] * 1.4)))
+        marks.append(max(marks[-1] + 8, int(marks[-1] * 1.6)))
     return [*marks[:-1], last] if last >= 8 else []
 
 
@@ -192,6 +192,9 @@ def _adapt(chain: Chain, since: int, settings: Settings) -> Chain:
     now, step_size, target = int(chain.iteration), float(chain.step_size), float(chain.target)
     settled = now > settings.warmup / 4
     seen = Rows(*[table[-max(now - since, now * 3 // 5) :] for table in chain.seen])
+    last = now == _updates(settings.warmup)[-1]
+    if not last and now >= 64 and _is_easy(seen.report, len(chain.metric.scale)):
+        return chain._replace(seen=seen)
     metric = learn(seen.positions, seen.gradients, chain.metric, 0.25 if now > 300 else 0.5)
     if metric is not chain.metric and not settled:
         step_size = min(max(step_size, _modest_step(len(metric.scale))), 2.0)
@@ -205,7 +208,7 @@ def _adapt(chain: Chain, since: int, settings: Settings) -> Chain:
     # Where the posterior curves, its quick directions turn trajectories back before its slow ones
     # have got far. Trajectories of twice the usual length then cost less for each effective draw.
     min_depth = 0
-    if now == _updates(settings.warmup)[-1] and _wanders(seen.positions):
+    if last and _wanders(seen.positions):
         length = np.mean(seen.report.n_steps[-100:] * seen.report.step_size[-100:])
         min_depth = min(round(math.log2(2 * length / step_size + 1)), settings.max_depth - 2)
     return chain._replace(
@@ -215,6 +218,12 @@ def _adapt(chain: Chain, since: int, settings: Settings) -> Chain:
         min_depth=np.array(min_depth),
         seen=seen,
     )
+
+
+def _is_easy(report: nuts.Report, size: int) -> bool:
+    """Whether the chain has arrived, and moves so well that a new metric is not worth learning."""
+    arrived = np.ptp(report.lp) < 8 + 6 * math.sqrt(size)
+    return bool(arrived and report.n_steps.mean() < 10 and report.max_energy_error.max() < 10)
 
 
 def _wanders(positions: np.ndarray) -> bool:

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+
+from probkit.compiler.llvm.threads import thread_count
 
 FEWEST_DRAWS = 4
 _BLOCK = 2**16  # Values treated together: enough to hide NumPy's overhead, and still in cache.
@@ -32,13 +35,15 @@ def diagnose(series: np.ndarray) -> Diagnostics:
     if draws >= FEWEST_DRAWS:
         usable = np.flatnonzero(~np.isnan(series).any(axis=(1, 2)))
         step = max(1, _BLOCK // (chains * draws))
-        with np.errstate(all="ignore"):
-            for start in range(0, len(usable), step):
-                block = usable[start : start + step]
-                found[:, block] = _diagnose_block(series[block])
+        blocks = [usable[start : start + step] for start in range(0, len(usable), step)]
+        with ThreadPoolExecutor(thread_count()) as pool:
+            each = pool.map if len(blocks) > 1 else map
+            for block, result in zip(blocks, each(lambda b: _diagnose_block(series[b]), blocks)):
+                found[:, block] = result
     return Diagnostics(*found)
 
 
+@np.errstate(all="ignore")
 def _diagnose_block(series: np.ndarray) -> Diagnostics:
     halves = _split(series)
     flat = halves.reshape(len(halves), -1)

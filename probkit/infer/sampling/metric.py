@@ -95,8 +95,8 @@ def learn(
     it seem narrow, so a share below a half lets a settled chain cross it in fewer draws.
     """
     with np.errstate(all="ignore"):
-        x, g = positions - positions.mean(axis=0), gradients - gradients.mean(axis=0)
-        spread, steepness = np.sqrt(np.mean(x * x, axis=0)), np.sqrt(np.mean(g * g, axis=0))
+        x, g = _centred(positions), _centred(gradients)
+        spread, steepness = np.sqrt(_mean_square(x)), np.sqrt(_mean_square(g))
         moves = np.count_nonzero(np.any(positions[1:] != positions[:-1], axis=1))
         if moves < 2 or not np.isfinite(spread + steepness).all():
             return previous
@@ -123,13 +123,15 @@ def _with_directions(scale: np.ndarray, x: np.ndarray, g: np.ndarray, share: flo
     directions = _principal_axes(_centred(x[:cut:every]), _centred(g[:cut:every]), share)
     x, g = _centred(x[cut:]), _centred(g[cut:])
     along_x, along_g = x @ directions.T, g @ directions.T
-    widths = _log_width(np.mean(along_x**2, axis=0), np.mean(along_g**2, axis=0), share)
+    widths = _log_width(_mean_square(along_x), _mean_square(along_g), share)
 
     # Measure widths from the typical one, which the scale then carries at no cost.
-    rest = size - len(directions)
-    left_x, left_g = x - along_x @ directions, g - along_g @ directions
-    remainder = _log_width(*[np.sum(v * v) / (rest * len(v)) for v in (left_x, left_g)], share)
-    typical = np.median(np.concatenate([widths, np.full(rest, remainder)]))
+    everywhere = widths
+    if rest := size - len(directions):
+        of_x = _mean_square(x - along_x @ directions).sum() / rest
+        of_g = _mean_square(g - along_g @ directions).sum() / rest
+        everywhere = np.append(widths, np.full(rest, _log_width(of_x, of_g, share)))
+    typical = np.sort(everywhere)[size // 2]
     widths -= typical
 
     # A direction must stand out from the noise, and past the dense size it must repay its cost.
@@ -140,7 +142,11 @@ def _with_directions(scale: np.ndarray, x: np.ndarray, g: np.ndarray, share: flo
 
 
 def _centred(rows: np.ndarray) -> np.ndarray:
-    return rows - rows.mean(axis=0)
+    return rows - np.einsum("ij->j", rows) / len(rows)
+
+
+def _mean_square(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", rows, rows) / len(rows)
 
 
 def _log_width(of_x: np.ndarray, of_g: np.ndarray, share: float) -> np.ndarray:
