@@ -19,6 +19,7 @@ from probkit.core.context import tolerating_failures
 from probkit.infer.sampling import nuts
 from probkit.infer.sampling.metric import Metric, diagonal, learn, with_fixed_shapes
 
+_MOST_SEEN = 4096
 _NEAR_DIVERGENCE = 20.0  # An energy error that a well-behaved posterior never gives.
 _TARGETS = (0.8, 0.9, 0.95, 0.98)  # Acceptance rates: each near-divergent window moves on one.
 
@@ -183,7 +184,8 @@ def _warm_up(kernel: Kernel, chain: Chain, settings: Settings, seconds: float) -
 
     if until == settings.warmup:
         return chain._replace(seen=_no_rows(kernel.size))
-    chain = chain._replace(seen=Rows(*map(np.concatenate, zip(chain.seen, rows))))
+    seen = Rows(*[np.concatenate(pair)[-_MOST_SEEN:] for pair in zip(chain.seen, rows)])
+    chain = chain._replace(seen=seen)
     return _adapt(chain, since, settings) if chain.iteration == until else chain
 
 
@@ -208,7 +210,7 @@ def _adapt(chain: Chain, since: int, settings: Settings) -> Chain:
     # Where the posterior curves, its quick directions turn trajectories back before its slow ones
     # have got far. Trajectories of twice the usual length then cost less for each effective draw.
     min_depth = 0
-    if last and _wanders(seen.positions):
+    if last and seen.report.n_steps[-100:].mean() > 12 and _wanders(seen.positions):
         length = np.mean(seen.report.n_steps[-100:] * seen.report.step_size[-100:])
         min_depth = min(round(math.log2(2 * length / step_size + 1)), settings.max_depth - 2)
     return chain._replace(

@@ -117,11 +117,11 @@ def correlated(size, rank, seed=0):
 
 def test_the_metric_of_a_normal_is_exact_even_from_the_wrong_draws():
     factor = correlated(5, 5)
-    x = np.random.default_rng(1).uniform(3, 4, size=(3000, 5))
+    x = (np.random.default_rng(1).uniform(3, 4, size=(12, 5)) * [1, 9, 3, 0.5, 2]) @ factor.T
     metric = learn(x, -np.linalg.solve(factor @ factor.T, x.T).T, diagonal(np.ones(5)))
     learned = with_fixed_shapes(metric).factor
     widths = np.linalg.svd(np.linalg.solve(factor, learned), compute_uv=False)
-    np.testing.assert_allclose(widths, 1, rtol=0.1)
+    np.testing.assert_allclose(widths, 1, rtol=0.01)
 
 
 def test_noise_adds_no_directions():
