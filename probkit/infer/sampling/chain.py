@@ -71,9 +71,13 @@ class Kernel:
         self.size = size
         self.rows = min(max(2**16 // size, 4), 1024)
 
+        def beside_chain(position: Any) -> Any:
+            value, gradient = evaluate(position)
+            return value.to(position.device), gradient  # The model may be on a GPU.
+
         def run(*args: Any) -> Any:
             with tolerating_failures():
-                return nuts.run(evaluate, max_depth + 1, *args)
+                return nuts.run(beside_chain, max_depth + 1, *args)
 
         self._run = Jit(run, guarded=False)
         self._steps_a_second = 1e3
