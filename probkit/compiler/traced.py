@@ -37,10 +37,7 @@ def compile_graph(graph: Graph) -> native.Runner:
 
 
 class Traced:
-    """A function's graph for one signature. Printing it shows the graph as it was traced.
-
-    `output_shapes` and `output_dtypes` are trees like the function's result.
-    """
+    """A function's graph for one signature. Printing it shows the graph as it was traced."""
 
     def __init__(self, staged: Staged) -> None:
         self.staged = staged
@@ -55,10 +52,12 @@ class Traced:
 
     @property
     def output_shapes(self) -> Any:
+        """The shape of each result, in a tree like the function's."""
         return self.staged.structure.unflatten(x.shape for x in self.staged.results)
 
     @property
     def output_dtypes(self) -> Any:
+        """The dtype of each result, in a tree like the function's."""
         return self.staged.structure.unflatten(x.dtype for x in self.staged.results)
 
     @property
