@@ -26,6 +26,7 @@ from probkit.core.dtypes import bool_, float32, float64, int64
 
 _HOT_TRIPS = 1200  # From here on, a loop is worth more code: its own maths functions, say.
 _LONGEST_INTERLEAVED = 400  # Operations.
+_FEW_SUMS = 4
 _LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
 CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine.
 
@@ -276,22 +277,32 @@ class KernelWriter:
         dtype = store.value.dtype
         if dtype == float32 and store.combine == "add" and terms >= _LONG_SUM:
             dtype = float64
-        start = constant(neutral(store.combine, dtype), dtype, self.lanes)
+        # Many sums keep the processor busy by themselves, and would not fit in registers if wide.
+        many = sum(s.combine != "set" for s in self.kernel.stores) > _FEW_SUMS
+        width = min(self.lanes, machine.host().vector_bytes // max(4, dtype.itemsize))
+        start = constant(neutral(store.combine, dtype), dtype, width if many else self.lanes)
         self.sums[store] = (self.f.slot(start.type), start)
         self.f.do(f"store {start}, ptr {self.sums[store][0]}")
 
     def _add_to_sum(self, store: Store, count: int, products: tuple[str, ...]) -> None:
         f, (slot, start), term = self.f, self.sums[store], store.value
-        old = start._replace(text=f.emit(f"load {start.type}, ptr {slot}"))
+        total = start._replace(text=f.emit(f"load {start.type}, ptr {slot}"))
         product = term.op in products and term.dtype == start.dtype and term.dtype.kind == "f"
-        if store.combine == "add" and product and self.inner in term.counters:
-            new = INSTRUCTIONS["muladd"](f, *[self.vectors[arg] for arg in term.args], old)
-        else:
-            new = COMBINERS[store.combine](f, old, astype(f, self.vectors[term], start.dtype))
-        if count < self.lanes:
-            real = ", ".join(f"i1 {int(lane < count)}" for lane in range(self.lanes))
-            new = where(f, Value(f"<{real}>", bool_, self.lanes), new, old)
-        f.do(f"store {new}, ptr {slot}")
+        fused = product and store.combine == "add" and self.inner in term.counters
+        for first in range(0, count, start.lanes):
+            part = range(first, first + start.lanes)
+            values = [self.vectors[x] for x in (term.args if fused else [term])]
+            if start.lanes < self.lanes:
+                values = [f.shuffle(value, part) for value in values]
+            if fused:
+                new = INSTRUCTIONS["muladd"](f, *values, total)
+            else:
+                new = COMBINERS[store.combine](f, total, astype(f, values[0], start.dtype))
+            if count < part.stop:
+                real = ", ".join(f"i1 {int(lane < count)}" for lane in part)
+                new = where(f, Value(f"<{real}>", bool_, start.lanes), new, total)
+            total = new
+        f.do(f"store {total}, ptr {slot}")
 
     def _close_sum(self, store: Store) -> None:
         f, (slot, start) = self.f, self.sums.pop(store)
