@@ -36,9 +36,12 @@ class Fit:
     is NaN where the data determine none. `converged` is True only at a strict maximum. `aic` and
     `bic` count `parameters` and `observations`.
 
-    Everything but `model` is plain data. Flat arrays run over the entries of `quantities`; `root`
-    is a square root of the parameters' covariance, and `basis` is one in the model's coordinates,
-    which leaves out the `doubtful` directions.
+    `estimates` and `errors` hold the same numbers as flat arrays, `vector` is the optimum as the
+    model's `log_density` takes it, and `notes` are the summary's. All but `model` is plain data.
+
+    Internal: flat arrays run over the entries of `quantities`, which lie within `bounds`. `root` is
+    a square root of the parameters' covariance, and `basis` is one in the model's coordinates,
+    which leaves out the `doubtful` directions. `observed_total` tells responses apart.
     """
 
     name: str

@@ -87,7 +87,6 @@ def test_no_false_convergence_beside_a_wall():
 
 
 @pytest.mark.parametrize("density", [lambda x: x, lambda x: x**3, lambda x: x**2, pk.abs])
-@pytest.mark.slow
 def test_no_maximum_is_no_convergence(density):
     with pytest.warns(pk.FitWarning):
         fit = pk.Model(lambda m: m.factor("f", density(m.param("x"))), {}).fit()

@@ -63,7 +63,6 @@ def grouped(count=300):
 
 
 @pytest.mark.parametrize("terms", ["(1 | a) + (1 | b)", "(1 | a/b)", "(1 + x || a)"])
-@pytest.mark.slow
 def test_linear_mixed_models_are_exact(terms):
     table = grouped()
     fit = pk.regression(f"y ~ x + {terms}", table).fit()
@@ -147,7 +146,6 @@ def test_a_positive_latent_is_integrated_with_its_jacobian():
     assert_allclose(fit.log_likelihood, stats.nbinom.logpmf(y, 30, 30 / 75).sum(), atol=0.01)
 
 
-@pytest.mark.slow
 def test_a_variance_at_zero_is_named():
     table = {"g": np.repeat(np.arange(6), 4), "y": np.tile([1.0, 2, 4, 7], 6)}
     with pytest.warns(pk.FitWarning, match=r"boundary of the support of '\(sd Intercept \| g\)',"):
