@@ -63,6 +63,7 @@ def test_second_order_steps_follow_the_local_run(client, make):
         parallel.step(len)
 
 
+@pytest.mark.slow
 def test_lazy_sparse_rows_with_named_columns(client):
     def run(step):
         table = pk.Variable(np.ones((5, 4)))

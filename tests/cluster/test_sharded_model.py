@@ -83,6 +83,7 @@ def test_a_sharded_fit_equals_the_local_one(client, tmp_path):
             unavailable()
 
 
+@pytest.mark.slow
 def test_a_dask_dataframe_with_gaps_and_categories(client):
     dd = pytest.importorskip("dask.dataframe")
     table = TABLE[:900].assign(region=pd.Categorical(TABLE.region[:900], ["west", "east", "north"]))
@@ -127,6 +128,7 @@ def test_shards_load_and_compile_once_and_are_freed(client, tmp_path):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_jobs_share_nothing_and_can_move(client, other_client, local_line):
     first = ShardedModel(line, split(TABLE), client)
     with ShardedModel(line, split(TABLE.assign(y=-TABLE.y)), client) as second:
