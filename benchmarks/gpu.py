@@ -3,7 +3,7 @@
 Ten million rows of 8 columns, stored by rows in float64, are already on the GPU, and each call is
 timed until the GPU has finished. CuPy has no derivatives, so its gradient is written by hand. The
 target is against the fastest rival; one that is missing or cannot use the GPU is left out, with a
-note. Bandwidth is the data's bytes over our time, beside the peak that the GPU's clock and bus give.
+note. Bandwidth is the data's bytes over our time, beside the peak from the GPU's clock and bus.
 """
 
 import math

@@ -167,7 +167,12 @@ def test_dlpack_with_pytorch():
 
 def test_variables_are_updated_in_place_unless_shared(device):
     w, count = pk.Variable(np.arange(20.0), device=device), pk.Variable(0)
-    step = pk.jit(lambda: (w.assign(w + count), count.assign_add(1)) and None)
+
+    @pk.jit
+    def step():
+        w.assign(w + count)
+        count.assign_add(1)
+
     before = w.value[:3]
     step()
     address = w._array.data.ptr

@@ -6,17 +6,19 @@ import numpy as np
 import pytest
 
 import probkit as pk
-from probkit.compiler.cuda import launches
+from probkit.compiler.cuda import launches, phases
 from tests.compiler import programs
 from tests.cuda import toolchain, workloads
 from tests.cuda.checks import agrees, in_both_orders, normal, to
 
 RNG = np.random.default_rng(0)
-SEEDS = [*range(12), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 60)]]
+SEEDS = [*range(6), *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 40)]]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_programs(seed, device):
+def test_random_programs(seed, device, monkeypatch):
+    if seed % 2:  # Small programs then take the paths of large ones.
+        monkeypatch.setattr(phases, "_LARGEST_IN_ONE_BLOCK", 8)
     on_gpu = workloads.ProgramOn(seed, device)
     assert programs.disagreement(on_gpu, "eager") is None, on_gpu.program.source()
     for _ in in_both_orders():

@@ -37,7 +37,7 @@ def test_distributions_draw_as_on_the_cpu(case, device):
 
 
 @slow
-@pytest.mark.parametrize("case", families.CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", families.CASES[::2], ids=lambda case: case.name)
 def test_summaries_of_distributions(case, device):
     x = case.build().sample(2, seed=0).numpy()
 

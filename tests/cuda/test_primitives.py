@@ -32,7 +32,13 @@ def test_forward_mode(case, device):
         agrees(along, *case.args, device=device, rtol=1e-8, compiled=False)
 
 
-@pytest.mark.parametrize("cases", GROUPS, ids=[f"from {cases[0].name}" for cases in GROUPS])
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param(cases, marks=[pytest.mark.slow] * (i in (3, 4)), id=f"from {cases[0].name}")
+        for i, cases in enumerate(GROUPS)  # Those two hold the factorisations.
+    ],
+)
 def test_compiled(cases, device):
     agrees(together(cases), [case.args for case in cases], device=device, rtol=1e-9, eager=False)
 

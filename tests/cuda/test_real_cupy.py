@@ -148,7 +148,7 @@ SOURCES = {
     },
     **{f"program {seed}": lambda seed=seed: _program(seed) for seed in range(10)},
 }
-QUICK = list(SOURCES)[:4]
+QUICK = ["regression", "eager"]
 
 
 @cache

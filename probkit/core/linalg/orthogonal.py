@@ -25,7 +25,7 @@ from probkit.core.linalg.matrices import (
 from probkit.core.linalg.spectral import converged, inverse_gaps, resolution
 from probkit.core.linalg.triangular import substitute
 from probkit.core.primitive import Node, Primitive
-from probkit.core.tensor import Tensor, TensorLike, as_tensor
+from probkit.core.tensor import Tensor, TensorLike
 
 
 class QRResult(NamedTuple):
