@@ -71,7 +71,11 @@ def members(cls):
             wanted = name in _ONLY[cls] if cls in _ONLY else wanted
             if wanted and (is_property(value) or inspect.isroutine(value)):
                 found[name] = owner, value
-    return {n: pair for n, pair in found.items() if not member_doc(cls, n).startswith("Internal:")}
+    return {
+        name: pair
+        for name, pair in found.items()
+        if not any(member_doc(base, name).startswith("Internal:") for base in cls.__mro__)
+    }
 
 
 def fields(cls):
