@@ -56,7 +56,8 @@ class Checkpoint:
         structure, runs = tree.flatten(fresh[0].chain)[1], []
         for entry in saved["runs"]:
             state, positions, reports = tree.map(np.array, [entry[k] for k in _PARTS])
-            runs.append(Run(structure.unflatten(state), [(positions, reports)]))
+            chain: Any = structure.unflatten(state)
+            runs.append(Run(chain, [(positions, reports)]))
         for run, new in zip(runs, fresh):
             if seeded and run.chain.key != new.chain.key:
                 raise self._refusal("is from a run with another seed")

@@ -7,7 +7,7 @@ than there are dimensions, whether or not the chain has converged.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -165,7 +165,8 @@ def _principal_axes(x: np.ndarray, g: np.ndarray, share: float) -> np.ndarray:
         basis = np.linalg.qr(np.concatenate([x, g]).T).Q
         x, g = x @ basis, g @ basis
     ridge = np.sqrt(_RIDGE * np.mean(x * x)) * np.eye(x.shape[1])
-    root_x, root_g = (np.linalg.qr(np.concatenate([rows, ridge]), mode="r") for rows in (x, g))
+    roots: Any = [np.linalg.qr(np.concatenate([rows, ridge]), mode="r") for rows in (x, g)]
+    root_x, root_g = roots
     _, values, right = np.linalg.svd(root_g @ root_x.T)
     axes = np.linalg.svd((right @ root_x) / values[:, None] ** share).Vh
     return axes if basis is None else axes @ basis.T

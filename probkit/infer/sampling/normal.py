@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -146,7 +147,7 @@ def _improve(
     gained = 0.0
     for restart in range(restarts):  # Each is in coordinates that the last one has made rounder.
         start = elbo.unchanged(normal)
-        search = Search(lambda x, base=normal: elbo.loss(base, x), start, tol=tol / 1000)
+        search = Search(partial(elbo.loss, normal), start, tol=tol / 1000)
         finished = descend(search, np.ones(len(start)), 25 + 10 * restart, 0.0)
         normal, gained = normal.moved(search.point.x), gained + search.gained
         if not np.abs(normal.factor).max() < 1e30:

@@ -172,7 +172,7 @@ def transition(
         stack = _Span(total, first.at[depth].set(far.momentum), last.at[depth].set(near.momentum))
         path, new = while_loop(
             lambda carry: (carry[0].level <= depth) & ~carry[0].stopped,
-            lambda carry: leap(*carry, step),
+            lambda carry: leap(carry[0], carry[1], step),
             (path._replace(end=near, stack=stack), choice._replace(weight=0.0)),
         )
         # A U-turn or divergence inside the new half rules it out. Otherwise it is favoured.

@@ -11,8 +11,12 @@ import probkit as pk
 from benchmarks.posteriors import REFERENCES, columns, in_probkit, published
 from probkit import distributions as dist
 
+COSTLY = ("diamonds", "gp_poisson")
 
-@pytest.mark.parametrize("name", REFERENCES)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in COSTLY)) for n in REFERENCES]
+)
 def test_posteriordb(name, reference):
     with warnings.catch_warnings(action="ignore", category=pk.SamplingWarning):
         summary = pk.Model(getattr(in_probkit, name), columns(name)).sample(seed=0).summary()

@@ -62,6 +62,7 @@ def test_a_regression_matches_least_squares(batch_size, shift):
     assert b.var() == pytest.approx(covariance[0, 0], rel=0.1)
 
 
+@pytest.mark.slow
 def test_an_improper_posterior_does_not_converge():
     model = pk.Model(lambda m: m.factor("edge", pk.special.log_expit(2 * m.param("x"))), {})
     with pytest.warns(pk.SamplingWarning, match="not converged.*improper.*'x'"):
