@@ -1,6 +1,7 @@
 """DataParallel on a real cluster, against the same optimiser on all the rows at once."""
 
 from itertools import pairwise
+
 import numpy as np
 import pytest
 

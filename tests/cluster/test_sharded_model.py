@@ -4,8 +4,8 @@ import gc
 import os
 import pickle
 import time
-
 from itertools import pairwise
+
 import cloudpickle
 import numpy as np
 import pandas as pd

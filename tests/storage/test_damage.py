@@ -149,22 +149,22 @@ def test_links_and_permissions_stay_and_only_files_are_replaced(path):
 KILLER = """
 import os, random, signal, sys, time
 import numpy as np, probkit as pk
-path, seen = sys.argv[1], set()
+path = sys.argv[1]
 random.seed(0)
 state = lambda n: {"n": n, "w": np.full(100_000, n)}
 pk.save(path, state(0))
-for turn in range(1, 41):
+for turn in range(1, 21):
     if not (child := os.fork()):
         for n in range(1000 * turn, 1000 * turn + 1000):
             pk.save(path, state(n))
         os._exit(0)
-    time.sleep(random.uniform(0, 0.04))
+    while pk.load(path)["n"] < 1000 * turn:  # Until the child is at work, however busy the machine.
+        time.sleep(0.005)
+    time.sleep(random.uniform(0, 0.02))
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     found = pk.load(path)
-    assert (found["w"] == found["n"]).all()
-    seen.add(found["n"])
-assert len(seen) > 1
+    assert (found["w"] == found["n"]).all() and found["n"] >= 1000 * turn
 """
 
 
