@@ -67,6 +67,7 @@ class Joint:
 
     def __call__(self, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
         """Minus the log density, and the priors' part of it."""
+        x, w = (ops.asarray(part, device=self.staged.graph.inputs[0].device) for part in (x, w))
         parts, starts = [], {False: 0, True: 0}
         for unknown in self.unknowns:
             start, length = starts[unknown.latent], math.prod(unknown.free_shape)

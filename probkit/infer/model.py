@@ -254,7 +254,15 @@ class Model:
 
     def call(self, data: Data, fill: Callable[[Site], None], discovering: bool = False) -> Run:
         """Internal: call the function on `data`. `fill` gives each unknown its value."""
-        run = Run(data, None if discovering else self.layout, fill)
+
+        def fill_on_device(site: Site) -> None:
+            fill(site)
+            if self.device is not None:
+                site.free, site.value = (
+                    x if x is None else x.to(self.device) for x in (site.free, site.value)
+                )
+
+        run = Run(data, None if discovering else self.layout, fill_on_device)
         self._call_with(run, data)
         return run
 

@@ -52,7 +52,7 @@ class Predictor:
     def run(self, vector: TensorLike, seed: Any = None, data: Data | None = None) -> Run:
         """The model at `vector`. New random effects are drawn, or with no seed are central."""
         generator = None if seed is None else random.as_generator(seed)
-        vector = ops.asarray(vector)
+        vector = ops.asarray(vector, device=self.model.device)
 
         def fill(site: Site) -> None:
             unknown = self.model.layout.unknowns[site.name]
@@ -64,7 +64,7 @@ class Predictor:
                 fresh = site.support.bijector.inverse(centre)
             else:
                 fresh = site.support.bijector.inverse(site.draw(generator))
-            site.set_free(ops.concat([free, fresh[len(free) :]]))
+            site.set_free(ops.concat([free, fresh[len(free) :].to(free.device)]))
 
         return self.model.call(data or self.data, fill)
 

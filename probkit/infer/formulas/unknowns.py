@@ -184,4 +184,5 @@ class _Effects:
         return list(ops.unstack(self.factor @ value.T))
 
     def restore(self, shown: list[Tensor]) -> Tensor:
-        return linalg.solve_triangular(self.factor, ops.stack(shown), lower=True).T
+        effects = ops.stack(shown)
+        return linalg.solve_triangular(self.factor.to(effects.device), effects, lower=True).T
