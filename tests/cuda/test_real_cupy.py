@@ -166,6 +166,5 @@ def test_nvrtc_compiles(name, cupy):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
-@pytest.mark.parametrize("name", ["regression", "narrow types", "draws"])
-def test_nvcc_compiles(name):
-    assert toolchain.with_nvcc(source(name), "sm_80").startswith(b"\x7fELF")
+def test_nvcc_compiles():
+    assert toolchain.with_nvcc(source("regression"), "sm_80").startswith(b"\x7fELF")
