@@ -26,8 +26,15 @@ notebooks: $(VENV)/.notebooks
 	$(BIN)/python tools/run_notebooks.py $(ARGS)
 
 # Some machines pin OpenBLAS to an old kernel, which would slow rivals and probkit unevenly.
-bench: $(VENV)/.bench
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
+bench: $(VENV)/.bench $(VENV)/nutpie/.ready
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE PROBKIT_NUTPIE_PYTHON=$(abspath $(VENV))/nutpie/bin/python \
+		$(BIN)/python -m benchmarks $(SUITES)
+
+# nutpie needs Numba, which pins another llvmlite, so it has an environment of its own.
+$(VENV)/nutpie/.ready: | $(BIN)/python
+	$(PYTHON) -m venv $(VENV)/nutpie
+	$(VENV)/nutpie/bin/python -m pip install --quiet pymc nutpie numba
+	touch $@
 
 clean:
 	rm -rf $(VENV) .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache

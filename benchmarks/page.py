@@ -3,12 +3,15 @@
 import datetime
 import os
 import platform
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
 from benchmarks.harness import Comparison, quantity
 
-PACKAGES = "numpy scipy llvmlite jax torch numpyro nutpie statsmodels autograd dask".split()  # noqa: SIM905
+PACKAGES = ["numpy", "scipy", "llvmlite", "jax", "torch", "numpyro", "statsmodels"]
+PACKAGES += ["autograd", "dask"]
 
 
 def hardware():
@@ -30,7 +33,9 @@ def versions():
             found.append(f"{package} {metadata.version(package)}")
         except metadata.PackageNotFoundError:
             continue
-    return ", ".join(found)
+    code = "from importlib.metadata import version as v; print('nutpie', v('nutpie'))"
+    python = os.environ.get("PROBKIT_NUTPIE_PYTHON", sys.executable)
+    return ", ".join([*found, subprocess.check_output([python, "-c", code], text=True).strip()])
 
 
 def table(comparisons):
@@ -71,12 +76,13 @@ def write(records, path):
     chart(targeted, path.with_suffix(".png"))
     parts = [
         "# Benchmarks",
-        "`make bench` runs every comparison and writes this page; `make bench SUITES=gradients` runs "
-        "one suite. A ratio says how many times better probkit's figure is than the one beside it, "
-        "from the same run. Unless a section says otherwise, a time is the median of seven turns "
-        "taken in alternation, after compiling.",
-        f"Measured on {datetime.date.today()} with {hardware()}; {versions()}. The cores are shared "
-        "with other work, so a ratio can move by a fifth from run to run.",
+        "`make bench` runs every comparison and writes this page, in about half an hour; "
+        "`make bench SUITES=gradients` runs one suite. Sampling needs `PROBKIT_REFERENCE` to name "
+        "the folder that holds posteriordb's data. A ratio says how many times better probkit's "
+        "figure is than the one beside it, from the same run. Unless a section says otherwise, a "
+        "time is the median of seven turns taken in alternation, after compiling.",
+        f"Measured on {datetime.date.today()} with {hardware()}; {versions()}. The cores are "
+        "shared with other work, so a ratio can move by a fifth from run to run.",
         f"{len(targeted) - len(missed)} of {len(targeted)} targets are met"
         + (f". These are not:\n\n{table(missed)}" if missed else "."),
         f"![Every ratio that has a target]({path.with_suffix('.png').name})",

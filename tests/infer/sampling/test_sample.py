@@ -82,8 +82,9 @@ def interrupt_after(monkeypatch, slices):
 
     def briefly(kernel, chain, settings, _):
         goal, pieces = min(chain.iteration + 400, settings.warmup + settings.draws), []
+        capped = settings._replace(draws=max(0, goal - settings.warmup))  # However fast it runs.
         while chain.iteration < goal:
-            chain, more = advance(kernel, chain, settings, 1e-3)
+            chain, more = advance(kernel, chain, capped, 1e-3)
             pieces += more
         return chain, pieces
 
