@@ -111,7 +111,7 @@ def added_memory(rows):
 
 def compile_time(length):
     f, args = ours(garch), arguments(garch, length)
-    return once(lambda: f(*args)) - once(lambda: f(*args))
+    return once(lambda: f.trace(*args).runner(pk.core.tree.leaves(args)))
 
 
 def run():

@@ -157,7 +157,14 @@ def minimise_along(
     second = lambda z: measure(x + basis @ z, basis)
     start = np.zeros(basis.shape[1])
     if quasi:
-        result = lbfgs(first, start, hessian=second, tol=max(tol, 1e-15), maxiter=steps)
+        result = lbfgs(
+            first,
+            start,
+            hessian=second,
+            tol=max(tol, 1e-15),
+            maxiter=steps,
+            costly=objective.costly,
+        )
     else:
         result = newton(first, second, start, tol=tol, maxiter=steps)
     return x + basis @ result.x, result.status

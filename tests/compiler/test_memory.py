@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +27,23 @@ def growth(work, warm_up, repeats):
     return np.subtract(levels[1], levels[0])
 
 
-def test_ten_thousand_training_steps(maybe_jit):
+def in_new_process(function, *args):
+    """Other tests leave threads behind, whose memory would be counted here."""
+    code = f"from tests.compiler.test_memory import *; {function.__name__}(*{args!r})"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ten_thousand_training_steps(compiled):
+    in_new_process(train, compiled)
+
+
+def test_a_thousand_compiled_and_dropped_functions():
+    in_new_process(compile_and_drop)
+
+
+def train(compiled):
+    maybe_jit = pk.jit if compiled else lambda f: f
     x = pk.asarray(np.random.default_rng(0).normal(size=(200, 5)))
     w = pk.Variable(np.ones(5))
 
@@ -37,13 +55,13 @@ def test_ten_thousand_training_steps(maybe_jit):
         return loss
 
     resident, objects = growth(lambda _: step(x), 100, 10_000)
-    assert resident < 2**20 and objects < 100 and step(x) < 1e-10
+    assert resident < 2**20 and objects < 100 and step(x) < 1e-10, (resident, objects)
 
 
-def test_a_thousand_compiled_and_dropped_functions():
+def compile_and_drop():
     def work(i):
         data = np.full(10_000, float(i))
         assert pk.jit(lambda x: pk.sum(x * data))(2.0) == 20_000 * i
 
     resident, objects = growth(work, 100, 1000)
-    assert resident < 8 * 2**20 and objects < 500
+    assert resident < 8 * 2**20 and objects < 500, (resident, objects)

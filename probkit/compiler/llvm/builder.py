@@ -220,6 +220,13 @@ class Function:
             vector = vector._replace(text=self.emit(f"insertelement {vector}, {scalar}, i32 {i}"))
         return vector
 
+    def join(self, vectors: Sequence[Value]) -> Value:
+        """Vectors of one type, a power of two in number, end to end."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2])
+            vectors = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+        return vectors[0]
+
     def load(self, pointer: str, dtype: DType, lanes: int = 1) -> Value:
         """Consecutive elements. A boolean takes a byte, and nothing is assumed to be aligned."""
         if dtype.kind != "b":

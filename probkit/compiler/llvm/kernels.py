@@ -77,6 +77,8 @@ class KernelWriter:
         self.splatted = {*operands, *[s.value for s in kernel.stores]} if kernel.loops else set()
         self.sums: dict[Store, tuple[str, Value]] = {}
         self.addresses: dict[Any, str] = {}
+        self.pairs = self._neighbours(varying) if kernel.loops else {}
+        self.halves: dict[Expr, tuple[Value, Value]] = {}
 
     def _width(self, expressions: list[Expr]) -> int:
         if self.inner is None:
@@ -167,7 +169,7 @@ class KernelWriter:
         """One vector of trips, from `i`. Lanes past `count` repeat the last, and store nothing."""
         assert self.inner is not None
         self.scalars[self.inner] = Value(i, int64)
-        self.addresses = {}
+        self.addresses, self.halves = {}, {}
         body = self.at_level[len(self.kernel.loops) - 1]
         self._body(body, self.vectors, lambda x: self._vector(x, count, hot), count, hot)
 
@@ -224,6 +226,8 @@ class KernelWriter:
         if expr.op == "load" and expr.index.stride(self.inner) == 1 < count:
             value = f.load(self._address(expr, expr.index), expr.dtype, count)
             return value if count == self.lanes else f.shuffle(value, padding)
+        if expr in self.pairs and count == self.lanes:
+            return self._one_of_pair(expr)
         if expr.op == "load":
             each = [f.load(self._address(expr, expr.index, n), expr.dtype) for n in range(count)]
             return f.gather([each[lane] for lane in padding])
@@ -232,6 +236,31 @@ class KernelWriter:
             steps = f"<{', '.join(f'i64 {lane * stride}' for lane in padding)}>"
             return add(f, f.splat(self._scalar(expr), self.lanes), Value(steps, int64, self.lanes))
         return self._compute(expr, self.vectors, hot)
+
+    def _neighbours(self, body: list[Expr]) -> dict[Expr, Expr]:
+        """Strided 8-byte loads that sit side by side, as a row's do: each with its pair's first."""
+        assert self.inner is not None
+        loads = [x for x in body if x.op == "load" and x.dtype.itemsize == 8]
+        places = {(x.buffer, x.index): x for x in loads if x.index.stride(self.inner) != 1}
+        pairs: dict[Expr, Expr] = {}
+        for (buffer, index), x in sorted(places.items(), key=lambda item: item[0][1].offset):
+            second = places.get((buffer, index._replace(offset=index.offset + 1)))
+            if second is not None and x not in pairs:
+                pairs[x] = pairs[second] = x
+        return pairs
+
+    def _one_of_pair(self, expr: Expr) -> Value:
+        """Reading two elements of each row at once halves the loads, and saves shuffles too."""
+        f, first = self.f, self.pairs[expr]
+        if first not in self.halves:
+            rows = [
+                f.load(self._address(first, first.index, n), expr.dtype, 2)
+                for n in range(self.lanes)
+            ]
+            self.halves[first] = f.join(rows[::2]), f.join(rows[1::2])
+        even, odd = self.halves[first]
+        order = [n // 2 * 2 + n % 2 * self.lanes + (expr is not first) for n in range(self.lanes)]
+        return f.shuffle(even, order, odd)
 
     def _scalar(self, expr: Expr) -> Value:
         f = self.f

@@ -15,7 +15,7 @@ from probkit.compiler.llvm import machine
 from probkit.compiler.llvm.builder import Function, Module, Value, constant
 from probkit.compiler.llvm.instructions import INSTRUCTIONS, both, invert, where
 from probkit.compiler.loops import Expr
-from probkit.core.dtypes import DType, bool_, float32
+from probkit.core.dtypes import bool_, float32
 from probkit.core.graph import Graph
 from probkit.core.tensor import Tensor
 
@@ -130,16 +130,18 @@ class Cells:
 
 
 def _cond(f: Function, args: list[Value], active: Value, if_true: Graph, if_false: Graph) -> Any:
-    """Each branch runs if any lane takes it, and writes the lanes that do."""
+    """Each branch runs if any lane takes it. One that costs less than asking always runs."""
     predicate, *operands = args
-    results = Cells(f, [_zero(x.dtype, active.lanes) for x in if_true.outputs])
-    for first, branch, taken in (
-        (True, if_false, invert(f, predicate)),
-        (False, if_true, predicate),
-    ):
-        mask = both(f, active, taken)
-        with f.when(f.any(mask)):
-            results.set(_run(f, branch, operands, mask, False), None if first else mask)
+    sides = [(if_false, invert(f, predicate)), (if_true, predicate)]
+    (short, taken), (long, other) = sorted(sides, key=lambda side: len(side[0].nodes))
+    if len(short.nodes) <= 3 and all(n.primitive.name in INSTRUCTIONS for n in short.nodes):
+        results = Cells(f, _run(f, short, operands, active, False))
+    else:
+        results = Cells(f, [constant(0, x.dtype, active.lanes) for x in short.outputs])
+        with f.when(f.any(mask := both(f, active, taken))):
+            results.set(_run(f, short, operands, mask, False))
+    with f.when(f.any(mask := both(f, active, other))):
+        results.set(_run(f, long, operands, mask, False), mask)
     return results.get()
 
 
@@ -157,7 +159,3 @@ def _loop(f: Function, args: list[Value], active: Value, inline: bool, **params:
         f.leave_unless(f.any(mask), done)
         carries.set(_run(f, body, args[:count] + current, mask, inline), mask)
     return carries.get()
-
-
-def _zero(dtype: DType, lanes: int) -> Value:
-    return constant(0, dtype, lanes)

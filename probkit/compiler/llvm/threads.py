@@ -20,7 +20,7 @@ from probkit.compiler.loops import Buffer, Copy, Index, Kernel, Step, View, coun
 from probkit.compiler.nests import copy_kernel, work
 
 _LEAST_WORK = 300_000  # Operations. Below this, waking a thread costs more than it saves.
-_WORK_PER_CHUNK = 60_000
+_WORK_PER_CHUNK = 120_000
 _MOST_CHUNKS = 32
 _MOST_THREADS = 64
 _CACHE_LINE = 64

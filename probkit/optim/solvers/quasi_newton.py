@@ -26,19 +26,21 @@ def lbfgs(
     *,
     hessian: HessianFunction | None = None,
     maxiter: int = 20_000,
+    costly: bool = False,
     **options: Any,
 ) -> MinimizeResult:
     """Minimise over a flat NumPy vector by L-BFGS. `options` are those of `Search`.
 
     A small problem is finished by Newton's method, on `hessian` or on differences of gradients.
-    A large one is restarted, with its unknowns rescaled, until a restart gains nothing.
+    A large one is restarted, with its unknowns rescaled, until a restart gains nothing. If
+    Hessians are `costly`, L-BFGS goes as far as it can first, so that one may be enough.
     """
     search = Search(value_and_grad, x0, maxiter=maxiter, **options)
     size = search.point.x.size
     with np.errstate(all="ignore"):
         if size > DENSE_LIMIT:
             return _restarted(search)
-        descend(search, np.ones(size), 100 + 10 * size, search.eps**0.5)
+        descend(search, np.ones(size), 100 + 10 * size, search.eps ** (1 if costly else 0.5))
         search.maxiter = min(maxiter, search.steps + 1000)
         if hessian is not None:
             return continue_by_newton(search, hessian, search.eps)
