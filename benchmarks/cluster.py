@@ -2,8 +2,9 @@
 
 Each shard's rows are generated on its worker. A time is that of a whole `fit()`, the second on its
 cluster, so loading and compiling are left out. The driver, which also runs the scheduler, is a new
-process for each case, and its memory is that process's peak. The comparisons with a local fit, on
-one thread, show from how many rows two workers pay.
+process for each case, and its memory is that process's peak. The smaller cases show the fixed cost
+of a sharded fit. Their rival, a local fit on one thread, does more work: it tries several starts on
+all the rows, where a sharded fit tries them on a sample.
 """
 
 import json
