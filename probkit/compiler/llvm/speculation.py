@@ -13,9 +13,8 @@ from typing import NamedTuple
 from probkit.compiler.loops import Expr, Store
 from probkit.compiler.nests import operation_cost
 
-_SPREADS_NAN = frozenset(
-    {"chain", "add", "subtract", "multiply", "divide", "negative", "muladd", "where"}
-)
+_NEEDS_FINITE = frozenset({"add", "subtract", "multiply", "negative", "muladd"})
+_SPREADS_NAN = _NEEDS_FINITE | {"chain", "divide", "where"}
 
 
 class Speculation(NamedTuple):
@@ -47,7 +46,12 @@ def speculate(body: Sequence[Expr], stores: Sequence[Store]) -> Speculation | No
             tested += [x for x in store.value.args if not _is_finite(x)]
         elif store.value in unchecked:
             tested.append(store.value)
-    tested = list(dict.fromkeys(tested))
+    # A value is finite if a sum or product made from it is, so `x @ beta` vouches for a whole row.
+    witness: dict[Expr, Expr] = {}
+    for x in reversed(body):
+        if x.op in _NEEDS_FINITE and x not in affected:
+            witness.update(dict.fromkeys(x.args, witness.get(x, x)))
+    tested = list(dict.fromkeys(witness.get(x, x) if x.op == "load" else x for x in tested))
     if not tested or 4 * sum(x.op == "chain" for x in affected) <= len(tested) + 4:
         return None
     return Speculation([x for x in body if x in affected], tested)

@@ -84,7 +84,7 @@ class KFAC(LikelihoodOptimizer):
         estimator: str = "sampled",
         decay: float = 0.85,
         factor_interval: int = 10,
-        inverse_interval: int = 20,
+        inverse_interval: int = 30,
         layers: LayerCollection | None = None,
         largest_factor: int = 2048,
         seed: random.Seed = 0,
