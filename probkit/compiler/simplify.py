@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from probkit.compiler.prune import prune
 from probkit.compiler.rewrites import VIEWS, Facts, rewrite
+from probkit.compiler.sinking import scan_then_finish
 from probkit.core.context import using
 from probkit.core.control.carries import without_effects
 from probkit.core.devices import CPU, gpu_among
@@ -175,7 +177,9 @@ class Simplifier(Trace):
         count = params["constants"]
         body, captured = self._nested(params["body"], args[:count], hoists=True)
         params = {**params, "body": body, "constants": len(captured)}
-        return self._append(primitive, [*captured, *args[count:]], params)
+        inputs = [*captured, *args[count:]]
+        run = partial(self._append, primitive, inputs)
+        return scan_then_finish(run, inputs, params) if primitive.name == "scan" else run(params)
 
     def _rewind(self, primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
         graphs = {key: self._nested(params[key], [], False)[0] for key in ("body", "reverse")}

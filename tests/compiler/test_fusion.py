@@ -150,3 +150,22 @@ def test_what_does_not_change_is_hoisted_from_a_loop():
 
     (loop,) = [s for s in steps(f, 0.1, np.ones(9)) if isinstance(s, loops.Repeat)]
     assert "exp" not in {x.op for kernel in loop.body for x in kernel.expressions()}
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_what_only_the_results_need_is_done_after_a_scan(reverse):
+    def f(a, xs, rows):
+        def step(c, inputs):
+            x, row = inputs
+            new = a * c + x * x
+            term = pk.where(x > 0, pk.log(c), a) + pk.exp(x * row[1]) / new
+            return new, (term, term > 1, c, x, row * c, a, 2.0)
+
+        return pk.scan(step, 1.0, (xs, rows), reverse=reverse)
+
+    args = 0.5, RNG.normal(size=37), RNG.normal(size=(37, 2))
+    (loop,) = [s for s in steps(f, *args) if isinstance(s, loops.Repeat)]
+    assert "log" not in {x.op for kernel in loop.body for x in kernel.expressions()}
+    agree(pk.jit(f)(*args), f(*args))
+    slopes = pk.grad(lambda *args: pk.sum(f(*args)[1][0]), (0, 1, 2))
+    agree(pk.jit(slopes)(*args), slopes(*args))
