@@ -68,7 +68,7 @@ def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Any) 
     if interval == "confidence":
         ends = _confidence(fit, predictor, means, level, generator)
     else:
-        repeats = int(np.clip(300 // max(predictor.data.length, 1), 4, 40))
+        repeats = int(np.clip(1200 // max(predictor.data.length, 1), 4, 400))
 
         def outcomes(part: Predictor, vector: Tensor) -> dict[str, Tensor]:
             sites = part.run(vector, generator).observations.items()
@@ -110,11 +110,31 @@ def _confidence(
     return ends
 
 
-def normal_vectors(fit: Fit, count: int, seed: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Whole vectors from the fit's normal approximation, and the normals behind the parameters."""
+def _even_normals(count: int, width: int, seed: Any) -> np.ndarray:
+    """Normals that cover their space more evenly than independent ones: a shifted lattice.
+
+    Its steps are powers of the generalised golden ratio, the root of x**(width + 1) = x + 1.
+    """
+    ratio = 2.0
+    for _ in range(60):
+        ratio = (1 + ratio) ** (1 / (width + 1))
+    steps = np.outer(np.arange(count), ratio ** -np.arange(1.0, width + 1))
+    points = (random.uniform((width,), seed=seed).numpy() + steps) % 1
+    return special.ndtri(np.clip(points, 1e-12, 1 - 1e-12)).numpy()
+
+
+def normal_vectors(
+    fit: Fit, count: int, seed: Any, *, even: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whole vectors from the fit's normal approximation, and the normals behind the parameters.
+
+    `even` ones are not independent, and give averages with less noise.
+    """
     model, x = fit.attached("sampling")
     latent, width = model.layout.latent, fit.basis.shape[1]
     normals = random.normal((count, width + int(latent.sum())), seed=seed).numpy()
+    if even:
+        normals[:, :width] = _even_normals(count, width, seed)
     vectors = fit.vector + normals[:, :width] @ model.objective.complete(x, fit.basis)[1].T
     vectors[:, latent] += model.objective.draw_effects(x, normals[:, width:].T).T
     return vectors, normals[:, :width]
@@ -130,7 +150,7 @@ def plausible_vectors(fit: Fit, generator: Any) -> np.ndarray:
     width = fit.basis.shape[1]
     if model.objective.costly or model.data.length > 50_000 or not 0 < width <= 30:
         return normal_vectors(fit, _DRAWS, generator)[0]
-    vectors, normals = normal_vectors(fit, _DRAWS, generator)
+    vectors, normals = normal_vectors(fit, _DRAWS, generator, even=width <= 8)
     vectors = np.concatenate([vectors, 2 * fit.vector - vectors])
     stretch = 1 + 0.5 / math.sqrt(width)  # A wider proposal keeps the weights bounded.
     vectors = fit.vector + stretch * (vectors - fit.vector)
