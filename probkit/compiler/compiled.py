@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from probkit.compiler.loops import Program, contiguous_strides
@@ -40,6 +40,7 @@ class Compiled:
         self._graph, self._state, self._device = graph, state, device
         self._by_strides: dict[Any, Callable[..., list[Array]]] = {}
         self._by_layout: dict[Any, Callable[..., list[Array]]] = {}
+        self._copying: Callable[..., list[Array]] | None = None
         self._lock = threading.RLock()
 
     @cached_property
@@ -79,8 +80,9 @@ class Compiled:
         dense = tuple(_canonical(a.shape, contiguous_strides(a.shape)) for a in arrays)
         ragged = any(s % a.itemsize for a in arrays for n, s in zip(a.shape, a.strides) if n > 1)
         if ragged or (layout not in self._by_layout and len(self._by_layout) >= _MOST_LAYOUTS):
-            run = self._executable(dense)
-            return lambda *xs: run(*[x if x.flags.c_contiguous else copy_of(x) for x in xs])
+            if self._copying is None:
+                self._copying = partial(_on_copies, self._executable(dense))
+            return self._copying
         return self._executable(layout)
 
     def _executable(self, layout: tuple[Shape, ...]) -> Callable[..., list[Array]]:
@@ -106,6 +108,10 @@ class Compiled:
         return Split(
             self.simplified, self._state or {}, [x.device for x in self._graph.outputs], part
         )
+
+
+def _on_copies(run: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
+    return run(*[x if x.flags.c_contiguous else copy_of(x) for x in arrays])
 
 
 def _canonical(shape: Shape, strides: Sequence[int]) -> Shape:

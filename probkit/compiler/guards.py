@@ -17,6 +17,7 @@ import numpy as np
 
 from probkit.core.operand import Operand
 
+UNREADABLE = (AttributeError, LookupError, ValueError)  # What a place that has gone raises.
 _MISSING = object()
 _LARGEST_CONTAINER = 64
 _MOST_GUARDS = 2000
@@ -31,7 +32,7 @@ Guard = tuple[Callable[..., Any], Any, Any, Any, str]  # read(holder, key), its 
 def _read(read: Callable[..., Any], holder: Any, key: Any) -> Any:
     try:
         return read(holder, key)
-    except (AttributeError, LookupError, ValueError):
+    except UNREADABLE:
         return _MISSING
 
 
@@ -41,6 +42,9 @@ def _length(holder: Any, _: None) -> int:
 
 def _contents(array: np.ndarray, places: Any) -> bytes:
     return (array if places is None else array.flat[places]).tobytes()
+
+
+COMPUTED = (_length, _contents)  # Readers that give a new object each time.
 
 
 def _names(code: CodeType) -> set[str]:
@@ -185,7 +189,7 @@ def changed(guards: Iterable[Guard]) -> Guard | None:
     for guard in guards:
         try:
             now = guard[0](guard[1], guard[2])
-        except (AttributeError, LookupError, ValueError):
+        except UNREADABLE:
             return guard
         if now is not guard[3] and not _equal(now, guard[3]):
             return guard

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from probkit.compiler.guards import Guard, changed, find_guards
-from probkit.compiler.shortcuts import describe_call
+from probkit.compiler.shortcuts import MISS, Shortcut, make_shortcut
 from probkit.compiler.traced import Traced
 from probkit.core import tree
 from probkit.core.context import PLAIN, current, user_frame
@@ -25,6 +25,7 @@ from probkit.core.variable import Variable
 
 _TRACES_BEFORE_WARNING = 10
 _MOST_SIGNATURES = 128
+_RECENT_SHORTCUTS = 6
 _STATIC = object()
 Entry = tuple[Traced, list[Guard]]
 
@@ -39,7 +40,8 @@ class Jit:
         self._function = function
         self._guarded = guarded
         self._cache: dict[Any, Entry] = {}
-        self._shortcuts: dict[Any, tuple[Callable[..., Any], list[Guard]]] = {}
+        self._shortcuts: dict[Any, Shortcut | None] = {}
+        self._recent: tuple[Shortcut, ...] = ()
         self._lock = threading.RLock()
         self._traces = 0
 
@@ -51,19 +53,20 @@ class Jit:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         plain = current() is PLAIN
-        key: list[Any] = [bool(kwargs)]
-        given: list[Any] = []
-        quick = plain and describe_call((args, kwargs) if kwargs else args, key, given)
-        if quick and (shortcut := self._shortcuts.get(tuple(key))) and not changed(shortcut[1]):
-            return shortcut[0](given)
+        if plain:
+            for shortcut in self._recent:
+                if (result := shortcut(args, kwargs)) is not MISS:
+                    return result
         (traced, guards), arrays, values = self._find(args, kwargs)
         if not plain or arrays is None:
             return call_staged(traced.staged, [as_tensor(x) for x in values])
         run = traced.runner(arrays)
-        unconverted = all(a.dtype == b.dtype for a, b in zip(arrays, given))
-        if quick and unconverted and len(self._shortcuts) < 4 * _MOST_SIGNATURES:
-            self._shortcuts[tuple(key)] = (run, guards)
-        return run(arrays)
+        key = (run, *map(type, tree.leaves((args, kwargs))), *[array.strides for array in arrays])
+        if key not in self._shortcuts and len(self._shortcuts) < 4 * _MOST_SIGNATURES:
+            self._shortcuts[key] = make_shortcut(args, kwargs, guards, run)
+        if (found := self._shortcuts.get(key)) and found not in self._recent:
+            self._recent = (found, *self._recent[: _RECENT_SHORTCUTS - 1])
+        return run(*arrays)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
         """The graph for these arguments, without running it. Print it, or ask for its source."""
@@ -71,9 +74,9 @@ class Jit:
 
     def _find(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any] | None, list[Any]]:
         """The trace for these arguments, their arrays if all are concrete, and the traced ones."""
-        leaves, structure = tree.flatten((args, kwargs) if kwargs else args)
+        leaves, structure, orders = tree.flatten_with_orders((args, kwargs) if kwargs else args)
         context = current()
-        key: list[Any] = [structure, bool(kwargs), context.tolerant]
+        key: list[Any] = [structure, bool(kwargs), (context.tolerant, orders)]
         arrays, values, concrete = [], [], True
         for x in leaves:
             kind = type(x)
@@ -134,7 +137,7 @@ class Jit:
         if not traced.staged.captured:
             self._warn_if_retracing(signature, stale)
             if stale or len(self._cache) >= _MOST_SIGNATURES:
-                self._shortcuts.clear()
+                self._shortcuts, self._recent = {}, ()
             if len(self._cache) >= _MOST_SIGNATURES:
                 del self._cache[next(iter(self._cache))]
             self._cache[signature] = entry

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
-from probkit.compiler.loops import contiguous_strides
+from probkit.compiler.source import Source
 from probkit.core import native
 from probkit.core.control.call import call_staged
 from probkit.core.devices import Array, copy_of
-from probkit.core.dtypes import Shape
 from probkit.core.graph import Graph
 from probkit.core.tensor import wrap
 from probkit.core.tracing import Staged
@@ -21,7 +20,6 @@ from probkit.core.variable import Variable
 if TYPE_CHECKING:
     from probkit.compiler.compiled import Compiled
 
-Slot = tuple[Variable, Shape, bool]  # With its array's strides, and whether it is written.
 _LARGEST_COMPILED = 30_000  # Nodes. LLVM would take minutes, so a larger graph is interpreted.
 
 
@@ -42,6 +40,7 @@ class Traced:
     def __init__(self, staged: Staged) -> None:
         self.staged = staged
         self._lock = threading.RLock()
+        self._runners: dict[native.Runner, Callable[..., Any]] = {}
         positions = {variable: i for i, variable in enumerate(staged.variables)}
         self._written = [positions[variable] for variable in staged.written]
 
@@ -94,46 +93,57 @@ class Traced:
         local = any(v._owner is not None for v in self.staged.variables)
         return native.enabled() and self._small and not local
 
-    def runner(self, arrays: list[Array]) -> Callable[[list[Array]], Any]:
-        """The function for arguments with these strides, outside any tape or trace.
+    def runner(self, arrays: Sequence[Array]) -> Callable[..., Any]:
+        """The function of arrays with these strides, outside any tape or trace.
 
         It reads its arrays where they are, and keeps none of them.
         """
-        staged, lock = self.staged, self._lock
         if not self._runs_natively:
-            return lambda arrays: call_staged(staged, [wrap(copy_of(array)) for array in arrays])
-        slots, unflatten = self._slots, staged.structure.unflatten
-        with lock:
-            run = self._native.for_strides_of([*arrays, *_state(slots)])
-
-        def reading(arrays: list[Array]) -> Any:
-            return unflatten(map(wrap, run(*arrays, *_state(slots)) if slots else run(*arrays)))
-
-        def writing(arrays: list[Array]) -> Any:
-            with lock:
-                return unflatten(map(wrap, run(*arrays, *_state(slots))))
-
-        return writing if self._written else reading
+            return self._interpreted
+        with self._lock:
+            state = [_make_ready(variable, written=False) for variable in self.staged.variables]
+            run = self._native.for_strides_of([*arrays, *state])
+            if run not in self._runners:
+                self._runners[run] = self._write_runner(run, len(arrays))
+            return self._runners[run]
 
     @cached_property
-    def _slots(self) -> list[Slot]:
-        written = set(self.staged.written)
-        return [
-            (v, tuple(n * v.dtype.itemsize for n in contiguous_strides(v.shape)), v in written)
-            for v in self.staged.variables
-        ]
+    def _interpreted(self) -> Callable[..., Any]:
+        staged = self.staged
+        return lambda *arrays: call_staged(staged, [wrap(copy_of(array)) for array in arrays])
+
+    def _write_runner(self, run: native.Runner, count: int) -> Callable[..., Any]:
+        """Around `run`: fetch the variables' arrays, and make a tree of tensors of the results."""
+        source, staged = Source(), self.staged
+        known, arrays = source.known, source.locals(count)
+        state, body, written = source.locals(len(staged.variables)), [], set(staged.written)
+        for array, variable in zip(state, staged.variables):
+            own, strides = known(variable), known(variable._array.strides)
+            unready = [f"{array}.strides != {strides}"] * bool(variable.shape)
+            if variable in written:
+                unready.append(f"{known(getrefcount)}({array}) > {_UNSHARED}")
+                unready.append(f"{array}.base is not None")
+            body.append(f"{array} = {own}._array")
+            if unready:
+                mend = f"{known(_make_ready)}({own}, {variable in written})"
+                body.append(f"if {' or '.join(unready)}: del {array}; {array} = {mend}")
+        results = source.locals(len(staged.results))
+        body.append(f"[{', '.join(results)}] = {known(run)}({', '.join(arrays + state)})")
+        tensors = (f"{known(wrap)}({result})" for result in results)
+        if written:  # The next call must not find these arrays still held.
+            body.append(f"del {', '.join(state)}")
+            body = [f"with {known(self._lock)}:", *[f" {line}" for line in body]]
+        source.lines += [*body, f"return {source.tree(staged.structure, tensors)}"]
+        return source.function("run", arrays)
 
 
-def _state(slots: list[Slot]) -> list[Array]:
-    """The variables' arrays, in C order. One that will be overwritten is its variable's alone."""
-    state = []
-    for variable, strides, written in slots:
-        array = variable._array
-        shared = written and (getrefcount(array) > _UNSHARED or array.base is not None)
-        if shared or (array.strides != strides and not array.flags.c_contiguous):
-            array = variable._array = copy_of(array)
-        state.append(array)
-    return state
+def _make_ready(variable: Variable, written: bool) -> Array:
+    """A variable's array, in C order. One that will be overwritten is the variable's alone."""
+    array = variable._array
+    shared = written and (getrefcount(array) > _UNSHARED or array.base is not None)
+    if shared or not array.flags.c_contiguous:
+        array = variable._array = copy_of(array)
+    return array
 
 
 def _references_when_unshared() -> int:

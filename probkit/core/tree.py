@@ -18,6 +18,18 @@ def flatten(tree: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]
     return optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
 
 
+def flatten_with_orders(tree: Any) -> tuple[list[Any], Structure, tuple[Any, ...]]:
+    """`flatten`, and the order of each dict's keys, which comparing structures ignores."""
+    orders = []
+
+    def note(node: Any) -> bool:
+        if isinstance(node, dict):
+            orders.append(tuple(node))
+        return False
+
+    return *flatten(tree, is_leaf=note), tuple(orders)
+
+
 def leaves(tree: Any) -> list[Any]:
     """A tree's leaves, with dicts in the order of their keys."""
     return flatten(tree)[0]

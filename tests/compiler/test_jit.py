@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import pickle
 import sys
 import types
@@ -63,6 +64,34 @@ def test_trees_keywords_none_and_methods():
     assert Scaler(4).apply(Pair(1.5, None), mode="abc")["y"].a == 6
     assert pk.jit(lambda: None)() is None
     assert pickle.loads(pickle.dumps(pk.jit(pk.sin)))(0.0) == 0
+
+
+def test_a_dict_in_another_order_is_another_call():
+    by_position = pk.jit(lambda first, **rest: pk.stack([*first.values(), *rest.values()]))
+    for _ in range(2):
+        assert by_position({"a": 1.0, "b": 2.0}, c=3.0, d=4.0).tolist() == [1, 2, 3, 4]
+        assert by_position({"b": 2.0, "a": 1.0}, c=3.0, d=4.0).tolist() == [2, 1, 3, 4]
+        assert by_position({"a": 1.0, "b": 2.0}, d=4.0, c=3.0).tolist() == [1, 2, 4, 3]
+
+
+def test_no_call_takes_the_shortcut_of_another():
+    def f(x=0, *rest, **options):
+        leaves = [pk.asarray(np.float32(1)) * leaf for leaf in pk.core.tree.leaves((x, options))]
+        return leaves, len(rest), type(x) in (list, dict)
+
+    square, v = np.arange(4.0).reshape(2, 2), pk.Variable(X)
+    arrays = [X, X[::-1], X[:2], X.astype(int), X.astype(">f8"), square, square.T, square[0, 0]]
+    values = [*arrays, *map(pk.asarray, arrays), 1, 2, True, 1.0, 2.0, None, v, pk.Variable(-X)]
+    values += [(X,), [X], (X, X), {"a": X}, {"b": -X}, {"a": X, "b": None}]
+    calls = [((x,), {}) for x in values] + [((), {}), ((X, None), {}), ((X,), {"y": X})]
+    compiled = pk.jit(f)
+    with warnings.catch_warnings(action="ignore"):  # About so many traces.
+        for pair in itertools.permutations(calls, 2):
+            for args, kwargs in pair:
+                (found, *rest), (expected, *others) = compiled(*args, **kwargs), f(*args, **kwargs)
+                assert rest == others
+                for a, b in zip(found, expected, strict=True):
+                    assert (a.dtype, a.tolist()) == (b.dtype, b.tolist())
 
 
 def test_results_share_no_memory_with_arguments_or_later_calls():

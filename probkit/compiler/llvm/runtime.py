@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from functools import partial
+from itertools import starmap
 from types import SimpleNamespace
 
 import numpy as np
@@ -73,7 +74,7 @@ class Executable:
             if len(arena) < self._arena_bytes:
                 arena = _NOTHING
                 arena = np.empty(self._arena_bytes, uint8)
-            outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
+            outputs = [*starmap(np.empty, self._outputs)]
         except (MemoryError, ValueError, OverflowError):
             raise self._out_of_memory() from None
         self._entry((*arrays, *outputs, arena, self._table, self._host))
