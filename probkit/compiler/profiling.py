@@ -55,7 +55,7 @@ def _flops(
     if params.get("combine") == "add":
         return args[1].size
     per_product = 4 if x.dtype.kind == "c" else 1
-    if name == "matmul":
+    if name in ("matmul", "matvec"):
         return 2 * out.size * x.shape[-1] * per_product
     if name in _FACTORISATIONS:
         n, m = sorted(x.shape[-2:])

@@ -198,6 +198,7 @@ def _lu(a: Array) -> list[Array]:
 _RULES: dict[str, Rule] = {
     "fma": _fma,
     "matmul": _matmul,
+    "matvec": lambda a, v, masked: _matmul(a, v[:, None], masked)[:, 0],
     "quotient": _quotient,
     "fmod": _fmod,
     # CuPy divides and then rounds down, which is wrong for `1 // 0.1` and at infinity.

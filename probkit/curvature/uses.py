@@ -15,6 +15,7 @@ from probkit.core.control.call import call_p
 from probkit.core.control.scans import scan, scan_p, split
 from probkit.core.dtypes import Shape
 from probkit.core.graph import Graph, bits, node_flow, union
+from probkit.core.ops.products import as_column, matvec_p
 from probkit.core.primitive import Node
 from probkit.core.tensor import Tensor, is_concrete
 from probkit.core.tracing import trace_graph
@@ -299,13 +300,15 @@ def _replay(graph: Graph, args: Sequence[Tensor], visit: Visit) -> list[Tensor]:
 
 
 def _inlined(graph: Graph) -> Graph:
-    """`graph` with every call of a compiled function replaced by its body."""
+    """`graph` with compiled functions written out, and every product as a matmul."""
 
     def visit(node: Node, inputs: list[Tensor], _: Any) -> Any:
         if node.primitive is call_p:
             return _replay(node.params["graph"], inputs, visit)
         if node.primitive is scan_p:
             return scan_p(*inputs, **{**node.params, "body": _inlined(node.params["body"])})
+        if node.primitive is matvec_p:
+            return [as_column(inputs[0], inputs[1], **node.params)]
         return None
 
     return trace_graph(lambda *xs: _replay(graph, xs, visit), graph.inputs)

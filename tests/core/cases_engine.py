@@ -102,9 +102,11 @@ CASES = [
     shared("valid_index", lambda xp, x, i: x[i], M, ROWS),
     shared("gather", lambda xp, x, i, j: x[:, i, j], T, ROWS, COLUMNS),
     shared("matmul", lambda xp, x, y: x @ y.T, T, U),
-    shared("matmul", lambda xp, x, y: x @ y, M, V, label="vector"),
+    shared("matmul", lambda xp, x, y: y @ x.T, M, V, label="vector"),
+    shared("matvec", lambda xp, x, y: x @ y, M, V),
     shared("matmul", lambda xp, x, y: x @ y.mT, U, T, label="batched"),
-    shared("matmul", lambda xp, x, y: x @ y, M * Z, Z, label="complex"),
+    shared("matmul", lambda xp, x, y: x @ y[:, None], M * Z, Z, label="complex"),
+    shared("matvec", lambda xp, x, y: x @ y, M * Z, Z, label="complex"),
     *[
         Case(
             "slice_update",

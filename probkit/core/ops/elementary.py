@@ -93,7 +93,7 @@ cosh: Elementwise = Elementwise(
     expand=_own("exponential", "cosh"),
 )
 tanh = Elementwise(
-    "tanh", "The hyperbolic tangent.", np.tanh, lambda out, x: (1 - out) * (1 + out),
+    "tanh", "The hyperbolic tangent.", np.tanh, lambda out, x: 1 - out * out,
     expand=_own("exponential", "tanh"),
 )
 asinh = Elementwise(

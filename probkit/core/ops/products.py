@@ -10,7 +10,7 @@ import numpy as np
 
 from probkit.core.devices import Array
 from probkit.core.dtypes import DType, Shape, accumulator_dtype
-from probkit.core.ops.arithmetic import may_hold_nan
+from probkit.core.ops.arithmetic import chain, may_hold_nan
 from probkit.core.ops.conversion import astype
 from probkit.core.ops.elementwise import align_batches, broadcast_shapes, promote
 from probkit.core.ops.shaping import matrix_transpose, moveaxis, reshape, reshape_p
@@ -71,6 +71,31 @@ def _product(a: Tensor, b: Tensor, masked: int | None) -> Tensor:
     return matmul_p.bind(a, b, masked=masked)
 
 
+def as_column(a: Tensor, v: Tensor, masked: int | None) -> Tensor:
+    """The product of matrices and vectors, as one of matrices."""
+    out = _product(a, reshape_p.bind(v, shape=(*v.shape, 1)), masked)
+    return reshape_p.bind(out, shape=out.shape[:-1])
+
+
+def _matvec_vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    a, v = node.inputs
+    return [
+        chain.bind(reshape_p.bind(g, shape=(*g.shape, 1)), v) if wanted[0] else None,
+        matvec_p.bind(matrix_transpose(a), g, masked=1) if wanted[1] else None,
+    ]
+
+
+# One matrix by one vector is so common that eager code is spared the reshapes around it.
+matvec_p = Primitive(
+    "matvec",
+    infer=lambda a, v, masked: (a.shape[:1], a.dtype),
+    evaluate=_evaluate,
+    vjp=_matvec_vjp,
+    batch=lambda size, args, batched, masked: as_column(args[0], args[1], masked),
+    expand=as_column,
+)
+
+
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 @ x2`: (..., m, k) by (..., k, n) gives (..., m, n). A vector's own axis is dropped.
 
@@ -84,6 +109,8 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         raise ValueError(f"matmul cannot multiply shapes {a.shape} and {b.shape}")
     if (wide := accumulator_dtype(a.dtype)) is not a.dtype:
         return astype(matmul(astype(a, wide), astype(b, wide)), a.dtype)
+    if len(a.shape) == 2 and len(b.shape) == 1:
+        return matvec_p.bind(a, b, masked=None)
     rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
     left = a if rows else reshape_p.bind(a, shape=(1, *a.shape))
     right = b if columns else reshape_p.bind(b, shape=(*b.shape, 1))
