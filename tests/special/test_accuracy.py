@@ -1,5 +1,6 @@
 """The native mathematical functions against mpmath, in units of the last place."""
 
+import math
 import os
 from functools import partial
 from typing import NamedTuple
@@ -62,13 +63,18 @@ def bounded(function):
 def psi(order, x):
     if x > 0:
         return mp.psi(order, x) if x < 1e25 or not order else mp.fac(order - 1) / -((-x) ** order)
+    if x > -1:  # Too near the pole for differences.
+        return psi(order, x + 1) + mp.fac(order) / (-x) ** (order + 1)
     pole = mp.diff(lambda t: mp.cospi(t) / mp.sinpi(t), x - mp.nint(x), order, relative=True)
     return (-1) ** order * psi(order, 1 - x) - mp.pi * pole
 
 
-def polygamma(order, domain):
+def polygamma(order):
     ours, limits = partial(special.polygamma, order), partial(scipy.special.polygamma, order)
-    return Function(ours, partial(psi, order), limits, [(0, 2), (2, 40)], domain)
+    # An even order has a zero near each negative half, where two poles' terms of this size cancel.
+    pole = 2.0 ** (order + 1) * math.factorial(order) * (order % 2 == 0)
+    intervals, floor = [(0, 2), (2, 40), (-2, 0), (-30, 0)], lambda x: (x < 0) * 2 * pole
+    return Function(ours, partial(psi, order), limits, intervals, (-1e6, INF), floor)
 
 
 def named(name, exact, intervals, *rest, **options):
@@ -124,7 +130,7 @@ FUNCTIONS = dict(
             (-1e6, INF),
             lambda x: (x < 0) * np.log(3 + abs(x)) * 2,
         ),
-        *[(f"polygamma{order}", polygamma(order, (0, INF))) for order in (1, 2, 3, 6, 25)],
+        *[(f"polygamma{order}", polygamma(order)) for order in (1, 2, 3, 6, 25)],
     ]
 )
 

@@ -1,7 +1,7 @@
 """The logarithm of the gamma function and its derivatives.
 
-Large arguments have Stirling's series, and negative ones are reflected. Between, gammaln and
-digamma are fitted ratios with their zeros factored out, and polygamma sums its way up.
+Large arguments have Stirling's series. Below them, gammaln and digamma are fitted ratios with their
+zeros factored out, reflected for negative arguments; polygamma sums its poles' terms.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from probkit.core.approximations import coefficients
 from probkit.core.approximations.evaluation import from_scipy
 from probkit.core.approximations.floats import either, fitted, pieces, polynomial, width
 from probkit.core.control import while_loop
+from probkit.core.devices import Array
 from probkit.core.ops import elementary
 from probkit.core.ops.elementwise import Elementwise
 from probkit.core.tensor import Tensor
@@ -59,23 +60,16 @@ def digamma(x: Tensor) -> Tensor:
     ratio = ops.fma(8 - z, fitted(z, coefficients.DIGAMMA_NEAR), coefficients.DIGAMMA_END)
     near = (z - root - root_low) * ops.fma(r, 1 / float(coefficients.DIGAMMA_ROOT), ratio)
     out = ops.where(z < 8, near, far)
-    return either(x < 0, lambda: reflected(x, out, 0), lambda: out)
+    return either(x < 0, lambda: _less_cotangent(out, x), lambda: out)
 
 
-def reflected(x: Tensor, mirror: Tensor, order: int) -> Tensor:
-    """polygamma at a negative `x`, from its value `mirror` at `1 - x`."""
+def _less_cotangent(y: Tensor, x: Tensor) -> Tensor:
+    """`y - pi cot(pi x)`. The pole's term comes last, so that little else rounds at its size."""
     r = x - ops.round(x)
-    factors = ops.fma(-4 * r, r, 1), ops.fma(r, fitted(r * r, coefficients.COT), 1 / r)
-    if order == 0:
-        return ops.where(r == 0, math.nan, ops.fma(-factors[0], factors[1], mirror))
-    # Each derivative of c = pi cot(pi x) is a polynomial in c, since c' = -(pi^2 + c^2).
-    c, terms = factors[0] * factors[1], np.array([0.0, 1.0])
-    for _ in range(order):
-        terms = np.convolve(terms[1:] * np.arange(1, len(terms)), [-(math.pi**2), 0, -1])
-    even = polynomial(c * c, terms[1 - order % 2 :: 2].tolist())
-    if order % 2:
-        return ops.where(r == 0, math.inf, -mirror - even)
-    return ops.where(r == 0, -math.inf, mirror - even * c)
+    pole, factor = 1 / r, ops.fma(-4 * r, r, 1)
+    rest = ops.fma(r * factor, fitted(r * r, coefficients.COT), -4 * r)
+    rest = ops.where(ops.isfinite(pole), ops.fma(ops.fma(-pole, r, 1), pole, rest), 0)
+    return ops.where(r == 0, math.nan, (y - rest) - pole)
 
 
 def _stirling_terms(order: int) -> list[float]:
@@ -102,12 +96,8 @@ def _over_power(
     return ops.where(ops.isfinite(out + error), ops.fma(out, power * error, out), out)
 
 
-def polygamma(x: Tensor, order: int = 1) -> Tensor:
-    """The derivative of digamma of this order, which is at least 1."""
-    if width(x) == 32:
-        return ops.astype(polygamma(ops.astype(x, "float64"), order), x.dtype)
-    z = ops.where(x < 0, 1 - x, abs(x))
-    steps = ops.maximum(ops.ceil(8 + 2 * order - z), 0)
+def _sum_powers(z: Tensor, first: Tensor, order: int) -> Tensor:
+    steps = ops.maximum(ops.ceil(8 + 2 * order - z), first)
     r = 1 / (z + steps)
     series = polynomial(r * r, [c * order * (order + 1) for c in _stirling_terms(order + 1)])
     lead = _over_power(math.factorial(order - 1), z, steps, order, math.ceil)
@@ -117,9 +107,38 @@ def polygamma(x: Tensor, order: int = 1) -> Tensor:
         k = state[0] - 1
         return k, state[1] + _over_power(math.factorial(order), z, k, order + 1, math.floor)
 
-    total = while_loop(lambda state: state[0] > 0, add, (steps, tail))[1]
-    out = total if order % 2 else -total
-    return either(x < 0, lambda: reflected(x, out, order), lambda: out)
+    return while_loop(lambda state: state[0] > first, add, (steps, tail))[1]
+
+
+def _zeta(z: Array, first: Array, order: int) -> Array:
+    start = z + first
+    return from_scipy("zeta")(np.full_like(start, order + 1), start) * float(math.factorial(order))
+
+
+_powers = Elementwise(
+    "sum_of_powers",
+    "`order! / (x1 + k)**(order + 1)`, summed over whole k from `x2` up.",
+    _zeta,
+    None,
+    None,
+    expand=_sum_powers,
+    register=False,
+)
+
+
+def polygamma(x: Tensor, order: int = 1) -> Tensor:
+    """The derivative of digamma of this order, which is at least 1."""
+    if width(x) == 32:
+        return ops.astype(polygamma(ops.astype(x, "float64"), order), x.dtype)
+    r = ops.where(x < 0, x - ops.round(x), abs(x))
+    sign, right = (1 if order % 2 else -1), _powers(r, 0, order=order)
+
+    def with_left() -> Tensor:
+        """A negative x has terms for the poles between it and the origin, too."""
+        left = _powers(-r, 1, order=order) - _powers(-x, 1, order=order)
+        return ops.where(ops.isinf(right), right, right + sign * left)
+
+    return sign * either(x < 0, with_left, lambda: right)
 
 
 def stirling_series(x: Tensor, order: int) -> Tensor:

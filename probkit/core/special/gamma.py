@@ -14,7 +14,7 @@ from probkit.core.devices import Array
 from probkit.core.ops.elementwise import Elementwise
 from probkit.core.special.defining import floats, special
 from probkit.core.special.logarithms import log1pmx
-from probkit.core.tensor import Tensor, TensorLike, as_tensor, concrete, wrap
+from probkit.core.tensor import Tensor, TensorLike, as_tensor, concrete
 
 POSITIVE = (0.3, 4.0)
 _LARGE = 10  # From here on, Stirling's series is exact.
@@ -26,14 +26,6 @@ def _eager_gammaln(x: Array) -> Array:
     """Tracing folds gammaln of data and constants, which should not wait for SciPy to load."""
     own = isinstance(x, np.ndarray) and x.size < _REPAYS_IMPORT
     return (from_operations(gamma.gammaln) if own else from_scipy("gammaln"))(x)
-
-
-def _eager_polygamma(x: Tensor, order: int = 1) -> Tensor:
-    """SciPy's zeta function sums its way up from a negative argument, however far; so reflect."""
-    mirror: Array = ops.where(x < 0, 1 - x, x)._data
-    zeta = wrap(from_scipy("zeta")(np.full_like(mirror, order + 1), mirror))
-    out = zeta * float((-1) ** (order + 1) * math.factorial(order))
-    return either(x < 0, lambda: gamma.reflected(x, out, order), lambda: out)
 
 
 def polygamma(n: TensorLike, x: TensorLike) -> Tensor:
@@ -123,7 +115,7 @@ digamma: Elementwise = special(
 _polygamma: Elementwise = special(
     "polygamma", "A derivative of `digamma`.", gamma.polygamma,
     lambda out, x, order=1: _polygamma(x, order=order + 1),
-    evaluate=from_operations(_eager_polygamma), domain=POSITIVE,
+    evaluate=from_operations(gamma.polygamma), domain=POSITIVE,
 )
 stirling_remainder: Elementwise = special(
     "stirling_remainder", "`gammaln(x) - ((x - 0.5) * log(x) - x + 0.5 * log(2 * pi))`.",
