@@ -133,7 +133,8 @@ def _pick(which: Index, parts: Sequence[Expr]) -> Expr:
 
 def _fold(combine: Primitive, terms: Sequence[Expr]) -> Expr:
     if len(terms) > 8:  # Two halves can be worked on at once.
-        terms = [_fold(combine, terms[::2]), _fold(combine, terms[1::2])]
+        half = -(-len(terms) // 16) * 8  # Whole vectors of a row.
+        terms = [_fold(combine, terms[:half]), _fold(combine, terms[half:])]
     total = terms[0]
     for term in terms[1:]:
         if combine is ops.add and term.op == "multiply" and term.dtype.kind == "f":

@@ -1,5 +1,7 @@
 """The shape of the generated loops, and their results where the plan is delicate."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -66,6 +68,32 @@ def test_every_vector_width_gives_the_same_answer(monkeypatch, vector_bytes, row
     agree(pk.jit(grouped)(*args), grouped(*args))
     halves = RNG.normal(size=rows).astype(np.float16)
     agree(pk.jit(lambda x: x * x + 1)(halves), halves * halves + 1)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(131, 4), (1301, 7), (4099, 8), (1203, 21)])
+def test_products_that_read_rows_whole(monkeypatch, vector_bytes, dtype, shape):
+    monkeypatch.setattr(machine, "host", lambda: machine.Host(vector_bytes, False))
+    x, beta = RNG.normal(size=shape).astype(dtype), RNG.normal(size=shape[1]).astype(dtype)
+    kept, order = RNG.random(len(x)) < 0.99, RNG.permutation(len(x))
+    spoiled, variable = np.where(kept[:, None], x, dtype(np.inf)), pk.Variable(x)
+
+    def loss(beta, x):
+        return pk.sum(pk.where(kept, pk.log1p((x @ beta) ** 2), 0))
+
+    @pk.jit
+    def f(beta, x):
+        shuffled, weighted = x[order] @ beta, (variable @ beta) @ variable
+        variable.assign(2 * variable)
+        return pk.grad(loss)(beta, x), shuffled, weighted
+
+    gradient, shuffled, weighted = f(beta, spoiled)
+    x, error = x.astype(float), 100 * np.finfo(dtype).eps
+    t, close = x @ beta, partial(np.testing.assert_allclose, rtol=error)
+    close(gradient, (kept * 2 * t / (1 + t * t)) @ x, atol=error * len(x) ** 0.5)
+    close(shuffled.numpy()[kept[order]], t[order][kept[order]], atol=error)
+    close(weighted, t @ x, atol=error * len(x))
 
 
 def test_sums_do_not_depend_on_the_number_of_threads(monkeypatch):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from typing import Any
 
 from probkit.compiler.llvm import lanes, machine
@@ -19,14 +20,16 @@ from probkit.compiler.llvm.instructions import (
     subtract,
     where,
 )
+from probkit.compiler.llvm.rows import Columns, Dot, Rows, totals
 from probkit.compiler.llvm.speculation import speculate
 from probkit.compiler.loops import Buffer, Expr, Index, Kernel, Store, neutral
 from probkit.compiler.nests import operation_cost
-from probkit.core.dtypes import bool_, float32, float64, int64
+from probkit.core.dtypes import DType, bool_, float32, float64, int64
 
 _HOT_TRIPS = 1200  # From here on, a loop is worth more code: its own maths functions, say.
 _LONGEST_INTERLEAVED = 400  # Operations.
 _FEW_SUMS = 4
+_UNCACHED_TRIPS, _TRIPS_AHEAD = 1 << 15, 32
 _LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
 CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine.
 
@@ -72,12 +75,19 @@ class KernelWriter:
         for expr in expressions:
             if expr.op != "counter":
                 self.at_level[self._level(expr)].append(expr)
-        varying = self.at_level[len(kernel.loops) - 1] if kernel.loops else []
-        operands = [arg for x in varying if x.op not in ("load", "position") for arg in x.args]
+        body = self.at_level[len(kernel.loops) - 1]
+        self.rows = Rows(body, kernel.stores, self.inner, lambda x: self._register(x.dtype))
+        self.plan = speculate(body, kernel.stores) if self.hot else None
+        needed = self.rows.needed(kernel.stores, self.plan.tested if self.plan else ())
+        self.body = [x for x in body if x in needed]
+        whole = {store for columns in self.rows.columns for store in columns.stores}
+        self.stores = [store for store in kernel.stores if store not in whole]
+        operands = [arg for x in body if x.op not in ("load", "position") for arg in x.args]
         self.splatted = {*operands, *[s.value for s in kernel.stores]} if kernel.loops else set()
         self.sums: dict[Store, tuple[str, Value]] = {}
+        self.weights: dict[Expr, list[Value]] = {}
         self.addresses: dict[Any, str] = {}
-        self.pairs = self._neighbours(varying) if kernel.loops else {}
+        self.pairs = self._neighbours(self.body) if kernel.loops else {}
         self.halves: dict[Expr, tuple[Value, Value]] = {}
 
     def _width(self, expressions: list[Expr]) -> int:
@@ -101,6 +111,10 @@ class KernelWriter:
             return width * (4 if len(self.kernel.stores) == 1 else 2)
         return 2 * width if self.hot and cost > 40 else width
 
+    def _register(self, dtype: DType) -> int:
+        """How many lanes of a trip fit in one register."""
+        return min(self.lanes, machine.host().vector_bytes // max(4, dtype.itemsize))
+
     def _level(self, item: Expr | Index) -> int:
         """The innermost loop that an expression or index changes with; -1 for none."""
         if isinstance(item, Index):
@@ -112,7 +126,7 @@ class KernelWriter:
         if self.kernel.loops:
             self._nest(-1)
         else:
-            self._body(self.at_level[-1], self.scalars, self._scalar, 1, self.hot)
+            self._body(self.scalars, self._scalar, 1, self.hot)
 
     def _nest(self, level: int) -> None:
         """What belongs inside loop `level` and outside the next one."""
@@ -122,11 +136,11 @@ class KernelWriter:
             self.scalars[expr] = self._scalar(expr)
             if expr in self.splatted:
                 self.vectors[expr] = f.splat(self.scalars[expr], self.lanes)
-        sums = [
-            s for s in self.kernel.stores if s.combine != "set" and self._level(s.index) == level
-        ]
+        widths = {s: 0 for s in self.stores if s.combine != "set"}
+        widths |= {columns.stores[0]: len(columns.stores) for columns in self.rows.columns}
+        sums = [store for store in widths if self._level(store.index) == level]
         for store in sums:
-            self._open_sum(store, math.prod(length for _, length in loops[level + 1 :]))
+            self._open_sum(store, math.prod(n for _, n in loops[level + 1 :]), widths[store])
         variable, length = loops[level + 1]
         start, stop = self._bounds(level + 1, length)
         if variable is self.inner:
@@ -137,7 +151,7 @@ class KernelWriter:
                 self._nest(level + 1)
         self.addresses = {}
         for store in sums:
-            self._close_sum(store)
+            self._close_sum(store, widths[store] or 1)
 
     def _bounds(self, level: int, length: int) -> tuple[Any, Any]:
         if level or self.kernel.chunk is None:
@@ -150,6 +164,8 @@ class KernelWriter:
     def _vector_loop(self, start: Any, stop: Any, length: int) -> None:
         f, rest = self.f, length % self.lanes
         hot = self.hot
+        for x, dot in self.rows.dots.items():
+            self.weights[x] = [f.gather([self.scalars[w] for w in run]) for _, run in dot.runs]
         if isinstance(stop, str):
             with f.loop(start, f.emit(f"sub i64 {stop}, {self.lanes - 1}"), self.lanes) as i:
                 self._trip(i, self.lanes, hot)
@@ -170,21 +186,15 @@ class KernelWriter:
         assert self.inner is not None
         self.scalars[self.inner] = Value(i, int64)
         self.addresses, self.halves = {}, {}
-        body = self.at_level[len(self.kernel.loops) - 1]
-        self._body(body, self.vectors, lambda x: self._vector(x, count, hot), count, hot)
+        self._body(self.vectors, lambda x: self._vector(x, count, hot), count, hot)
 
     def _body(
-        self,
-        body: list[Expr],
-        values: dict[Expr, Value],
-        compute: Callable[[Expr], Value],
-        count: int,
-        hot: bool,
+        self, values: dict[Expr, Value], compute: Callable[[Expr], Value], count: int, hot: bool
     ) -> None:
         """Evaluate the innermost expressions into `values`, and make the stores."""
-        f, plan = self.f, speculate(body, self.kernel.stores) if hot else None
+        f, plan = self.f, self.plan if hot else None
         plain = set(plan.affected if plan else ())
-        for x in body:
+        for x in self.body:
             tried = x.op == "chain" and x in plain
             values[x] = multiply(f, *[values[arg] for arg in x.args]) if tried else compute(x)
         if plan is None:
@@ -198,7 +208,7 @@ class KernelWriter:
         addresses = dict(self.addresses)
         with f.branches(f.any(not_equal(f, residue, residue)), rarely=True) as otherwise:
             quick = dict(values)
-            for x in plan.affected:
+            for x in filter(plain.__contains__, self.body):
                 values[x] = compute(x)
             self._stores(values, count, ("multiply",))
             otherwise()
@@ -208,7 +218,9 @@ class KernelWriter:
 
     def _stores(self, values: dict[Expr, Value], count: int, products: tuple[str, ...]) -> None:
         """`products` names the operations that are plain products, and may fuse with a sum."""
-        for store in self.kernel.stores:
+        for columns in self.rows.columns:  # First, since a store may overwrite the rows.
+            self._add_rows(columns, count, products)
+        for store in self.stores:
             value = values[store.value]
             if store in self.sums:
                 self._add_to_sum(store, count, products)
@@ -226,6 +238,8 @@ class KernelWriter:
         if expr.op == "load" and expr.index.stride(self.inner) == 1 < count:
             value = f.load(self._address(expr, expr.index), expr.dtype, count)
             return value if count == self.lanes else f.shuffle(value, padding)
+        if expr in self.rows.dots:
+            return self._dot(self.rows.dots[expr], self.weights[expr], padding)
         if expr in self.pairs and count == self.lanes:
             return self._one_of_pair(expr)
         if expr.op == "load":
@@ -236,6 +250,42 @@ class KernelWriter:
             steps = f"<{', '.join(f'i64 {lane * stride}' for lane in padding)}>"
             return add(f, f.splat(self._scalar(expr), self.lanes), Value(steps, int64, self.lanes))
         return self._compute(expr, self.vectors, hot)
+
+    def _row(self, first: Expr, lane: int, width: int) -> Value:
+        return self.f.load(self._address(first, first.index, lane), first.dtype, width)
+
+    def _prefetch(self, load: Expr, lane: int) -> None:
+        """Ask early for a later row. A long body leaves the processor's own requests too late."""
+        assert self.inner is not None
+        stride = load.index.stride(self.inner)
+        if stride and self.kernel.trips >= _UNCACHED_TRIPS:
+            here, kind = self._address(load, load.index, lane), memory_type(load.dtype)
+            later = self.f.offset(here, kind, _TRIPS_AHEAD * stride)
+            self.f.call("llvm.prefetch.p0", "void", f"ptr {later}", "i32 0", "i32 3", "i32 1")
+
+    def _dot(self, dot: Dot, weights: list[Value], rows: list[int]) -> Value:
+        f, sums, size = self.f, {}, weights[0].dtype.itemsize
+        for lane in dict.fromkeys(rows):
+            for first, _ in dot.runs[:: max(1, machine.CACHE_LINE // len(dot.runs[0][1]) // size)]:
+                self._prefetch(first, lane)
+            runs = [self._row(first, lane, len(run)) for first, run in dot.runs]
+            sums[lane] = _sum_of_products(f, zip(runs, weights))
+        rest = [(self.vectors[a], self.vectors[b]) for a, b in dot.rest]
+        return _sum_of_products(f, rest, totals(f, [sums[lane] for lane in rows]))
+
+    def _add_rows(self, columns: Columns, count: int, products: tuple[str, ...]) -> None:
+        f, (slot, start) = self.f, self.sums[columns.stores[0]]
+        factor, width = self.vectors[columns.factor], start.lanes
+        pairs = [
+            (self._row(columns.first, lane, width), f.shuffle(factor, [lane] * width))
+            for lane in range(count)
+        ]
+        if columns.stores[0].value.op in products:
+            term = _sum_of_products(f, pairs)
+        else:
+            term = reduce(partial(add, f), [INSTRUCTIONS["chain"](f, *pair) for pair in pairs])
+        total = start._replace(text=f.emit(f"load {start.type}, ptr {slot}"))
+        f.do(f"store {add(f, total, astype(f, term, start.dtype))}, ptr {slot}")
 
     def _neighbours(self, body: list[Expr]) -> dict[Expr, Expr]:
         """Strided 8-byte loads that sit side by side, as a row's do: each with its pair's first."""
@@ -253,10 +303,7 @@ class KernelWriter:
         """Reading two elements of each row at once halves the loads, and saves shuffles too."""
         f, first = self.f, self.pairs[expr]
         if first not in self.halves:
-            rows = [
-                f.load(self._address(first, first.index, n), expr.dtype, 2)
-                for n in range(self.lanes)
-            ]
+            rows = [self._row(first, lane, 2) for lane in range(self.lanes)]
             self.halves[first] = f.join(rows[::2]), f.join(rows[1::2])
         even, odd = self.halves[first]
         order = [n // 2 * 2 + n % 2 * self.lanes + (expr is not first) for n in range(self.lanes)]
@@ -302,14 +349,15 @@ class KernelWriter:
             value = COMBINERS[store.combine](self.f, old, value)
         self.f.store(pointer, value)
 
-    def _open_sum(self, store: Store, terms: int) -> None:
+    def _open_sum(self, store: Store, terms: int, columns: int) -> None:
+        """Its lanes are those of a trip, or else `columns` neighbouring sums."""
         dtype = store.value.dtype
         if dtype == float32 and store.combine == "add" and terms >= _LONG_SUM:
             dtype = float64
         # Many sums keep the processor busy by themselves, and would not fit in registers if wide.
         many = sum(s.combine != "set" for s in self.kernel.stores) > _FEW_SUMS
-        width = min(self.lanes, machine.host().vector_bytes // max(4, dtype.itemsize))
-        start = constant(neutral(store.combine, dtype), dtype, width if many else self.lanes)
+        width = columns or (self._register(dtype) if many else self.lanes)
+        start = constant(neutral(store.combine, dtype), dtype, width)
         self.sums[store] = (self.f.slot(start.type), start)
         self.f.do(f"store {start}, ptr {self.sums[store][0]}")
 
@@ -333,11 +381,20 @@ class KernelWriter:
             total = new
         f.do(f"store {total}, ptr {slot}")
 
-    def _close_sum(self, store: Store) -> None:
+    def _close_sum(self, store: Store, width: int) -> None:
         f, (slot, start) = self.f, self.sums.pop(store)
         total = start._replace(text=f.emit(f"load {start.type}, ptr {slot}"))
-        while total.lanes > 1:
+        while total.lanes > width:
             half = total.lanes // 2
             halves = f.shuffle(total, range(half)), f.shuffle(total, range(half, 2 * half))
             total = COMBINERS[store.combine](f, *halves)
         self._put(self._address(store, store.index), astype(f, total, store.value.dtype), store)
+
+
+def _sum_of_products(
+    f: Function, pairs: Iterable[tuple[Value, Value]], total: Value | None = None
+) -> Value:
+    for a, b in pairs:
+        total = multiply(f, a, b) if total is None else INSTRUCTIONS["muladd"](f, a, b, total)
+    assert total is not None
+    return total

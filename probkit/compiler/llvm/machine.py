@@ -10,6 +10,7 @@ import weakref
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+CACHE_LINE = 64  # Bytes.
 lock = threading.RLock()  # Held while compiling, which shares one target machine and one library.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

@@ -23,7 +23,6 @@ _LEAST_WORK = 300_000  # Operations. Below this, waking a thread costs more than
 _WORK_PER_CHUNK = 120_000
 _MOST_CHUNKS = 32
 _MOST_THREADS = 64
-_CACHE_LINE = 64
 
 
 def cut_into_chunks(steps: list[Step]) -> None:
@@ -53,7 +52,7 @@ def _cut(kernel: Kernel) -> list[Step]:
     before: list[Step] = []
     after: list[Step] = []
     for buffer, combine in targets.items():
-        line = _CACHE_LINE // buffer.dtype.itemsize
+        line = machine.CACHE_LINE // buffer.dtype.itemsize
         padded = buffer.size if buffer.size == 1 else -(-buffer.size // line) * line
         partial, shape = Buffer((kernel.chunks, padded), buffer.dtype), (kernel.chunks, buffer.size)
         start = np.broadcast_to(neutral(combine, buffer.dtype), (partial.size,))

@@ -1,0 +1,133 @@
+"""Products with a matrix that is stored by rows, inside a loop over its rows.
+
+Each lane is a row, so reading one column means gathering it. But `x @ beta` and `x.T @ g` need no
+columns: they can take runs of a row as vectors, just as they lie in memory.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from probkit.compiler.llvm.builder import Function, Value
+from probkit.compiler.llvm.instructions import add
+from probkit.compiler.loops import Expr, Store
+
+_SHORTEST_RUN = 4
+Term = tuple[Expr, Expr]
+
+
+class Dot(NamedTuple):
+    """A sum of products: `runs` of a row, each as its first element and weights, and the `rest`."""
+
+    runs: list[tuple[Expr, list[Expr]]]
+    rest: list[Term]
+
+    @property
+    def args(self) -> list[Expr]:
+        """What must be computed before it."""
+        addresses = [x for first, _ in self.runs for x in first.args]
+        return addresses + [x for term in self.rest for x in term]
+
+
+class Columns(NamedTuple):
+    """Neighbouring sums, each of one element of a row, from `first` on, times the same `factor`."""
+
+    stores: list[Store]
+    first: Expr
+    factor: Expr
+
+
+class Rows:
+    """Where a loop over `inner` can read rows whole. `width(load)` is the most lanes to use."""
+
+    def __init__(
+        self,
+        body: Sequence[Expr],
+        stores: Sequence[Store],
+        inner: Expr | None,
+        width: Callable[[Expr], int],
+    ) -> None:
+        self._inner, self._width = inner, width
+        partial = {x.args[2] for x in body if x.op == "muladd"}
+        found = {x: self._dot(x) for x in body if x.op == "muladd" and x not in partial}
+        self.dots = {x: dot for x, dot in found.items() if dot.runs}
+        self.columns = list(self._columns(stores))
+
+    def _split(self, factors: Sequence[Expr]) -> Term | None:
+        """A product's factors, with an element of a row first."""
+        for load, other in (factors, factors[::-1]):
+            if self._inner and load.op == "load" and load.index.stride(self._inner) not in (0, 1):
+                return load, other
+        return None
+
+    def _runs(self, items: Iterable[tuple[Expr, Any]]) -> Iterator[list[tuple[Expr, Any]]]:
+        """Runs of one width, a power of two, among pairs whose loads follow one another."""
+        places = {(load.buffer, load.index): (load, item) for load, item in items}
+        for buffer, index in sorted(places, key=lambda place: place[1].offset):
+            run = []
+            while following := places.pop((buffer, index), None):
+                run.append(following)
+                index = index._replace(offset=index.offset + 1)
+            width = min(1 << len(run).bit_length() >> 1, self._width(run[0][0])) if run else 0
+            if width >= _SHORTEST_RUN:
+                yield from (run[i : i + width] for i in range(0, len(run) - width + 1, width))
+
+    def _dot(self, x: Expr) -> Dot:
+        terms: list[Term] = []
+        while x.op == "muladd":
+            terms.append((x.args[0], x.args[1]))
+            x = x.args[2]
+        if x.op != "multiply":
+            return Dot([], [])
+        terms.append((x.args[0], x.args[1]))
+        split = [(self._split(term), i) for i, term in enumerate(terms)]
+        steady = [(s[0], (s[1], i)) for s, i in split if s and self._inner not in s[1].counters]
+        runs = list(self._runs(steady))
+        runs = [run for run in runs if len(run) == len(runs[0])]
+        taken = {i for run in runs for _, (_, i) in run}
+        return Dot(
+            [(run[0][0], [weight for _, (weight, _) in run]) for run in runs],
+            [term for i, term in enumerate(terms) if i not in taken],
+        )
+
+    def _columns(self, stores: Sequence[Store]) -> Iterator[Columns]:
+        groups: dict[Any, list[tuple[Expr, Store]]] = defaultdict(list)
+        for store in stores:
+            value = store.value
+            product = value.op in ("chain", "multiply") and value.dtype.kind == "f"
+            split = self._split(value.args) if product and store.combine == "add" else None
+            if split and self._inner and store.index.stride(self._inner) == 0:
+                shift = store.index.offset - split[0].index.offset
+                key = (split[1], value.op, store.buffer, store.index.terms, shift)
+                groups[key].append((split[0], store))
+        for (factor, *_), members in groups.items():
+            for run in self._runs(members):
+                yield Columns([store for _, store in run], run[0][0], factor)
+
+    def needed(self, stores: Sequence[Store], others: Iterable[Expr]) -> set[Expr]:
+        """The expressions that the stores, and `others`, still need."""
+        whole = {store for columns in self.columns for store in columns.stores}
+        pending = [*others, *[x for c in self.columns for x in (c.factor, *c.first.args)]]
+        for store in stores:
+            pending += [] if store in whole else [store.value, *[t for t, _ in store.index.terms]]
+        found: set[Expr] = set()
+        while pending:
+            if (x := pending.pop()) not in found:
+                found.add(x)
+                pending += self.dots[x].args if x in self.dots else x.args
+        return found
+
+
+def totals(f: Function, rows: Sequence[Value]) -> Value:
+    """The vector whose lanes are the sums of these vectors, which are at least as many as wide."""
+    width, block = rows[0].lanes, 1
+    while block < width:
+        order = [n + (width - block) * (n // block % 2) for n in range(width)]
+        rows = [
+            add(f, f.shuffle(a, order, b), f.shuffle(a, [n + block for n in order], b))
+            for a, b in zip(rows[::2], rows[1::2])
+        ]
+        block *= 2
+    return f.join(rows)
