@@ -16,7 +16,7 @@ from probkit.core import ops, sparse, tree
 from probkit.core.context import current, using
 from probkit.core.dtypes import accumulator_dtype
 from probkit.core.tensor import Tensor
-from probkit.optim.first_order.optimizer import Optimizer
+from probkit.optim.first_order.optimizer import Optimizer, check_loss
 from probkit.optim.first_order.steps import equivalent
 from probkit.optim.second_order.natural import Batch, LikelihoodOptimizer
 
@@ -75,6 +75,7 @@ class DataParallel(Job):
                     return optimizer.advance(batch)
                 loss, gradients = batch.mean_gradients(args, kwargs)
                 optimizer.apply_gradients(zip(gradients, optimizer.variables))
+                check_loss(loss)
                 return loss
         except BaseException:
             for variable, value in before.items():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from functools import partial
 
 from probkit.core import ops
+from probkit.core.context import user_frame
 from probkit.optim.first_order.optimizer import Optimizer
 from probkit.storage.kinds import Fields, Kind, register
 from probkit.storage.restoring import Plan
@@ -45,6 +47,12 @@ def _restore(fields: Fields, optimizer: Optimizer, plan: Plan) -> None:
     plan.check_names(saved, live, "entries of the optimiser's state")
     if fields["scheduled"]:  # A schedule is code, so the live optimiser keeps its own rate.
         del live["learning_rate"]
+        if optimizer.schedule is None:
+            message = (
+                "the saved optimiser followed a schedule, which a file cannot hold, and this one "
+                f"goes on at a fixed {optimizer.learning_rate:g}; assign it to .learning_rate"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1])
     for key, variable in live.items():
         plan.assign(variable, saved[key], key)
 

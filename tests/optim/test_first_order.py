@@ -274,6 +274,25 @@ def test_a_non_finite_gradient_changes_nothing(bad, lazy, maybe_jit):
         assert_array_equal(now, then)
 
 
+def test_an_infinite_loss_is_refused_though_its_gradient_is_finite():
+    w = pk.Variable(np.zeros(3))
+    optimizer = optim.Adam([w])
+    loss = lambda labels: -pk.distributions.Categorical(logits=w).log_prob(labels).mean()
+    with pytest.raises(ValueError, match="loss is not finite.*label"):
+        optimizer.step(loss, np.array([1, 2, 3]))
+    assert not w.numpy().any() and optimizer.step_count == 0
+
+
+def test_a_rule_must_return_its_slots():
+    class Forgetful(optim.Optimizer):
+        def update(self, value, gradient, slots, rate, count):
+            return value - rate * gradient
+
+    w = pk.Variable([1.0, 2.0])
+    with pytest.raises(TypeError, match=r"must return \(value, slots\)"):
+        Forgetful([w], 0.1).step(lambda: w @ w)
+
+
 def test_repeated_rows_may_not_add_up_to_infinity():
     w = pk.Variable(np.ones(2))
     with pytest.raises(ValueError, match="not finite"):

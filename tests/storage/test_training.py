@@ -110,7 +110,8 @@ def test_another_optimiser_is_refused(path):
 
 def test_a_schedule_is_not_stored_and_leaves_the_live_rate(path):
     pk.save(path, stepped("a", rate=lambda step: 0.5)[0])
-    assert pk.load(path, into=stepped("a")[0]).learning_rate == 0.1
+    with pytest.warns(RuntimeWarning, match="followed a schedule.*fixed 0.1"):
+        assert pk.load(path, into=stepped("a")[0]).learning_rate == 0.1
 
 
 def test_modules_of_our_own_layers_are_rebuilt(path):

@@ -121,7 +121,7 @@ class Optimizer:
         """Take one step down the scalar `loss_fn(*args)`, and give the loss before it.
 
         The whole step is compiled, as by `jit`, so pass each batch as arguments. A step that
-        raises, as one with a non-finite gradient does, changes no variable and no state.
+        raises, as a non-finite loss or gradient does, changes no variable and no state.
         """
         if self._trainable != [variable.trainable for variable in self._names]:
             self._forget_compiled()
@@ -211,6 +211,7 @@ class Optimizer:
     def _step(self, loss_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
         loss, gradients = self._loss_and_gradients(loss_fn, *args, **kwargs)
         self._apply(gradients)
+        check_loss(loss)  # Second, since a gradient's error names its variable.
         return loss
 
     def _apply(self, gradients: Sequence[Gradient]) -> None:
@@ -289,13 +290,27 @@ class Optimizer:
         gradient = _working(ops.conj(gradient))
         if self.weight_decay:
             value, gradient = self._decay(value, gradient, rate)
-        value, slots = self.update(value, gradient, slots, rate, count)
+        result = self.update(value, gradient, slots, rate, count)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise TypeError("update() must return (value, slots); with no state, (value, {})")
+        value, slots = result
         for name, new in (slots | ({} if unrounded is None else {_UNROUNDED: value})).items():
             if name not in stored:
                 raise ValueError(f"update() gave the slot {name!r}, which init() did not make")
             write(stored[name], _flushed(new))
         is_complex = variable.dtype.kind == "c"
         write(variable, ops.make_complex(value[..., 0], value[..., 1]) if is_complex else value)
+
+
+def check_loss(loss: Tensor) -> None:
+    """Refuse a step whose loss is not finite. Its gradient may be, and then ignores those rows."""
+    if loss.dtype != float16:  # There a sound sum can overflow.
+        ops.check(
+            ops.isfinite(loss),
+            ValueError,
+            "the loss is not finite, so no step was taken; look for a label or an observation "
+            "outside its distribution's support, or lower the learning rate",
+        )
 
 
 def _working(x: Tensor) -> Tensor:
