@@ -39,11 +39,6 @@ def as_dtype(dtype: Any) -> DType:
     )
 
 
-def is_inexact(dtype: DType) -> bool:
-    """Whether values of this dtype can have derivatives."""
-    return dtype.kind in "fc"
-
-
 def real_dtype(dtype: DType) -> DType:
     """The dtype of a value's real part."""
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype

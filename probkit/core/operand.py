@@ -31,10 +31,25 @@ def _foreign(value: Any) -> bool:
     return not (isinstance(value, (list, tuple, range, *_SCALARS)) or hasattr(value, "__array__"))
 
 
+def _code_of(label: str, levels: tuple[Any, ...] | None) -> int:
+    """What stands for `label` in a column of codes. Python's own answer, False, would mislead."""
+    if levels is None:
+        raise TypeError(
+            f"a tensor of numbers cannot be compared with {label!r}; in a model, compare a text "
+            "column as it arrives, before indexing or reshaping it"
+        )
+    if label not in levels:
+        shown = ", ".join(map(repr, levels[:10])) + ", ..." * (len(levels) > 10)
+        raise ValueError(f"{label!r} is not among the column's levels: {shown}")
+    return levels.index(label)
+
+
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def method(self: Operand, other: Any) -> Tensor:
         if type(other) not in _SCALARS and not isinstance(other, Operand) and _foreign(other):
-            return NotImplemented
+            if not (isinstance(other, str) and name in ("equal", "not_equal")):
+                return NotImplemented
+            other = _code_of(other, getattr(self, "_levels", None))
         function = getattr(core.ops, name)
         if not (self._weak and (type(other) in _SCALARS or getattr(other, "_weak", False))):
             return function(other, self) if reflected else function(self, other)

@@ -31,8 +31,10 @@ class Tensor(Operand):
     """
 
     # `_data` is None while traced. `_weak` marks a Python scalar, which adapts to other dtypes.
-    __slots__ = ("__weakref__", "_data", "_trace", "_weak")
+    # Only a column of codes has `_levels`, the labels that they stand for.
+    __slots__ = ("__weakref__", "_data", "_levels", "_trace", "_weak")
     _data: Array
+    _levels: tuple[Any, ...]
     _trace: Trace | None
 
     def __new__(cls, value: TensorLike, dtype: Any = None) -> Tensor:
