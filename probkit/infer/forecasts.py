@@ -57,7 +57,7 @@ def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Any) 
     if interval not in (None, "confidence", "prediction"):
         raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
     critical_value(level)
-    predictor = fit.attached("predict")[0].predictor(data)
+    predictor = fit.require_model("predict").predictor(data)
     means = evaluate(lambda vector: _centres(predictor, vector), fit.vector)
     means = {name: np.array(mean) for name, mean in means.items()}
     if interval is None:
@@ -146,7 +146,7 @@ def plausible_vectors(fit: Fit, generator: Any) -> np.ndarray:
     The normal approximation alone makes a small sample's scale too small, and takes a barely known
     parameter to values that the data rule out.
     """
-    model, _ = fit.attached("predict")
+    model = fit.require_model("predict")
     width = fit.basis.shape[1]
     if model.objective.costly or model.data.length > 50_000 or not 0 < width <= 30:
         return normal_vectors(fit, _DRAWS, generator)[0]
@@ -182,7 +182,7 @@ def residuals(fit: Fit, kind: str, seed: Any) -> dict[str, np.ndarray]:
     """See `Fit.residuals`."""
     if kind not in ("quantile", "response"):
         raise ValueError(f"kind must be 'quantile' or 'response', not {kind!r}")
-    own, generator = fit.attached("residuals")[0].predictor(), random.as_generator(seed)
+    own, generator = fit.require_model("residuals").predictor(), random.as_generator(seed)
 
     def of(site: Observation) -> Tensor:
         return (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from probkit.infer.figures import literal, panels
 from probkit.infer.messages import listed
+from probkit.infer.reporting import Names
 from probkit.infer.results import critical_value, wald
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _MOST_ENTRIES = {"estimates": 40, "profile": 12}
 _MOST_POINTS = 5000
 
 
-def plot(fit: Fit, kind: str | None, names: Sequence[str] | None) -> Any:
+def plot(fit: Fit, kind: str | None, names: Names) -> Any:
     """See `Fit.plot`."""
     if kind is not None and kind not in _KINDS:
         raise ValueError(f"kind must be one of {listed(_KINDS)}, not {kind!r}")
@@ -55,7 +56,7 @@ def _estimates(fit: Fit, entries: np.ndarray, panel: Any) -> None:
     panel.axvline(0, color="0.8", linewidth=1)
     panel.hlines(places, *np.where(np.isfinite(ends), ends, np.nan))
     panel.plot(fit.estimates[entries], places, "o", markersize=4)
-    panel.set_yticks(places, [literal(fit.all_labels[i]) for i in entries])
+    panel.set_yticks(places, [literal(fit.labels[i]) for i in entries])
     panel.set(xlabel="estimate, with 95% interval", ylim=(len(entries) - 0.5, -0.5))
 
 
@@ -87,4 +88,4 @@ def _profile(fit: Fit, entry: int, panel: Any) -> None:
         points = np.reshape([*Profiler(fit).curve(entry, critical_value(0.99))], (-1, 2))
     panel.axhline(critical_value(0.95) ** 2, color="0.6", linestyle="--", linewidth=1)
     panel.plot(*points.T)
-    panel.set(xlabel=literal(fit.all_labels[entry]), ylabel="deviance (95% below the dashes)")
+    panel.set(xlabel=literal(fit.labels[entry]), ylabel="deviance (95% below the dashes)")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probkit.infer.layout import Quantity
-from probkit.infer.messages import listed, suggestion
+from probkit.infer.messages import listed
+from probkit.infer.reporting import Names, Result
 from probkit.infer.summary import Summary
 
 if TYPE_CHECKING:
@@ -29,15 +29,16 @@ class Interval(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Fit:
+class Fit(Result):
     """The result of `Model.fit`.
 
     `params` and `stderr` map each parameter, random effect and derived value to an array. An error
     is NaN where the data determine none. `converged` is True only at a strict maximum. `aic` and
     `bic` count `parameters` and `observations`.
 
-    `estimates` and `errors` hold the same numbers as flat arrays, `vector` is the optimum as the
-    model's `log_density` takes it, and `notes` are the summary's. All but `model` is plain data.
+    `estimates` and `errors` hold the same numbers as flat arrays over `labels`, `vector` is the
+    optimum as the model's `log_density` takes it, and `notes` are the summary's. All but `model` is
+    plain data.
 
     Internal: flat arrays run over the entries of `quantities`, which lie within `bounds`. `root` is
     a square root of the parameters' covariance, and `basis` is one in the model's coordinates,
@@ -60,7 +61,7 @@ class Fit:
     observed_total: float
     converged: bool
     notes: tuple[str, ...] = ()
-    model: Model | None = field(default=None)
+    model: Model | None = None
 
     @cached_property
     def params(self) -> dict[str, np.ndarray]:
@@ -83,47 +84,22 @@ class Fit:
         return self.parameters * math.log(max(self.observations, 1)) - 2 * self.log_likelihood
 
     @property
-    def labels(self) -> list[str]:
-        """The parameters' entries, in the order of the rows of `cov()`."""
+    def parameter_labels(self) -> list[str]:
+        """The `labels` of the parameters alone: the rows of `cov()`."""
         return [label for q in self.quantities if q.kind == "param" for label in q.labels]
-
-    @property
-    def levels(self) -> dict[str, tuple[Any, ...]]:
-        """The labels of the first axis of each quantity that was declared with `by=`."""
-        return {q.name: q.levels for q in self.quantities if q.levels is not None}
 
     def by_name(self, flat: np.ndarray) -> dict[str, np.ndarray]:
         """Internal: an array over all entries, split into its quantities."""
         parts = np.split(flat, np.cumsum([q.size for q in self.quantities])[:-1])
         return {q.name: part.reshape(q.shape).copy() for q, part in zip(self.quantities, parts)}
 
-    def entries(self, names: Sequence[str] | str | None, *kinds: str) -> np.ndarray:
-        """Internal: the flat positions of what `names` names, or else of some `kinds`."""
-        sizes = [q.size for q in self.quantities]
-        if names is None:
-            return np.flatnonzero(np.repeat([q.kind in kinds for q in self.quantities], sizes))
-        spans = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-        known = {label: [i] for i, label in enumerate(self.all_labels)}
-        known |= {q.name: span.tolist() for q, span in zip(self.quantities, spans)}
-        names = [names] if isinstance(names, str) else names
-        for name in names:
-            if name not in known:
-                raise ValueError(f"the fit has nothing named {name!r}; {suggestion(name, known)}")
-        return np.array([i for name in names for i in known[name]], int)
-
-    @cached_property
-    def all_labels(self) -> list[str]:
-        """Internal: a label for each entry of `estimates`."""
-        return [label for q in self.quantities for label in q.labels]
-
     def attached(self, purpose: str) -> tuple[Model, np.ndarray]:
         """Internal: the model, which `purpose` needs, and its parameters' coordinates."""
-        if self.model is None:
-            raise ValueError(f"{purpose} needs the model; give it when loading, with model=")
-        return self.model, self.vector[~self.model.layout.latent]
+        model = self.require_model(purpose)
+        return model, self.vector[~model.layout.latent]
 
     def cov(self, kind: str = "observed", *, groups: Any = None) -> np.ndarray:
-        """The covariance matrix of the parameters, whose rows are `labels`.
+        """The covariance matrix of the parameters, whose rows are `parameter_labels`.
 
         `kind` is "observed" (the inverse Hessian), "expected" (the inverse Fisher information),
         "robust" (the sandwich, HC0) or "cluster" (the sandwich over `groups`, which is a column's
@@ -142,7 +118,7 @@ class Fit:
         return np.where(unknown | unknown[:, None], np.nan, (matrix + matrix.T) / 2)
 
     def interval(
-        self, level: float = 0.95, method: str = "wald", *, names: Sequence[str] | None = None
+        self, level: float = 0.95, method: str = "wald", *, names: Names = None
     ) -> dict[str, Interval]:
         """Confidence intervals, as `(low, high)` by name, for all quantities or those in `names`.
 
@@ -151,7 +127,7 @@ class Fit:
         small samples, and not given for random effects.
         """
         if method == "wald":
-            chosen = self.entries(names, "param", "latent", "derived")
+            chosen = self.entries(names)
             ends = wald(self.estimates, self.errors, self.bounds, level)
         elif method == "profile":
             from probkit.infer.profiles import profile_intervals
@@ -167,7 +143,7 @@ class Fit:
 
     def summary(
         self,
-        names: Sequence[str] | None = None,
+        names: Names = None,
         *,
         level: float = 0.95,
         cov: str = "observed",
@@ -190,10 +166,9 @@ class Fit:
             sizes = ", ".join(f"{q.name} ({q.size:,})" for q in hidden)
             notes.append(f"Random effects, shown by summary(effects=True): {sizes}.")
         rows = np.concatenate([self.entries(None, kind) for kind in kinds])
-        labels = [x for kind in kinds for q in self.quantities if q.kind == kind for x in q.labels]
         if names is not None:
             rows = self.entries(names)
-            labels = [self.all_labels[i] for i in rows]
+        labels = [self.labels[i] for i in rows]
         estimates, errors, bounds = self.estimates[rows], errors[rows], self.bounds[:, rows]
         low, high = wald(estimates, errors, bounds, level)
         with np.errstate(all="ignore"):
@@ -221,12 +196,6 @@ class Fit:
         formats = {"z": ".2f", "p": "p"}
         return Summary(title, labels, columns, formats=formats, facts=facts, notes=notes)
 
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
-
     def predict(
         self, data: Any = None, interval: str | None = None, *, level: float = 0.95, seed: Any = 0
     ) -> dict[str, Any]:
@@ -248,7 +217,7 @@ class Fit:
 
         return residuals(self, kind, seed)
 
-    def plot(self, kind: str | None = None, *, names: Sequence[str] | None = None) -> Any:
+    def plot(self, kind: str | None = None, *, names: Names = None) -> Any:
         """A matplotlib figure of "estimates", "residuals", "qq" or "profile".
 
         By default it shows the first three, as far as the model allows. `names` picks quantities.
@@ -262,7 +231,7 @@ class Fit:
         from probkit.infer.forecasts import normal_vectors
         from probkit.infer.sampling import Posterior, normal_posterior
 
-        model, _ = self.attached("sample")
+        model = self.require_model("sample")
         if not self.converged:
             raise ValueError("this fit found no strict maximum, so it has no normal approximation")
         if not model.layout.latent.any():

@@ -39,7 +39,7 @@ def robust():
 def test_least_squares_and_criteria():
     fit, expected = pk.Model(line, {"x": X, "y": Y}).fit(), sm.OLS(Y, sm.add_constant(X)).fit()
     assert fit.converged
-    assert fit.labels == ["scale", "a", "b"]
+    assert fit.parameter_labels == ["scale", "a", "b"]
     assert_allclose(fit.estimates[1:], expected.params, 1e-10)
     assert_allclose(fit.errors[1:], expected.bse * np.sqrt(58 / 60), 1e-9)
     assert_allclose([fit.aic, fit.bic], [expected.aic + 2, expected.bic + np.log(60)])
@@ -103,7 +103,7 @@ def test_separation(stated):
     assert not fit.converged
     assert_allclose(fit.estimates[0], np.log(2 / 3))
     assert_allclose(fit.errors, [np.sqrt(1 / 2 + 1 / 3), np.nan], 1e-6)
-    low, high = fit.interval(method="profile")[fit.labels[1]]
+    low, high = fit.interval(method="profile")[fit.parameter_labels[1]]
 
     def deviance(b):
         loss = lambda a: -stats.binom.logpmf([2, 3], [5, 3], stats.logistic.cdf([a, a + b])).sum()

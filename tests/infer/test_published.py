@@ -33,7 +33,8 @@ def r_names(fit, values):
         re.sub(r"C\((\w+).*?\)\[|\[", r"\1", label).replace("T.", "").replace("]", "")
     )
     renamed = [
-        plain(label).replace("(log precision: ", "logphi_").strip("()") for label in fit.labels
+        plain(label).replace("(log precision: ", "logphi_").strip("()")
+        for label in fit.parameter_labels
     ]
     return dict(zip([{"precision": "phi"}.get(name, name) for name in renamed], values))
 
@@ -137,7 +138,7 @@ def test_quine(problem):
     table, published, _ = problem("quine_negbin_full")
     with pytest.warns(pk.FitWarning, match=r"aliased.*'Age\[T.F3\]:Lrn\[T.SL\]'"):
         fit = pk.regression("Days ~ Eth*Age*Lrn*Sex", table, family="negative_binomial").fit()
-    assert len(fit.labels) == 29
+    assert len(fit.parameter_labels) == 29
     matches(r_names(fit, fit.estimates), published["estimate"], 0, 6e-5)
     matches(errors(fit, "expected"), published["se_expected"], 0, 6e-5)
     assert_allclose(fit.params["(dispersion)"], published["theta"], 1e-7)

@@ -42,7 +42,7 @@ def test_generalised_linear_models(response, options, rival, extras):
     fit = pk.regression(f"{response} ~ x * g", TABLE, **options).fit()
     left = "wins + I(n - wins)" if "trials" in options else response
     expected = smf.glm(f"{left} ~ x * g", TABLE, family=rival, **extras).fit(tol=1e-13)
-    names = fit.labels[:6]
+    names = fit.parameter_labels[:6]
     assert_allclose(fit.estimates[:6], expected.params[names], 1e-5)
     ratio = np.sqrt(fit.cov("expected").diagonal()[:6]) / expected.bse[names]
     assert_allclose(ratio, ratio.iloc[0] if response == "cost" else 1, 1e-5)

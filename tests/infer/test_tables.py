@@ -63,7 +63,7 @@ def test_every_form_of_a_table_gives_one_model(table):
 
 
 def test_levels_label_parameters_and_code_new_rows(fit):
-    assert fit.labels[:3] == ["base[east]", "base[north]", "base[south]"]
+    assert fit.parameter_labels[:3] == ["base[east]", "base[north]", "base[south]"]
     new = {"région": ["south", "north"], "body mass": 0, "ill": False}
     assert_allclose(fit.predict(new)["y"], fit.params["base"][[2, 1]])
     with pytest.raises(ValueError, match="'région' holds 'west'"):

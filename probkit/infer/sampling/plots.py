@@ -9,10 +9,11 @@ import numpy as np
 
 from probkit.infer.figures import literal, panels
 from probkit.infer.messages import suggestion
+from probkit.infer.reporting import Names
 from probkit.infer.sampling.export import observed
 
 if TYPE_CHECKING:
-    from probkit.infer.sampling.posterior import Names, Posterior
+    from probkit.infer.sampling.posterior import Posterior
 
 _REPLICATES = 200
 
@@ -23,7 +24,7 @@ def _entries(posterior: Posterior, names: Names, most: int) -> tuple[list[str], 
         ranks = [rank for quantity in posterior.quantities for rank in range(quantity.size)]
         chosen = sorted(np.argsort(ranks, kind="stable")[:most].tolist())
     else:
-        chosen = posterior.positions(names)
+        chosen = posterior.entries(names).tolist()
     return [literal(posterior.labels[i]) for i in chosen], posterior.series()[chosen]
 
 

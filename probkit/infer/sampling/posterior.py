@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probkit.core import random
+from probkit.core import random, tree
 from probkit.infer.layout import Quantity
-from probkit.infer.messages import counted, listed, suggestion
+from probkit.infer.messages import counted, listed
+from probkit.infer.reporting import Names, Result
 from probkit.infer.sampling import findings
 from probkit.infer.sampling.diagnostics import (
     Diagnostics,
@@ -26,11 +27,9 @@ from probkit.infer.summary import Summary
 if TYPE_CHECKING:
     from probkit.infer.model import Model
 
-Names = str | Collection[str] | None
-
 
 @dataclass(eq=False, repr=False)
-class Posterior:
+class Posterior(Result):
     """Draws from a model's posterior, or from an approximation to it.
 
     Attributes:
@@ -39,12 +38,13 @@ class Posterior:
             "acceptance_rate", "max_energy_error", "step_size" and "n_steps". From a fitted normal:
             "lp" and "log_weight", and the numbers "pareto_k" and "elbo".
         vectors: The draws as flat unconstrained vectors, shaped (chains, draws, size).
-        quantities: The kind, shape and labels of each entry of `draws`.
         name: The model's name.
         method: How the draws were made.
         warnings: The reasons to doubt them, as SamplingWarning gave them.
         notes: Other remarks for the summary.
         model: The model, which predictions and LOO need. All else is plain data.
+
+    Internal: `quantities` gives the kind, shape and levels of each entry of `draws`.
     """
 
     draws: dict[str, np.ndarray]
@@ -73,20 +73,10 @@ class Posterior:
         self.draws, self.model = {q.name: values[q.name] for q in layout.quantities}, model
         return self
 
-    def __repr__(self) -> str:
-        chains, draws, _ = self.vectors.shape
-        sizes = f"{counted(chains, 'chain')} of {counted(draws, 'draw')}"
-        return f"<Posterior of {self.name} by {self.method}: {sizes} of {listed(self.draws)}>"
-
     @property
     def pareto_k(self) -> float | None:
         """How far an approximation is from the posterior: good below 0.7. None for NUTS."""
         return self.stats.get("pareto_k")
-
-    @cached_property
-    def labels(self) -> list[str]:
-        """A name for each number in a draw, such as `beta[0]`: the rows of the summary."""
-        return [label for quantity in self.quantities for label in quantity.labels]
 
     @cached_property
     def diagnostics(self) -> Diagnostics:
@@ -99,20 +89,7 @@ class Posterior:
         series = np.empty((len(self.labels), chains, draws))
         parts = [np.reshape(self.draws[q.name], (chains, draws, q.size)) for q in self.quantities]
         np.concatenate([np.moveaxis(part, 2, 0) for part in parts], out=series)
-        return series if names is None else series[self.positions(names)]
-
-    def positions(self, names: Names) -> list[int]:
-        """Internal: where the named quantities or entries stand in `labels`."""
-        if names is None:
-            return list(range(len(self.labels)))
-        owners = [q.name for q in self.quantities for _ in range(q.size)]
-        positions = []
-        for name in [names] if isinstance(names, str) else names:
-            found = [i for i, pair in enumerate(zip(owners, self.labels)) if name in pair]
-            if not found:
-                raise ValueError(f"the posterior has no {name!r}; {suggestion(name, self.draws)}")
-            positions += found
-        return positions
+        return series if names is None else series[self.entries(names)]
 
     def summary(self, names: Names = None, *, level: float = 0.95) -> Summary:
         """A table of means, standard deviations, central intervals and diagnostics.
@@ -121,7 +98,7 @@ class Posterior:
         """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}")
-        chosen, series = self.positions(names), self.series(names)
+        chosen, series = self.entries(names), self.series(names)
         _, chains, draws = series.shape
         pooled = series.reshape(len(series), chains * draws)
         probabilities = [(1 - level) / 2, 0.5, (1 + level) / 2]
@@ -209,16 +186,7 @@ class Posterior:
 
         return to_arviz(self, log_likelihood)
 
-    def require_model(self, purpose: str) -> Model:
-        """Internal: the attached model; an error says how to attach one."""
-        if self.model is None:
-            raise ValueError(f"{purpose} needs the model: load the posterior with model=")
-        return self.model
-
     def _at_draws(self, function: Any, *extra: np.ndarray) -> Any:
         chains, draws, size = self.vectors.shape
         found = over_draws(function, self.vectors.reshape(chains * draws, size), *extra)
-        unflatten = lambda x: x.reshape(chains, draws, *x.shape[1:])
-        return (
-            {k: unflatten(x) for k, x in found.items()} if type(found) is dict else unflatten(found)
-        )
+        return tree.map(lambda x: x.reshape(chains, draws, *x.shape[1:]), found)

@@ -50,6 +50,17 @@ def test_summary(posterior):
         posterior.summary("effects")
 
 
+def test_it_prints_and_labels_as_a_fit_does(posterior):
+    assert repr(posterior) == repr(posterior.summary())
+    assert posterior._repr_html_() == posterior.summary()._repr_html_()
+    fit = pk.Model(
+        lambda m, region, y: regions(m, region, y - m.param("shift")), {"region": REGION, "y": Y}
+    ).fit()
+    assert fit.labels == ["shift", *posterior.labels] and len(fit.labels) == len(fit.estimates)
+    assert fit.parameter_labels == ["shift"]
+    assert fit.levels == posterior.levels == {"effect": ("east", "north", "west")}
+
+
 def test_predictions_keep_the_coding_and_draw_new_levels(posterior):
     new = {"region": ["west", "south", "south"]}
     y = posterior.predict(new, seed=0)["y"]
