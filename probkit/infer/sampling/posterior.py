@@ -67,10 +67,10 @@ class Posterior(Result):
             raise ValueError(
                 f"vectors must be shaped (chains, draws, {layout.size}), not {vectors.shape}"
             )
-        notes = list(filter(None, [model.data.rows.note()]))
-        self = cls({}, dict(stats or {}), vectors, layout.quantities, model.name, method, [], notes)
+        self = cls({}, dict(stats or {}), vectors, layout.quantities, model.name, method)
         values = self._at_draws(lambda vector: model.run(vector).values())
-        self.draws, self.model = {q.name: values[q.name] for q in layout.quantities}, model
+        self.draws = {q.name: values[q.name] for q in layout.quantities}
+        self.notes, self.model = model.notes, model
         return self
 
     @property

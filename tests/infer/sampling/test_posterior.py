@@ -127,3 +127,9 @@ def test_without_its_model_it_summarises_but_does_not_predict(posterior):
     assert str(detached.summary()) == str(posterior.summary())
     with pytest.raises(ValueError, match="model="):
         detached.predict()
+
+
+def test_the_summary_keeps_what_a_regression_says_of_its_data():
+    model = pk.regression("answer ~ 1", {"answer": ["no", "yes", "yes"]}, family="bernoulli")
+    posterior = pk.Posterior.from_vectors(model, np.zeros((1, 1, 1)), method="hand")
+    assert "The modelled outcome is 'yes'." in posterior.summary()
