@@ -14,7 +14,12 @@ from probkit.infer.results import Fit
 from probkit.infer.sites import Run
 
 # Arguments that state one parameter in two ways. The first is fitted, unless either is fixed.
-_ALTERNATIVES = (("probs", "logits"), ("rate", "log_rate"), ("covariance", "scale_tril"))
+_ALTERNATIVES = (
+    ("probs", "logits"),
+    ("rate", "log_rate"),
+    ("covariance", "scale_tril"),
+    ("scale_matrix", "scale_tril"),
+)
 
 
 def fit_distribution(family: type, sample: Any, **fixed: Any) -> Fit:

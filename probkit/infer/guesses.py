@@ -30,14 +30,13 @@ def _thinned(x: Tensor) -> np.ndarray:
 class Guesses:
     """Unconstrained values that suit each site if it is a location, a scale, or a log of one.
 
-    `kinds` sorts sites into "real", "ordered", "positive", "covariance", "factor" and "other".
+    `kinds` sorts sites into "real", "ordered", "positive", "covariance" and "other".
     `mixture` says that the model may have components, which must start apart.
     """
 
     def __init__(self, model: Model, vector: np.ndarray) -> None:
         self.model, self.mixture = model, False
         self.kinds: dict[str, str] = {}
-        self.supports: dict[str, Any] = {}
         self.points = np.zeros((1, 1))  # Observations, in order along their main axis.
         self.centres = evaluate(self._inspect, vector)
         self.sample = np.sort(self.points, axis=None)
@@ -49,7 +48,7 @@ class Guesses:
         """Note the sites' kinds and the observations. Gives the priors' locations."""
         run, centres = self.model.run(vector), {}
         for name, site in run.sites.items():
-            self.kinds[name], self.supports[name] = _kind(site.support), site.support
+            self.kinds[name] = _kind(site.support)
             if self.kinds[name] == "real" and "loc" in getattr(site.prior, "parameters", ()):
                 loc = ops.asarray(site.prior.parameters["loc"], float)
                 centres[name] = ops.broadcast_to(loc, site.shape).ravel()
@@ -87,10 +86,10 @@ class Guesses:
         deviations = np.where(deviations > 0, deviations, 1.0)
         if kind == "positive":
             return np.broadcast_to(np.log(deviations), shape).ravel()
-        if kind in ("covariance", "factor"):
-            matrix = np.eye(shape[-1]) * deviations ** (2 if kind == "covariance" else 1)
+        if kind == "covariance":
+            matrix = np.eye(shape[-1]) * deviations**2
             value = ops.asarray(np.broadcast_to(matrix, shape))
-            return self.supports[name].bijector.inverse(value).numpy().ravel()
+            return dist.positive_definite.bijector.inverse(value).numpy().ravel()
         return None
 
     def locations(self, name: str, quantiles: Any) -> list[np.ndarray]:
@@ -142,6 +141,4 @@ def _kind(support: Any) -> str:
         )
     if support is dist.ordered or support is dist.positive_definite:
         return "ordered" if support is dist.ordered else "covariance"
-    if type(support) is dist.supports.CholeskyFactor:
-        return "factor"
     return _kind(support.base) if isinstance(support, dist.supports.Product) else "other"

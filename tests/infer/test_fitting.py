@@ -233,6 +233,16 @@ def test_fit_distribution(family, fixed, rival, expected):
     )
 
 
+def test_fit_distribution_takes_one_form_of_a_scale_matrix():
+    sample = stats.multivariate_t([1, -2], [[2, 1], [1, 3]], df=5).rvs(200, random_state=0)
+    fit = pk.fit_distribution(dist.MultivariateStudentT, sample, df=5)
+    loc, matrix = fit.params["loc"], fit.params["scale_matrix"]
+    gaps = sample - loc
+    weights = 7 / (5 + np.sum(gaps @ np.linalg.inv(matrix) * gaps, axis=1))
+    assert_allclose(np.average(sample, axis=0, weights=weights), loc, 1e-6)
+    assert_allclose(weights * gaps.T @ gaps / 200, matrix, 1e-6)
+
+
 def test_fit_distribution_says_what_it_needs():
     with pytest.raises(ValueError, match="'total_count' cannot be estimated"):
         pk.fit_distribution(dist.Binomial, [1, 2])
