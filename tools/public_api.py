@@ -25,8 +25,8 @@ _HANDED = {
     "Moments": ("distributions.state_space.Moments", None),
     "Predictive": ("curvature.laplace.Predictive", None),
     "Density": ("curvature.estimation.Density", None),
-    "Comparison": ("optim.second_order.comparison.Comparison", None),
-    "Curve": ("optim.second_order.comparison.Curve", None),
+    "Race": ("optim.second_order.racing.Race", None),
+    "Curve": ("optim.second_order.racing.Curve", None),
     "Jit": ("compiler.jit.Jit", ["trace"]),
     "Traced": (
         "compiler.traced.Traced",

@@ -30,7 +30,7 @@ def likelihood_ratio_test(first: Fit, second: Fit) -> LikelihoodRatio:
     >>> sample = [1.2, 0.4, 2.2, 1.9, 0.8, 1.4]
     >>> free = pk.fit_distribution(pk.distributions.Normal, sample)
     >>> centred = pk.fit_distribution(pk.distributions.Normal, sample, loc=0)
-    >>> pk.infer.likelihood_ratio_test(centred, free)
+    >>> pk.likelihood_ratio_test(centred, free)
     LikelihoodRatio(statistic=10.36..., df=1, pvalue=0.00128...)
     """
     _require_comparable([first, second])

@@ -192,7 +192,7 @@ def test_compare_gives_each_the_same_start_and_budget():
     w = pk.Variable(np.zeros(3))
     predict = lambda x: dist.Normal(x @ w)
     rivals = [optim.SGD([w], 0.1), optim.SGD([w], 1e6), optim.HessianFree(predict, [w])]
-    race = optim.compare(rivals, predict, X, X[:, 0], seconds=0.1, batch_size=50, points=4, seed=0)
+    race = optim.race(rivals, predict, X, X[:, 0], seconds=0.1, batch_size=50, points=4, seed=0)
     start = np.mean(X[:, 0] ** 2) / 2 + np.log(2 * np.pi) / 2
     assert [curve.losses[0] for curve in race.curves.values()] == pytest.approx([start] * 3)
     assert race["SGD 0"].seconds[-1] >= 0.1

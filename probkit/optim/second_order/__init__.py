@@ -1,8 +1,8 @@
 """Update rules that use curvature."""
 
-from probkit.optim.second_order.comparison import compare
 from probkit.optim.second_order.hessian_free import HessianFree
 from probkit.optim.second_order.kfac import KFAC
+from probkit.optim.second_order.racing import race
 from probkit.optim.second_order.shampoo import SOAP, Shampoo
 
-__all__ = ["KFAC", "SOAP", "HessianFree", "Shampoo", "compare"]
+__all__ = ["KFAC", "SOAP", "HessianFree", "Shampoo", "race"]

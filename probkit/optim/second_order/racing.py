@@ -35,8 +35,8 @@ class Curve(NamedTuple):
 
 
 @dataclasses.dataclass(repr=False)
-class Comparison:
-    """The result of `compare`: `curves` by name. It prints as a table."""
+class Race:
+    """The result of `race`: `curves` by name. It prints as a table."""
 
     curves: dict[str, Curve]
 
@@ -71,7 +71,7 @@ class Comparison:
         return figure
 
 
-def compare(
+def race(
     optimizers: Mapping[str, Optimizer] | Sequence[Optimizer],
     predict: Predict,
     x: Any,
@@ -82,7 +82,7 @@ def compare(
     points: int = 20,
     seed: random.Seed = None,
     progress: bool = True,
-) -> Comparison:
+) -> Race:
     """Run each optimiser for `seconds` on the mean of `-predict(x).log_prob(y)`, on equal batches.
 
     Each starts from the variables' present values, and everything is put back afterwards. The
@@ -92,8 +92,8 @@ def compare(
     >>> w = pk.Variable([0.0])
     >>> predict = lambda x: pk.distributions.Normal(x @ w)
     >>> rivals = {"sgd": pk.optim.SGD([w], 0.1), "kfac": pk.optim.KFAC(predict, [w])}
-    >>> race = pk.optim.compare(rivals, predict, np.ones((8, 1)), np.ones(8), seconds=0.05)
-    >>> bool(race["kfac"].losses[-1] < race["kfac"].losses[0])
+    >>> result = pk.optim.race(rivals, predict, np.ones((8, 1)), np.ones(8), seconds=0.05)
+    >>> bool(result["kfac"].losses[-1] < result["kfac"].losses[0])
     True
     """
     named = _named(optimizers)
@@ -112,7 +112,7 @@ def compare(
         return ops.mean(prediction.row_losses(d, y))
 
     evaluate, curves = Jit(loss), {}
-    with progress_bar(points * len(named), "comparing", progress) as bar:
+    with progress_bar(points * len(named), "racing", progress) as bar:
         for name, optimizer in named.items():
             first: tuple[Any, ...] = (loss,)
             if isinstance(optimizer, LikelihoodOptimizer):
@@ -122,7 +122,7 @@ def compare(
             batches = ((*first, *batch) for batch in _batches(x, y, size, key))
             runner = _Runner(optimizer.step, batches, saved)
             curves[name] = runner.run(lambda: evaluate(*measured, False), seconds, points, bar)
-    return Comparison(curves)
+    return Race(curves)
 
 
 @dataclasses.dataclass
