@@ -39,7 +39,7 @@ class KFAC(OnData):
     Args:
         predict, variables, x, y, batch_size: As for `Hessian`. Only "empirical" needs `y`.
         estimator: "exact" takes a backward pass for each output of a row, "sampled" takes
-            `samples` random ones, and "empirical" approximates the empirical Fisher.
+            `probes` random ones, and "empirical" approximates the empirical Fisher.
         layers: A `LayerCollection` that overrides the choice of blocks.
         largest_factor: A factor of greater order keeps only its diagonal.
 
@@ -63,16 +63,16 @@ class KFAC(OnData):
         *,
         estimator: str = "exact",
         layers: LayerCollection | None = None,
-        samples: int = 1,
+        probes: int = 1,
         batch_size: int | None = None,
         largest_factor: int = 4096,
         seed: random.Seed = None,
     ) -> None:
         self.estimator = check_estimator(estimator)
-        if samples < 1:
-            raise ValueError(f"samples must be at least 1, but is {samples}")
+        if probes < 1:
+            raise ValueError(f"probes must be at least 1, but is {probes}")
         super().__init__(predict, variables, x, y, batch_size)
-        self._samples, self._generator = samples, random.as_generator(seed)
+        self._probes, self._generator = probes, random.as_generator(seed)
         survey = Survey(Prediction(predict, self._batches[0][0], self.variables))
         self.blocks = choose_blocks(survey, self.space, layers, largest_factor)
         self._compiled: tuple[Any, Collector, Jit] | None = None
@@ -191,7 +191,7 @@ class KFAC(OnData):
             independent = bool(by_row) and rows_are_independent(self.predict, first, self.variables)
             collector = Collector(
                 self.predict, self.variables, list(blocks), self.estimator, independent, float64,
-                self._samples, draws=8 if self.estimator == "sampled" else 64,
+                self._probes, draws=8 if self.estimator == "sampled" else 64,
             )  # fmt: skip
             self._compiled = list(blocks), collector, Jit(collector.__call__)
         _, collector, measure = self._compiled

@@ -20,7 +20,7 @@ from probkit.curvature.uses import Survey
 
 ESTIMATORS = ("exact", "sampled", "empirical")
 Statistics = list[dict[str, Tensor]]
-_COUPLED_SAMPLES = 8
+_COUPLED_PROBES = 8
 
 
 def check_estimator(estimator: str) -> str:
@@ -34,7 +34,7 @@ def check_estimator(estimator: str) -> str:
 class Collector:
     """Runs the backward passes that feed `blocks`.
 
-    "exact" makes one pass for each entry of a row's Fisher root, "sampled" makes `samples` passes
+    "exact" makes one pass for each entry of a row's Fisher root, "sampled" makes `probes` passes
     with random signs on those entries, and "empirical" one with the loss's own gradient.
 
     Blocks that need each row's gradient get it by mapping the model over single rows. If rows are
@@ -47,7 +47,7 @@ class Collector:
     estimator: str
     independent: bool
     dtype: DType
-    samples: int = 1
+    probes: int = 1
     draws: int = 8
 
     def __call__(self, x: Any, y: Tensor | None, key: Tensor, first_row: Any = 0) -> Statistics:
@@ -60,7 +60,7 @@ class Collector:
             raise ValueError("sharing='reduce' needs rows that predict treats independently")
         sampled = self.estimator == "sampled"
         if sampled:
-            passes = max(self.samples, _COUPLED_SAMPLES * coupled)
+            passes = max(self.probes, _COUPLED_PROBES * coupled)
         else:
             passes = width * (rows if coupled else 1)
         device = self.variables[0].device

@@ -34,9 +34,9 @@ def likelihood_ratio_test(first: Fit, second: Fit) -> LikelihoodRatio:
     LikelihoodRatio(statistic=10.36..., df=1, pvalue=0.00128...)
     """
     _require_comparable([first, second])
-    small, large = sorted([first, second], key=lambda fit: fit.parameters)
+    small, large = sorted([first, second], key=lambda fit: fit.parameter_count)
     df, statistic = (
-        large.parameters - small.parameters,
+        large.parameter_count - small.parameter_count,
         2 * (large.log_likelihood - small.log_likelihood),
     )
     if not df:
@@ -64,7 +64,7 @@ def compare(*fits: Fit | Mapping[str, Fit] | Sequence[Fit]) -> Summary:
     names, found = map(list, zip(*sorted(zip(names, found), key=lambda pair: pair[1].aic)))
     excess = np.array([fit.aic - found[0].aic for fit in found])
     columns = {
-        "parameters": [fit.parameters for fit in found],
+        "parameters": [fit.parameter_count for fit in found],
         "log_likelihood": [fit.log_likelihood for fit in found],
         "aic": [fit.aic for fit in found],
         "bic": [fit.bic for fit in found],

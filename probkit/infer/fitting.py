@@ -75,7 +75,7 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
         observed_total=model.observed_total,
         log_likelihood=log_likelihood,
         log_prior=-optimum.value - log_likelihood,
-        parameters=objective.size,
+        parameter_count=objective.size,
         observations=model.observations,
         converged=optimum.proper,
         notes=(*model.notes, *doubts),

@@ -34,7 +34,7 @@ class Fit(Result):
 
     `params` and `stderr` map each parameter, random effect and derived value to an array. An error
     is NaN where the data determine none. `converged` is True only at a strict maximum. `aic` and
-    `bic` count `parameters` and `observations`.
+    `bic` follow from `parameter_count` and the number of `observations`.
 
     `estimates` and `errors` hold the same numbers as flat arrays over `labels`, `vector` is the
     optimum as the model's `log_density` takes it, and `notes` are the summary's. All but `model` is
@@ -56,7 +56,7 @@ class Fit(Result):
     doubtful: np.ndarray
     log_likelihood: float
     log_prior: float
-    parameters: int
+    parameter_count: int
     observations: int
     observed_total: float
     converged: bool
@@ -76,12 +76,12 @@ class Fit(Result):
     @property
     def aic(self) -> float:
         """Akaike's information criterion."""
-        return 2 * self.parameters - 2 * self.log_likelihood
+        return 2 * self.parameter_count - 2 * self.log_likelihood
 
     @property
     def bic(self) -> float:
         """The Bayesian information criterion."""
-        return self.parameters * math.log(max(self.observations, 1)) - 2 * self.log_likelihood
+        return self.parameter_count * math.log(max(self.observations, 1)) - 2 * self.log_likelihood
 
     @property
     def parameter_labels(self) -> list[str]:

@@ -27,6 +27,7 @@ _FIT = (
 )
 # fmt: on
 _POSTERIOR = ("name", "method", "draws", "stats", "vectors", "warnings", "notes")
+_ATTRIBUTES = {"parameters": "parameter_count"}  # Where a file's field has another name.
 
 # For each loaded result, what its file said of the model that it came from.
 _origins: WeakKeyDictionary[Fit | Posterior, Fields | None] = WeakKeyDictionary()
@@ -126,12 +127,13 @@ def _close(a: float, b: float) -> bool:
 
 def _register(tag: str, cls: type, names: Sequence[str]) -> None:
     def fields(result: Any) -> Fields:
-        own = {name: getattr(result, name) for name in names}
+        own = {name: getattr(result, _ATTRIBUTES.get(name, name)) for name in names}
         return own | {"quantities": _quantities(result.quantities), "origin": _origin(result)}
 
     def build(saved: Fields) -> Any:
         quantities = tuple(Quantity(**entry) for entry in saved["quantities"])
-        result = cls(quantities=quantities, **{name: saved[name] for name in names})
+        own = {_ATTRIBUTES.get(name, name): saved[name] for name in names}
+        result = cls(quantities=quantities, **own)
         if sum(_sizes(result)) != _point(result)[1].size:
             raise ValueError("its labels and its values differ in number")
         _origins[result] = saved["origin"]

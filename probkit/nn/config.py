@@ -201,8 +201,8 @@ def get_config(module: Module) -> dict[str, Any]:
     return _Writer().module(module) | {"variables": variables}
 
 
-def from_config(config: Mapping[str, Any] | str, *, kind: type[Module] = Module) -> Any:
-    """A new module from `get_config`'s result, or from its JSON text. It must be a `kind`.
+def from_config(config: Mapping[str, Any] | str) -> Any:
+    """A new module from `get_config`'s result, or from its JSON text.
 
     Its variables start afresh. The config can name only module classes that are already defined
     and probkit's own tensor functions, so it cannot bring code with it.
@@ -217,8 +217,8 @@ def from_config(config: Mapping[str, Any] | str, *, kind: type[Module] = Module)
             _restore_variables(module, data["variables"])
     except (KeyError, IndexError, AttributeError) as error:
         raise ValueError(f"the config is damaged: {error!r}") from error
-    if not isinstance(module, kind):
-        raise ValueError(f"the config describes a {type(module).__name__}, not a {kind.__name__}")
+    if not isinstance(module, Module):
+        raise ValueError(f"the config describes a {type(module).__name__}, not a module")
     return module
 
 

@@ -78,7 +78,12 @@ class Module:
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | str) -> Self:
         """A new module of this class from `get_config`'s result. See `nn.from_config`."""
-        return nn.config.from_config(config, kind=cls)
+        module = nn.from_config(config)
+        if not isinstance(module, cls):
+            raise ValueError(
+                f"the config describes a {type(module).__name__}, not a {cls.__name__}"
+            )
+        return module
 
     def _config_arguments(self) -> dict[str, Any]:
         """The constructor's arguments that make a module like this one."""

@@ -49,7 +49,7 @@ def test_adam_follows_the_local_run_past_a_killed_worker(client, kill_a_worker):
     [
         optim.KFAC,
         pytest.param(lambda *a: optim.KFAC(*a, estimator="exact"), marks=pytest.mark.slow),
-        pytest.param(lambda *a: optim.HessianFree(*a, iterations=3), marks=pytest.mark.slow),
+        pytest.param(lambda *a: optim.HessianFree(*a, maxiter=3), marks=pytest.mark.slow),
     ],
 )
 def test_second_order_steps_follow_the_local_run(client, make):

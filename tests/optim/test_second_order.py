@@ -51,7 +51,7 @@ class InParts(Batch):
 
 
 def test_sums_over_parts_follow_the_local_trajectory(kind):
-    options = {"iterations": 3} if kind is optim.HessianFree else {}
+    options = {"maxiter": 3} if kind is optim.HessianFree else {}
     local, parted = small(kind, **options), small(kind, **options)
     parted.prepare(X)
     for _ in range(3):
@@ -188,7 +188,7 @@ def test_variables_of_any_rank(name):
 
 
 @pytest.mark.slow
-def test_compare_gives_each_the_same_start_and_budget():
+def test_a_race_gives_each_the_same_start_and_budget():
     w = pk.Variable(np.zeros(3))
     predict = lambda x: dist.Normal(x @ w)
     rivals = [optim.SGD([w], 0.1), optim.SGD([w], 1e6), optim.HessianFree(predict, [w])]

@@ -85,12 +85,7 @@ class LeaveOneOut:
         return float(self.pointwise.sum())
 
     @property
-    def elpd_loo(self) -> float:
-        """`elpd`, by the name that Stan and ArviZ give it."""
-        return self.elpd
-
-    @property
-    def se(self) -> float:
+    def stderr(self) -> float:
         """The standard error of `elpd`."""
         return _error_of_sum(self.pointwise)
 
@@ -112,7 +107,7 @@ class LeaveOneOut:
         doubtful = int(np.sum(self.pareto_k > self.good_k))
         return (
             f"Leave-one-out over {len(self.pointwise)} rows\n"
-            f"elpd   {self.elpd:.2f} (standard error {self.se:.2f})\n"
+            f"elpd   {self.elpd:.2f} (standard error {self.stderr:.2f})\n"
             f"p_loo  {self.p_loo:.2f}\n"
             f"Pareto k is above {self.good_k:.2f} for {doubtful} of them"
         )

@@ -28,7 +28,7 @@ _HALVINGS = 10
 class HessianFree(LikelihoodOptimizer):
     """Martens's method, with the exact Fisher of each batch. It suits large batches.
 
-    Each step solves `(Fisher + damping) @ step = -gradient` by at most `iterations` conjugate
+    Each step solves `(Fisher + damping) @ step = -gradient` by at most `maxiter` conjugate
     gradient steps, to a relative residual of `tol`. They start from the best multiple of the last
     step. The step is halved until the loss falls, and the damping follows Levenberg and Marquardt.
     `predict`, `learning_rate`, `weight_decay` and `seed` are as for `KFAC`.
@@ -47,12 +47,12 @@ class HessianFree(LikelihoodOptimizer):
         learning_rate: float | Schedule = 1.0,
         *,
         damping: float = 1.0,
-        iterations: int = 30,
+        maxiter: int = 30,
         tol: float = 1e-3,
         weight_decay: float = 0.0,
         seed: random.Seed = 0,
     ) -> None:
-        self.iterations, self.tol = interval("iterations", iterations), fraction("tol", tol)
+        self.maxiter, self.tol = interval("maxiter", maxiter), fraction("tol", tol)
         super().__init__(
             predict, variables, learning_rate, damping=damping, weight_decay=weight_decay, seed=seed
         )
@@ -95,7 +95,7 @@ class HessianFree(LikelihoodOptimizer):
         damping, goal = self._damping + self.weight_decay, self.tol**2 * dot(gradient, gradient)
 
         def keep_going(state: Any) -> Tensor:
-            return (state[0] <= self.iterations) & (state[1] > goal)
+            return (state[0] <= self.maxiter) & (state[1] > goal)
 
         def iterate(state: Any) -> Any:
             count, square, solution, residual, direction = state

@@ -90,7 +90,7 @@ def test_arviz_agrees_on_the_export(posterior):
     ours, theirs = posterior.loo(), az.loo(data, pointwise=True)
     if az.__version__.startswith("0."):
         expected = [theirs.elpd_loo, theirs.se, theirs.p_loo, *theirs.pareto_k.values]
-        np.testing.assert_allclose([ours.elpd, ours.se, ours.p_loo, *ours.pareto_k], expected)
+        np.testing.assert_allclose([ours.elpd, ours.stderr, ours.p_loo, *ours.pareto_k], expected)
     else:  # It chooses the tail's length in another way.
         assert ours.elpd == pytest.approx(theirs.elpd, abs=0.02)
 
