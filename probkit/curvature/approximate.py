@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from probkit._options import as_count
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random, tree
 from probkit.core.dtypes import float64
@@ -69,10 +70,8 @@ class KFAC(OnData):
         seed: random.Seed = None,
     ) -> None:
         self.estimator = check_estimator(estimator)
-        if probes < 1:
-            raise ValueError(f"probes must be at least 1, but is {probes}")
+        self._probes, self._generator = as_count("probes", probes), random.as_generator(seed)
         super().__init__(predict, variables, x, y, batch_size)
-        self._probes, self._generator = probes, random.as_generator(seed)
         survey = Survey(Prediction(predict, self._batches[0][0], self.variables))
         self.blocks = choose_blocks(survey, self.space, layers, largest_factor)
         self._compiled: tuple[Any, Collector, Jit] | None = None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from probkit._options import host_generator
 from probkit.core import random
 from probkit.core.operand import Operand
 from probkit.core.tensor import Tensor, as_tensor
@@ -51,11 +52,6 @@ class Density(NamedTuple):
 
     grid: np.ndarray
     density: np.ndarray
-
-
-def host_generator(seed: random.Seed) -> np.random.Generator:
-    """A NumPy generator for work done on the host, from any `seed=`."""
-    return np.random.default_rng(random.next_key(seed).item())
 
 
 def sign_vectors(size: int, count: int, seed: random.Seed) -> Iterator[np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from probkit._options import as_count
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random, tree
 from probkit.core.autodiff import Maybe, or_zeros
@@ -40,9 +41,8 @@ class OnData(Operator):
         super().__init__(variables)
         if not callable(predict):
             raise TypeError(f"predict must be a function of x, not a {type(predict).__name__}")
-        if batch_size is not None and batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, but is {batch_size}")
-        self.predict, self.batch_size = predict, batch_size
+        self.predict = predict
+        self.batch_size = None if batch_size is None else as_count("batch_size", batch_size)
         self._batches = self._split(x, y, _BATCH)
         self.rows = sum(count_rows(x) for x, _, _ in self._batches)
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probkit._options import as_count, host_generator, interval_tails
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random, tree
 from probkit.core.context import user_frame
 from probkit.core.tensor import Tensor
-from probkit.curvature.estimation import host_generator
 from probkit.curvature.operator import EXACT_LIMIT, Operator
 from probkit.curvature.prediction import Linear, Predict, Prediction, as_rows, elementwise
 from probkit.distributions import Categorical
@@ -110,7 +110,8 @@ class Laplace:
 
     def sample(self, draws: int, *, seed: random.Seed = None) -> Tensor:
         """Flat vectors drawn from the posterior, shaped (draws, n)."""
-        return self.mean + self.operator._tensor(np.array(list(self._deviations(draws, seed))))
+        deviations = self._deviations(as_count("draws", draws), seed)
+        return self.mean + self.operator._tensor(np.array(list(deviations)))
 
     def predict(
         self,
@@ -129,8 +130,7 @@ class Laplace:
         predict = predict or getattr(self.operator, "predict", None)
         if predict is None:
             raise ValueError(f"{self.operator!r} has no model to predict with; pass predict=")
-        if not 0 < level < 1 or draws < 2:
-            raise ValueError(f"give a level in (0, 1) and 2 or more draws, not {level}, {draws}")
+        tails, draws = interval_tails(level), as_count("draws", draws, 2)
         x, generator, results = as_rows(x, "x"), random.as_generator(seed), []
         for deviation in self._deviations((draws + 1) // 2, generator):
             for sign in (1, -1):  # Opposite pairs make the mean of a linear model exact.
@@ -139,7 +139,6 @@ class Laplace:
                     [y.numpy() for y in self._compiled(predict, x, self.mean, step, key)]
                 )
         means, observed = (np.array(part) for part in zip(*results))
-        tails = [(1 - level) / 2, (1 + level) / 2]
         return Predictive(
             means.mean(axis=0, dtype=float),
             means.std(axis=0, dtype=float),

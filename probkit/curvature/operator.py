@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probkit._options import host_generator
 from probkit.core import ops, random
 from probkit.core.linalg.spectral import EigResult
 from probkit.core.tensor import Tensor, as_tensor
@@ -89,7 +90,7 @@ class Operator:
         else:
             from scipy.sparse.linalg import eigsh
 
-            start = estimation.host_generator(seed).normal(size=size)
+            start = host_generator(seed).normal(size=size)
             if not self._times(start).any():
                 return EigResult(self._tensor(np.zeros(top)), self._tensor(np.eye(size, top)))
             tol = 100 * float(np.finfo(self.dtype).eps)

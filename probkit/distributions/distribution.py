@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar, Self, TypedDict
 
+from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.dtypes import DType, Shape, accumulator_dtype, float64, int64
 from probkit.core.ops.shaping import as_shape
@@ -145,8 +146,7 @@ class Distribution(Parametrised):
         distribution has a dict of its own. Counts, masks and bounds of the support have no entry.
         Where there is no closed form, the root is an unbiased estimate from `draws` draws.
         """
-        if draws < 1:
-            raise ValueError(f"draws must be at least 1, but is {draws}")
+        draws = as_count("draws", draws)
         fisher.refuse_fitted_bounds(self)
         dtype = self.dtype
         d = self._read("fisher_sqrt", dtype)

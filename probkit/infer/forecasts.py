@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probkit import distributions as dist
+from probkit._options import interval_tails
 from probkit.core import ops, random, special
 from probkit.core.batching import vmap
 from probkit.core.tensor import Tensor
 from probkit.infer.evaluation import CELLS, along, evaluate
 from probkit.infer.messages import warn
 from probkit.infer.prediction import Predictor
-from probkit.infer.results import critical_value, wald
+from probkit.infer.results import wald
 from probkit.infer.sites import Observation, draw
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Any) 
     """See `Fit.predict`."""
     if interval not in (None, "confidence", "prediction"):
         raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
-    critical_value(level)
+    interval_tails(level)  # A bad level is refused before any work.
     predictor = fit.require_model("predict").predictor(data)
     means = evaluate(lambda vector: _centres(predictor, vector), fit.vector)
     means = {name: np.array(mean) for name, mean in means.items()}
@@ -173,7 +174,7 @@ def _simulated(
     for part in parts:
         for name, values in evaluate(vmap(lambda v, part=part: function(part, v)), vectors).items():
             values = values.reshape(-1, *values.shape[2:])
-            ends = np.quantile(values, [0.5 - level / 2, 0.5 + level / 2], 0, method="inverted_cdf")
+            ends = np.quantile(values, interval_tails(level), 0, method="inverted_cdf")
             found.setdefault(name, []).append(ends)
     return {n: np.concatenate(ends, axis=1) if ends[1:] else ends[0] for n, ends in found.items()}
 

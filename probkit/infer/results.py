@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from probkit._options import as_count, interval_tails
 from probkit.infer.layout import Quantity
 from probkit.infer.messages import listed
 from probkit.infer.reporting import Names, Result
@@ -236,15 +237,13 @@ class Fit(Result):
             raise ValueError("this fit found no strict maximum, so it has no normal approximation")
         if not model.layout.latent.any():
             return normal_posterior(model, self.vector, self.basis, draws=draws, seed=seed)
-        vectors = normal_vectors(self, draws, seed)[0]
+        vectors = normal_vectors(self, as_count("draws", draws), seed)[0]
         return Posterior.from_vectors(model, vectors[None], method="normal approximation")
 
 
 def critical_value(level: float) -> float:
     """How many standard errors an interval reaches to each side."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}")
-    return NormalDist().inv_cdf(0.5 + level / 2)
+    return NormalDist().inv_cdf(interval_tails(level)[1])
 
 
 def wald(estimate: np.ndarray, error: np.ndarray, bounds: Any, level: float) -> np.ndarray:

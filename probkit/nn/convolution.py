@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.dtypes import float32
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.nn.functions import bias_add, channels_first, widened
 from probkit.nn.initializers import Init, new_variable
-from probkit.nn.module import Module, as_size
+from probkit.nn.module import Module
 from probkit.nn.windows import (
     Padding,
     Sizes,
@@ -166,7 +167,7 @@ class Conv2D(_Sliding):
     ) -> None:
         self._place(strides, padding, data_format)
         self.dilation = as_pair("dilation", dilation)
-        channels = as_size("inputs", inputs), as_size("outputs", outputs)
+        channels = as_count("inputs", inputs), as_count("outputs", outputs)
         self.weight = new_variable(
             init, as_pair("kernel_size", kernel_size) + channels, dtype, seed
         )
@@ -201,7 +202,7 @@ class DepthwiseConv2D(_Sliding):
         self._place(strides, padding, data_format)
         self.dilation = as_pair("dilation", dilation)
         size = as_pair("kernel_size", kernel_size)
-        channels, multiplier = as_size("channels", channels), as_size("multiplier", multiplier)
+        channels, multiplier = as_count("channels", channels), as_count("multiplier", multiplier)
         fans = math.prod(size), math.prod(size) * multiplier
         self.weight = new_variable(init, (*size, channels, multiplier), dtype, seed, fans)
         self.bias = new_variable(0, (channels * multiplier,), dtype) if bias else None

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from probkit._options import as_count, host_generator
 from probkit.core import random, tree
 from probkit.core.devices import CPU, is_device_array, move
 from probkit.core.operand import Operand
-from probkit.nn.module import as_size
 
 
 def _rows_of(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:
@@ -29,11 +29,6 @@ def _rows_of(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:
 
 def _is_literal(x: Any) -> bool:
     return np.isscalar(x) or (isinstance(x, list) and all(map(_is_literal, x)))
-
-
-def _host_generator(seed: random.Seed) -> np.random.Generator:
-    """Rows are chosen on the host, by a generator that one draw from `seed` decides."""
-    return np.random.default_rng(int(random.next_key(seed)))
 
 
 def batches(
@@ -54,11 +49,11 @@ def batches(
     [(array([0, 1]), array([5, 6])), (array([2]), array([7]))]
     """
     count, take = _rows_of(arrays[0] if len(arrays) == 1 else arrays)
-    size, generator = as_size("size", size), _host_generator(seed)
+    size, generator = as_count("size", size), host_generator(seed)
     stop = count - count % size if drop_last else count
     if not stop:
         raise ValueError(f"{count} rows give no batch of size {size}")
-    passes = itertools.count() if epochs is None else range(as_size("epochs", epochs))
+    passes = itertools.count() if epochs is None else range(as_count("epochs", epochs))
     orders = (generator.permutation(count) if shuffle else np.arange(count) for _ in passes)
     return (take(order[start : start + size]) for order in orders for start in range(0, stop, size))
 
@@ -76,10 +71,10 @@ def stratified_sample(
     >>> sorted(y.tolist())
     [0, 0, 1, 1]
     """
-    take, size = _rows_of((data, labels))[1], as_size("size", size)
+    take, size = _rows_of((data, labels))[1], as_count("size", size)
     known = labels.numpy() if isinstance(labels, Operand) else labels
     members, shares = _strata(move(known, CPU) if is_device_array(known) else known, proportions)
-    generator = _host_generator(seed)
+    generator = host_generator(seed)
     # Evenly spaced points with one random offset fall in each class within 1 of its due.
     edges = np.round(np.cumsum(shares) / shares.sum() * size, 9)
     counts = np.diff(np.floor(edges + generator.random()).astype(int), prepend=0)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from probkit._options import as_count
 from probkit.core import random
 from probkit.core.dtypes import float32
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.nn.functions import as_rate, dropout, embedding_lookup
 from probkit.nn.initializers import Init, new_variable
-from probkit.nn.module import Module, as_size, call_layer
+from probkit.nn.module import Module, call_layer
 
 
 class Dense(Module):
@@ -34,7 +35,7 @@ class Dense(Module):
         dtype: Any = float32,
         seed: random.Seed = None,
     ) -> None:
-        shape = as_size("inputs", inputs), as_size("outputs", outputs)
+        shape = as_count("inputs", inputs), as_count("outputs", outputs)
         self.weight = new_variable(init, shape, dtype, seed)
         self.bias = new_variable(0, shape[1:], dtype) if bias else None
 
@@ -64,7 +65,7 @@ class Embedding(Module):
         dtype: Any = float32,
         seed: random.Seed = None,
     ) -> None:
-        shape = as_size("rows", rows), as_size("features", features)
+        shape = as_count("rows", rows), as_count("features", features)
         self.weight = new_variable(init, shape, dtype, seed)
 
     def __call__(self, ids: TensorLike, *, training: bool = False) -> Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -193,14 +192,3 @@ def takes(function: Callable[..., Any], keyword: str) -> bool:
         return keyword in inspect.signature(function).parameters
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return False
-
-
-def as_size(name: str, value: Any) -> int:
-    """`value` as a positive int."""
-    try:
-        size = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r:.60}") from None
-    if size < 1:
-        raise ValueError(f"{name} must be at least 1, but is {size}")
-    return size

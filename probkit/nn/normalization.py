@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.dtypes import accumulator_dtype, float32
 from probkit.core.ops.shaping import as_axis
@@ -12,7 +13,7 @@ from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.core.variable import Variable
 from probkit.nn.functions import moments
 from probkit.nn.initializers import Init, new_variable
-from probkit.nn.module import Module, as_size
+from probkit.nn.module import Module
 
 
 class _Normalization(Module):
@@ -24,7 +25,7 @@ class _Normalization(Module):
         if not 0 <= eps < math.inf:
             raise ValueError(f"eps must be finite and not negative, but is {eps}")
         self.axis, self.eps = axis, float(eps)
-        self.weight = new_variable(init, (as_size("features", features),), dtype, seed)
+        self.weight = new_variable(init, (as_count("features", features),), dtype, seed)
         self.bias = new_variable(0, self.weight.shape, dtype)
 
     def _statistics(self, x: Tensor, training: bool) -> tuple[TensorLike, TensorLike]:

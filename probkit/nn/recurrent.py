@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.control import scan
 from probkit.core.dtypes import float32
 from probkit.core.special import expit
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.nn.initializers import Init, new_variable
-from probkit.nn.module import Module, as_size
+from probkit.nn.module import Module
 
 State = tuple[Tensor, ...]
 
@@ -47,9 +48,9 @@ class _Recurrent(Module):
         dtype: Any = float32,
         seed: random.Seed = None,
     ) -> None:
-        inputs, self._hidden = as_size("inputs", inputs), as_size("hidden", hidden)
+        inputs, self._hidden = as_count("inputs", inputs), as_count("hidden", hidden)
         self._directions = 2 if bidirectional else 1
-        widths = [inputs] + [self._hidden * self._directions] * (as_size("layers", layers) - 1)
+        widths = [inputs] + [self._hidden * self._directions] * (as_count("layers", layers) - 1)
         options = {"init": init, "dtype": dtype, "seed": random.as_generator(seed)}
         self.cells = [
             self._new_cell(width, options) for width in widths for _ in range(self._directions)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from probkit._options import as_count
 from probkit.core import ops, tree
 from probkit.core.context import eagerly
 from probkit.core.dtypes import as_dtype, float32
 from probkit.core.tracing import Spec, stage
-from probkit.nn.module import Module, as_size
+from probkit.nn.module import Module
 
 Lengths = tuple[int | None, ...]
 
@@ -94,7 +95,7 @@ class Input(Symbol):
     def __init__(self, shape: Sequence[int | None], *, dtype: Any = float32) -> None:
         if not isinstance(shape, tuple | list):
             raise TypeError(f"an Input's shape is a tuple, such as (None, 3), not {shape!r}")
-        known = [n if n is None else as_size("an Input's length", n) for n in shape]
+        known = [n if n is None else as_count("an Input's length", n) for n in shape]
         shapes = [tuple(stand_in if n is None else n for n in known) for stand_in in _STAND_INS]
         super().__init__([Spec(lengths, as_dtype(dtype)) for lengths in shapes])
 

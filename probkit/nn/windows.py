@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probkit._options import as_count
 from probkit.core import ops
 from probkit.core.devices import Array
 from probkit.core.dtypes import DType, Shape
 from probkit.core.primitive import Linear
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.nn.functions import channels_first
-from probkit.nn.module import as_size
 
 Pair = tuple[int, int]
 Sizes = int | tuple[int, int]
@@ -26,7 +26,7 @@ def as_pair(name: str, value: Any) -> Pair:
     values = value if isinstance(value, tuple | list) else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be one number or (rows, columns), not {value}")
-    return as_size(name, values[0]), as_size(name, values[1])
+    return as_count(name, values[0]), as_count(name, values[1])
 
 
 def as_padding(padding: Padding) -> str | tuple[Pair, Pair]:

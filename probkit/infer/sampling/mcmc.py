@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probkit._options import as_count
 from probkit.compiler.guards import Guard, changed, find_guards
 from probkit.core import random
 from probkit.core.context import eagerly
@@ -19,8 +20,8 @@ from probkit.infer.messages import counted
 from probkit.infer.sampling import findings, nuts
 from probkit.infer.sampling.chain import Kernel, Settings, begin
 from probkit.infer.sampling.checkpoints import Checkpoint
-from probkit.infer.sampling.options import Starts, whole
 from probkit.infer.sampling.posterior import Posterior
+from probkit.infer.sampling.starts import Starts
 from probkit.infer.sampling.workers import Run, as_executor, run_chains
 from probkit.infer.validation import no_finite_start
 
@@ -72,12 +73,12 @@ def sample(
     if target_accept is not None and not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1, but is {target_accept}")
     settings = Settings(
-        whole("warmup", warmup, 0),
-        whole("draws", draws, 1),
-        whole("max_depth", max_depth, 1, 30),
+        as_count("warmup", warmup, 0),
+        as_count("draws", draws),
+        as_count("max_depth", max_depth, 1, 30),
         None if target_accept is None else float(target_accept),
     )
-    chains, executor = whole("chains", chains, 1), as_executor(executor)
+    chains, executor = as_count("chains", chains), as_executor(executor)
     with eagerly():
         starts, keys = Starts(model, init), random.split(random.next_key(seed), chains)
         make_kernel = functools.partial(_kernel, model, settings.max_depth)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from probkit._options import as_count
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random
 from probkit.core.context import eagerly, tolerating_failures
@@ -24,8 +25,8 @@ from probkit.core.tensor import Tensor
 from probkit.infer.messages import listed
 from probkit.infer.sampling import findings
 from probkit.infer.sampling.importance import reliable_k, smooth
-from probkit.infer.sampling.options import Starts, whole
 from probkit.infer.sampling.posterior import Posterior
+from probkit.infer.sampling.starts import Starts
 from probkit.infer.validation import no_finite_start
 
 if TYPE_CHECKING:
@@ -186,14 +187,14 @@ def variational(
         raise ValueError(f"family must be one of {listed(_FAMILIES)}, not {family!r}")
     if not tol > 0:
         raise ValueError(f"tol must be positive, but is {tol}")
-    draws, size = whole("draws", draws, 1), model.layout.size
+    draws, size = as_count("draws", draws), model.layout.size
     if family == "full_rank" and size > _LARGEST_FULL_RANK:
         raise ValueError(
             f"a full-rank normal over {size:,} unknowns has {size * (size + 3) // 2:,} parameters; "
             "use family='mean_field', or sample()"
         )
     if batch_size is not None:
-        batch_size = whole("batch_size", batch_size, 1)
+        batch_size = as_count("batch_size", batch_size)
         model.require_independent_rows("batch_size", need="separable")
         batch_size = batch_size if batch_size < model.data.length else None
 
@@ -301,6 +302,6 @@ def normal_posterior(
     """
     normal = Normal(np.asarray(mean, float), np.asarray(factor, float))
     with eagerly(), np.errstate(all="ignore"):
-        posterior = _draw(model, normal, whole("draws", draws, 1), seed, method)
+        posterior = _draw(model, normal, as_count("draws", draws), seed, method)
     findings.warn(posterior.warnings)
     return posterior

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probkit._options import interval_tails
 from probkit.infer.figures import literal, panels
 from probkit.infer.messages import suggestion
 from probkit.infer.reporting import Names
@@ -99,7 +100,7 @@ def predictive(posterior: Posterior, names: Names) -> Any:
         )
         counts = [np.histogram(copy, edges)[0] for copy in copies]
         for level in (0.9, 0.5):
-            low, high = np.quantile(counts, [(1 - level) / 2, (1 + level) / 2], axis=0)
+            low, high = np.quantile(counts, interval_tails(level), axis=0)
             band = {"fill": True, "color": "tab:blue", "alpha": 1.15 - level}
             panel.stairs(high, edges, baseline=low, label=f"{level:.0%} of replicates", **band)
         seen = np.histogram(data[site].astype(float), edges)[0]

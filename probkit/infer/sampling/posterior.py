@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probkit._options import interval_tails
 from probkit.core import random, tree
 from probkit.infer.layout import Quantity
 from probkit.infer.messages import counted, listed
@@ -96,12 +97,11 @@ class Posterior(Result):
 
         R-hat is rank-normalised and split; MCSE is the Monte Carlo standard error.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, as 0.95 does, but is {level}")
+        low, high = interval_tails(level)
         chosen, series = self.entries(names), self.series(names)
         _, chains, draws = series.shape
         pooled = series.reshape(len(series), chains * draws)
-        probabilities = [(1 - level) / 2, 0.5, (1 + level) / 2]
+        probabilities = [low, 0.5, high]
         with np.errstate(all="ignore"):
             spread = pooled.std(axis=1, ddof=int(chains * draws > 1))
             columns = {"mean": pooled.mean(axis=1), "sd": spread}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.tensor import Tensor
 from probkit.curvature.exact import root_product
@@ -12,7 +13,6 @@ from probkit.curvature.vectors import dot
 from probkit.optim.first_order.optimizer import Variables
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction
-from probkit.optim.second_order.kfac import interval
 from probkit.optim.second_order.natural import (
     Batch,
     LikelihoodOptimizer,
@@ -52,7 +52,7 @@ class HessianFree(LikelihoodOptimizer):
         weight_decay: float = 0.0,
         seed: random.Seed = 0,
     ) -> None:
-        self.maxiter, self.tol = interval("maxiter", maxiter), fraction("tol", tol)
+        self.maxiter, self.tol = as_count("maxiter", maxiter), fraction("tol", tol)
         super().__init__(
             predict, variables, learning_rate, damping=damping, weight_decay=weight_decay, seed=seed
         )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
+from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.context import eagerly, tolerating_failures
 from probkit.core.tensor import Tensor
@@ -92,8 +92,8 @@ class KFAC(LikelihoodOptimizer):
         self.momentum, self.decay = fraction("momentum", momentum), fraction("decay", decay)
         self.max_kl = None if max_kl is None else positive("max_kl", max_kl)
         self.adapt_damping = bool(adapt_damping)
-        self.factor_interval = interval("factor_interval", factor_interval)
-        self.inverse_interval = interval("inverse_interval", inverse_interval)
+        self.factor_interval = as_count("factor_interval", factor_interval)
+        self.inverse_interval = as_count("inverse_interval", inverse_interval)
         self._choices = check_estimator(estimator), layers, largest_factor
         self._collector: Any = None
         self._inverses: list[list[Variable]] = []
@@ -268,10 +268,3 @@ class KFAC(LikelihoodOptimizer):
             for variable, part in zip(block.variables, block.unpack(solved)):
                 parts[variable] = ops.astype(part, parts[variable].dtype)
         return list(parts.values())
-
-
-def interval(name: str, steps: int) -> int:
-    """`steps` as a whole number of at least 1."""
-    if operator.index(steps) < 1:
-        raise ValueError(f"{name} must be at least 1, but is {steps}")
-    return int(steps)

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probkit._options import as_count, host_generator
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random
 from probkit.core.progress import progress_bar
 from probkit.core.tensor import Tensor, as_tensor
-from probkit.curvature.estimation import host_generator
 from probkit.curvature.prediction import Predict, Prediction, as_rows, check_pairing, take_rows
 from probkit.optim.first_order.optimizer import Optimizer
 from probkit.optim.first_order.settings import positive
-from probkit.optim.second_order.kfac import interval
 from probkit.optim.second_order.natural import LikelihoodOptimizer
 
 _EVALUATED_ROWS = 8192
@@ -97,10 +96,10 @@ def race(
     True
     """
     named = _named(optimizers)
-    seconds, points = positive("seconds", seconds), interval("points", points)
+    seconds, points = positive("seconds", seconds), as_count("points", points)
     x, y = as_rows(x, "x"), as_rows(as_tensor(y), "y")
     check_pairing(x, y)
-    size, key = min(interval("batch_size", batch_size), len(y)), random.next_key(seed)
+    size, key = min(as_count("batch_size", batch_size), len(y)), random.next_key(seed)
     variables = list(dict.fromkeys(v for o in named.values() for v in o.variables))
     measured = next(_batches(x, y, min(len(y), _EVALUATED_ROWS), key))
     written = Prediction(predict, measured[0], variables).staged.written

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from probkit._options import as_count
 from probkit.core import ops
 from probkit.core.control import cond
 from probkit.core.linalg.spectral import from_spectrum
@@ -14,7 +15,6 @@ from probkit.optim.first_order.optimizer import Slots, Variables
 from probkit.optim.first_order.rules import Adam
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction
-from probkit.optim.second_order.kfac import interval
 
 
 class _ByAxis(Adam):
@@ -32,7 +32,7 @@ class _ByAxis(Adam):
         **options: Any,
     ) -> None:
         self.decay, self.largest_factor = fraction("decay", decay), largest_factor
-        self.refresh_interval = interval("refresh_interval", refresh_interval)
+        self.refresh_interval = as_count("refresh_interval", refresh_interval)
         if options.get("lazy"):
             raise ValueError(f"{type(self).__name__} cannot be lazy: it mixes a variable's rows")
         super().__init__(variables, learning_rate, betas=betas, **options)

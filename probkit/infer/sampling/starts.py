@@ -1,4 +1,4 @@
-"""What `sample` and `variational` share: checking options, and choosing where to start."""
+"""Where `sample` and `variational` start."""
 
 from __future__ import annotations
 
@@ -14,16 +14,6 @@ if TYPE_CHECKING:
 
 _ATTEMPTS = 100
 _JITTER = 2.0
-
-
-def whole(name: str, value: Any, least: int, most: float = np.inf) -> int:
-    """`value` as an int, or an error that names the option."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if not least <= value <= most:
-        bound = f"at least {least}" if value < least else f"at most {most}"
-        raise ValueError(f"{name} must be {bound}, but is {value}")
-    return int(value)
 
 
 class Starts:
