@@ -16,7 +16,7 @@ _SPECIAL = ("__call__", "__matmul__")
 # Users never import these classes, but are handed their instances. A list names the public members.
 _HANDED = {
     "m": ("infer.sites.Run", ["param", "latent", "observe", "factor", "derived"]),
-    "LogDensity": ("infer.model.LogDensity", ["__call__", "constrain"]),
+    "LogDensity": ("infer.density.LogDensity", ["__call__", "constrain"]),
     "Summary": ("infer.summary.Summary", ["to_frame"]),
     "Interval": ("infer.results.Interval", None),
     "Prediction": ("infer.forecasts.Prediction", None),

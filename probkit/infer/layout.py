@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from probkit.core import ops
 from probkit.core.dtypes import Shape
+from probkit.core.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Unknown:
     def span(self) -> slice:
         """Its part of the flat vector."""
         return slice(self.start, self.start + math.prod(self.free_shape))
+
+    def part_of(self, vector: Tensor) -> Tensor:
+        """Its real numbers in a flat vector, shaped `free_shape`."""
+        return ops.reshape(vector[self.span], self.free_shape)
 
 
 @dataclass(frozen=True)

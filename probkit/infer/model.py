@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import inspect
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,19 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probkit.compiler.jit import Jit
-from probkit.core import ops, random
-from probkit.core.context import current, eagerly, tolerating_failures
+from probkit.core import ops
 from probkit.core.dtypes import float64
-from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete
-from probkit.core.tracing import Spec, stage
-from probkit.infer import validation
+from probkit.core.tensor import Tensor, TensorLike
+from probkit.infer import validation, values
 from probkit.infer.data import POLICIES, Data, MissingValue, complete_rows
-from probkit.infer.evaluation import evaluate
-from probkit.infer.layout import Layout, Quantity, Unknown
-from probkit.infer.messages import counted, listed, suggestion
-from probkit.infer.prediction import Predictor
-from probkit.infer.sites import Run, Site, UncodedColumn, given_value
+from probkit.infer.density import LogDensity
+from probkit.infer.discovery import discover
+from probkit.infer.layout import Layout
+from probkit.infer.messages import counted, listed
+from probkit.infer.prediction import Predictor, read_new
+from probkit.infer.sites import Run, Site, UncodedColumn
 from probkit.infer.tables import Column, Table, check_levels
 
 if TYPE_CHECKING:
@@ -122,35 +118,9 @@ class Model:
         return False
 
     def _discover(self) -> None:
-        """Trace the function once, to learn its sites and to check the data against them."""
-
-        def fill(site: Site) -> None:
-            trace = current().trace
-            assert trace is not None
-            site.set_free(trace.new(Spec(self._free_shape(site), float64, self.device or "cpu")))
-
-        def explore() -> None:
-            run = self.call(self.data, fill, discovering=True)
-            shapes = [o.shape for o in run.observations.values()]
-            lengths = {x.shape[0] for x in self.data.columns.values() if isinstance(x, Tensor)}
-            if shapes and shapes[0] and shapes[0][0] in lengths:
-                self.data = replace(self.data, length=shapes[0][0])
-            self._allowed_gaps = sum(
-                validation.check_observation(site, self.data, self.missing == "keep")
-                for site in run.observations.values()
-            )
-            self.layout, self.observations = _layout(run), _count_observations(run)
-            values = [o.value for o in run.observations.values() if o.value is not None]
-            self.observed_total = float(
-                sum(np.nansum(abs(x.numpy())) for x in values if is_concrete(x))
-            )
-
-        with eagerly(), tolerating_failures():
-            stage(explore, [], f"the model {self.name}")
-
-    @staticmethod
-    def _free_shape(site: Site) -> tuple[int, ...]:
-        return tuple(site.support.bijector.inverse_shape(site.shape))
+        found = discover(self)
+        self.data, self.layout, self._allowed_gaps = found.data, found.layout, found.allowed_gaps
+        self.observations, self.observed_total = found.observations, found.observed_total
 
     def __getstate__(self) -> dict[str, Any]:
         compiled = ("log_density", "objective")
@@ -206,20 +176,7 @@ class Model:
 
         An unknown that `params` does not give is drawn from its prior. Censoring is not applied.
         """
-        params = self._known(params, "params")
-        generator = random.as_generator(seed)
-
-        def fill(site: Site) -> None:
-            site.value = given_value(site, params)
-            if site.value is None:
-                site.value = site.draw(generator)
-            _require_inside(site, site.value)
-
-        run = self.call(self.data, fill)
-        drawn = {name: o.draw(generator) for name, o in run.observations.items()}
-        for site in run.sites.values():
-            drawn |= {name: x for name, x in site.shown().items() if name not in params}
-        return {name: np.array(x.numpy()) for name, x in drawn.items()}
+        return values.simulate(self, params, seed)
 
     @cached_property
     def log_density(self) -> LogDensity:
@@ -278,8 +235,7 @@ class Model:
             )
 
         def fill(site: Site) -> None:
-            unknown = self.layout.unknowns[site.name]
-            site.set_free(ops.reshape(vector[unknown.span], unknown.free_shape))
+            site.set_free(self.layout.unknowns[site.name].part_of(vector))
 
         data = data or self.data
         return self.call(data if rows is None else data.take(rows), fill)
@@ -290,40 +246,7 @@ class Model:
 
     def starting_point(self, init: Mapping[str, Any] | None = None) -> tuple[np.ndarray, list[str]]:
         """Internal: `initial_vector`, and the sites that were given no value."""
-        init = self._known(init, "init")
-        vector = np.zeros(self.layout.size)
-        unset, spans = [], {}
-
-        def free_values(flat: Tensor) -> list[Tensor]:
-            def fill(site: Site) -> None:
-                unknown = self.layout.unknowns[site.name]
-                site.set_free(ops.reshape(flat[unknown.span], unknown.free_shape))
-                if site.init is not None:
-                    site.value = ops.broadcast_to(ops.asarray(site.init, float64), site.shape)
-                    site.free = site.support.bijector.inverse(site.value)
-                if any(name in init for name in site.names):
-                    site.value = given_value(site, {**site.shown(), **init})
-                    site.free = site.support.bijector.inverse(site.value)
-                elif site.init is None:
-                    unset.append(site.name)
-                spans[site.name] = unknown.span
-
-            return [site.free.ravel() for site in self.call(self.data, fill).sites.values()]
-
-        vector = np.concatenate([np.zeros(0), *evaluate(free_values, vector)])
-        for name, span in spans.items():
-            if not np.isfinite(vector[span]).all():
-                raise ValueError(f"the starting value of {name!r} must lie inside its support")
-        return vector, unset
-
-    def _known(self, given: Mapping[str, Any] | None, what: str) -> Mapping[str, Any]:
-        if given is not None and not isinstance(given, Mapping):
-            raise TypeError(f"{what} must map names to values, not be a {type(given).__name__}")
-        names = [quantity.name for quantity in self.layout.quantities]
-        for name in given or {}:
-            if name not in names:
-                raise ValueError(f"{what} names {name!r}, no unknown; {suggestion(name, names)}")
-        return given or {}
+        return values.starting_point(self, init)
 
     def require_independent_rows(self, purpose: str, *, need: str = "independent") -> None:
         """Internal: raise unless rows are "independent", "exchangeable" or "separable"."""
@@ -342,55 +265,7 @@ class Model:
 
     def predictor(self, data: Any = None) -> Predictor:
         """Internal: the model on new rows."""
-        return Predictor(self, data)
-
-    def read_new(self, data: Any) -> Data:
-        """Internal: those of the model's columns that `data` has, in the model's own coding."""
-        table, own = Table(data), self.data
-        present = [name for name in own.columns if table.find(name) is not None]
-        read = {name: table.read(name) for name in present if name not in own.per_row}
-        read |= table.read_rows(name for name in present if name in own.per_row)
-        arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
-        rows = complete_rows(table, arrays.values(), "keep" if self.missing == "keep" else "raise")
-        unknowns = self.layout.unknowns.values()
-        open_ended = {u.by for u in unknowns if u.latent} - {u.by for u in unknowns if not u.latent}
-        for name, column in arrays.items():
-            if name in own.levels:
-                arrays[name] = column.take(None).recode(own.levels[name], extend=name in open_ended)
-            elif column.levels is not None:
-                arrays[name] = column.as_numbers()
-        lengths = {name: len(c.values) for name, c in arrays.items() if name in own.per_row}
-        if len(set(lengths.values())) > 1:
-            raise ValueError(f"the new columns differ in length: {lengths}")
-        new = Data.of(read | arrays, rows, self.device)
-        length = next(iter(lengths.values()), table.length or own.length)
-        return replace(new, levels={**own.levels, **new.levels}, length=length)
-
-    def fingerprint(self) -> str:
-        """Internal: a digest of the data and the names and shapes of the unknowns."""
-        described = repr((self.layout.quantities, self.data.fingerprint()))
-        return hashlib.sha256(described.encode()).hexdigest()
-
-
-class LogDensity:
-    """A model's log posterior density, as a compiled function of a flat, unconstrained vector.
-
-    It includes the Jacobian of the map to the supports, and can be differentiated like any other
-    function. `size` is the vector's length.
-    """
-
-    def __init__(self, model: Model) -> None:
-        self.size = model.layout.size
-        self._density = Jit(lambda vector: model.run(vector).log_density(), guarded=False)
-        self._values = Jit(lambda vector: model.run(vector).values(), guarded=False)
-
-    def __call__(self, vector: TensorLike) -> Tensor:
-        with tolerating_failures():
-            return self._density(as_tensor(vector))
-
-    def constrain(self, vector: TensorLike) -> dict[str, Tensor]:
-        """The unknowns and derived values at `vector`, by name."""
-        return self._values(as_tensor(vector))
+        return Predictor(self, None if data is None else read_new(self, data))
 
 
 def _arguments(fn: Callable[..., Any], table: Table) -> Collection[str]:
@@ -408,33 +283,3 @@ def _arguments(fn: Callable[..., Any], table: Table) -> Collection[str]:
             names.append(parameter.name)
     taken = {table.find(name) for name in names}
     return names + [n for n in table.names if everything and isinstance(n, str) and n not in taken]
-
-
-def _layout(run: Run) -> Layout:
-    unknowns, quantities, start = {}, [], 0
-    for name, site in run.sites.items():
-        free_shape = site.free.shape
-        unknowns[name] = Unknown(
-            name, site.shape, free_shape, start, site.latent, site.by, site.names
-        )
-        start += math.prod(free_shape)
-        kind, levels = "latent" if site.latent else "param", run.data.levels.get(site.by or "")
-        quantities += [Quantity(key, kind, x.shape, levels) for key, x in site.shown().items()]
-    quantities += [Quantity(name, "derived", x.shape) for name, x in run.deriveds.items()]
-    return Layout(unknowns, tuple(quantities))
-
-
-def _count_observations(run: Run) -> int:
-    """The values with a density and a weight of their own; a lone series counts its steps."""
-    count = 0
-    for site in run.observations.values():
-        batch = site.shape[: len(site.shape) - len(site.distribution.event_shape)] or site.shape[:1]
-        weighted = site.weights is not None and site.weights.ndim and is_concrete(site.weights)
-        weights = site.weights.numpy() if site.weights is not None and weighted else 1
-        count += int(np.count_nonzero(np.broadcast_to(weights, batch)))
-    return count or max([run.data.length, *[x.size for x in run.factors.values()]])
-
-
-def _require_inside(site: Site, value: Tensor) -> None:
-    if not ops.all(site.support.contains(value)):
-        raise ValueError(f"the value of {site.name!r} lies outside its support")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from probkit.core import ops, random, tree
 from probkit.core.tensor import Tensor, TensorLike
-from probkit.infer.data import Data, hold
+from probkit.infer.data import Data, complete_rows, hold
 from probkit.infer.evaluation import evaluate
 from probkit.infer.messages import warn
 from probkit.infer.sites import Run, Site
+from probkit.infer.tables import Column, Table
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
@@ -26,9 +28,9 @@ class Predictor:
     all that it needs from new data, so that no column has to be stood in for.
     """
 
-    def __init__(self, model: Model, data: Any = None, *, complete: bool = False) -> None:
+    def __init__(self, model: Model, data: Data | None, *, complete: bool = False) -> None:
         self.model = model
-        self.data = model.data if data is None else model.read_new(data)
+        self.data = data or model.data
         self.unseen = {
             name: (extra, *unknown.shape[1:])
             for name, unknown in model.layout.unknowns.items()
@@ -55,8 +57,7 @@ class Predictor:
         vector = ops.asarray(vector, device=self.model.device)
 
         def fill(site: Site) -> None:
-            unknown = self.model.layout.unknowns[site.name]
-            free = ops.reshape(vector[unknown.span], unknown.free_shape)
+            free = self.model.layout.unknowns[site.name].part_of(vector)
             if site.name not in self.unseen:
                 return site.set_free(free)
             if generator is None:
@@ -107,6 +108,29 @@ class Predictor:
             changed = parameters(self.data.changed({name: column}))
             if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(usual, changed)):
                 raise ValueError(f"predictions need the column {name!r}, which the new data lack")
+
+
+def read_new(model: Model, data: Any) -> Data:
+    """Those of the model's columns that `data` has, in the model's own coding."""
+    table, own = Table(data), model.data
+    present = [name for name in own.columns if table.find(name) is not None]
+    read = {name: table.read(name) for name in present if name not in own.per_row}
+    read |= table.read_rows(name for name in present if name in own.per_row)
+    arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
+    rows = complete_rows(table, arrays.values(), "keep" if model.missing == "keep" else "raise")
+    unknowns = model.layout.unknowns.values()
+    open_ended = {u.by for u in unknowns if u.latent} - {u.by for u in unknowns if not u.latent}
+    for name, column in arrays.items():
+        if name in own.levels:
+            arrays[name] = column.take(None).recode(own.levels[name], extend=name in open_ended)
+        elif column.levels is not None:
+            arrays[name] = column.as_numbers()
+    lengths = {name: len(c.values) for name, c in arrays.items() if name in own.per_row}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"the new columns differ in length: {lengths}")
+    new = Data.of(read | arrays, rows, model.device)
+    length = next(iter(lengths.values()), table.length or own.length)
+    return replace(new, levels={**own.levels, **new.levels}, length=length)
 
 
 def _centre(prior: Any) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -150,7 +150,7 @@ class Run:
             observation.value = value = as_tensor(value)
             events = tuple(distribution.event_shape)
             batch = value.shape[: value.ndim - len(events)]
-            if batch + events != value.shape or not _fits(distribution.batch_shape, batch):
+            if batch + events != value.shape or not fits(distribution.batch_shape, batch):
                 raise ValueError(
                     f"site {name!r} has a distribution of shape {whole_shape(distribution)}, which "
                     f"does not broadcast to its observations' shape {value.shape}; reshape one of "
@@ -215,7 +215,7 @@ class Run:
             )
             shape = own[1:] if per_level else own
         shape = levels + shape
-        if not _fits(own, shape):
+        if not fits(own, shape):
             raise ValueError(
                 f"the prior of {site.name!r} has shape {own}, which does not broadcast to {shape}; "
                 "shape= includes the prior's event axes"
@@ -308,20 +308,6 @@ def draw(distribution: Any, shape: Shape, seed: Any) -> Tensor:
     return ops.moveaxis(draws, tuple(range(len(repeats))), tuple(repeats))
 
 
-def given_value(site: Site, given: Mapping[str, Any]) -> Tensor | None:
-    """The site's value among those `given` by reported name, or None."""
-    found = [name in given for name in site.names]
-    if not any(found):
-        return None
-    if not all(found):
-        raise ValueError(f"{site.names[found.index(False)]!r} needs a value too")
-    values = [ops.asarray(given[name], float64) for name in site.names]
-    value = site.view.restore(values) if site.view else values[0]
-    if not _fits(value.shape, site.shape):
-        raise ValueError(f"{site.name!r} has shape {site.shape}, but was given {value.shape}")
-    return ops.broadcast_to(value, site.shape)
-
-
 def _log_jacobian(site: Site) -> Tensor:
     return site.support.bijector.forward_log_det_jacobian(site.free)
 
@@ -331,7 +317,8 @@ def _total(terms: Iterable[Tensor]) -> Tensor:
     return sum(sums[1:], sums[0]) if sums else ops.zeros(())
 
 
-def _fits(shape: Iterable[int], target: Shape) -> bool:
+def fits(shape: Iterable[int], target: Shape) -> bool:
+    """Whether `shape` broadcasts to `target`, and not past it."""
     try:
         return np.broadcast_shapes(tuple(shape), target) == target
     except ValueError:
@@ -358,7 +345,7 @@ def _require_distribution(name: str, given: Any) -> None:
 def _row_weights(name: str, weights: Tensor, batch: Shape) -> Tensor:
     if weights.ndim == 1 and weights.shape == batch[:1]:
         weights = ops.reshape(weights, batch[:1] + (1,) * (len(batch) - 1))
-    if not _fits(weights.shape, batch):
+    if not fits(weights.shape, batch):
         raise ValueError(
             f"site {name!r} has weights of shape {weights.shape} for log densities of shape {batch}"
         )

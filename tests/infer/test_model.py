@@ -96,9 +96,9 @@ def test_log_density_has_priors_and_jacobians():
 def test_the_model_keeps_its_own_copy_of_the_data():
     y = Y.copy()
     model = pk.Model(lambda m, y: m.observe("y", dist.Normal(m.param("a"), 1), y), {"y": y})
-    before, y[0] = model.fingerprint(), 100
+    before, y[0] = model.data.fingerprint(), 100
     assert_allclose(model.fit().params["a"], Y.mean())
-    assert model.fingerprint() == before != pk.Model(model.fn, {"y": y}).fingerprint()
+    assert model.data.fingerprint() == before != pk.Model(model.fn, {"y": y}).data.fingerprint()
 
 
 def test_simulate():

@@ -122,11 +122,9 @@ class Regression(Model):
     def notes(self) -> list[str]:
         return super().notes + self.recipe.notes
 
-    def read_new(self, data: Any) -> Data:
-        return self.recipe.apply(Table(data), self.device)
-
-    def predictor(self, data: Any = None) -> Any:
-        return Predictor(self, data, complete=True)
+    def predictor(self, data: Any = None) -> Predictor:
+        new = None if data is None else self.recipe.apply(Table(data), self.device)
+        return Predictor(self, new, complete=True)
 
     def find_optimum(self, init: Mapping[str, Any] | None) -> Optimum:
         from probkit.infer.search import Optimum

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _KIND = "sampling checkpoint"
 _VERSION = 1
+_PARTS = ("state", "positions", "reports")
 _SHORTEST_INTERVAL = 0.5  # Seconds.
 
 
@@ -26,11 +28,9 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str], model: Model, settings: Settings) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, not {path!r}")
-        self._path, self._fingerprint, self._settings = (
-            os.fspath(path),
-            model.fingerprint(),
-            settings,
-        )
+        self._path, self._settings = os.fspath(path), settings
+        described = repr((model.layout.quantities, model.data.fingerprint()))
+        self._fingerprint = hashlib.sha256(described.encode()).hexdigest()
         self._due = 0.0
 
     def resume(self, fresh: list[Run], kernel: Kernel, *, seeded: bool) -> list[Run]:
@@ -92,6 +92,3 @@ class Checkpoint:
             f"the checkpoint {self._path!r} {reason}; give another path, or delete the file to "
             "start afresh"
         )
-
-
-_PARTS = ("state", "positions", "reports")
