@@ -12,6 +12,7 @@ from probkit import distributions as dist
 from probkit._options import interval_tails
 from probkit.core import ops, random, special
 from probkit.core.batching import vmap
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.evaluation import CELLS, along, evaluate
 from probkit.infer.messages import warn
@@ -49,11 +50,11 @@ def centre(site: Observation) -> Tensor:
     return ops.broadcast_to(ops.asarray(mean, float), site.shape)
 
 
-def _centres(predictor: Predictor, vector: Tensor, seed: Any = None) -> dict[str, Tensor]:
+def _centres(predictor: Predictor, vector: Tensor, seed: Seed = None) -> dict[str, Tensor]:
     return {name: centre(o) for name, o in predictor.run(vector, seed).observations.items()}
 
 
-def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Any) -> dict[str, Any]:
+def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Seed) -> dict[str, Any]:
     """See `Fit.predict`."""
     if interval not in (None, "confidence", "prediction"):
         raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
@@ -111,7 +112,7 @@ def _confidence(
     return ends
 
 
-def _even_normals(count: int, width: int, seed: Any) -> np.ndarray:
+def _even_normals(count: int, width: int, seed: Seed) -> np.ndarray:
     """Normals that cover their space more evenly than independent ones: a shifted lattice.
 
     Its steps are powers of the generalised golden ratio, the root of x**(width + 1) = x + 1.
@@ -125,7 +126,7 @@ def _even_normals(count: int, width: int, seed: Any) -> np.ndarray:
 
 
 def normal_vectors(
-    fit: Fit, count: int, seed: Any, *, even: bool = False
+    fit: Fit, count: int, seed: Seed, *, even: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """Whole vectors from the fit's normal approximation, and the normals behind the parameters.
 
@@ -179,7 +180,7 @@ def _simulated(
     return {n: np.concatenate(ends, axis=1) if ends[1:] else ends[0] for n, ends in found.items()}
 
 
-def residuals(fit: Fit, kind: str, seed: Any) -> dict[str, np.ndarray]:
+def residuals(fit: Fit, kind: str, seed: Seed) -> dict[str, np.ndarray]:
     """See `Fit.residuals`."""
     if kind not in ("quantile", "response"):
         raise ValueError(f"kind must be 'quantile' or 'response', not {kind!r}")
@@ -194,7 +195,7 @@ def residuals(fit: Fit, kind: str, seed: Any) -> dict[str, np.ndarray]:
     return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}
 
 
-def _quantile_residual(site: Observation, seed: Any) -> Tensor:
+def _quantile_residual(site: Observation, seed: Seed) -> Tensor:
     """The normal score of a value's place in its distribution (Dunn and Smyth, 1996)."""
     law, value = site.uncensored, ops.astype(site.value, float)
     if law.event_shape:

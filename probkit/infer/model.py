@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,6 +14,7 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.dtypes import float64
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.infer import validation, values
 from probkit.infer.data import POLICIES, Data, MissingValue, complete_rows
@@ -27,6 +29,7 @@ from probkit.infer.tables import Column, Table, check_levels
 if TYPE_CHECKING:
     from probkit.infer.objective import Objective
     from probkit.infer.results import Fit
+    from probkit.infer.sampling import Posterior
     from probkit.infer.search import Optimum
 
 
@@ -145,32 +148,94 @@ class Model:
         chains: int = 4,
         warmup: int = 1000,
         draws: int = 1000,
-        seed: Any = None,
+        seed: Seed = None,
         executor: Any = None,
-        checkpoint: Any = None,
-        **options: Any,
-    ) -> Any:
-        """A Posterior drawn by NUTS. `probkit.infer.sampling.sample` describes the options."""
+        checkpoint: str | os.PathLike[str] | None = None,
+        init: Mapping[str, Any] | None = None,
+        target_accept: float | None = None,
+        max_depth: int = 10,
+        progress: bool = True,
+    ) -> Posterior:
+        """Draw from the posterior by NUTS. Doubtful draws warn with SamplingWarning.
+
+        Ctrl-C gives the draws so far, with a warning.
+
+        Args:
+            chains: How many independent chains to run.
+            warmup: Each chain's first iterations, which learn the metric and step size.
+            draws: The iterations that each chain then keeps.
+            seed: One seed gives the same draws on any executor and number of threads.
+            executor: A `concurrent.futures.Executor` or a Dask client; by default, threads.
+            checkpoint: A file that progress is saved in, and resumed from if it exists.
+            init: Starting values by name. Other unknowns start at random.
+            target_accept: The mean acceptance rate that sets the step size. By default it is 0.8,
+                and warm-up raises it as far as 0.98 if trajectories come near to diverging.
+            max_depth: A trajectory has fewer than `2 ** max_depth` steps.
+            progress: Whether to show a bar on a terminal or in a notebook.
+
+        >>> from probkit import distributions as dist
+        >>> def coin(m, heads):
+        ...     m.observe("heads", dist.Bernoulli(probs=m.param("p", dist.Beta(1, 1))), heads)
+        >>> posterior = pk.Model(coin, {"heads": [1, 0, 1, 1, 0, 1, 1, 1]}).sample(seed=0)
+        >>> posterior.draws["p"].shape, round(float(posterior.draws["p"].mean()), 1)
+        ((4, 1000), 0.7)
+        """
         from probkit.infer.sampling import sample
 
-        options.update(seed=seed, executor=executor, checkpoint=checkpoint)
-        return sample(self, chains=chains, warmup=warmup, draws=draws, **options)
+        return sample(
+            self,
+            chains=chains,
+            warmup=warmup,
+            draws=draws,
+            seed=seed,
+            executor=executor,
+            checkpoint=checkpoint,
+            init=init,
+            target_accept=target_accept,
+            max_depth=max_depth,
+            progress=progress,
+        )
 
     def variational(
         self,
         *,
         family: str = "full_rank",
         batch_size: int | None = None,
-        seed: Any = None,
-        **options: Any,
-    ) -> Any:
-        """A Posterior from a fitted normal. `probkit.infer.sampling.variational` says more."""
+        seed: Seed = None,
+        draws: int = 4000,
+        init: Mapping[str, Any] | None = None,
+        tol: float = 0.003,
+        progress: bool = True,
+    ) -> Posterior:
+        """Draws from the normal, in the unconstrained space, that is nearest to the posterior.
+
+        Warns with SamplingWarning if the search does not converge, or if Pareto k shows that the
+        posterior is far from the normal. `.stats` has "pareto_k", "elbo" and "converged".
+
+        Args:
+            family: "full_rank", or "mean_field", which ignores correlations and so is too narrow.
+            batch_size: How many rows each of the ELBO's draws sees; by default, all.
+            draws: How many draws to give, as one chain.
+            init: Starting values by name.
+            tol: The search has converged when fresh draws, four times as many, let the ELBO
+                rise by less than this for each unknown.
+            progress: Whether to show a bar on a terminal or in a notebook.
+        """
         from probkit.infer.sampling import variational
 
-        return variational(self, family=family, batch_size=batch_size, seed=seed, **options)
+        return variational(
+            self,
+            family=family,
+            batch_size=batch_size,
+            seed=seed,
+            draws=draws,
+            init=init,
+            tol=tol,
+            progress=progress,
+        )
 
     def simulate(
-        self, params: Mapping[str, Any] | None = None, *, seed: Any = None
+        self, params: Mapping[str, Any] | None = None, *, seed: Seed = None
     ) -> dict[str, np.ndarray]:
         """Data drawn from the model, by site, beside the unknowns that were drawn to make them.
 

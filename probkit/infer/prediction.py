@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probkit.core import ops, random, tree
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.infer.data import Data, complete_rows, hold
 from probkit.infer.evaluation import evaluate
@@ -51,7 +52,7 @@ class Predictor:
         part.data = self.data.take(rows)
         return part
 
-    def run(self, vector: TensorLike, seed: Any = None, data: Data | None = None) -> Run:
+    def run(self, vector: TensorLike, seed: Seed = None, data: Data | None = None) -> Run:
         """The model at `vector`. New random effects are drawn, or with no seed are central."""
         generator = None if seed is None else random.as_generator(seed)
         vector = ops.asarray(vector, device=self.model.device)
@@ -69,11 +70,11 @@ class Predictor:
 
         return self.model.call(data or self.data, fill)
 
-    def distributions(self, vector: TensorLike, seed: Any = None) -> dict[str, Any]:
+    def distributions(self, vector: TensorLike, seed: Seed = None) -> dict[str, Any]:
         """The distribution of each observed site, without its censoring."""
         return {name: o.uncensored for name, o in self.run(vector, seed).observations.items()}
 
-    def draw(self, vector: TensorLike, seed: Any) -> dict[str, Tensor]:
+    def draw(self, vector: TensorLike, seed: Seed) -> dict[str, Tensor]:
         """A draw of each observed site. This can be traced and mapped over vectors."""
         generator = random.as_generator(seed)
         return {

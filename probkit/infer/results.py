@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probkit._options import as_count, interval_tails
+from probkit.core.random import Seed
 from probkit.infer.layout import Quantity
 from probkit.infer.messages import listed
 from probkit.infer.reporting import Names, Result
@@ -18,6 +19,7 @@ from probkit.infer.summary import Summary
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
+    from probkit.infer.sampling import Posterior
 
 _KINDS = ("observed", "expected", "robust", "cluster")
 
@@ -198,7 +200,7 @@ class Fit(Result):
         return Summary(title, labels, columns, formats=formats, facts=facts, notes=notes)
 
     def predict(
-        self, data: Any = None, interval: str | None = None, *, level: float = 0.95, seed: Any = 0
+        self, data: Any = None, interval: str | None = None, *, level: float = 0.95, seed: Seed = 0
     ) -> dict[str, Any]:
         """The mean of each observed site on `data` (by default the fitted rows), by site.
 
@@ -209,7 +211,7 @@ class Fit(Result):
 
         return predict(self, data, interval, level, seed)
 
-    def residuals(self, kind: str = "quantile", *, seed: Any = 0) -> dict[str, np.ndarray]:
+    def residuals(self, kind: str = "quantile", *, seed: Seed = 0) -> dict[str, np.ndarray]:
         """Residuals by site: "quantile" (standard normal if the model is right), or "response".
 
         For a discrete or censored value, a quantile residual is drawn at random from its range.
@@ -227,7 +229,7 @@ class Fit(Result):
 
         return plot(self, kind, names)
 
-    def sample(self, draws: int = 4000, *, seed: Any = None) -> Any:
+    def sample(self, draws: int = 4000, *, seed: Seed = None) -> Posterior:
         """A Posterior drawn from the normal approximation, in unconstrained coordinates."""
         from probkit.infer.forecasts import normal_vectors
         from probkit.infer.sampling import Posterior, normal_posterior

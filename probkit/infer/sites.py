@@ -12,6 +12,7 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.dtypes import Shape, float64
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.infer.data import Data
 from probkit.infer.layout import Layout
@@ -59,7 +60,7 @@ class Site:
         """Take the value that these real numbers map to."""
         self.free, self.value = free, self.support.bijector.forward(free)
 
-    def draw(self, seed: Any) -> Tensor:
+    def draw(self, seed: Seed) -> Tensor:
         """A value from its prior."""
         prior = self.sampling_prior or self.prior
         if prior is None:
@@ -97,7 +98,7 @@ class Observation:
         density = self.distribution.log_prob(self.value)
         return density if self.weights is None else ops.chain(*ops.promote(self.weights, density))
 
-    def draw(self, seed: Any) -> Tensor:
+    def draw(self, seed: Seed) -> Tensor:
         """New data of the same shape."""
         return draw(self.uncensored, self.shape, seed)
 
@@ -296,7 +297,7 @@ def whole_shape(distribution: Any) -> Shape:
     return (*distribution.batch_shape, *distribution.event_shape)
 
 
-def draw(distribution: Any, shape: Shape, seed: Any) -> Tensor:
+def draw(distribution: Any, shape: Shape, seed: Seed) -> Tensor:
     """Independent draws that fill `shape`, to which the distribution broadcasts."""
     own = whole_shape(distribution)
     own = (1,) * (len(shape) - len(own)) + own

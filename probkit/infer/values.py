@@ -9,6 +9,7 @@ import numpy as np
 
 from probkit.core import ops, random
 from probkit.core.dtypes import float64
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.evaluation import evaluate
 from probkit.infer.messages import suggestion
@@ -18,9 +19,7 @@ if TYPE_CHECKING:
     from probkit.infer.model import Model
 
 
-def simulate(
-    model: Model, params: Mapping[str, Any] | None, seed: random.Seed
-) -> dict[str, np.ndarray]:
+def simulate(model: Model, params: Mapping[str, Any] | None, seed: Seed) -> dict[str, np.ndarray]:
     """See `Model.simulate`."""
     params = _checked(model, params, "params")
     generator = random.as_generator(seed)

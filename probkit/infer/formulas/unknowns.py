@@ -11,6 +11,7 @@ import numpy as np
 
 from probkit import distributions as dist
 from probkit.core import linalg, ops, random
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.formulas.design import Design, upper_factor
 from probkit.infer.formulas.syntax import RandomTerm
@@ -87,7 +88,7 @@ class _CoefficientPrior:
             terms.append(ops.sum(law.log_prob(_on(self.matrix[rest], value) @ value)))
         return sum(terms[1:], terms[0])
 
-    def sample(self, shape: tuple[int, ...], *, seed: Any) -> Tensor:
+    def sample(self, shape: tuple[int, ...], *, seed: Seed) -> Tensor:
         assert self.normal is not None and not shape
         generator = random.as_generator(seed)
         entries = dist.Normal(*self.normal).sample(seed=generator)

@@ -16,6 +16,7 @@ from probkit.core import random
 from probkit.core.context import eagerly
 from probkit.core.derivatives import value_and_grad
 from probkit.core.progress import progress_bar
+from probkit.core.random import Seed
 from probkit.infer.messages import counted
 from probkit.infer.sampling import findings, nuts
 from probkit.infer.sampling.chain import Kernel, Settings, begin
@@ -35,41 +36,18 @@ _compiled = weakref.WeakKeyDictionary()
 def sample(
     model: Model,
     *,
-    chains: int = 4,
-    warmup: int = 1000,
-    draws: int = 1000,
-    seed: Any = None,
-    executor: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    init: Mapping[str, Any] | None = None,
-    target_accept: float | None = None,
-    max_depth: int = 10,
-    progress: bool = True,
+    chains: int,
+    warmup: int,
+    draws: int,
+    seed: Seed,
+    executor: Any,
+    checkpoint: str | os.PathLike[str] | None,
+    init: Mapping[str, Any] | None,
+    target_accept: float | None,
+    max_depth: int,
+    progress: bool,
 ) -> Posterior:
-    """Draw from the posterior by NUTS. Doubtful draws warn with SamplingWarning.
-
-    Ctrl-C gives the draws so far, with a warning.
-
-    Args:
-        chains: How many independent chains to run.
-        warmup: Each chain's first iterations, which learn the metric and step size.
-        draws: The iterations that each chain then keeps.
-        seed: One seed gives the same draws on any executor and number of threads.
-        executor: A `concurrent.futures.Executor` or a Dask client; by default, threads.
-        checkpoint: A file that progress is saved in, and resumed from if it exists.
-        init: Starting values by name. Other unknowns start at random.
-        target_accept: The mean acceptance rate that sets the step size. By default it is 0.8,
-            and warm-up raises it as far as 0.98 if trajectories come near to diverging.
-        max_depth: A trajectory has fewer than `2 ** max_depth` steps.
-        progress: Whether to show a bar on a terminal or in a notebook.
-
-    >>> from probkit import distributions as dist
-    >>> def coin(m, heads):
-    ...     m.observe("heads", dist.Bernoulli(probs=m.param("p", dist.Beta(1, 1))), heads)
-    >>> posterior = pk.Model(coin, {"heads": [1, 0, 1, 1, 0, 1, 1, 1]}).sample(seed=0)
-    >>> posterior.draws["p"].shape, round(float(posterior.draws["p"].mean()), 1)
-    ((4, 1000), 0.7)
-    """
+    """See `Model.sample`."""
     if target_accept is not None and not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1, but is {target_accept}")
     settings = Settings(

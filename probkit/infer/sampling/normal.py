@@ -21,6 +21,7 @@ from probkit.core.context import eagerly, tolerating_failures
 from probkit.core.control import scan
 from probkit.core.derivatives import value_and_grad
 from probkit.core.progress import progress_bar
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.messages import listed
 from probkit.infer.sampling import findings
@@ -161,28 +162,15 @@ def _improve(
 def variational(
     model: Model,
     *,
-    family: str = "full_rank",
-    batch_size: int | None = None,
-    seed: Any = None,
-    draws: int = 4000,
-    init: Mapping[str, Any] | None = None,
-    tol: float = 0.003,
-    progress: bool = True,
+    family: str,
+    batch_size: int | None,
+    seed: Seed,
+    draws: int,
+    init: Mapping[str, Any] | None,
+    tol: float,
+    progress: bool,
 ) -> Posterior:
-    """Draws from the normal, in the unconstrained space, that is nearest to the posterior.
-
-    Warns with SamplingWarning if the search does not converge, or if the Pareto k diagnostic shows
-    that the posterior is far from the normal. `.stats` has "pareto_k", "elbo" and "converged".
-
-    Args:
-        family: "full_rank", or "mean_field", which ignores correlations and so is too narrow.
-        batch_size: How many rows each of the ELBO's draws sees; by default, all.
-        draws: How many draws to give, as one chain.
-        init: Starting values by name.
-        tol: The search has converged when fresh draws, four times as many, let the ELBO
-            rise by less than this for each unknown.
-        progress: Whether to show a bar on a terminal or in a notebook.
-    """
+    """See `Model.variational`."""
     if family not in _FAMILIES:
         raise ValueError(f"family must be one of {listed(_FAMILIES)}, not {family!r}")
     if not tol > 0:
@@ -256,7 +244,7 @@ def _log_densities(model: Model, vectors: np.ndarray) -> np.ndarray:
     return np.array([float(model.log_density(vector)) for vector in vectors])
 
 
-def _draw(model: Model, normal: Normal, draws: int, seed: Any, method: str) -> Posterior:
+def _draw(model: Model, normal: Normal, draws: int, seed: Seed, method: str) -> Posterior:
     """Draws from `normal`, judged by how their importance weights behave."""
     size, factor = len(normal.mean), normal.factor
     noise = random.normal((draws, size), seed=seed).numpy()
@@ -293,7 +281,7 @@ def normal_posterior(
     factor: np.ndarray,
     *,
     draws: int = 4000,
-    seed: Any = None,
+    seed: Seed = None,
     method: str = "normal approximation",
 ) -> Posterior:
     """Draws of the flat vector `mean + factor @ z`, with a warning if their Pareto k is high.

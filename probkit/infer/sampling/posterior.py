@@ -11,6 +11,7 @@ import numpy as np
 
 from probkit._options import interval_tails
 from probkit.core import random, tree
+from probkit.core.random import Seed
 from probkit.infer.layout import Quantity
 from probkit.infer.messages import counted, listed
 from probkit.infer.reporting import Names, Result
@@ -126,7 +127,7 @@ class Posterior(Result):
             notes=self.notes + self.warnings,
         )
 
-    def predict(self, data: Any = None, *, seed: Any = None) -> dict[str, np.ndarray]:
+    def predict(self, data: Any = None, *, seed: Seed = None) -> dict[str, np.ndarray]:
         """New observations for each draw, by site, shaped (chains, draws, rows, ...).
 
         `data` needs no response column; without it, the model's own rows are replicated. A level

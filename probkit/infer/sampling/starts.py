@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probkit.core import random
+from probkit.core.random import Seed
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
@@ -27,7 +28,7 @@ class Starts:
         for name in unset:
             self._radius[model.layout.unknowns[name].span] = _JITTER
 
-    def candidates(self, seed: Any) -> Iterator[np.ndarray]:
+    def candidates(self, seed: Seed) -> Iterator[np.ndarray]:
         """Vectors to try in turn. The later ones close in on the centre, and the last is it."""
         stream = random.as_generator(seed)
         for attempt in range(_ATTEMPTS if self._radius.any() else 0):
