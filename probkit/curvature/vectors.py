@@ -37,7 +37,7 @@ class Space:
             if not isinstance(v, Variable):
                 raise TypeError(f"{label} is a {type(v).__name__}; wrap it in pk.Variable")
             if v.dtype.kind != "f":
-                raise TypeError(f"{label} is {describe(v)}; curvature needs real floating-point")
+                raise TypeError(f"{label} is {describe(v)}; give a real floating-point Variable")
             if v in self.names:
                 raise ValueError(f"{label} is listed twice; list a shared variable once")
             self.names[v] = label

@@ -53,3 +53,15 @@ def test_bad_variables(problem):
         scipy_minimize(loss, [pk.Variable(1.0)])
     with pytest.raises(TypeError, match="Variable"):
         scipy_minimize(loss, [np.ones(2)])
+
+
+def test_a_repeated_name_cannot_take_a_bound():
+    a, b = pk.Variable(0.0, name="weight"), pk.Variable(0.0, name="weight")
+    with pytest.raises(ValueError, match="bounds names 'weight'"):
+        scipy_minimize(lambda: (a - 3) ** 2 + (b - 3) ** 2, [a, b], bounds={"weight": (None, 1)})
+
+
+def test_a_module_stands_for_its_variables():
+    layer = pk.nn.Dense(2, 2, dtype=float, seed=0)
+    scipy_minimize(lambda: pk.sum((layer(np.eye(2)) - TARGET) ** 2), layer, bounds={"bias": (0, 0)})
+    np.testing.assert_allclose(layer.weight.numpy(), TARGET, atol=1e-5)

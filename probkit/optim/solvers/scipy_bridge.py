@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from probkit.core import derivatives, ops
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.core.tracing import stage
 from probkit.core.variable import Variable
+from probkit.curvature.vectors import Space, Variables
 from probkit.optim.solvers.flat import Flattening
 from probkit.optim.solvers.general import on_arrays
 
@@ -21,7 +23,7 @@ _HESSIAN = {"dogleg", "trust-exact"}
 
 def scipy_minimize(
     loss_fn: Callable[[], Any],
-    variables: Sequence[Variable] | Mapping[str, Variable],
+    variables: Variables,
     *,
     method: Any = None,
     bounds: Any = None,
@@ -38,7 +40,7 @@ def scipy_minimize(
 
     Args:
         loss_fn: A function of no arguments that reads the variables and gives a scalar.
-        variables: A list of variables, or a mapping from names.
+        variables: A list, a mapping from names, or a module.
         method: Any of SciPy's; it gets the derivatives that it can use. The default is L-BFGS-B,
             or SLSQP with constraints.
         bounds: As for `minimize`. A dict may be keyed by variable or by name.
@@ -53,7 +55,7 @@ def scipy_minimize(
     """
     import scipy.optimize
 
-    named = _named(variables)
+    named = {name: variable for variable, name in Space(variables).names.items()}
     flat = Flattening([v.value for v in named.values()], labels=list(named))
 
     def of_vector(function: Callable[[], Any], what: str) -> Callable[[Tensor], Tensor]:
@@ -101,21 +103,6 @@ def scipy_minimize(
     return result
 
 
-def _named(variables: Any) -> dict[str, Variable]:
-    if isinstance(variables, Variable):
-        variables = [variables]
-    pairs = variables.items() if isinstance(variables, Mapping) else enumerate(variables)
-    named: dict[str, Variable] = {}
-    for key, variable in pairs:
-        if not isinstance(variable, Variable) or variable.dtype.kind != "f":
-            raise TypeError(f"variables[{key!r}] is not a floating-point Variable")
-        name = key if isinstance(key, str) else variable.name
-        if any(variable is other for other in named.values()):
-            raise ValueError(f"variables[{key!r}] is listed twice")
-        named[name if name and name not in named else f"variables[{key}]"] = variable
-    return named
-
-
 def _by_position(bounds: Any, named: dict[str, Variable]) -> Any:
     if not isinstance(bounds, dict):
         return bounds
@@ -123,7 +110,7 @@ def _by_position(bounds: Any, named: dict[str, Variable]) -> Any:
     pairs: list[Any] = [(None, None)] * len(named)
     for key, pair in bounds.items():
         if key not in places:
-            raise ValueError(f"bounds names {key!r}, which is not among the variables")
+            raise ValueError(f"bounds names {key!r}, which is not one of {list(named)}")
         pairs[places[key]] = tuple(pair)
     return pairs
 
@@ -156,6 +143,4 @@ def _as_vector(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
 
 
 def _takes_arguments(function: Callable[..., Any]) -> bool:
-    import inspect
-
     return any(p.default is p.empty for p in inspect.signature(function).parameters.values())
