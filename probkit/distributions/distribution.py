@@ -63,10 +63,6 @@ class Distribution(Parametrised):
         """The set of possible values."""
         raise self._lacks("support")
 
-    def couples_rows(self, shape: Shape) -> bool:
-        """Internal: whether the first axis of a value of `shape` lies within one joint event."""
-        return 0 < len(shape) <= len(self.event_shape)
-
     def log_prob(self, value: TensorLike) -> Tensor:
         """The log density or mass, shaped `value` without its event axes, broadcast with the batch.
 

@@ -11,7 +11,7 @@ from probkit.core.derivatives import grad
 from probkit.core.tensor import Tensor
 from probkit.distributions.bijectors.elementwise import log_sech
 from probkit.distributions.numerics import spread
-from probkit.distributions.supports import Interval, Support
+from probkit.distributions.supports import Interval
 
 if TYPE_CHECKING:
     from probkit.distributions.univariate import Univariate
@@ -65,12 +65,6 @@ class Level(NamedTuple):
         z = special.ndtri_exp(self.log_tail)
         central = special.ndtri(self.p)  # A logarithm would blur the distance from one half.
         return ops.where(abs(self.p - 0.5) < 0.25, central, ops.where(self.upper, -z, z))
-
-
-def bounds(support: Support) -> tuple[Any, Any]:
-    """The ends of a support, infinite where it has none."""
-    low, high = support.low, support.high
-    return -math.inf if low is None else low, math.inf if high is None else high
 
 
 def _log_tail(d: Univariate, x: Tensor, upper: Tensor) -> Tensor:
@@ -186,5 +180,5 @@ def search(d: Univariate, level: Level) -> Tensor:
         short = ops.where(upper, tail > target + slack, tail < target - slack)
         return ops.where(active & short, k, low), ops.where(active & ~short, k, high)
 
-    first, last = (ops.zeros_like(target) + x for x in bounds(d.support))
+    first, last = (ops.zeros_like(target) + x for x in d.support.ends)
     return while_loop(lambda state: ops.any(open_(*state)), step, (first - 1, last))[1]

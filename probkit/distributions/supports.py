@@ -45,6 +45,12 @@ class Support:
         raise TypeError(f"no smooth map leads from the real numbers to what is {self}")
 
     @property
+    def ends(self) -> tuple[Any, Any]:
+        """Internal: `low` and `high`, with infinity in place of None."""
+        low, high = self.low, self.high
+        return -math.inf if low is None else low, math.inf if high is None else high
+
+    @property
     def elements(self) -> Support:
         """Internal: the set that each part of a member must be in, if they are independent."""
         return self
@@ -130,8 +136,7 @@ class Interval(Support):
     def bijector(self) -> Bijector:
         if self.is_fixed and (self.low, self.high) in _STANDARD_MAPS:
             return _STANDARD_MAPS[self.low, self.high]
-        low = -math.inf if self.low is None else self.low
-        return Between(low, math.inf if self.high is None else self.high)
+        return Between(*self.ends)
 
 
 _STANDARD_MAPS: dict[Any, Bijector] = {
@@ -153,12 +158,12 @@ def interval(low: TensorLike, high: TensorLike) -> Support:
             return None if x == missing else x
         return x if isinstance(x, Variable) else as_tensor(x)
 
-    low, high = bound(low, -math.inf), bound(high, math.inf)
-    first, last = -math.inf if low is None else low, math.inf if high is None else high
+    support = Interval(bound(low, -math.inf), bound(high, math.inf))
+    first, last = support.ends
     ok = ops.less(first, last)
     if is_concrete(ok) and not ok.numpy().all():
         raise ValueError(f"interval needs low < high, but got {first} and {last}")
-    return Interval(low, high)
+    return support
 
 
 class Integers(Interval):

@@ -10,7 +10,6 @@ from probkit.core import ops, random, tree
 from probkit.core.dtypes import Shape
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
-from probkit.distributions import quantiles
 from probkit.distributions.bijectors import Affine, Bijector, Chain, Linear
 from probkit.distributions.distribution import Distribution, Options, checked_distribution
 from probkit.distributions.numerics import all_last, patch, spread, sum_last
@@ -29,7 +28,7 @@ class _Image(Support):
         self._base, self._map = base, bijector
         self.event_ndims = base.event_ndims + bijector.event_ndims - bijector.input_ndims
         if not self.event_ndims:
-            a, b = (bijector.forward(ops.astype(x, "float64")) for x in quantiles.bounds(base))
+            a, b = (bijector.forward(ops.astype(x, "float64")) for x in base.ends)
             self.low, self.high = ops.minimum(a, b), ops.maximum(a, b)
 
     def __str__(self) -> str:

@@ -9,7 +9,6 @@ from typing import Any, Unpack
 from probkit.core import ops, special
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor, TensorLike
-from probkit.distributions import quantiles
 from probkit.distributions.categorical import Categorical
 from probkit.distributions.distribution import Options, checked_distribution
 from probkit.distributions.expectations import expect
@@ -72,7 +71,7 @@ class Truncated(Univariate):
 
     def _relations(self) -> Iterator[Requirement]:
         support = self.support
-        low, high = quantiles.bounds(support)
+        low, high = support.ends
         room = ops.less_equal(low, high) if support.is_discrete else ops.less(low, high)
         for name in self._bounds()[:1]:
             wanted = "below high" if name == "low" and self.high is not None else "a number"
@@ -151,7 +150,7 @@ class Truncated(Univariate):
 
     def _unbounded(self, statistic: str) -> tuple[Tensor, Tensor]:
         """Whether each tail is left whole, and is too heavy for a statistic to be finite."""
-        low, high = (ops.isinf(x) for x in quantiles.bounds(self.support))
+        low, high = (ops.isinf(x) for x in self.support.ends)
         base = self.base._replace(allow_nan_stats=True)
         heavy = patch(low | high, lambda: ~ops.isfinite(getattr(base, statistic)()), low & high)
         return low & heavy, high & heavy

@@ -74,7 +74,7 @@ class Univariate(Distribution):
             raise self._lacks(method)
         d, x, dtype = self._with_value(method, value)
         support = d.support
-        low, high = quantiles.bounds(support)
+        low, high = support.ends
         if support.is_discrete:
             x = ops.floor(x)
         result = patch(x >= high, above, getattr(d, f"_{method}")(x))
@@ -83,7 +83,7 @@ class Univariate(Distribution):
 
     def _inside(self, level: Level) -> Tensor:
         """The quantile at any level, 0 and 1 included."""
-        low, high = quantiles.bounds(self.support)
+        low, high = self.support.ends
         x = patch(level.log_p == -math.inf, low, self._quantile(level))
         return patch(level.log_q == -math.inf, high, x)
 

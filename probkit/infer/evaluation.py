@@ -1,4 +1,4 @@
-"""Evaluating functions of a model once, without the cost of compiling them."""
+"""Evaluating functions of a model without the cost of compiling them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from probkit.core import ops, tree
-from probkit.core.batching import vmap
+from probkit.core.batching import run_batched, vmap
 from probkit.core.context import eagerly, tolerating_failures
 from probkit.core.derivatives import jvp
 from probkit.core.tensor import Tensor
-from probkit.core.tracing import stage
+from probkit.core.tracing import Spec, stage
 
 CELLS = 2**21  # The most entries that a temporary array should hold.
 
@@ -54,3 +54,24 @@ def along(function: Callable[[Tensor], Any], x: np.ndarray, basis: np.ndarray, s
     )
     parts = [push(x, directions[i : i + width]) for i in range(0, len(directions), width)]
     return tree.map(lambda *arrays: np.concatenate(arrays)[:count], *parts)
+
+
+def over_draws(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
+    """`function` of each row of the arrays, as a tree of stacked NumPy arrays.
+
+    Rows are mapped in blocks, which bound the memory. Unused work is skipped.
+    """
+    count = len(arrays[0])
+    with eagerly(), tolerating_failures():
+        staged = stage(function, [Spec(x.shape[1:], x.dtype) for x in arrays], "the model")
+        graph, shared = staged.graph.pruned(), staged.surroundings()
+        largest = max((x.size for node in graph.walk() for x in node.outputs), default=0)
+        step = max(1, CELLS // max(largest, 1))
+        mapped = [True] * len(arrays) + [False] * len(shared)
+        results = [np.empty((count, *x.shape), x.dtype) for x in staged.results]
+        for start in range(0, count, step):
+            block = [ops.asarray(x[start : start + step]) for x in arrays]
+            outputs, _ = run_batched(graph, len(block[0]), block + shared, mapped)
+            for result, x in zip(results, outputs):
+                result[start : start + step] = x.numpy()
+    return staged.structure.unflatten(results)

@@ -102,12 +102,12 @@ def _limits(site: Site) -> tuple[Any, Any]:
     if site.view:
         return site.view.bounds
     if not support.event_ndims:
-        low, high = support.low, support.high
-        return -np.inf if low is None else low, np.inf if high is None else high
+        return support.ends
     if support is dist.positive_definite:
         return np.where(np.eye(site.shape[-1]), 0, -np.inf), np.inf
-    known = {id(dist.simplex): (0.0, 1.0), id(dist.cholesky_correlation): (-1.0, 1.0)}
-    return known.get(id(support), (-np.inf, np.inf))
+    if support is dist.simplex:
+        return 0.0, 1.0
+    return (-1.0, 1.0) if support is dist.cholesky_correlation else (-np.inf, np.inf)
 
 
 def _saturated(

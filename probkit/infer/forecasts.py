@@ -90,13 +90,11 @@ def _confidence(
     )
 
     def bounds(vector: Tensor) -> dict[str, Any]:
-        found = {}
-        for name, site in predictor.run(vector).observations.items():
-            low, high = (getattr(site.uncensored.support, end, None) for end in ("low", "high"))
-            found[name] = -math.inf if low is None else low, math.inf if high is None else high
-            if isinstance(site.uncensored, dist.Categorical):
-                found[name] = 0.0, 1.0
-        return found
+        laws = {name: o.uncensored for name, o in predictor.run(vector).observations.items()}
+        return {
+            name: (0.0, 1.0) if isinstance(law, dist.Categorical) else law.support.ends
+            for name, law in laws.items()
+        }
 
     limits, size = evaluate(bounds, fit.vector), predictor.data.length
     variances = {name: np.zeros(mean.shape) for name, mean in means.items()}

@@ -70,10 +70,6 @@ class Predictor:
 
         return self.model.call(data or self.data, fill)
 
-    def distributions(self, vector: TensorLike, seed: Seed = None) -> dict[str, Any]:
-        """The distribution of each observed site, without its censoring."""
-        return {name: o.uncensored for name, o in self.run(vector, seed).observations.items()}
-
     def draw(self, vector: TensorLike, seed: Seed) -> dict[str, Tensor]:
         """A draw of each observed site. This can be traced and mapped over vectors."""
         generator = random.as_generator(seed)

@@ -12,6 +12,7 @@ import numpy as np
 from probkit._options import interval_tails
 from probkit.core import random, tree
 from probkit.core.random import Seed
+from probkit.infer.evaluation import over_draws
 from probkit.infer.layout import Quantity
 from probkit.infer.messages import counted, listed
 from probkit.infer.reporting import Names, Result
@@ -23,7 +24,6 @@ from probkit.infer.sampling.diagnostics import (
     monte_carlo_errors,
 )
 from probkit.infer.sampling.importance import LeaveOneOut, leave_one_out
-from probkit.infer.sampling.mapping import over_draws
 from probkit.infer.summary import Summary
 
 if TYPE_CHECKING:
