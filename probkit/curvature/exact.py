@@ -222,10 +222,8 @@ class Fisher(_MatrixFree):
         super().__init__(predict, variables, x, y, batch_size=batch_size)
 
     def _summed(self, prediction: Prediction, y: Any, v: list[Tensor], first_row: Tensor) -> Any:
-        model, key = (
-            Linear(prediction.outputs, self.space.values()),
-            random.fold_in(self._key, first_row),
-        )
+        model = Linear(prediction.outputs, self.space.values())
+        key = random.fold_in(self._key, first_row)
         return root_product(model, fisher_root(prediction, model.outputs, y, key, self._draws), v)
 
 

@@ -197,10 +197,8 @@ def _as_registered(entry: _Registration, survey: Survey, space: Space, largest: 
     if entry.layer is None:
         return entry.make()
     weight, *biases = entry.variables
-    uses, claim = (
-        survey.uses[weight],
-        f"{space.names[weight]} is registered as a {entry.layer} layer",
-    )
+    uses = survey.uses[weight]
+    claim = f"{space.names[weight]} is registered as a {entry.layer} layer"
     cure = "register it as what it is, or with register_generic"
     if objection := _objection(weight, survey):
         raise ValueError(f"{claim}, but is {objection}; {cure}")

@@ -258,13 +258,9 @@ class Operator:
             if (before := np.linalg.norm(residual)) <= tol * length:
                 return x
             steps = size // 2 if small else 5000
-            x = (
-                x
-                + before
-                * minres(matrix, residual / before, rtol=tol / 1e3, shift=-damping, maxiter=steps)[
-                    0
-                ]
-            )
+            unit = residual / before
+            step, _ = minres(matrix, unit, rtol=tol / 1e3, shift=-damping, maxiter=steps)
+            x = x + before * step
             residual = b - self._times(x) - damping * x
             if not np.linalg.norm(residual) < before / 4:
                 break

@@ -82,10 +82,8 @@ class Distribution(Parametrised):
         Continuous draws are differentiable in the parameters. Discrete draws are int64.
         """
         shape, dtype = as_shape(shape), self.dtype
-        d, size = (
-            self._read("sample", dtype),
-            math.prod(shape + self.batch_shape + self.event_shape),
-        )
+        d = self._read("sample", dtype)
+        size = math.prod(shape + self.batch_shape + self.event_shape)
         valid, key = d._valid, random.next_key(seed)
         d = d._replace(_valid=None)
         return random.in_one_pass(_draw, size, d, valid, key, shape=shape, dtype=dtype)

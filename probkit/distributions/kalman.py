@@ -60,10 +60,8 @@ def _observe(b: Belief, z: Tensor, noise: Tensor, y: Tensor, seen: Tensor) -> tu
         w, bound = z @ vague, abs(z) @ abs(vague)
         reaches = seen & (unknown > 0) & (w @ w > 1e-22 * (bound @ bound))
         direction = ops.where(reaches, (vague @ w) / (w @ w), 0)
-        gain, unknown = (
-            ops.where(reaches, direction, gain),
-            ops.where(reaches, unknown - 1, unknown),
-        )
+        gain = ops.where(reaches, direction, gain)
+        unknown = ops.where(reaches, unknown - 1, unknown)
         rest = vague - _outer(direction, w)
         vague = overwrite(
             rest, ops.where((unknown > 0) & (abs(rest) > 1e-14 * abs(vague)), rest, 0)

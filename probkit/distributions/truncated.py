@@ -82,10 +82,8 @@ class Truncated(Univariate):
         base = self.base.support
         low, high = self.low, self.high
         if base.is_discrete:
-            low, high = (
-                low if low is None else ops.ceil(low),
-                high if high is None else ops.floor(high),
-            )
+            low = low if low is None else ops.ceil(low)
+            high = high if high is None else ops.floor(high)
         low = base.low if low is None else ops.clip(low, min=base.low)
         high = base.high if high is None else ops.clip(high, max=base.high)
         return Integers(low, high) if base.is_discrete else _Within(base, low, high)

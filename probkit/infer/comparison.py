@@ -35,10 +35,8 @@ def likelihood_ratio_test(first: Fit, second: Fit) -> LikelihoodRatio:
     """
     _require_comparable([first, second])
     small, large = sorted([first, second], key=lambda fit: fit.parameter_count)
-    df, statistic = (
-        large.parameter_count - small.parameter_count,
-        2 * (large.log_likelihood - small.log_likelihood),
-    )
+    df = large.parameter_count - small.parameter_count
+    statistic = 2 * (large.log_likelihood - small.log_likelihood)
     if not df:
         raise ValueError(
             "both fits have as many parameters, so neither contains the other; use AIC"

@@ -43,15 +43,8 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
         variance += np.sum(along(model.report, vector, root, estimates.size) ** 2, axis=0)
     doubts = []
     if not optimum.proper:
-        reach = np.linalg.norm(
-            along(
-                model.report,
-                vector,
-                objective.complete(optimum.x, np.diag(1 / optimum.scale))[1],
-                estimates.size,
-            ),
-            axis=0,
-        )
+        steps = objective.complete(optimum.x, np.diag(1 / optimum.scale))[1]
+        reach = np.linalg.norm(along(model.report, vector, steps, estimates.size), axis=0)
         # Which entries each doubtful direction moves, beyond rounding.
         moved = ~(abs(moves[:, kept:]) <= 1e-5 * reach[:, None])
         moved |= _saturated(model, optimum, estimates, low, high)

@@ -203,10 +203,8 @@ def _quantile_residual(site: Observation, seed: Seed) -> Tensor:
     if law is not site.distribution:
         for end, side in enumerate(("left", "right")):
             if (mask := site.distribution.parameters.get(side)) is not None:
-                below[end], above[end] = (
-                    ops.where(mask, end, below[end]),
-                    ops.where(mask, 1 - end, above[end]),
-                )
+                below[end] = ops.where(mask, end, below[end])
+                above[end] = ops.where(mask, 1 - end, above[end])
     chance = random.uniform(value.shape, seed=seed, device=value.device)
     lower, upper = (a + chance * (b - a) for a, b in (below, above))
     return ops.where(lower < 0.5, special.ndtri(lower), -special.ndtri(upper))

@@ -336,13 +336,11 @@ class Marginal(Objective):
         vector[self.latent], vector[~self.latent], moves[~self.latent] = mode.u, x, basis
         if basis.size:
             w = mode.u[self.joint.index]
-            slope = lambda at, w: grad(self.joint, 1, has_aux=True)(at, w)[0]
-            pulls = along(
-                lambda at: slope(at, ops.asarray(w, device=at.device)),
-                x,
-                basis,
-                self.model.data.length,
-            )
+
+            def slope(at: Tensor) -> Tensor:
+                return grad(self.joint, 1, has_aux=True)(at, ops.asarray(w, device=at.device))[0]
+
+            pulls = along(slope, x, basis, self.model.data.length)
             moves[self.latent] = -mode.factor.solve(np.transpose([*map(self.joint.collect, pulls)]))
         return vector, moves
 

@@ -53,10 +53,8 @@ class Plan:
 
     def check_names(self, saved: Any, live: Any, what: str) -> None:
         """Refuse unless the two collections hold the same names."""
-        only_saved, only_live = (
-            [k for k in saved if k not in live],
-            [k for k in live if k not in saved],
-        )
+        only_saved = [k for k in saved if k not in live]
+        only_live = [k for k in live if k not in saved]
         sides = [(only_saved, "only the file has"), (only_live, "the file lacks")]
         if only_saved or only_live:
             found = [f"{how} {', '.join(map(repr, names[:8]))}" for names, how in sides if names]

@@ -6,11 +6,7 @@ from probkit.core import ops
 from probkit.core.dtypes import Shape
 from probkit.core.ops.elementwise import FLOAT
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
-from probkit.distributions.numerics import (
-    all_last,
-    slope,
-    spread,
-)
+from probkit.distributions.numerics import all_last, slope, spread
 from probkit.distributions.parametrised import Parametrised
 
 
@@ -78,5 +74,6 @@ class Bijector(Parametrised):
 
 
 def floating(x: TensorLike) -> Tensor:
+    """`x` as a tensor of floats."""
     x = as_tensor(x)
     return x if x.dtype.kind == "f" else ops.promote(x, kinds=FLOAT, name="a bijector")[0]

@@ -6,9 +6,7 @@ from probkit.core.dtypes import Shape
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.bijectors.base import Bijector
 from probkit.distributions.bijectors.elementwise import Identity
-from probkit.distributions.numerics import (
-    sum_last,
-)
+from probkit.distributions.numerics import sum_last
 
 
 class Chain(Bijector):

@@ -8,11 +8,7 @@ from collections.abc import Iterator
 from probkit.core import ops, special
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.bijectors.base import Bijector, floating
-from probkit.distributions.numerics import (
-    LOG_2,
-    patch,
-    spread,
-)
+from probkit.distributions.numerics import LOG_2, patch, spread
 from probkit.distributions.parametrised import Requirement
 
 
@@ -106,6 +102,7 @@ class Tanh(Bijector):
 
 
 def log_sech(u: Tensor) -> Tensor:
+    """`-log(cosh(u))`, without overflow."""
     size = ops.where(u < 0, -u, u)  # Unlike abs, this keeps the second derivative at 0.
     return LOG_2 - size - ops.log1p(ops.exp(-2 * size))
 

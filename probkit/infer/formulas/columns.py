@@ -159,9 +159,8 @@ class Recipe:
                 columns[name] = columns[name].recode(self.levels[name])
             elif columns[name].levels is not None:
                 columns[name] = columns[name].as_numbers()
-        arrays |= self._arrays(replace(frame, columns=columns), keys) | {
-            "y": np.zeros(frame.length)
-        }
+        arrays |= self._arrays(replace(frame, columns=columns), keys)
+        arrays["y"] = np.zeros(frame.length)
         tensors = {key: hold(array, device, copy=False) for key, array in arrays.items()}
         return Data(tensors, levels, frame.rows, frame.length)
 

@@ -127,7 +127,7 @@ class Regression(Model):
         return Predictor(self, new, complete=True)
 
     def find_optimum(self, init: Mapping[str, Any] | None) -> Optimum:
-        from probkit.infer.search import Optimum
+        from probkit.infer.search import Optimum  # It brings in the optimisers.
 
         if not self.fn.exact or self.fn.priors or "(scale)" in self.fn.fixed:
             return super().find_optimum(init)

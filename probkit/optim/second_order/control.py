@@ -57,10 +57,8 @@ class StepControl:
         # The last step's slope at its end, by its own batch; and what that batch's gradient added.
         self.end_slope, self.own_slope = add_state("end_slope", 0.0), add_state("own_slope", 0.0)
         self.pace = add_state("pace", 1.0)
-        self.window_start, self.window_sum = (
-            add_state("window_start", 0),
-            add_state("window_sum", 0.0),
-        )
+        self.window_start = add_state("window_start", 0)
+        self.window_sum = add_state("window_sum", 0.0)
         self.window_before = add_state("window_before", 1e300)
 
     def choose(self, plane: Plane, momentum: float, count: Tensor) -> tuple[Tensor, Tensor]:
