@@ -233,6 +233,12 @@ def test_fit_distribution(family, fixed, rival, expected):
     )
 
 
+def test_params_mix_with_plain_dicts_in_transforms():
+    params = pk.fit_distribution(dist.Normal, [1.0, 3.0]).params
+    area = lambda p: p["loc"] * p["scale"]
+    assert_allclose(pk.jvp(area, (params,), ({"loc": 0.0, "scale": 1.0},))[1], 2)
+
+
 def test_fit_distribution_takes_one_form_of_a_scale_matrix():
     sample = stats.multivariate_t([1, -2], [[2, 1], [1, 3]], df=5).rvs(200, random_state=0)
     fit = pk.fit_distribution(dist.MultivariateStudentT, sample, df=5)
