@@ -46,7 +46,7 @@ class Posterior(Result):
         notes: Other remarks for the summary.
         model: The model, which predictions and LOO need. All else is plain data.
 
-    Internal: `quantities` gives the kind, shape and levels of each entry of `draws`.
+    Internal: `quantities` gives the kind, shape and levels of each thing that was drawn.
     """
 
     draws: dict[str, np.ndarray]
