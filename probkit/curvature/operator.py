@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probkit._options import host_generator
 from probkit.core import ops, random
 from probkit.core.linalg.spectral import EigResult
 from probkit.core.tensor import Tensor, as_tensor
@@ -89,7 +90,7 @@ class Operator:
         else:
             from scipy.sparse.linalg import eigsh
 
-            start = estimation.host_generator(seed).normal(size=size)
+            start = host_generator(seed).normal(size=size)
             if not self._times(start).any():
                 return EigResult(self._tensor(np.zeros(top)), self._tensor(np.eye(size, top)))
             tol = 100 * float(np.finfo(self.dtype).eps)
@@ -257,13 +258,9 @@ class Operator:
             if (before := np.linalg.norm(residual)) <= tol * length:
                 return x
             steps = size // 2 if small else 5000
-            x = (
-                x
-                + before
-                * minres(matrix, residual / before, rtol=tol / 1e3, shift=-damping, maxiter=steps)[
-                    0
-                ]
-            )
+            unit = residual / before
+            step, _ = minres(matrix, unit, rtol=tol / 1e3, shift=-damping, maxiter=steps)
+            x = x + before * step
             residual = b - self._times(x) - damping * x
             if not np.linalg.norm(residual) < before / 4:
                 break

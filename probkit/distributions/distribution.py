@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar, Self, TypedDict
 
+from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.dtypes import DType, Shape, accumulator_dtype, float64, int64
 from probkit.core.ops.shaping import as_shape
@@ -62,10 +63,6 @@ class Distribution(Parametrised):
         """The set of possible values."""
         raise self._lacks("support")
 
-    def couples_rows(self, shape: Shape) -> bool:
-        """Internal: whether the first axis of a value of `shape` lies within one joint event."""
-        return 0 < len(shape) <= len(self.event_shape)
-
     def log_prob(self, value: TensorLike) -> Tensor:
         """The log density or mass, shaped `value` without its event axes, broadcast with the batch.
 
@@ -85,10 +82,8 @@ class Distribution(Parametrised):
         Continuous draws are differentiable in the parameters. Discrete draws are int64.
         """
         shape, dtype = as_shape(shape), self.dtype
-        d, size = (
-            self._read("sample", dtype),
-            math.prod(shape + self.batch_shape + self.event_shape),
-        )
+        d = self._read("sample", dtype)
+        size = math.prod(shape + self.batch_shape + self.event_shape)
         valid, key = d._valid, random.next_key(seed)
         d = d._replace(_valid=None)
         return random.in_one_pass(_draw, size, d, valid, key, shape=shape, dtype=dtype)
@@ -145,8 +140,7 @@ class Distribution(Parametrised):
         distribution has a dict of its own. Counts, masks and bounds of the support have no entry.
         Where there is no closed form, the root is an unbiased estimate from `draws` draws.
         """
-        if draws < 1:
-            raise ValueError(f"draws must be at least 1, but is {draws}")
+        draws = as_count("draws", draws)
         fisher.refuse_fitted_bounds(self)
         dtype = self.dtype
         d = self._read("fisher_sqrt", dtype)

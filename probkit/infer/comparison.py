@@ -30,15 +30,13 @@ def likelihood_ratio_test(first: Fit, second: Fit) -> LikelihoodRatio:
     >>> sample = [1.2, 0.4, 2.2, 1.9, 0.8, 1.4]
     >>> free = pk.fit_distribution(pk.distributions.Normal, sample)
     >>> centred = pk.fit_distribution(pk.distributions.Normal, sample, loc=0)
-    >>> pk.infer.likelihood_ratio_test(centred, free)
+    >>> pk.likelihood_ratio_test(centred, free)
     LikelihoodRatio(statistic=10.36..., df=1, pvalue=0.00128...)
     """
     _require_comparable([first, second])
-    small, large = sorted([first, second], key=lambda fit: fit.parameters)
-    df, statistic = (
-        large.parameters - small.parameters,
-        2 * (large.log_likelihood - small.log_likelihood),
-    )
+    small, large = sorted([first, second], key=lambda fit: fit.parameter_count)
+    df = large.parameter_count - small.parameter_count
+    statistic = 2 * (large.log_likelihood - small.log_likelihood)
     if not df:
         raise ValueError(
             "both fits have as many parameters, so neither contains the other; use AIC"
@@ -64,7 +62,7 @@ def compare(*fits: Fit | Mapping[str, Fit] | Sequence[Fit]) -> Summary:
     names, found = map(list, zip(*sorted(zip(names, found), key=lambda pair: pair[1].aic)))
     excess = np.array([fit.aic - found[0].aic for fit in found])
     columns = {
-        "parameters": [fit.parameters for fit in found],
+        "parameters": [fit.parameter_count for fit in found],
         "log_likelihood": [fit.log_likelihood for fit in found],
         "aic": [fit.aic for fit in found],
         "bic": [fit.bic for fit in found],

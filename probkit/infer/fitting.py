@@ -43,15 +43,8 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
         variance += np.sum(along(model.report, vector, root, estimates.size) ** 2, axis=0)
     doubts = []
     if not optimum.proper:
-        reach = np.linalg.norm(
-            along(
-                model.report,
-                vector,
-                objective.complete(optimum.x, np.diag(1 / optimum.scale))[1],
-                estimates.size,
-            ),
-            axis=0,
-        )
+        steps = objective.complete(optimum.x, np.diag(1 / optimum.scale))[1]
+        reach = np.linalg.norm(along(model.report, vector, steps, estimates.size), axis=0)
         # Which entries each doubtful direction moves, beyond rounding.
         moved = ~(abs(moves[:, kept:]) <= 1e-5 * reach[:, None])
         moved |= _saturated(model, optimum, estimates, low, high)
@@ -75,7 +68,7 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
         observed_total=model.observed_total,
         log_likelihood=log_likelihood,
         log_prior=-optimum.value - log_likelihood,
-        parameters=objective.size,
+        parameter_count=objective.size,
         observations=model.observations,
         converged=optimum.proper,
         notes=(*model.notes, *doubts),
@@ -102,12 +95,12 @@ def _limits(site: Site) -> tuple[Any, Any]:
     if site.view:
         return site.view.bounds
     if not support.event_ndims:
-        low, high = support.low, support.high
-        return -np.inf if low is None else low, np.inf if high is None else high
+        return support.ends
     if support is dist.positive_definite:
         return np.where(np.eye(site.shape[-1]), 0, -np.inf), np.inf
-    known = {id(dist.simplex): (0.0, 1.0), id(dist.cholesky_correlation): (-1.0, 1.0)}
-    return known.get(id(support), (-np.inf, np.inf))
+    if support is dist.simplex:
+        return 0.0, 1.0
+    return (-1.0, 1.0) if support is dist.cholesky_correlation else (-np.inf, np.inf)
 
 
 def _saturated(

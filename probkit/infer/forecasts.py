@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probkit import distributions as dist
+from probkit._options import interval_tails
 from probkit.core import ops, random, special
 from probkit.core.batching import vmap
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.evaluation import CELLS, along, evaluate
 from probkit.infer.messages import warn
 from probkit.infer.prediction import Predictor
-from probkit.infer.results import critical_value, wald
+from probkit.infer.results import wald
 from probkit.infer.sites import Observation, draw
 
 if TYPE_CHECKING:
@@ -48,16 +50,16 @@ def centre(site: Observation) -> Tensor:
     return ops.broadcast_to(ops.asarray(mean, float), site.shape)
 
 
-def _centres(predictor: Predictor, vector: Tensor, seed: Any = None) -> dict[str, Tensor]:
+def _centres(predictor: Predictor, vector: Tensor, seed: Seed = None) -> dict[str, Tensor]:
     return {name: centre(o) for name, o in predictor.run(vector, seed).observations.items()}
 
 
-def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Any) -> dict[str, Any]:
+def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Seed) -> dict[str, Any]:
     """See `Fit.predict`."""
     if interval not in (None, "confidence", "prediction"):
         raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
-    critical_value(level)
-    predictor = fit.attached("predict")[0].predictor(data)
+    interval_tails(level)  # A bad level is refused before any work.
+    predictor = fit.require_model("predict").predictor(data)
     means = evaluate(lambda vector: _centres(predictor, vector), fit.vector)
     means = {name: np.array(mean) for name, mean in means.items()}
     if interval is None:
@@ -88,13 +90,11 @@ def _confidence(
     )
 
     def bounds(vector: Tensor) -> dict[str, Any]:
-        found = {}
-        for name, site in predictor.run(vector).observations.items():
-            low, high = (getattr(site.uncensored.support, end, None) for end in ("low", "high"))
-            found[name] = -math.inf if low is None else low, math.inf if high is None else high
-            if isinstance(site.uncensored, dist.Categorical):
-                found[name] = 0.0, 1.0
-        return found
+        laws = {name: o.uncensored for name, o in predictor.run(vector).observations.items()}
+        return {
+            name: (0.0, 1.0) if isinstance(law, dist.Categorical) else law.support.ends
+            for name, law in laws.items()
+        }
 
     limits, size = evaluate(bounds, fit.vector), predictor.data.length
     variances = {name: np.zeros(mean.shape) for name, mean in means.items()}
@@ -110,7 +110,7 @@ def _confidence(
     return ends
 
 
-def _even_normals(count: int, width: int, seed: Any) -> np.ndarray:
+def _even_normals(count: int, width: int, seed: Seed) -> np.ndarray:
     """Normals that cover their space more evenly than independent ones: a shifted lattice.
 
     Its steps are powers of the generalised golden ratio, the root of x**(width + 1) = x + 1.
@@ -124,7 +124,7 @@ def _even_normals(count: int, width: int, seed: Any) -> np.ndarray:
 
 
 def normal_vectors(
-    fit: Fit, count: int, seed: Any, *, even: bool = False
+    fit: Fit, count: int, seed: Seed, *, even: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """Whole vectors from the fit's normal approximation, and the normals behind the parameters.
 
@@ -146,7 +146,7 @@ def plausible_vectors(fit: Fit, generator: Any) -> np.ndarray:
     The normal approximation alone makes a small sample's scale too small, and takes a barely known
     parameter to values that the data rule out.
     """
-    model, _ = fit.attached("predict")
+    model = fit.require_model("predict")
     width = fit.basis.shape[1]
     if model.objective.costly or model.data.length > 50_000 or not 0 < width <= 30:
         return normal_vectors(fit, _DRAWS, generator)[0]
@@ -173,16 +173,16 @@ def _simulated(
     for part in parts:
         for name, values in evaluate(vmap(lambda v, part=part: function(part, v)), vectors).items():
             values = values.reshape(-1, *values.shape[2:])
-            ends = np.quantile(values, [0.5 - level / 2, 0.5 + level / 2], 0, method="inverted_cdf")
+            ends = np.quantile(values, interval_tails(level), 0, method="inverted_cdf")
             found.setdefault(name, []).append(ends)
     return {n: np.concatenate(ends, axis=1) if ends[1:] else ends[0] for n, ends in found.items()}
 
 
-def residuals(fit: Fit, kind: str, seed: Any) -> dict[str, np.ndarray]:
+def residuals(fit: Fit, kind: str, seed: Seed) -> dict[str, np.ndarray]:
     """See `Fit.residuals`."""
     if kind not in ("quantile", "response"):
         raise ValueError(f"kind must be 'quantile' or 'response', not {kind!r}")
-    own, generator = fit.attached("residuals")[0].predictor(), random.as_generator(seed)
+    own, generator = fit.require_model("residuals").predictor(), random.as_generator(seed)
 
     def of(site: Observation) -> Tensor:
         return (
@@ -193,7 +193,7 @@ def residuals(fit: Fit, kind: str, seed: Any) -> dict[str, np.ndarray]:
     return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}
 
 
-def _quantile_residual(site: Observation, seed: Any) -> Tensor:
+def _quantile_residual(site: Observation, seed: Seed) -> Tensor:
     """The normal score of a value's place in its distribution (Dunn and Smyth, 1996)."""
     law, value = site.uncensored, ops.astype(site.value, float)
     if law.event_shape:
@@ -203,10 +203,8 @@ def _quantile_residual(site: Observation, seed: Any) -> Tensor:
     if law is not site.distribution:
         for end, side in enumerate(("left", "right")):
             if (mask := site.distribution.parameters.get(side)) is not None:
-                below[end], above[end] = (
-                    ops.where(mask, end, below[end]),
-                    ops.where(mask, 1 - end, above[end]),
-                )
+                below[end] = ops.where(mask, end, below[end])
+                above[end] = ops.where(mask, 1 - end, above[end])
     chance = random.uniform(value.shape, seed=seed, device=value.device)
     lower, upper = (a + chance * (b - a) for a, b in (below, above))
     return ops.where(lower < 0.5, special.ndtri(lower), -special.ndtri(upper))

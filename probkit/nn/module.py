@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -78,7 +77,12 @@ class Module:
     @classmethod
     def from_config(cls, config: Mapping[str, Any] | str) -> Self:
         """A new module of this class from `get_config`'s result. See `nn.from_config`."""
-        return nn.config.from_config(config, kind=cls)
+        module = nn.from_config(config)
+        if not isinstance(module, cls):
+            raise ValueError(
+                f"the config describes a {type(module).__name__}, not a {cls.__name__}"
+            )
+        return module
 
     def _config_arguments(self) -> dict[str, Any]:
         """The constructor's arguments that make a module like this one."""
@@ -188,14 +192,3 @@ def takes(function: Callable[..., Any], keyword: str) -> bool:
         return keyword in inspect.signature(function).parameters
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return False
-
-
-def as_size(name: str, value: Any) -> int:
-    """`value` as a positive int."""
-    try:
-        size = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r:.60}") from None
-    if size < 1:
-        raise ValueError(f"{name} must be at least 1, but is {size}")
-    return size

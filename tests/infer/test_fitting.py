@@ -39,7 +39,7 @@ def robust():
 def test_least_squares_and_criteria():
     fit, expected = pk.Model(line, {"x": X, "y": Y}).fit(), sm.OLS(Y, sm.add_constant(X)).fit()
     assert fit.converged
-    assert fit.labels == ["scale", "a", "b"]
+    assert fit.parameter_labels == ["scale", "a", "b"]
     assert_allclose(fit.estimates[1:], expected.params, 1e-10)
     assert_allclose(fit.errors[1:], expected.bse * np.sqrt(58 / 60), 1e-9)
     assert_allclose([fit.aic, fit.bic], [expected.aic + 2, expected.bic + np.log(60)])
@@ -103,7 +103,7 @@ def test_separation(stated):
     assert not fit.converged
     assert_allclose(fit.estimates[0], np.log(2 / 3))
     assert_allclose(fit.errors, [np.sqrt(1 / 2 + 1 / 3), np.nan], 1e-6)
-    low, high = fit.interval(method="profile")[fit.labels[1]]
+    low, high = fit.interval(method="profile")[fit.parameter_labels[1]]
 
     def deviance(b):
         loss = lambda a: -stats.binom.logpmf([2, 3], [5, 3], stats.logistic.cdf([a, a + b])).sum()
@@ -231,6 +231,22 @@ def test_fit_distribution(family, fixed, rival, expected):
     assert_allclose(
         pk.fit_distribution(family, sample, **fixed).estimates[0], expected(sample), 1e-6
     )
+
+
+def test_params_mix_with_plain_dicts_in_transforms():
+    params = pk.fit_distribution(dist.Normal, [1.0, 3.0]).params
+    area = lambda p: p["loc"] * p["scale"]
+    assert_allclose(pk.jvp(area, (params,), ({"loc": 0.0, "scale": 1.0},))[1], 2)
+
+
+def test_fit_distribution_takes_one_form_of_a_scale_matrix():
+    sample = stats.multivariate_t([1, -2], [[2, 1], [1, 3]], df=5).rvs(200, random_state=0)
+    fit = pk.fit_distribution(dist.MultivariateStudentT, sample, df=5)
+    loc, matrix = fit.params["loc"], fit.params["scale_matrix"]
+    gaps = sample - loc
+    weights = 7 / (5 + np.sum(gaps @ np.linalg.inv(matrix) * gaps, axis=1))
+    assert_allclose(np.average(sample, axis=0, weights=weights), loc, 1e-6)
+    assert_allclose(weights * gaps.T @ gaps / 200, matrix, 1e-6)
 
 
 def test_fit_distribution_says_what_it_needs():

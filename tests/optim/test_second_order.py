@@ -51,7 +51,7 @@ class InParts(Batch):
 
 
 def test_sums_over_parts_follow_the_local_trajectory(kind):
-    options = {"iterations": 3} if kind is optim.HessianFree else {}
+    options = {"maxiter": 3} if kind is optim.HessianFree else {}
     local, parted = small(kind, **options), small(kind, **options)
     parted.prepare(X)
     for _ in range(3):
@@ -188,11 +188,11 @@ def test_variables_of_any_rank(name):
 
 
 @pytest.mark.slow
-def test_compare_gives_each_the_same_start_and_budget():
+def test_a_race_gives_each_the_same_start_and_budget():
     w = pk.Variable(np.zeros(3))
     predict = lambda x: dist.Normal(x @ w)
     rivals = [optim.SGD([w], 0.1), optim.SGD([w], 1e6), optim.HessianFree(predict, [w])]
-    race = optim.compare(rivals, predict, X, X[:, 0], seconds=0.1, batch_size=50, points=4, seed=0)
+    race = optim.race(rivals, predict, X, X[:, 0], seconds=0.1, batch_size=50, points=4, seed=0)
     start = np.mean(X[:, 0] ** 2) / 2 + np.log(2 * np.pi) / 2
     assert [curve.losses[0] for curve in race.curves.values()] == pytest.approx([start] * 3)
     assert race["SGD 0"].seconds[-1] >= 0.1

@@ -14,18 +14,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from probkit._options import as_count
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random
 from probkit.core.context import eagerly, tolerating_failures
 from probkit.core.control import scan
 from probkit.core.derivatives import value_and_grad
 from probkit.core.progress import progress_bar
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.messages import listed
 from probkit.infer.sampling import findings
 from probkit.infer.sampling.importance import reliable_k, smooth
-from probkit.infer.sampling.options import Starts, whole
 from probkit.infer.sampling.posterior import Posterior
+from probkit.infer.sampling.starts import Starts
 from probkit.infer.validation import no_finite_start
 
 if TYPE_CHECKING:
@@ -160,40 +162,27 @@ def _improve(
 def variational(
     model: Model,
     *,
-    family: str = "full_rank",
-    batch_size: int | None = None,
-    seed: Any = None,
-    draws: int = 4000,
-    init: Mapping[str, Any] | None = None,
-    tol: float = 0.003,
-    progress: bool = True,
+    family: str,
+    batch_size: int | None,
+    seed: Seed,
+    draws: int,
+    init: Mapping[str, Any] | None,
+    tol: float,
+    progress: bool,
 ) -> Posterior:
-    """Draws from the normal, in the unconstrained space, that is nearest to the posterior.
-
-    Warns with SamplingWarning if the search does not converge, or if the Pareto k diagnostic shows
-    that the posterior is far from the normal. `.stats` has "pareto_k", "elbo" and "converged".
-
-    Args:
-        family: "full_rank", or "mean_field", which ignores correlations and so is too narrow.
-        batch_size: How many rows each of the ELBO's draws sees; by default, all.
-        draws: How many draws to give, as one chain.
-        init: Starting values by name.
-        tol: The search has converged when fresh draws, four times as many, let the ELBO
-            rise by less than this for each unknown.
-        progress: Whether to show a bar on a terminal or in a notebook.
-    """
+    """See `Model.variational`."""
     if family not in _FAMILIES:
         raise ValueError(f"family must be one of {listed(_FAMILIES)}, not {family!r}")
     if not tol > 0:
         raise ValueError(f"tol must be positive, but is {tol}")
-    draws, size = whole("draws", draws, 1), model.layout.size
+    draws, size = as_count("draws", draws), model.layout.size
     if family == "full_rank" and size > _LARGEST_FULL_RANK:
         raise ValueError(
             f"a full-rank normal over {size:,} unknowns has {size * (size + 3) // 2:,} parameters; "
             "use family='mean_field', or sample()"
         )
     if batch_size is not None:
-        batch_size = whole("batch_size", batch_size, 1)
+        batch_size = as_count("batch_size", batch_size)
         model.require_independent_rows("batch_size", need="separable")
         batch_size = batch_size if batch_size < model.data.length else None
 
@@ -255,7 +244,7 @@ def _log_densities(model: Model, vectors: np.ndarray) -> np.ndarray:
     return np.array([float(model.log_density(vector)) for vector in vectors])
 
 
-def _draw(model: Model, normal: Normal, draws: int, seed: Any, method: str) -> Posterior:
+def _draw(model: Model, normal: Normal, draws: int, seed: Seed, method: str) -> Posterior:
     """Draws from `normal`, judged by how their importance weights behave."""
     size, factor = len(normal.mean), normal.factor
     noise = random.normal((draws, size), seed=seed).numpy()
@@ -292,7 +281,7 @@ def normal_posterior(
     factor: np.ndarray,
     *,
     draws: int = 4000,
-    seed: Any = None,
+    seed: Seed = None,
     method: str = "normal approximation",
 ) -> Posterior:
     """Draws of the flat vector `mean + factor @ z`, with a warning if their Pareto k is high.
@@ -301,6 +290,6 @@ def normal_posterior(
     """
     normal = Normal(np.asarray(mean, float), np.asarray(factor, float))
     with eagerly(), np.errstate(all="ignore"):
-        posterior = _draw(model, normal, whole("draws", draws, 1), seed, method)
+        posterior = _draw(model, normal, as_count("draws", draws), seed, method)
     findings.warn(posterior.warnings)
     return posterior

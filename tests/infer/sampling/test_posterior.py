@@ -50,6 +50,17 @@ def test_summary(posterior):
         posterior.summary("effects")
 
 
+def test_it_prints_and_labels_as_a_fit_does(posterior):
+    assert repr(posterior) == repr(posterior.summary())
+    assert posterior._repr_html_() == posterior.summary()._repr_html_()
+    fit = pk.Model(
+        lambda m, region, y: regions(m, region, y - m.param("shift")), {"region": REGION, "y": Y}
+    ).fit()
+    assert fit.labels == ["shift", *posterior.labels] and len(fit.labels) == len(fit.estimates)
+    assert fit.parameter_labels == ["shift"]
+    assert fit.levels == posterior.levels == {"effect": ("east", "north", "west")}
+
+
 def test_predictions_keep_the_coding_and_draw_new_levels(posterior):
     new = {"region": ["west", "south", "south"]}
     y = posterior.predict(new, seed=0)["y"]
@@ -79,7 +90,7 @@ def test_arviz_agrees_on_the_export(posterior):
     ours, theirs = posterior.loo(), az.loo(data, pointwise=True)
     if az.__version__.startswith("0."):
         expected = [theirs.elpd_loo, theirs.se, theirs.p_loo, *theirs.pareto_k.values]
-        np.testing.assert_allclose([ours.elpd, ours.se, ours.p_loo, *ours.pareto_k], expected)
+        np.testing.assert_allclose([ours.elpd, ours.stderr, ours.p_loo, *ours.pareto_k], expected)
     else:  # It chooses the tail's length in another way.
         assert ours.elpd == pytest.approx(theirs.elpd, abs=0.02)
 
@@ -116,3 +127,9 @@ def test_without_its_model_it_summarises_but_does_not_predict(posterior):
     assert str(detached.summary()) == str(posterior.summary())
     with pytest.raises(ValueError, match="model="):
         detached.predict()
+
+
+def test_the_summary_keeps_what_a_regression_says_of_its_data():
+    model = pk.regression("answer ~ 1", {"answer": ["no", "yes", "yes"]}, family="bernoulli")
+    posterior = pk.Posterior.from_vectors(model, np.zeros((1, 1, 1)), method="hand")
+    assert "The modelled outcome is 'yes'." in posterior.summary()

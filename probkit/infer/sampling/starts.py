@@ -1,4 +1,4 @@
-"""What `sample` and `variational` share: checking options, and choosing where to start."""
+"""Where `sample` and `variational` start."""
 
 from __future__ import annotations
 
@@ -8,22 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probkit.core import random
+from probkit.core.random import Seed
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
 
 _ATTEMPTS = 100
 _JITTER = 2.0
-
-
-def whole(name: str, value: Any, least: int, most: float = np.inf) -> int:
-    """`value` as an int, or an error that names the option."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be a whole number, not {value!r}")
-    if not least <= value <= most:
-        bound = f"at least {least}" if value < least else f"at most {most}"
-        raise ValueError(f"{name} must be {bound}, but is {value}")
-    return int(value)
 
 
 class Starts:
@@ -37,7 +28,7 @@ class Starts:
         for name in unset:
             self._radius[model.layout.unknowns[name].span] = _JITTER
 
-    def candidates(self, seed: Any) -> Iterator[np.ndarray]:
+    def candidates(self, seed: Seed) -> Iterator[np.ndarray]:
         """Vectors to try in turn. The later ones close in on the centre, and the last is it."""
         stream = random.as_generator(seed)
         for attempt in range(_ATTEMPTS if self._radius.any() else 0):
