@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.cluster.shards import Program, Shards
-from probkit.infer.evaluation import CELLS, along, evaluate
+from probkit.infer.covariance import read_groups
+from probkit.infer.evaluation import along, evaluate
 from probkit.infer.layout import Layout
 from probkit.infer.model import Model
-from probkit.infer.objective import Likelihood, Objective, ScoreProducts
-from probkit.infer.tables import Column, Table
+from probkit.infer.objective import Likelihood, Objective, ScoreProducts, is_costly
 
 
 class Outline(NamedTuple):
@@ -35,8 +35,8 @@ class Part(Likelihood):
     def __init__(
         self, fn: Callable[..., Any], options: Mapping[str, Any], first: int, *shard: Any
     ) -> None:
-        self._data, index, _ = shard
-        super().__init__(Model(fn, self._data, **options), priors=index == first)
+        data, index, _ = shard
+        super().__init__(Model(fn, data, **options), priors=index == first)
 
     def outline(self) -> Outline:
         """See `Outline`."""
@@ -60,14 +60,7 @@ class Part(Likelihood):
         scores = along(lambda at: self.model.run(at).pointwise(), x, basis, self.rows)
         if groups is None:
             return scores @ scores.T
-        column, rows = Table(self._data).read(groups), self.model.data.rows
-        if not isinstance(column, Column) or rows.select(column).values.shape != (self.rows,):
-            raise ValueError(f"column {groups!r} must have one label for each row")
-        column = rows.select(column)
-        if column.missing is not None:
-            row = rows.name(int(column.missing.argmax()))
-            raise ValueError(f"column {groups!r} has a missing value in {row}; give it a group")
-        column = column.as_categories()
+        column = read_groups(groups, self.model.data.rows, self.rows)
         totals = np.array([np.bincount(column.values, score) for score in scores])
         return column.levels, totals.T
 
@@ -78,7 +71,7 @@ class Summed(Objective):
     def __init__(self, shards: Shards, program: Program, size: int, rows: int) -> None:
         self._shards, self._program = shards, program
         self.size, self.rows = size, rows
-        self.costly = rows * size > CELLS or size > 300
+        self.costly = is_costly(rows, size)
         self.restart()
 
     def restart(self) -> None:

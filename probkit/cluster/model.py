@@ -12,9 +12,8 @@ import numpy as np
 from probkit.cluster.likelihood import Part, Summed, shared_terms
 from probkit.cluster.shards import Job, Program, Shards
 from probkit.cluster.surveys import Survey, Surveyor, joint_levels, joint_rows, joint_sample
-from probkit.infer.data import POLICIES
 from probkit.infer.messages import counted, listed
-from probkit.infer.model import Model
+from probkit.infer.model import Model, check_options
 from probkit.infer.objective import Likelihood, Objective
 from probkit.infer.prediction import Predictor
 from probkit.infer.search import Optimum, descend
@@ -50,10 +49,7 @@ class ShardedModel(Model, Job):
         device: str | None = None,
         levels: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
-        if not callable(fn):
-            raise TypeError(f"a model is a function fn(m, **columns), not a {type(fn).__name__}")
-        if missing not in POLICIES:
-            raise ValueError(f"missing must be one of {listed(POLICIES)}, not {missing!r}")
+        check_options(fn, missing)
         self._shards = Shards(shards, client)
         surveyor, coded = Program(partial(Surveyor, fn, missing)), list(levels or {})
         while True:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data import Rows, complete_rows
-from probkit.infer.model import _arguments
+from probkit.infer.model import column_arguments
 from probkit.infer.tables import Column, Table
 
 
@@ -33,7 +33,7 @@ class Surveyor:
 
     def __init__(self, fn: Callable[..., Any], missing: str, data: Any, *_: Any) -> None:
         self.table, self.missing = Table(data), missing
-        self.names = list(_arguments(fn, self.table))
+        self.names = list(column_arguments(fn, self.table))
 
     def survey(self, coded: Sequence[str], quota: int) -> Survey:
         """About `quota` evenly spaced rows. The columns in `coded` get levels, even if numeric."""

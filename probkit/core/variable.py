@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -139,3 +140,6 @@ class Variable(Operand):
     def _per_example(self, size: int) -> Tensor | None:
         """Under `vmap`, a separate value for each of `size` examples; None to share one."""
         return None
+
+
+Variables = Iterable[Variable] | Mapping[str, Variable]

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from probkit._options import as_count
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random, tree
 from probkit.core.dtypes import float64
 from probkit.core.linalg.spectral import EigResult
+from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
 from probkit.curvature import estimation
 from probkit.curvature.blocks import Block

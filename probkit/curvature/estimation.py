@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from probkit._options import host_generator
 from probkit.core import random
 from probkit.core.operand import Operand
+from probkit.core.options import host_generator
 from probkit.core.tensor import Tensor, as_tensor
 
 Product = Callable[[np.ndarray], np.ndarray]

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from probkit._options import as_count
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random, tree
 from probkit.core.autodiff import Maybe, or_zeros
+from probkit.core.options import as_count
 from probkit.core.tensor import Tensor, as_tensor, describe
 from probkit.core.tracing import describe_function
 from probkit.curvature.operator import Operator, Spectrum

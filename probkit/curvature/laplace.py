@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit._options import as_count, host_generator, interval_tails
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random, tree
 from probkit.core.context import user_frame
+from probkit.core.options import as_count, host_generator, interval_tails
 from probkit.core.tensor import Tensor
 from probkit.curvature.operator import EXACT_LIMIT, Operator
 from probkit.curvature.prediction import Linear, Predict, Prediction, as_rows, elementwise

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit._options import host_generator
 from probkit.core import ops, random
 from probkit.core.linalg.spectral import EigResult
+from probkit.core.options import host_generator
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.curvature import estimation
 from probkit.curvature.estimation import Density, Estimate, EstimatedVector

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,6 @@ from probkit.core.dtypes import accumulator_dtype
 from probkit.core.sparse import IndexedSlices
 from probkit.core.tensor import Tensor, as_tensor, describe
 from probkit.core.variable import Variable
-
-Variables = Iterable[Variable] | Mapping[str, Variable]
 
 
 class Space:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar, Self, TypedDict
 
-from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.dtypes import DType, Shape, accumulator_dtype, float64, int64
 from probkit.core.ops.shaping import as_shape
+from probkit.core.options import as_count
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions import fisher

@@ -28,7 +28,7 @@ def in_basis(fit: Fit, kind: str, groups: Any) -> np.ndarray:
     return products * count / (count - 1) * (rows - 1) / max(rows - coefficients, 1)
 
 
-def group_codes(groups: Any, rows: Rows, length: int) -> np.ndarray:
+def read_groups(groups: Any, rows: Rows, length: int) -> Column:
     """A code for each of the `length` rows in use, from a column's name or from labels."""
     if isinstance(groups, str):
         if rows.table is None:
@@ -46,4 +46,4 @@ def group_codes(groups: Any, rows: Rows, length: int) -> np.ndarray:
     if column.missing is not None:
         row = rows.name(int(column.missing.argmax()))
         raise ValueError(f"column {column.name!r} has a missing value in {row}; give it a group")
-    return column.as_categories().values
+    return column.as_categories()

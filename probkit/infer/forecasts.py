@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from probkit import distributions as dist
-from probkit._options import interval_tails
 from probkit.core import ops, random, special
 from probkit.core.batching import vmap
+from probkit.core.options import interval_tails
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.evaluation import CELLS, along, evaluate

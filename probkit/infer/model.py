@@ -63,10 +63,7 @@ class Model:
         device: str | None = None,
         levels: Mapping[str, Sequence[Any]] | None = None,
     ) -> None:
-        if not callable(fn):
-            raise TypeError(f"a model is a function fn(m, **columns), not a {type(fn).__name__}")
-        if missing not in POLICIES:
-            raise ValueError(f"missing must be one of {listed(POLICIES)}, not {missing!r}")
+        check_options(fn, missing)
         self.fn, self.missing, self.device = fn, missing, device
         self.name = getattr(fn, "__name__", type(fn).__name__)
         self._coupling: dict[str, str | None] = {}
@@ -76,7 +73,7 @@ class Model:
 
     def _load(self, table: Table, coding: dict[str, Any]) -> None:
         """Read the columns, and run the function until every `by=` has found its levels."""
-        self._arguments = _arguments(self.fn, table)
+        self._arguments = column_arguments(self.fn, table)
         while True:
             read = {name: table.read(name) for name in dict.fromkeys([*self._arguments, *coding])}
             arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
@@ -333,7 +330,15 @@ class Model:
         return Predictor(self, None if data is None else read_new(self, data))
 
 
-def _arguments(fn: Callable[..., Any], table: Table) -> Collection[str]:
+def check_options(fn: Any, missing: str) -> None:
+    """Refuse what no model could be made from."""
+    if not callable(fn):
+        raise TypeError(f"a model is a function fn(m, **columns), not a {type(fn).__name__}")
+    if missing not in POLICIES:
+        raise ValueError(f"missing must be one of {listed(POLICIES)}, not {missing!r}")
+
+
+def column_arguments(fn: Callable[..., Any], table: Table) -> Collection[str]:
     """The names under which `fn` takes columns."""
     parameters = list(inspect.signature(fn).parameters.values())
     if not parameters:

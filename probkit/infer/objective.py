@@ -15,7 +15,7 @@ from probkit.core.batching import vmap
 from probkit.core.context import eagerly, tolerating_failures
 from probkit.core.derivatives import hvp, value_and_grad
 from probkit.core.tensor import Tensor
-from probkit.infer.covariance import group_codes
+from probkit.infer.covariance import read_groups
 from probkit.infer.evaluation import CELLS, along, evaluate
 
 if TYPE_CHECKING:
@@ -33,6 +33,11 @@ class ScoreProducts(NamedTuple):
     groups: int
 
 
+def is_costly(rows: int, size: int) -> bool:
+    """Whether a Hessian takes as long as many gradients."""
+    return rows * size > CELLS or size > 300
+
+
 class Objective:
     """A function to minimise over `x`, the unconstrained coordinates of a model's parameters.
 
@@ -42,7 +47,7 @@ class Objective:
     """
 
     size: int
-    costly = False  # Whether a Hessian takes as long as many gradients.
+    costly = False  # See `is_costly`.
 
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and its gradient. Either is non-finite at a point that is ruled out."""
@@ -97,7 +102,7 @@ class Likelihood(Objective):
     def __init__(self, model: Model, *, priors: bool = True) -> None:
         self.model, self.size, self.priors = model, model.layout.size, priors
         self.rows = max(model.data.length, 1)
-        self.costly = self.rows * self.size > CELLS or self.size > 300
+        self.costly = is_costly(self.rows, self.size)
         self._first = Jit(value_and_grad(self._loss, has_aux=True), guarded=False)
         self._second = Jit(self._hessian_times, guarded=False)
         self._last: tuple[bytes, float, float, np.ndarray] | None = None
@@ -187,7 +192,7 @@ class Likelihood(Objective):
         scores = along(lambda at: self.model.run(at).pointwise(), x, basis, self.rows)
         rows = scores.shape[1]
         if groups is not None:
-            codes = group_codes(groups, self.model.data.rows, rows)
+            codes = read_groups(groups, self.model.data.rows, rows).values
             scores = np.array([np.bincount(codes, score) for score in scores])
         return ScoreProducts(scores @ scores.T, rows, scores.shape[1])
 

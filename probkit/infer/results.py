@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from probkit._options import as_count, interval_tails
+from probkit.core.options import as_count, interval_tails
 from probkit.core.random import Seed
 from probkit.infer.layout import Quantity
 from probkit.infer.messages import listed

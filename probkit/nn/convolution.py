@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.dtypes import float32
+from probkit.core.options import as_count
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.nn.functions import bias_add, channels_first, widened
 from probkit.nn.initializers import Init, new_variable

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from probkit._options import as_count, host_generator
 from probkit.core import random, tree
 from probkit.core.devices import CPU, is_device_array, move
 from probkit.core.operand import Operand
+from probkit.core.options import as_count, host_generator
 
 
 def _rows_of(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from probkit._options import as_count
 from probkit.core import random
 from probkit.core.dtypes import float32
+from probkit.core.options import as_count
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.nn.functions import as_rate, dropout, embedding_lookup
 from probkit.nn.initializers import Init, new_variable

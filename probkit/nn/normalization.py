@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.dtypes import accumulator_dtype, float32
 from probkit.core.ops.shaping import as_axis
+from probkit.core.options import as_count
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.core.variable import Variable
 from probkit.nn.functions import moments

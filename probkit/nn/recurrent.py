@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.control import scan
 from probkit.core.dtypes import float32
+from probkit.core.options import as_count
 from probkit.core.special import expit
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.nn.initializers import Init, new_variable

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from probkit._options import as_count
 from probkit.core import ops, tree
 from probkit.core.context import eagerly
 from probkit.core.dtypes import as_dtype, float32
+from probkit.core.options import as_count
 from probkit.core.tracing import Spec, stage
 from probkit.nn.module import Module
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit._options import as_count
 from probkit.core import ops
 from probkit.core.devices import Array
 from probkit.core.dtypes import DType, Shape
+from probkit.core.options import as_count
 from probkit.core.primitive import Linear
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.nn.functions import channels_first

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probkit._options import as_count
 from probkit.compiler.guards import Guard, changed, find_guards
 from probkit.core import random
 from probkit.core.context import eagerly
 from probkit.core.derivatives import value_and_grad
+from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
 from probkit.infer.messages import counted

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from probkit._options import as_count
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random
 from probkit.core.context import eagerly, tolerating_failures
 from probkit.core.control import scan
 from probkit.core.derivatives import value_and_grad
+from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probkit._options import interval_tails
+from probkit.core.options import interval_tails
 from probkit.infer.figures import literal, panels
 from probkit.infer.messages import suggestion
 from probkit.infer.reporting import Names

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probkit._options import interval_tails
 from probkit.core import random, tree
+from probkit.core.options import interval_tails
 from probkit.core.random import Seed
 from probkit.infer.evaluation import over_draws
 from probkit.infer.layout import Quantity

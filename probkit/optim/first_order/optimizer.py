@@ -14,7 +14,7 @@ from probkit.core.ops.lookup import gather_p, scatter
 from probkit.core.sparse import IndexedSlices
 from probkit.core.tape import GradientTape
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, describe, is_concrete
-from probkit.core.variable import Variable
+from probkit.core.variable import Variable, Variables
 from probkit.optim.first_order.clipping import norm_of, scaled, shrinkage
 from probkit.optim.first_order.rows import sum_repeats
 from probkit.optim.first_order.schedules import Schedule, rate_at
@@ -22,7 +22,6 @@ from probkit.optim.first_order.settings import non_negative, positive
 from probkit.optim.first_order.steps import CompiledSteps
 
 Slots = dict[str, Tensor]
-Variables = Iterable[Variable] | Mapping[str, Variable]
 Gradient = Tensor | IndexedSlices | None
 _UNROUNDED = "unrounded"  # The slot that holds a float16 variable's value in float32.
 

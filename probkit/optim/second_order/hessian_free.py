@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from probkit._options import as_count
 from probkit.core import ops, random
+from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
 from probkit.curvature.exact import root_product
 from probkit.curvature.prediction import Predict

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from probkit._options import as_count
 from probkit.core import ops, random
 from probkit.core.context import eagerly, tolerating_failures
+from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
 from probkit.core.variable import Variable
 from probkit.curvature.blocks import Block

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit._options import as_count, host_generator
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random
+from probkit.core.options import as_count, host_generator
 from probkit.core.progress import progress_bar
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.curvature.prediction import Predict, Prediction, as_rows, check_pairing, take_rows

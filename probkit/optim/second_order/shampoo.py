@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from probkit._options import as_count
 from probkit.core import ops
 from probkit.core.control import cond
 from probkit.core.linalg.spectral import from_spectrum
+from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
 from probkit.curvature.factors import along_axis, axis_moment, eigenbasis
 from probkit.optim.first_order.optimizer import Slots, Variables
