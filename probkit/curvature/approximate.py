@@ -14,6 +14,7 @@ from probkit.core.dtypes import float64
 from probkit.core.linalg.spectral import EigResult
 from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
+from probkit.core.variable import Variables
 from probkit.curvature import estimation
 from probkit.curvature.blocks import Block
 from probkit.curvature.estimation import Estimate, EstimatedVector
@@ -25,7 +26,6 @@ from probkit.curvature.operator import EXACT_LIMIT, Operator, Spectrum, checked_
 from probkit.curvature.prediction import Predict, Prediction, count_rows, rows_are_independent
 from probkit.curvature.statistics import Collector, check_estimator
 from probkit.curvature.uses import Survey
-from probkit.curvature.vectors import Variables
 
 _ROW_GRADIENTS = 2**24  # The most entries of per-row gradients to hold at once.
 

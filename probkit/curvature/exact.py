@@ -13,6 +13,7 @@ from probkit.core.autodiff import Maybe, or_zeros
 from probkit.core.options import as_count
 from probkit.core.tensor import Tensor, as_tensor, describe
 from probkit.core.tracing import describe_function
+from probkit.core.variable import Variables
 from probkit.curvature.operator import Operator, Spectrum
 from probkit.curvature.prediction import (
     Linear,
@@ -26,7 +27,6 @@ from probkit.curvature.prediction import (
     take_rows,
 )
 from probkit.curvature.roots import Root, Scores, fisher_root
-from probkit.curvature.vectors import Variables
 
 _BATCH = 4096
 Batch = tuple[Any, Tensor | None, np.ndarray]  # x, y, and the number of its first row.

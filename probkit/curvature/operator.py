@@ -12,9 +12,10 @@ from probkit.core import ops, random
 from probkit.core.linalg.spectral import EigResult
 from probkit.core.options import host_generator
 from probkit.core.tensor import Tensor, as_tensor
+from probkit.core.variable import Variables
 from probkit.curvature import estimation
 from probkit.curvature.estimation import Density, Estimate, EstimatedVector
-from probkit.curvature.vectors import Space, Variables
+from probkit.curvature.vectors import Space
 
 EXACT_LIMIT = 2048  # Up to this order, traces and spectra come from the whole matrix.
 _DIRECT_LIMIT = 256  # Up to this order, forming the matrix is quicker than iterating.

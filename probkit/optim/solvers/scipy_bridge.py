@@ -11,8 +11,8 @@ import numpy as np
 from probkit.core import derivatives, ops
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.core.tracing import stage
-from probkit.core.variable import Variable
-from probkit.curvature.vectors import Space, Variables
+from probkit.core.variable import Variable, Variables
+from probkit.curvature.vectors import Space
 from probkit.optim.solvers.flat import Flattening
 from probkit.optim.solvers.general import on_arrays
 
