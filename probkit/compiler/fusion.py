@@ -45,10 +45,18 @@ class Job:
     axes: Shape = ()  # The axes of `value` that are loops; the others are unrolled.
     late: bool = False
     after: set[Job] = field(default_factory=set)
+    beside: set[Job] = field(default_factory=set)  # Those of `after` whose loop it could join.
 
     @property
     def lengths(self) -> Shape:
         return () if self.value is None else tuple(self.value.shape[axis] for axis in self.axes)
+
+    def can_join(self, group: set[Job]) -> bool:
+        """Whether it can take what it needs of `group` as each trip computes it."""
+        return self.value is not None and all(
+            job in self.beside and (job.axes, job.late) == (self.axes, self.late)
+            for job in self.after & group
+        )
 
     def evaluates(self) -> list[Tensor]:
         """The tensors that it computes in its loop."""
@@ -206,12 +214,19 @@ class Fusion:
 
     def _jobs(self, held_back: set[Tensor]) -> list[Job]:
         needs: dict[Tensor, frozenset[Job]] = defaultdict(frozenset)
+        # Of those, the jobs whose results are needed other than element by matching element.
+        across: dict[Tensor, frozenset[Job]] = defaultdict(frozenset)
         jobs: list[Job] = []
         last_effect: list[Job] = []
         for node in self.graph.nodes:
             name = node.primitive.name
             before = frozenset().union(*[needs[x] for x in node.inputs])
             out = node.outputs[0] if node.outputs else None
+            crossing = before
+            if is_elementwise(node.primitive) or name in REDUCTIONS:
+                shape = node.inputs[0].shape if name in REDUCTIONS else node.outputs[0].shape
+                found = [across[x] if x.shape == shape else needs[x] for x in node.inputs]
+                crossing = frozenset().union(*found)
             if id(node) in self.opaque:
                 new = [Job(None, None, node)]
                 if has_effects(node) or name in ("while_loop", "rewind"):
@@ -219,6 +234,7 @@ class Fusion:
                     last_effect = new
             elif out not in self.stored:
                 needs[node.outputs[0]] = before
+                across[node.outputs[0]] = before if name in REDUCTIONS else crossing
                 continue
             elif name in UPDATES:
                 # Waiting lets the last other reader go first, so that the update is in place.
@@ -229,6 +245,10 @@ class Fusion:
                 new = [Job(out, x, node, part) for part, x in enumerate(node.inputs)]
             for job in new:
                 job.after.update(before)
+                if name not in REDUCTIONS or job.node:
+                    job.beside = {
+                        j for j in before - crossing if j.value is not None and not j.node
+                    }
                 job.late = job.late or out in held_back
             needs.update(dict.fromkeys(node.outputs, frozenset(new)))
             jobs += new
@@ -314,9 +334,12 @@ def _schedule(jobs: Sequence[Job]) -> list[list[Job]]:
         groups.append(group)
         done = set(group)
         ready = [job for job in ready if job not in done]
-        for job in group:
+        for job in group:  # It grows, as followers join.
             for follower in followers[job]:
                 waiting[follower] -= 1
-                if not waiting[follower]:
+                if not waiting[follower] and follower.can_join(done):
+                    group.append(follower)
+                    done.add(follower)
+                elif not waiting[follower]:
                     ready.append(follower)
     return groups
