@@ -95,6 +95,8 @@ class _Checks(Source):
         for read, holder, key, value, _ in guards:
             if read is getattr and key.isidentifier() and key.isascii() and not iskeyword(key):
                 now = f"{self.known(holder)}.{key}"
+            elif read in (dict.get, list.__getitem__) and type(holder) in (dict, list):
+                now = f"{self.known(holder)}[{self.known(key)}]"
             else:
                 now = f"{self.known(read)}({self.known(holder)}, {self.known(key)})"
             same.append(f"{now} {'==' if read in COMPUTED else 'is'} {self.known(value)}")

@@ -118,15 +118,10 @@ class Traced:
         known, arrays = source.known, source.locals(count)
         state, body, written = source.locals(len(staged.variables)), [], set(staged.written)
         for array, variable in zip(state, staged.variables):
-            own, strides = known(variable), known(variable._array.strides)
-            unready = [f"{array}.strides != {strides}"] * bool(variable.shape)
-            if variable in written:
-                unready.append(f"{known(getrefcount)}({array}) > {_UNSHARED}")
-                unready.append(f"{array}.base is not None")
-            body.append(f"{array} = {own}._array")
-            if unready:
-                mend = f"{known(_make_ready)}({own}, {variable in written})"
-                body.append(f"if {' or '.join(unready)}: del {array}; {array} = {mend}")
+            own, writes = known(variable), variable in written
+            shared = f" or {known(getrefcount)}({array}) > {_UNSHARED}" * writes
+            mend = f"del {array}; {array} = {known(_make_ready)}({own}, {writes})"
+            body += [f"{array} = {own}._array", f"if not {own}._tidy{shared}: {mend}"]
         results = source.locals(len(staged.results))
         body.append(f"[{', '.join(results)}] = {known(run)}({', '.join(arrays + state)})")
         tensors = (f"{known(wrap)}({result})" for result in results)
@@ -143,6 +138,7 @@ def _make_ready(variable: Variable, written: bool) -> Array:
     shared = written and (getrefcount(array) > _UNSHARED or array.base is not None)
     if shared or not array.flags.c_contiguous:
         array = variable._array = copy_of(array)
+    variable._tidy = variable._array is array and array.base is None  # Unless just assigned.
     return array
 
 

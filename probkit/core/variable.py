@@ -28,7 +28,8 @@ class Variable(Operand):
     (Tensor(1), Tensor(2))
     """
 
-    __slots__ = ("__weakref__", "_array", "_owner", "name", "trainable")
+    # `_tidy` says that compiled code has found the present array in C order, and no view.
+    __slots__ = ("__weakref__", "_array", "_owner", "_tidy", "name", "trainable")
 
     def __init__(
         self,
@@ -44,11 +45,12 @@ class Variable(Operand):
         self.name = name
         self.trainable = trainable
         self._owner = current().trace
-        self._array: Array = None
-        if self._owner is None:
-            self._array = concrete(tensor, "a Variable")
-        else:
+        self._hold(concrete(tensor, "a Variable") if self._owner is None else None)
+        if self._owner is not None:
             self._owner.writes[self] = ops.stop_gradient(tensor)
+
+    def _hold(self, array: Array) -> None:
+        self._tidy, self._array = False, array
 
     def __repr__(self) -> str:
         shown = describe(self) if self._array is None else repr(wrap(self._array))[7:-1]
@@ -65,7 +67,7 @@ class Variable(Operand):
         for name, value in ((state[0] or {}) | state[1]).items():
             setattr(self, name, value)
         if self._array is not None:  # CuPy unpickles an array on whichever GPU is current.
-            self._array = move(self._array, self.device)
+            self._hold(move(self._array, self.device))
 
     def _peek(self) -> Tensor:
         """The value, without counting as a use that a tape would watch."""
@@ -99,7 +101,7 @@ class Variable(Operand):
         new = self._conform(as_tensor(value))
         trace = current().trace
         if trace is None:
-            self._array = concrete(new, "assignment")
+            self._hold(concrete(new, "assignment"))
         else:
             with using(tapes=()):
                 trace.writes[self] = overwrite(self._peek(), new)
@@ -120,7 +122,8 @@ class Variable(Operand):
         if current().trace is not None:
             raise TypeError("a Variable cannot change device inside a traced function")
         device = as_device(device)
-        self._array, self.device = wrap(self._array).to(device)._data, device
+        self._hold(wrap(self._array).to(device)._data)
+        self.device = device
         return self
 
     def _conform(self, value: Tensor) -> Tensor:

@@ -7,10 +7,12 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 CACHE_LINE = 64  # Bytes.
+_ONE_ARGUMENT = 8  # METH_O.
 lock = threading.RLock()  # Held while compiling, which shares one target machine and one library.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -78,6 +80,15 @@ def _object_code(source: str) -> bytes:
         return _target().emit_object(module)
 
 
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
 class Code:
     """Machine code in memory, which is freed with this object."""
 
@@ -95,6 +106,15 @@ class Code:
     def address(self, name: str) -> int:
         """Where a function or a global variable is."""
         return self._engine.get_global_value_address(name)
+
+    def builtin(self, name: str) -> Callable[[Any], Any]:
+        """A function of Python's C API for one argument. Calling it is quicker than ctypes is."""
+        definition = _MethodDefinition(b"compiled", self.address(name), _ONE_ARGUMENT, None)
+        thing, pointer = ctypes.py_object, ctypes.c_void_p
+        new = ctypes.PYFUNCTYPE(thing, pointer, thing, pointer)(
+            ("PyCFunction_NewEx", ctypes.pythonapi)
+        )
+        return new(ctypes.addressof(definition), (definition, self), None)  # It keeps both alive.
 
     def keep_forever(self) -> None:
         """For code that other code, or a thread, may be inside at any time."""

@@ -56,7 +56,7 @@ class Executable:
             if rendering.threaded:
                 threads.start_pool()
             self._code = machine.Code(str(rendering.module))
-        self._entry = ctypes.PYFUNCTYPE(None, ctypes.py_object)(self._code.address("entry"))
+        self._entry = self._code.builtin("entry")
         self._constants = [buffer.data for buffer in rendering.constants]
         self._table = np.array([array.ctypes.data for array in self._constants], np.uintp)
         self._host = _Host(rendering.externals)

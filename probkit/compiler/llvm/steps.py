@@ -1,7 +1,7 @@
 """Rendering a program: its control flow, its memory, and its calls to libraries and to Python.
 
-The entry point takes one Python tuple: the input and output arrays, then the arena, the table of
-constants and the function that runs external steps. A failure returns with the exception set.
+The entry point is a built-in function of one Python tuple: the input and output arrays, then the
+arena, the table of constants and the function that runs external steps. It gives the tuple back.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Rendering:
         self._entry(main)
 
     def _entry(self, main: Program) -> None:
-        f = self.module.function("entry", "void", "ptr %arguments", public=True)
+        f = self.module.function("entry", "ptr", "ptr %self, ptr %arguments", public=True)
         count = len(main.inputs) + len(main.outputs)
         first = f.offset("%arguments", "i8", tuple.__basicsize__)
         items = [f.emit(f"load ptr, ptr {f.offset(first, 'ptr', i)}") for i in range(count + 3)]
@@ -72,7 +72,7 @@ class Rendering:
         if self.threaded:
             f.call("pool.count", "void", "i64 1")
         pointers = ", ".join(f"ptr {p}" for p in [context, *data[:count]])
-        f.emit(f"call i1 @{self.names[main]}({pointers})")
+        succeeded = f.emit(f"call i1 @{self.names[main]}({pointers})")
         if self.threaded:
             f.call("pool.count", "void", "i64 -1")
         for i in range(self.stacks):
@@ -80,7 +80,9 @@ class Rendering:
             f.call(machine.c_function("PyMem_RawFree"), "void", f"ptr {stack}")
         if state:
             f.call(machine.c_function("PyEval_RestoreThread"), "void", f"ptr {state}")
-        f.do("ret void")
+        result = f.emit(f"select i1 {succeeded}, ptr %arguments, ptr null")
+        f.call(machine.c_function("Py_IncRef"), "void", f"ptr {result}")
+        f.do(f"ret ptr {result}")
 
 
 def total_work(steps: Sequence[Step]) -> float:

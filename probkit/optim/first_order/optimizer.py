@@ -124,7 +124,7 @@ class Optimizer:
         """
         if self._trainable != [variable.trainable for variable in self._names]:
             self._forget_compiled()
-        return self._steps(loss_fn, args, kwargs)
+        return self._steps.run(loss_fn, args, kwargs)
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
         """Take one step with these (gradient, variable) pairs. A gradient of None is skipped."""

@@ -77,7 +77,7 @@ class CompiledSteps:
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledSteps, (self._step,)
 
-    def __call__(self, loss_fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, loss_fn: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if current().trace is not None:
             return self._step(loss_fn, *args, **kwargs)
         for known, compiled in self._compiled:  # noqa: B007
