@@ -41,7 +41,7 @@ class Jit:
         self._guarded = guarded
         self._cache: dict[Any, Entry] = {}
         self._shortcuts: dict[Any, Shortcut | None] = {}
-        self._recent: tuple[Shortcut, ...] = ()
+        self._recent: list[tuple[Shortcut, ...]] = [(), ()]  # By whether failures are tolerated.
         self._lock = threading.RLock()
         self._traces = 0
 
@@ -52,9 +52,10 @@ class Jit:
         return Jit, (self._function, self._guarded)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        plain = current() is PLAIN
+        trace, tapes, tolerant = current()
+        plain = trace is None and not tapes
         if plain:
-            for shortcut in self._recent:
+            for shortcut in self._recent[tolerant]:
                 if (result := shortcut(args, kwargs)) is not MISS:
                     return result
         (traced, guards), arrays, values = self._find(args, kwargs)
@@ -64,8 +65,8 @@ class Jit:
         key = (run, *map(type, tree.leaves((args, kwargs))), *[array.strides for array in arrays])
         if key not in self._shortcuts and len(self._shortcuts) < 4 * _MOST_SIGNATURES:
             self._shortcuts[key] = make_shortcut(args, kwargs, guards, run)
-        if (found := self._shortcuts.get(key)) and found not in self._recent:
-            self._recent = (found, *self._recent[: _RECENT_SHORTCUTS - 1])
+        if (found := self._shortcuts.get(key)) and found not in self._recent[tolerant]:
+            self._recent[tolerant] = (found, *self._recent[tolerant][: _RECENT_SHORTCUTS - 1])
         return run(*arrays)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
@@ -137,7 +138,7 @@ class Jit:
         if not traced.staged.captured:
             self._warn_if_retracing(signature, stale)
             if stale or len(self._cache) >= _MOST_SIGNATURES:
-                self._shortcuts, self._recent = {}, ()
+                self._shortcuts, self._recent = {}, [(), ()]
             if len(self._cache) >= _MOST_SIGNATURES:
                 del self._cache[next(iter(self._cache))]
             self._cache[signature] = entry
