@@ -21,7 +21,7 @@ from probkit.infer.evaluation import CELLS, along, evaluate
 if TYPE_CHECKING:
     from probkit.infer.model import Model
 
-_BLOCK_CELLS = 2**19  # Rows times directions in one block of a Hessian.
+_BLOCK_CELLS = 2**18  # Rows times directions in one block of a Hessian.
 _ROUGH_BLOCKS = 3
 
 

@@ -112,8 +112,12 @@ class Terms:
             columns += [(name, frame.columns[name].values)] if term in direct else made[term]
         self.names = [name for name, _ in columns]
         matrix = np.empty((frame.length, len(columns)), order="F")
-        for j, (name, values) in enumerate(columns):
-            matrix[:, j] = values
+        sources = [np.broadcast_to(values, frame.length) for _, values in columns]
+        for start in range(0, frame.length, _BLOCK_ROWS):  # A table stored by rows is read once.
+            rows = slice(start, start + _BLOCK_ROWS)
+            for j, values in enumerate(sources):
+                matrix[rows, j] = values[rows]
+        for j, name in enumerate(self.names):
             refuse_infinite(name, matrix[:, j], frame.rows)
         return matrix
 

@@ -33,14 +33,16 @@ def lbfgs(
 
     A small problem is finished by Newton's method, on `hessian` or on differences of gradients.
     A large one is restarted, with its unknowns rescaled, until a restart gains nothing. If
-    Hessians are `costly`, L-BFGS goes as far as it can first, so that one may be enough.
+    Hessians are `costly`, L-BFGS goes as far as it can first, so that one may be enough; the
+    caller has then scaled the unknowns by a rough one, so the first step is taken as Newton's.
     """
     search = Search(value_and_grad, x0, maxiter=maxiter, **options)
     size = search.point.x.size
     with np.errstate(all="ignore"):
         if size > DENSE_LIMIT:
             return _restarted(search)
-        descend(search, np.ones(size), 100 + 10 * size, search.eps ** (1 if costly else 0.5))
+        enough = search.eps ** (1 if costly else 0.5)
+        descend(search, np.ones(size), 100 + 10 * size, enough, scaled=costly)
         search.maxiter = min(maxiter, search.steps + 1000)
         if hessian is not None:
             return continue_by_newton(search, hessian, search.eps)
@@ -63,7 +65,9 @@ def _restarted(search: Search) -> MinimizeResult:
         steps *= 1 if finished else 2
 
 
-def descend(search: Search, scale: np.ndarray, steps: int, enough: float) -> bool:
+def descend(
+    search: Search, scale: np.ndarray, steps: int, enough: float, scaled: bool = False
+) -> bool:
     """Take up to `steps` steps. True if they end because there is little left to gain."""
     pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
     idle = 0
@@ -78,7 +82,10 @@ def descend(search: Search, scale: np.ndarray, steps: int, enough: float) -> boo
         direction = -_inverse_hessian_times(gradient, pairs, free) / scale
         direction[search.blocked(direction)] = 0.0
         if not pairs:
-            direction /= max(1.0, np.abs(gradient).max())
+            reach = max(1.0, abs(here.value) ** 0.5 / 4) if scaled else 1.0
+            direction /= max(1.0, np.abs(gradient).max() / reach)
+        elif scaled and -0.5 * here.gradient @ direction <= search.tol:
+            return True
         trial = _line_search(search, direction)
         if trial is None:
             if not pairs:
