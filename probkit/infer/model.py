@@ -37,9 +37,10 @@ class Model:
     """A probability model: `fn(m, **columns)` declares its unknowns and observes its data.
 
     `data` is a mapping or a DataFrame, from which `fn`'s argument names pick. Text and categorical
-    columns, and any that `by=` names, arrive as integer codes. A missing value raises, unless
-    `missing` is "drop" (its row is left out) or "keep" (`fn` gets NaN). `levels` fixes the coding
-    of some columns, in place of the values that occur in them.
+    columns, and any that `by=` names, arrive as integer codes, which `==` and `!=` can
+    compare with a text label. A missing value raises, unless `missing` is "drop" (its row is left
+    out) or "keep" (`fn` gets NaN). `levels` fixes the coding of some columns, in place of the
+    values that occur in them.
 
     >>> from probkit import distributions as dist
     >>> def coin(m, heads):
@@ -129,6 +130,11 @@ class Model:
     def __repr__(self) -> str:
         sizes = f"{counted(self.data.length, 'row')}, {counted(self.layout.size, 'unknown')}"
         return f"<Model {self.name}: {sizes}>"
+
+    @property
+    def levels(self) -> dict[str, tuple[Any, ...]]:
+        """The labels of each text, categorical or grouping column, in the order of their codes."""
+        return dict(self.data.levels)
 
     def fit(self, *, init: Mapping[str, Any] | None = None) -> Fit:
         """The maximum of likelihood times priors, with random effects integrated out.
@@ -286,7 +292,12 @@ class Model:
         return run
 
     def _call_with(self, run: Run, data: Data) -> None:
-        self.fn(run, **{name: data.columns[name] for name in self._arguments})
+        columns = {name: data.columns[name] for name in self._arguments}
+        # Labelled at each call, since cutting, tracing and pickling all make new tensors.
+        for name, column in columns.items():
+            if name in data.levels and isinstance(column, Tensor):
+                column._levels = data.levels[name]
+        self.fn(run, **columns)
 
     def run(self, vector: TensorLike, *, rows: TensorLike = None, data: Data | None = None) -> Run:
         """Internal: the model at a flat vector, on all rows or some. Both may be traced."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +81,7 @@ class Predictor:
     def _stand_in_for(self, absent: list[str]) -> None:
         """Fill absent columns from the fitted data, and check that predictions ignore them."""
         own, length = self.model.data, self.data.length
-        filled, others = {}, {}
+        filled, trials = {}, []
         for name in absent:
             filled[name] = column = own.columns[name]
             if name in own.per_row:
@@ -88,7 +89,11 @@ class Predictor:
                 first = values.reshape(len(values), -1)[:, 0]
                 ends = np.resize([first.argmin(), first.argmax()], length + 1)
                 filled[name] = hold(values[ends[:-1]], self.model.device)
-                others[name] = hold(values[ends[1:]], self.model.device)
+                trials.append((name, values[ends[1:]]))
+                if name in own.levels and length:  # A comparison can single out any level.
+                    between = np.unique(first, return_index=True)[1][1:-1]
+                    blocks = np.resize(between, (math.ceil(len(between) / length), length))
+                    trials += [(name, values[rows]) for rows in blocks]
         self.data = self.data.changed(filled)
         vector = self.model.initial_vector()
         vector = vector + np.random.default_rng(0).uniform(0.01, 0.02, vector.size)
@@ -101,8 +106,8 @@ class Predictor:
             return evaluate(leaves, vector)
 
         usual = parameters(self.data)
-        for name, column in others.items():
-            changed = parameters(self.data.changed({name: column}))
+        for name, other in trials:
+            changed = parameters(self.data.changed({name: hold(other, self.model.device)}))
             if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(usual, changed)):
                 raise ValueError(f"predictions need the column {name!r}, which the new data lack")
 

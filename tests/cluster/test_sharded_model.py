@@ -83,6 +83,14 @@ def test_a_sharded_fit_equals_the_local_one(client, tmp_path):
             unavailable()
 
 
+def test_a_label_means_the_same_in_shards_that_lack_it(client):
+    def alpine(m, region, y):
+        m.observe("y", dist.Normal(m.param("mean") * (region == "alps")), y)
+
+    fit = ShardedModel(alpine, split(TABLE), client).fit()
+    assert fit.params["mean"] == pytest.approx(TABLE.y[TABLE.region == "alps"].mean())
+
+
 @pytest.mark.slow
 def test_a_dask_dataframe_with_gaps_and_categories(client):
     dd = pytest.importorskip("dask.dataframe")

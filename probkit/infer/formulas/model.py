@@ -112,6 +112,11 @@ class Regression(Model):
         self.missing, self.device = "raise", device
         self._discover()
 
+    @property
+    def levels(self) -> dict[str, tuple[Any, ...]]:
+        groups = {":".join(self.recipe.groups[key]): x for key, x in self.data.levels.items()}
+        return self.recipe.levels | groups
+
     def _call_with(self, run: Run, data: Data) -> None:
         self.fn(run, **data.columns)
 

@@ -1,0 +1,66 @@
+"""Comparing a column of codes with a label, on every path that calls a model's function."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import probkit as pk
+from probkit import distributions as dist
+
+DOSE = np.array(["none", "low", "high"] * 10)  # "low" has neither the first code nor the last.
+Y = 2.0 * (DOSE == "low") + np.random.default_rng(0).normal(size=30)
+TABLE = {"dose": DOSE, "y": Y}
+LOW, OTHER = Y[DOSE == "low"].mean(), Y[DOSE != "low"].mean()
+
+
+def contrast(m, dose, y):
+    mean = m.param("low") * (dose == "low") + pk.where(dose != "low", m.param("other"), 0)
+    m.observe("y", dist.Normal(mean), y)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return pk.Model(contrast, TABLE).fit()
+
+
+def test_a_fit_finds_the_groups_means(fit):
+    assert_allclose(fit.estimates, [LOW, OTHER])
+    assert_allclose(fit.errors, [10**-0.5, 20**-0.5])
+
+
+def test_new_rows_are_compared_in_the_fitted_coding(fit):
+    assert_allclose(fit.predict({"dose": ["none", "low"]})["y"], [OTHER, LOW])
+    assert_allclose(fit.predict({"dose": ["none"]})["y"], [OTHER])  # "low" need not occur.
+    for rows in (1, 4):
+        with pytest.raises(ValueError, match="need the column 'dose'"):
+            fit.predict({"y": np.zeros(rows)})
+
+
+def test_minibatches_blocks_and_copies_keep_the_labels(fit):
+    model, point = pickle.loads(pickle.dumps(fit.model)), np.array([2.0, 0.5])
+    expected = stats.norm.logpdf(Y, np.where(DOSE == "low", *point))
+    assert_allclose(model.log_density(point), expected.sum())
+    minibatch = pk.jit(lambda rows: model.run(point, rows=rows).pointwise())
+    assert_allclose(minibatch(np.array([4, 0, 1])), expected[[4, 0, 1]])
+    block = next(model.objective._blocks(6, 1))
+    assert_allclose(model.objective._second(point, np.eye(2), block), np.diag([2, 4]))
+
+
+def test_a_label_must_be_a_level_of_a_coded_column():
+    def model(compare):
+        return pk.Model(lambda m, dose, y: m.factor("f", compare(dose, y)), TABLE)
+
+    with pytest.raises(ValueError, match="'Low' is not among .* 'high', 'low', 'none'"):
+        model(lambda dose, y: dose == "Low")
+    for plain in (lambda dose, y: y == "low", lambda dose, y: dose[:, None] != "low"):
+        with pytest.raises(TypeError, match="cannot be compared with 'low'"):
+            model(plain)
+
+
+def test_a_model_gives_its_columns_levels(fit):
+    assert fit.model.levels == {"dose": ("high", "low", "none")}
+    mixed = pk.regression("y ~ dose + (1 | ward)", TABLE | {"ward": [7, 3] * 15})
+    assert mixed.levels == fit.model.levels | {"ward": (3, 7)}
