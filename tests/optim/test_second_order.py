@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import cloudpickle
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import probkit as pk
 from probkit import distributions as dist
 from probkit import nn, optim
 from probkit.core import tree
+from probkit.optim.second_order import racing
 from probkit.optim.second_order.natural import Batch
 
 RANDOM = np.random.default_rng(0)
@@ -202,3 +206,22 @@ def test_a_race_gives_each_the_same_start_and_budget():
     assert [o.step_count for o in rivals] == [0, 0, 0]
     assert [len(axis.lines) for axis in race.plot().axes] == [3, 3]
     assert "HessianFree" in repr(race)
+
+
+def test_a_race_deals_each_the_same_shuffled_batches_as_bare_arrays(monkeypatch):
+    class Recorder(optim.SGD):
+        def step(self, loss, x, y):
+            seen.append((x["inputs"], y))
+            return 0.0
+
+    # Each step takes one second by this clock.
+    monkeypatch.setattr(racing, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    seen, w = [], pk.Variable(np.zeros(3))
+    rivals, predict = [Recorder([w], 0.1) for _ in "ab"], lambda x: dist.Normal(x["inputs"] @ w)
+    optim.race(rivals, predict, {"inputs": X}, np.arange(150.0), seconds=4, batch_size=70)
+    for x, y in seen:
+        assert type(x) is type(y) is np.ndarray
+        np.testing.assert_array_equal(x, X[y.astype(int)])
+    first, second = np.reshape([y for _, y in seen], (2, 5, 70))[:, 1:]  # After one to compile.
+    np.testing.assert_array_equal(first, second)
+    assert len(np.unique(first[:2])) == len(np.unique(first[2:])) == 140 < len(np.unique(first))

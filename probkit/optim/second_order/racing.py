@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probkit import nn
 from probkit.compiler.jit import Jit
-from probkit.core import ops, random
-from probkit.core.options import as_count, host_generator
+from probkit.core import ops, random, tree
+from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
-from probkit.core.tensor import Tensor, as_tensor
-from probkit.curvature.prediction import Predict, Prediction, as_rows, check_pairing, take_rows
+from probkit.core.tensor import Tensor, as_tensor, concrete
+from probkit.curvature.prediction import Predict, Prediction, as_rows, check_pairing
 from probkit.optim.first_order.optimizer import Optimizer
 from probkit.optim.first_order.settings import positive
 from probkit.optim.second_order.natural import LikelihoodOptimizer
@@ -169,10 +170,10 @@ def _named(optimizers: Any) -> dict[str, Optimizer]:
     return {str(name): optimizer for name, optimizer in optimizers.items()}
 
 
-def _batches(x: Any, y: Tensor, size: int, key: Tensor) -> Iterator[tuple[Any, Tensor]]:
+def _batches(x: Any, y: Tensor, size: int, key: Tensor) -> Iterator[tuple[Any, Any]]:
     """Full batches without end, shuffled at each pass."""
-    generator = host_generator(key)
-    while True:
-        order = generator.permutation(len(y))
-        for start in range(0, len(y) - size + 1, size):
-            yield (x, y) if size == len(y) else take_rows((x, y), order[start : start + size])
+    if size == len(y):
+        return itertools.repeat((x, y))
+    # Bare arrays, since indexing a tensor can take several times as long as a step.
+    arrays = tree.map(lambda leaf: concrete(leaf, "a race"), (x, y))
+    return nn.batches(*arrays, size=size, epochs=None, drop_last=True, seed=key)
