@@ -1,4 +1,4 @@
-"""Covariances other than the inverse Hessian."""
+"""The kinds of covariance that a fit offers, and the standard errors that follow from each."""
 
 from __future__ import annotations
 
@@ -7,14 +7,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probkit.infer.data import Rows
+from probkit.infer.evaluation import along
+from probkit.infer.messages import listed
 from probkit.infer.tables import Column, read_column
 
 if TYPE_CHECKING:
     from probkit.infer.results import Fit
 
+_KINDS = ("observed", "expected", "robust", "cluster")
+
 
 def in_basis(fit: Fit, kind: str, groups: Any) -> np.ndarray:
     """The covariance in the fit's basis, where the observed one is the identity."""
+    if kind not in _KINDS:
+        raise ValueError(f"the kind of covariance must be one of {listed(_KINDS)}, not {kind!r}")
+    if (kind == "cluster") != (groups is not None):
+        raise ValueError("the 'cluster' covariance and groups= go together; give both or neither")
+    if kind == "observed":
+        return np.eye(fit.basis.shape[1])
     model, x = fit.attached(f"cov({kind!r})")
     if kind == "expected":
         return np.linalg.inv(model.objective.expected_information(x, fit.basis))
@@ -26,6 +36,19 @@ def in_basis(fit: Fit, kind: str, groups: Any) -> np.ndarray:
     # As in Stata and statsmodels, the factor counts coefficients, and not a scale beside them.
     coefficients = np.isinf(fit.bounds[:, fit.entries(None, "param")]).all(axis=0).sum()
     return products * count / (count - 1) * (rows - 1) / max(rows - coefficients, 1)
+
+
+def standard_errors(fit: Fit, kind: str, groups: Any) -> np.ndarray:
+    """The error of every reported entry, by the delta method on one kind of covariance."""
+    if kind == "observed" and groups is None:
+        return fit.errors
+    matrix = in_basis(fit, kind, groups)
+    model, x = fit.attached(f"cov({kind!r})")
+    directions = model.objective.complete(x, fit.basis)[1]
+    moves = along(model.report, fit.vector, directions, fit.estimates.size).T
+    # What random effects add, given the parameters, is the same for every kind. So is a NaN.
+    rest = np.maximum(fit.errors**2 - np.sum(moves**2, axis=1), 0)
+    return np.sqrt(np.sum(moves @ matrix * moves, axis=1) + rest)
 
 
 def read_groups(groups: Any, rows: Rows, length: int) -> Column:

@@ -12,16 +12,14 @@ import numpy as np
 
 from probkit.core.options import as_count, interval_tails
 from probkit.core.random import Seed
+from probkit.infer import covariance
 from probkit.infer.layout import Quantity
-from probkit.infer.messages import listed
 from probkit.infer.reporting import Names, Result
 from probkit.infer.summary import Summary
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
     from probkit.infer.sampling import Posterior
-
-_KINDS = ("observed", "expected", "robust", "cluster")
 
 
 class Interval(NamedTuple):
@@ -108,33 +106,37 @@ class Fit(Result):
         "robust" (the sandwich, HC0) or "cluster" (the sandwich over `groups`, which is a column's
         name or a label for each row, with the usual small-sample factor).
         """
-        if kind not in _KINDS:
-            raise ValueError(f"kind must be one of {listed(_KINDS)}, not {kind!r}")
-        if (kind == "cluster") != (groups is not None):
-            raise ValueError("kind='cluster' and groups= go together; give both or neither")
-        matrix = self.root @ self.root.T
-        if kind != "observed":
-            from probkit.infer.covariance import in_basis
-
-            matrix = self.root @ in_basis(self, kind, groups) @ self.root.T
+        matrix = self.root @ covariance.in_basis(self, kind, groups) @ self.root.T
         unknown = np.isnan(self.errors[self.entries(None, "param")])
         return np.where(unknown | unknown[:, None], np.nan, (matrix + matrix.T) / 2)
 
     def interval(
-        self, level: float = 0.95, method: str = "wald", *, names: Names = None
+        self,
+        level: float = 0.95,
+        method: str = "wald",
+        *,
+        names: Names = None,
+        cov: str = "observed",
+        groups: Any = None,
     ) -> dict[str, Interval]:
         """Confidence intervals, as `(low, high)` by name, for all quantities or those in `names`.
 
-        A "wald" interval is symmetric on the log or logit scale where the support is bounded. A
-        "profile" one holds the values that a likelihood-ratio test accepts; it is slower, truer in
-        small samples, and not given for random effects.
+        A "wald" interval is symmetric on the log or logit scale where the support is bounded;
+        `cov` and `groups` choose its covariance, as in `cov()`. A "profile" one holds the values
+        that a likelihood-ratio test accepts; it is slower, truer in small samples, and not given
+        for random effects.
         """
         if method == "wald":
             chosen = self.entries(names)
-            ends = wald(self.estimates, self.errors, self.bounds, level)
+            errors = covariance.standard_errors(self, cov, groups)
+            ends = wald(self.estimates, errors, self.bounds, level)
         elif method == "profile":
             from probkit.infer.profiles import profile_intervals
 
+            if cov != "observed" or groups is not None:
+                raise ValueError(
+                    "a profile interval uses no covariance; cov= and groups= go with method='wald'"
+                )
             chosen = self.entries(names, "param", "derived")
             ends = np.full((2, self.estimates.size), np.nan)
             ends[:, chosen] = profile_intervals(self, chosen, critical_value(level))
@@ -159,10 +161,8 @@ class Fit(Result):
         and `names` picks quantities.
         """
         kinds = ["param", "derived", *["latent"] * effects]
-        errors, notes = self.errors, list(self.notes)
-        if cov != "observed" or groups is not None:
-            kinds, errors = ["param"], np.full_like(errors, np.nan)
-            errors[self.entries(None, "param")] = np.sqrt(self.cov(cov, groups=groups).diagonal())
+        errors, notes = covariance.standard_errors(self, cov, groups), list(self.notes)
+        if cov != "observed":
             notes.append(f"Standard errors: {cov}.")
         hidden = [q for q in self.quantities if q.kind == "latent" and not effects]
         if hidden:

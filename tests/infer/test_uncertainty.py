@@ -46,6 +46,40 @@ def test_robust_and_clustered_errors(linear, counts):
             linear.cov(**options)
 
 
+@pytest.fixture(scope="module")
+def rates():
+    def model(m, x, k):
+        b = m.param("b", shape=2)
+        m.derived("rate", pk.exp(b[0] + b[1]))
+        m.observe("k", dist.Poisson(log_rate=b[0] + b[1] * x), k)
+
+    return pk.Model(model, TABLE).fit()
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"cov": "expected"}, {}),
+        ({"cov": "robust"}, {"cov_type": "HC0"}),
+        (
+            {"cov": "cluster", "groups": "firm"},
+            {"cov_type": "cluster", "cov_kwds": {"groups": TABLE.firm}},
+        ),
+    ],
+)
+def test_derived_values_and_intervals_follow_the_chosen_covariance(rates, ours, theirs):
+    rival = smf.poisson("k ~ x", TABLE).fit(**theirs)
+    rate = np.exp(rival.params.sum())
+    error = rate * np.sqrt(rival.cov_params().to_numpy().sum())
+    assert_allclose(rates.summary(**ours)["rate", "stderr"], error, 1e-6)
+    assert_allclose(rates.summary(["rate"], **ours)["stderr"], [error], 1e-6)
+    found = rates.interval(0.9, **ours)
+    assert_allclose(np.transpose(found["b"]), rival.conf_int(0.1), 1e-6)
+    assert_allclose(found["rate"], stats.norm.interval(0.9, rate, error), 1e-6)
+    with pytest.raises(ValueError, match="go with method='wald'"):
+        rates.interval(method="profile", **ours)
+
+
 def test_profile_intervals_of_a_linear_model(linear):
     found, n = linear.interval(method="profile"), len(TABLE)
     reach = linear.stderr["x"] * np.sqrt(n * np.expm1(CHI2 / n))
