@@ -72,7 +72,10 @@ def _layout(run: Run) -> Layout:
         start += math.prod(free_shape)
         kind, levels = "latent" if site.latent else "param", run.data.levels.get(site.by or "")
         quantities += [Quantity(key, kind, x.shape, levels) for key, x in site.shown().items()]
-    quantities += [Quantity(name, "derived", x.shape) for name, x in run.deriveds.items()]
+    quantities += [
+        Quantity(name, "derived", x.shape, support_given=name in run.derived_supports)
+        for name, x in run.deriveds.items()
+    ]
     return Layout(unknowns, tuple(quantities))
 
 

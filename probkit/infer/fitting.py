@@ -9,13 +9,13 @@ import numpy as np
 
 from probkit import distributions as dist
 from probkit.core import ops
+from probkit.core.dtypes import Shape
 from probkit.core.tensor import Tensor
 from probkit.infer.evaluation import along, evaluate
 from probkit.infer.messages import listed, warn
 from probkit.infer.objective import Objective
 from probkit.infer.results import Fit
 from probkit.infer.search import Optimum, descend
-from probkit.infer.sites import Site
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
@@ -41,6 +41,7 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
     if model.layout.latent.any():
         root = objective.conditional_root(optimum.x, local=not (kinds == "derived").any())
         variance += np.sum(along(model.report, vector, root, estimates.size) ** 2, axis=0)
+    labels = np.array([label for q in quantities for label in q.labels], object)
     doubts = []
     if not optimum.proper:
         steps = objective.complete(optimum.x, np.diag(1 / optimum.scale))[1]
@@ -49,10 +50,15 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
         moved = ~(abs(moves[:, kept:]) <= 1e-5 * reach[:, None])
         moved |= _saturated(model, optimum, estimates, low, high)
         variance[moved.any(axis=1) & (kinds != "latent")] = np.nan
-        labels = np.array([label for q in quantities for label in q.labels], object)
         shown = kinds == "param"
         bounded = (np.isfinite(low) | np.isfinite(high))[shown]
         doubts = _doubts(objective, optimum, labels[shown], moved[shown], bounded)
+    if (outside := (kinds == "derived") & ((estimates < low) | (estimates > high))).any():
+        variance[outside] = np.nan
+        doubts.append(
+            f"The estimate of {listed(labels[outside])} lies outside the support that m.derived "
+            "was given, so it has no interval. That support does not constrain the fit; correct it."
+        )
     for doubt in doubts:
         warn(doubt)
     return Fit(
@@ -79,7 +85,13 @@ def fit(model: Model, init: Mapping[str, Any] | None) -> Fit:
 def _described(model: Model, vector: Tensor) -> list[Tensor]:
     """Every reported entry, and the least and the most that it could be."""
     run = model.run(vector)
-    limits = {name: _limits(site) for site in run.sites.values() for name in site.names}
+    limits = {
+        name: site.view.bounds if site.view else _limits(site.support, site.shape)
+        for site in run.sites.values()
+        for name in site.names
+    }
+    for name, support in run.derived_supports.items():
+        limits[name] = _limits(support, run.deriveds[name].shape)
     rows = [
         [
             ops.broadcast_to(ops.asarray(x, float, value.device), value.shape).ravel()
@@ -90,14 +102,11 @@ def _described(model: Model, vector: Tensor) -> list[Tensor]:
     return [ops.concat(list(column)) for column in zip(*rows)]
 
 
-def _limits(site: Site) -> tuple[Any, Any]:
-    support = site.support
-    if site.view:
-        return site.view.bounds
+def _limits(support: Any, shape: Shape) -> tuple[Any, Any]:
     if not support.event_ndims:
         return support.ends
     if support is dist.positive_definite:
-        return np.where(np.eye(site.shape[-1]), 0, -np.inf), np.inf
+        return np.where(np.eye(shape[-1]), 0, -np.inf), np.inf
     if support is dist.simplex:
         return 0.0, 1.0
     return (-1.0, 1.0) if support is dist.cholesky_correlation else (-np.inf, np.inf)

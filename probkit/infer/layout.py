@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,15 @@ from probkit.core.tensor import Tensor
 class Quantity:
     """Something reported: a "param", a "latent" or a "derived" value.
 
-    `levels` label its first axis, if it was declared with `by=`.
+    `levels` label its first axis, if it was declared with `by=`. `support_given` marks a derived
+    value that was declared with `support=`.
     """
 
     name: str
     kind: str
     shape: Shape
     levels: tuple[Any, ...] | None = None
+    support_given: bool = field(default=False, repr=False)  # Checkpoints know a model by its repr.
 
     @property
     def size(self) -> int:

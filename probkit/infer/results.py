@@ -157,6 +157,7 @@ class Fit(Result):
     ) -> Summary:
         """A table of estimates, standard errors, Wald intervals and tests against zero.
 
+        A quantity is tested if its support has both signs, so a derived value needs `support=`.
         `cov` and `groups` choose the covariance, as in `cov()`. `effects` adds random effects,
         and `names` picks quantities.
         """
@@ -175,9 +176,7 @@ class Fit(Result):
         estimates, errors, bounds = self.estimates[rows], errors[rows], self.bounds[:, rows]
         low, high = wald(estimates, errors, bounds, level)
         with np.errstate(all="ignore"):
-            z = np.where(
-                (bounds[0] < 0) & (bounds[1] > 0) & (errors > 0), estimates / errors, np.nan
-            )
+            z = np.where(self._testable()[rows] & (errors > 0), estimates / errors, np.nan)
         columns = {
             "estimate": estimates,
             "stderr": errors,
@@ -198,6 +197,12 @@ class Fit(Result):
             del columns["z"], columns["p"]
         formats = {"z": ".2f", "p": "p"}
         return Summary(title, labels, columns, formats=formats, facts=facts, notes=notes)
+
+    def _testable(self) -> np.ndarray:
+        """Which entries are known to take either sign. A derived one might be a ratio."""
+        known = [q.kind != "derived" or q.support_given for q in self.quantities]
+        signed = (self.bounds[0] < 0) & (self.bounds[1] > 0)
+        return signed & np.repeat(known, [q.size for q in self.quantities])
 
     def predict(
         self, data: Any = None, interval: str | None = None, *, level: float = 0.95, seed: Seed = 0

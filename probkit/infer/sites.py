@@ -113,6 +113,7 @@ class Run:
         self.factors: dict[str, Tensor] = {}
         self.prior_factors: dict[str, Tensor] = {}
         self.deriveds: dict[str, Tensor] = {}
+        self.derived_supports: dict[str, Any] = {}
         self._names: set[str] = set()
 
     def param(
@@ -166,9 +167,16 @@ class Run:
         self._claim(name)
         (self.prior_factors if prior else self.factors)[name] = ops.asarray(log_density, float64)
 
-    def derived(self, name: str, value: TensorLike) -> Tensor:
-        """Report `value` with its uncertainty, and give it back."""
+    def derived(self, name: str, value: TensorLike, *, support: Any = None) -> Tensor:
+        """Report `value` with its uncertainty, and give it back.
+
+        Given a `support`, a fit treats it as a parameter of that support: its interval stays
+        inside, and it is tested against zero if it can take either sign. With none it has no test.
+        """
         self._claim(name)
+        if support is not None:
+            _require_support(name, support)
+            self.derived_supports[name] = support
         self.deriveds[name] = ops.asarray(value, float64)
         return as_tensor(value)
 
@@ -180,11 +188,7 @@ class Run:
             _require_distribution(site.name, site.prior)
         if site.support is None:
             site.support = dist.real if site.prior is None else site.prior.support
-        if not hasattr(site.support, "contains"):
-            raise TypeError(
-                f"the support of {site.name!r} must be one such as dist.positive or "
-                f"dist.interval(0, 5), not {site.support!r}"
-            )
+        _require_support(site.name, site.support)
         if site.support.is_discrete:
             raise ValueError(
                 f"the unknown {site.name!r} is discrete, and only continuous ones can be fitted or "
@@ -340,6 +344,14 @@ def _require_distribution(name: str, given: Any) -> None:
     if isinstance(given, type) or not hasattr(given, "log_prob"):
         raise TypeError(
             f"site {name!r} needs a distribution, such as dist.Normal(0, 1), not {given!r:.60}"
+        )
+
+
+def _require_support(name: str, given: Any) -> None:
+    if not hasattr(given, "contains"):
+        raise TypeError(
+            f"the support of {name!r} must be one such as dist.positive or dist.interval(0, 5), "
+            f"not {given!r}"
         )
 
 

@@ -45,6 +45,7 @@ def _labels(levels: Iterable[Any] | None) -> tuple[Any, ...] | None:
 
 
 def _quantities(quantities: Sequence[Quantity]) -> list[Fields]:
+    """What a result and its model must agree on."""
     return [
         {"name": q.name, "kind": q.kind, "shape": q.shape, "levels": _labels(q.levels)}
         for q in quantities
@@ -128,7 +129,11 @@ def _close(a: float, b: float) -> bool:
 def _register(tag: str, cls: type, names: Sequence[str]) -> None:
     def fields(result: Any) -> Fields:
         own = {name: getattr(result, _ATTRIBUTES.get(name, name)) for name in names}
-        return own | {"quantities": _quantities(result.quantities), "origin": _origin(result)}
+        quantities = [
+            entry | {"support_given": True} if q.support_given else entry
+            for q, entry in zip(result.quantities, _quantities(result.quantities))
+        ]
+        return own | {"quantities": quantities, "origin": _origin(result)}
 
     def build(saved: Fields) -> Any:
         quantities = tuple(Quantity(**entry) for entry in saved["quantities"])

@@ -51,6 +51,9 @@ def rates():
     def model(m, x, k):
         b = m.param("b", shape=2)
         m.derived("rate", pk.exp(b[0] + b[1]))
+        m.derived("ratio", pk.exp(b[1]), support=dist.positive)
+        m.derived("share", pk.special.expit(b[1]), support=dist.unit_interval)
+        m.derived("double", 2 * b[1], support=dist.real)
         m.observe("k", dist.Poisson(log_rate=b[0] + b[1] * x), k)
 
     return pk.Model(model, TABLE).fit()
@@ -78,6 +81,36 @@ def test_derived_values_and_intervals_follow_the_chosen_covariance(rates, ours, 
     assert_allclose(found["rate"], stats.norm.interval(0.9, rate, error), 1e-6)
     with pytest.raises(ValueError, match="go with method='wald'"):
         rates.interval(method="profile", **ours)
+
+
+def test_a_derived_values_support_shapes_its_interval_and_test(rates, tmp_path):
+    rival = smf.poisson("k ~ x", TABLE).fit()
+    slope = rival.conf_int().loc["x"].to_numpy()
+    pk.save(tmp_path / "fit.pk", rates)
+    for fit in (
+        rates,
+        pk.load(tmp_path / "fit.pk"),
+        pk.load(tmp_path / "fit.pk", model=rates.model),
+    ):
+        found, summary = fit.interval(), fit.summary()
+        assert_allclose(found["ratio"], np.exp(slope), 1e-6)
+        assert_allclose(found["share"], 1 / (1 + np.exp(-slope)), 1e-6)
+        assert_allclose(found["double"], 2 * slope, 1e-6)
+        assert_allclose(summary["double", "p"], rival.pvalues["x"], 1e-5)
+        assert np.isnan([summary[n, c] for n in ("rate", "ratio", "share") for c in "zp"]).all()
+
+
+def test_a_wrong_support_for_a_derived_value_is_named():
+    def model(m, y, support):
+        mean = m.param("mean")
+        m.derived("loss", -mean, support=support)
+        m.observe("y", dist.Normal(mean), y)
+
+    with pytest.raises(TypeError, match="support of 'loss' must be one such as dist.positive"):
+        pk.Model(model, {"y": [1.0, 2.0], "support": "positive"})
+    with pytest.warns(pk.FitWarning, match="'loss' lies outside the support"):
+        fit = pk.Model(model, {"y": [1.0, 2.0], "support": dist.positive}).fit()
+    assert fit.converged and np.isnan(fit.interval()["loss"]).all()
 
 
 def test_profile_intervals_of_a_linear_model(linear):
