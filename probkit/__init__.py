@@ -87,7 +87,8 @@ else:
         if name in _MODULES:
             return _importlib.import_module(f"probkit.{name}")
         if name not in _HOMES:
-            raise AttributeError(f"module 'probkit' has no attribute {name!r}")
+            hint = "; use pk.special.expit" if name == "sigmoid" else ""
+            raise AttributeError(f"module 'probkit' has no attribute {name!r}{hint}")
         globals()[name] = getattr(_importlib.import_module(f"probkit.{_HOMES[name]}"), name)
         return globals()[name]
 

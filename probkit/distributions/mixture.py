@@ -63,10 +63,16 @@ class Mixture(Univariate):
         )
 
     def _check_shapes(self) -> None:
+        # Weights along the wrong axis seldom broadcast, so they are counted before that is tried.
+        counts = (len(self.components),) if self._listed else self.components.batch_shape[-1:]
+        shape = (self._count,) if isinstance(self.weights, Categorical) else self.weights.shape
+        if counts and shape and shape[-1:] != counts:
+            cure = "; they go along the last axis, as in pk.stack([p, 1 - p], axis=-1)"
+            raise ValueError(
+                f"Mixture: there are {shape[-1]} weights, but {counts[0]} components"
+                + (cure if shape[:1] == counts else "")
+            )
         super()._check_shapes()
-        count = len(self.components) if self._listed else self.components.batch_shape[-1]
-        if count != self._count:
-            raise ValueError(f"Mixture: there are {self._count} weights, but {count} components")
         if len({(part.event_shape, part.support.is_discrete) for part in self._parts()}) > 1:
             raise ValueError(
                 "Mixture: components must share an event shape, and be all discrete or all "

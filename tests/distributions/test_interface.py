@@ -39,6 +39,8 @@ NORMAL = dist.Normal()
         (lambda: dist.MultivariateNormal(0, covariance=[1, 2]), "square matrix"),
         (lambda: dist.Independent(NORMAL, 1), "ndims is 1"),
         (lambda: dist.Mixture([0.5, 0.5], [NORMAL] * 3), "2 weights, but 3 components"),
+        (lambda: dist.Mixture([np.full(3, 0.5)] * 2, [NORMAL] * 2), r"pk.stack\(.*axis=-1\)"),
+        (lambda: dist.Mixture([np.full(3, 0.5)] * 2, [dist.Normal([0, 1, 2])] * 2), "pk.stack"),
         (lambda: dist.Mixture([0.5, 0.5], [NORMAL, dist.Poisson(1)]), "all discrete"),
         (lambda: dist.Truncated(NORMAL, 2, 1), "low must be below high"),
         (lambda: dist.Truncated(dist.Gamma(1), high=-1), "leave some of the base's support"),
