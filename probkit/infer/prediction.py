@@ -109,7 +109,21 @@ class Predictor:
         for name, other in trials:
             changed = parameters(self.data.changed({name: hold(other, self.model.device)}))
             if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(usual, changed)):
-                raise ValueError(f"predictions need the column {name!r}, which the new data lack")
+                raise lacking(name, grouping=name in _open_ended(self.model))
+
+
+def lacking(column: str, *, grouping: bool) -> ValueError:
+    """The error for new data without a column, which may be `grouping` random effects alone."""
+    cure = "; for a new, typical group, fill it with a level that the fit has not seen"
+    return ValueError(
+        f"predictions need the column {column!r}, which the new data lack{cure if grouping else ''}"
+    )
+
+
+def _open_ended(model: Model) -> set[str | None]:
+    """The columns that only random effects use, which can therefore take new levels."""
+    unknowns = model.layout.unknowns.values()
+    return {u.by for u in unknowns if u.latent} - {u.by for u in unknowns if not u.latent}
 
 
 def read_new(model: Model, data: Any) -> Data:
@@ -120,8 +134,7 @@ def read_new(model: Model, data: Any) -> Data:
     read |= table.read_rows(name for name in present if name in own.per_row)
     arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
     rows = complete_rows(table, arrays.values(), "keep" if model.missing == "keep" else "raise")
-    unknowns = model.layout.unknowns.values()
-    open_ended = {u.by for u in unknowns if u.latent} - {u.by for u in unknowns if not u.latent}
+    open_ended = _open_ended(model)
     for name, column in arrays.items():
         if name in own.levels:
             arrays[name] = column.take(None).recode(own.levels[name], extend=name in open_ended)

@@ -64,3 +64,15 @@ def test_a_model_gives_its_columns_levels(fit):
     assert fit.model.levels == {"dose": ("high", "low", "none")}
     mixed = pk.regression("y ~ dose + (1 | ward)", TABLE | {"ward": [7, 3] * 15})
     assert mixed.levels == fit.model.levels | {"ward": (3, 7)}
+
+
+def test_predictions_ask_for_the_grouping_column_and_say_how_to_do_without():
+    def grouped(m, dose, y):
+        effect = m.latent("effect", dist.Normal(), by="dose")
+        m.observe("y", dist.Normal(m.param("mean") + effect[dose]), y)
+
+    for model in (pk.Model(grouped, TABLE), pk.regression("y ~ 1 + (1 | dose)", TABLE)):
+        fit = model.fit()
+        with pytest.raises(ValueError, match="need the column 'dose'.*new, typical group"):
+            fit.predict({"y": [0.0]})
+        assert_allclose(fit.predict({"dose": ["new"]})["y"], [Y.mean()], 1e-6)  # It is balanced.

@@ -12,6 +12,7 @@ from probkit.infer.data import Data, complete_rows, hold
 from probkit.infer.formulas.design import Design, Expression, Frame, Terms
 from probkit.infer.formulas.syntax import Parts
 from probkit.infer.messages import counted, listed, warn
+from probkit.infer.prediction import lacking
 from probkit.infer.tables import Column, Table, check_levels
 
 # Arrays that say how a response was observed. New rows do without them.
@@ -148,6 +149,9 @@ class Recipe:
                     "model again with a column's name there"
                 )
         used, grouping = self._needed(keys)
+        for name in grouping:
+            if table.find(name) is None:
+                raise lacking(name, grouping=True)
         frame = self._frame(table, table.read_rows(used + grouping), "raise")
         arrays, levels = {}, {}
         for key, names in self.groups.items():
