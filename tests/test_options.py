@@ -36,3 +36,22 @@ def test_a_bad_count_is_named(name):
     for value in (2.5, True):
         with pytest.raises(TypeError, match=f"{name} must be a whole number, not {value}"):
             COUNTS[name](value)
+
+
+TAKES_PREDICT = {
+    "Hessian": lambda f: curvature.Hessian(f, [W], X, X[:, 0]),
+    "KFAC": lambda f: optim.KFAC(f, [W]).step(X, X[:, 0]),
+    "race": lambda f: optim.race([optim.SGD([W], 0.1)], f, X, X[:, 0]),
+}
+
+
+@pytest.mark.parametrize("name", TAKES_PREDICT)
+def test_a_loss_in_place_of_predict_is_explained(name):
+    def loss(x, y):
+        return -predict(x).log_prob(y).mean()
+
+    for given in (loss, pk.jit(loss), lambda: loss(X, 1.0), lambda x: loss(x, 1.0)):
+        with pytest.raises(TypeError, match=r"predict must .* a distribution.*Hessian\.of"):
+            TAKES_PREDICT[name](given)
+    with pytest.raises(TypeError, match="predict must be a function of x .* not a list"):
+        TAKES_PREDICT[name]([W])

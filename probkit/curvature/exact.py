@@ -22,6 +22,7 @@ from probkit.curvature.prediction import (
     Program,
     as_rows,
     check_pairing,
+    check_predict,
     count_rows,
     rows_are_independent,
     take_rows,
@@ -39,8 +40,7 @@ class OnData(Operator):
         self, predict: Predict, variables: Variables, x: Any, y: Any, batch_size: int | None
     ) -> None:
         super().__init__(variables)
-        if not callable(predict):
-            raise TypeError(f"predict must be a function of x, not a {type(predict).__name__}")
+        check_predict(predict)
         self.predict = predict
         self.batch_size = None if batch_size is None else as_count("batch_size", batch_size)
         self._batches = self._split(x, y, _BATCH)

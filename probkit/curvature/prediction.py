@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from probkit.compiler.jit import Jit
 from probkit.core import ops, tree
 from probkit.core.autodiff import Maybe, backward, forward, record
 from probkit.core.context import eagerly
@@ -18,6 +20,32 @@ from probkit.core.variable import Variable
 from probkit.distributions import Distribution, Independent
 
 Predict = Callable[[Any], Distribution]
+
+_NO_LOSS = (
+    "It is not a loss: the loss is made from it, as -predict(x).log_prob(y). For a loss of your "
+    "own, use curvature.Hessian.of(loss_fn, variables), or an optimiser's step(loss_fn)"
+)
+
+
+def check_predict(predict: Any) -> None:
+    """Raise unless `predict` can be called with `x` alone, as a loss of `(x, y)` cannot."""
+    wanted = (
+        "predict must be a function of x alone that returns a distribution, such as "
+        "lambda x: dist.Categorical(logits=net(x))"
+    )
+    if not callable(predict):
+        raise TypeError(f"{wanted}, not a {type(predict).__name__}; it comes before the variables")
+    # Any other wrapper may take other arguments than what it wraps.
+    function = vars(predict)["__wrapped__"] if isinstance(predict, Jit) else predict
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # Some built-in functions have none.
+        return
+    try:
+        signature.bind(None)
+    except TypeError:
+        given = ", ".join(signature.parameters)
+        raise TypeError(f"{wanted}, but this one takes ({given}). {_NO_LOSS}") from None
 
 
 def as_rows(x: Any, name: str, *, copy: bool = True) -> Any:
@@ -103,7 +131,7 @@ class Prediction(Program):
                 raise TypeError(
                     f"predict must return a distribution, but {name} gave a "
                     f"{type(found).__name__}; wrap it, as in dist.Normal(outputs) or "
-                    "dist.Categorical(logits=outputs)"
+                    f"dist.Categorical(logits=outputs). {_NO_LOSS}"
                 )
             return found
 

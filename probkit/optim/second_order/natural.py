@@ -12,7 +12,14 @@ from probkit.core.control import cond, while_loop
 from probkit.core.dtypes import accumulator_dtype, float64
 from probkit.core.tensor import Tensor, as_tensor, is_concrete
 from probkit.core.variable import Variable
-from probkit.curvature.prediction import Linear, Predict, Prediction, as_rows, check_pairing
+from probkit.curvature.prediction import (
+    Linear,
+    Predict,
+    Prediction,
+    as_rows,
+    check_pairing,
+    check_predict,
+)
 from probkit.curvature.roots import Root, Scores, fisher_root
 from probkit.curvature.vectors import Space, dot
 from probkit.optim.first_order.optimizer import Optimizer, Variables
@@ -59,11 +66,7 @@ class LikelihoodOptimizer(Optimizer):
         weight_decay: float,
         seed: random.Seed,
     ) -> None:
-        if not callable(predict):
-            raise TypeError(
-                f"{type(self).__name__} takes (predict, variables), and predict must be a function "
-                f"of x that returns a distribution, not a {type(predict).__name__}"
-            )
+        check_predict(predict)
         super().__init__(variables, learning_rate, weight_decay=weight_decay)
         self.predict, self._space = predict, Space(self.named_variables)
         self._damping = self.add_state("damping", positive("damping", damping))

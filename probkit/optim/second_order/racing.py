@@ -17,7 +17,7 @@ from probkit.core import ops, random, tree
 from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
 from probkit.core.tensor import Tensor, as_tensor, concrete
-from probkit.curvature.prediction import Predict, Prediction, as_rows, check_pairing
+from probkit.curvature.prediction import Predict, Prediction, as_rows, check_pairing, check_predict
 from probkit.optim.first_order.optimizer import Optimizer
 from probkit.optim.first_order.settings import positive
 from probkit.optim.second_order.natural import LikelihoodOptimizer
@@ -97,6 +97,7 @@ def race(
     True
     """
     named = _named(optimizers)
+    check_predict(predict)
     seconds, points = positive("seconds", seconds), as_count("points", points)
     x, y = as_rows(x, "x"), as_rows(as_tensor(y), "y")
     check_pairing(x, y)
