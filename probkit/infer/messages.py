@@ -10,6 +10,13 @@ from types import ModuleType
 
 from probkit.core.context import user_frame
 
+# The extra, in pyproject.toml, that brings each optional library.
+_EXTRAS = {
+    **dict.fromkeys(["formulaic", "narwhals", "pandas"], "tables"),
+    "matplotlib": "plot",
+    "distributed": "cluster",
+}
+
 
 class FitWarning(UserWarning):
     """A fit, or the data behind it, should not be trusted as it stands."""
@@ -48,4 +55,6 @@ def optional(module: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         library = module.partition(".")[0]
-        raise ImportError(f"{purpose} needs {library}: pip install {library}") from error
+        extra = _EXTRAS.get(library)
+        hint = f", or install probkit with its {extra!r} extra" if extra else ""
+        raise ImportError(f"{purpose} needs {library}: pip install {library}{hint}") from error

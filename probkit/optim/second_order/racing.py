@@ -56,7 +56,10 @@ class Race:
         try:
             from matplotlib import pyplot, ticker
         except ImportError:
-            raise ImportError("plotting needs matplotlib: pip install matplotlib") from None
+            raise ImportError(
+                "plotting needs matplotlib: pip install matplotlib, or install probkit with its "
+                "'plot' extra"
+            ) from None
         figure, axes = pyplot.subplots(1, 2, sharey=True, figsize=(9, 3.5), layout="constrained")
         for axis, field in zip(axes, ("steps", "seconds")):
             for name, curve in self.curves.items():
