@@ -9,6 +9,7 @@ import numpy as np
 
 from probkit.core import special
 from probkit.infer.messages import warn
+from probkit.infer.reporting import Result
 from probkit.infer.results import Fit
 from probkit.infer.summary import Summary
 
@@ -54,7 +55,7 @@ def compare(*fits: Fit | Mapping[str, Fit] | Sequence[Fit]) -> Summary:
 
     `weight` is the Akaike weight: each model's share of the evidence among these.
     """
-    given: Any = fits[0] if len(fits) == 1 and not isinstance(fits[0], Fit) else fits
+    given: Any = fits[0] if len(fits) == 1 and not isinstance(fits[0], Result) else fits
     found = list(given.values() if isinstance(given, Mapping) else given)
     _require_comparable(found)
     names = [str(name) for name in given] if isinstance(given, Mapping) else [f.name for f in found]
@@ -76,6 +77,11 @@ def compare(*fits: Fit | Mapping[str, Fit] | Sequence[Fit]) -> Summary:
 
 
 def _require_comparable(fits: Sequence[Fit]) -> None:
+    if any(isinstance(fit, Result) and not isinstance(fit, Fit) for fit in fits):
+        raise TypeError(
+            "only results of fit() can be compared by their likelihoods; compare posteriors by "
+            "leave-one-out cross-validation, as in first.loo().difference(second.loo())"
+        )
     if not fits or not all(isinstance(fit, Fit) for fit in fits):
         raise TypeError("only results of fit() can be compared, and at least one is needed")
     counts = sorted({fit.observations for fit in fits})

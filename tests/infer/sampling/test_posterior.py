@@ -80,6 +80,12 @@ def test_loo_matches_exact_refits(posterior):
     assert loo.difference(loo) == (0, 0) and f"{loo.elpd:.2f}" in str(loo)
 
 
+def test_comparing_posteriors_points_to_loo(posterior):
+    for given in [(posterior,), (posterior, posterior), ({"a": posterior, "b": posterior},)]:
+        with pytest.raises(TypeError, match=r"loo\(\)\.difference"):
+            pk.compare(*given)
+
+
 def test_arviz_agrees_on_the_export(posterior):
     with warnings.catch_warnings(action="ignore"):
         az = pytest.importorskip("arviz")
