@@ -18,7 +18,7 @@ _HANDED = {
     "m": ("infer.sites.Run", ["param", "latent", "observe", "factor", "derived"]),
     "LogDensity": ("infer.density.LogDensity", ["__call__", "constrain"]),
     "Summary": ("infer.summary.Summary", ["to_frame"]),
-    "Interval": ("infer.results.Interval", None),
+    "Interval": ("infer.reporting.Interval", None),
     "Prediction": ("infer.forecasts.Prediction", None),
     "LikelihoodRatio": ("infer.comparison.LikelihoodRatio", None),
     "LeaveOneOut": ("infer.sampling.importance.LeaveOneOut", None),

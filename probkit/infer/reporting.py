@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from probkit.core.options import interval_tails
 from probkit.infer.layout import Quantity
 from probkit.infer.messages import suggestion
 from probkit.infer.summary import Summary
@@ -16,6 +17,23 @@ if TYPE_CHECKING:
     from probkit.infer.model import Model
 
 Names = str | Collection[str] | None  # Of quantities, such as "beta", or of entries: "beta[0]".
+
+
+class Interval(NamedTuple):
+    """The two ends of an interval, each shaped like its quantity."""
+
+    low: np.ndarray
+    high: np.ndarray
+
+
+def check_level(level: Any) -> None:
+    """Refuse a bad first argument of `interval`, where `summary` would take names."""
+    if isinstance(level, str | list | tuple | set):
+        raise TypeError(
+            f"interval's first argument is a level, such as 0.95, not {level!r:.60}; pick "
+            "quantities with names="
+        )
+    interval_tails(level)
 
 
 class Result:
@@ -45,18 +63,31 @@ class Result:
 
     def entries(self, names: Names, *kinds: str) -> np.ndarray:
         """Internal: the positions in `labels` of `names`; for None, of some `kinds`, or of all."""
-        sizes = [q.size for q in self.quantities]
         if names is None:
             wanted = [not kinds or q.kind in kinds for q in self.quantities]
-            return np.flatnonzero(np.repeat(wanted, sizes))
+            return np.flatnonzero(np.repeat(wanted, [q.size for q in self.quantities]))
+        return np.array([i for _, at in self._positions(names) for i in np.ravel(at)], int)
+
+    def _positions(self, names: str | Collection[str]) -> list[tuple[str, Any]]:
+        """Each name with its positions in `labels`, in the shape of what it names."""
+        sizes = [q.size for q in self.quantities]
         spans = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-        known = {label: [i] for i, label in enumerate(self.labels)}
-        known |= {q.name: span.tolist() for q, span in zip(self.quantities, spans)}
+        known: dict[str, Any] = {label: i for i, label in enumerate(self.labels)}
+        known |= {q.name: span.reshape(q.shape) for q, span in zip(self.quantities, spans)}
         names = [names] if isinstance(names, str) else names
         for name in names:
             if name not in known:
                 raise ValueError(f"the model has nothing named {name!r}; {suggestion(name, known)}")
-        return np.array([i for name in names for i in known[name]], int)
+        return [(name, known[name]) for name in names]
+
+    def _intervals(self, ends: np.ndarray, names: Names, *kinds: str) -> dict[str, Interval]:
+        """`ends`, shaped (2, labels), under each of `names`; for None, as `entries` chooses."""
+        if names is None:
+            names = [q.name for q in self.quantities if not kinds or q.kind in kinds]
+        return {
+            name: Interval(*[np.array(end[at]) for end in ends])
+            for name, at in self._positions(names)
+        }
 
     def require_model(self, purpose: str) -> Model:
         """Internal: the model, which `purpose` needs."""

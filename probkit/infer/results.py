@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,19 +14,12 @@ from probkit.core.options import as_count, interval_tails
 from probkit.core.random import Seed
 from probkit.infer import covariance
 from probkit.infer.layout import Quantity
-from probkit.infer.reporting import Names, Result
+from probkit.infer.reporting import Interval, Names, Result, check_level
 from probkit.infer.summary import Summary
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
     from probkit.infer.sampling import Posterior
-
-
-class Interval(NamedTuple):
-    """The two ends of an interval, each shaped like its quantity."""
-
-    low: np.ndarray
-    high: np.ndarray
 
 
 @dataclass(eq=False, repr=False)
@@ -124,27 +117,24 @@ class Fit(Result):
         A "wald" interval is symmetric on the log or logit scale where the support is bounded;
         `cov` and `groups` choose its covariance, as in `cov()`. A "profile" one holds the values
         that a likelihood-ratio test accepts; it is slower, truer in small samples, and not given
-        for random effects.
+        for random effects. An entry in `names`, such as "b[1]", comes back under that name.
         """
+        check_level(level)
         if method == "wald":
-            chosen = self.entries(names)
             errors = covariance.standard_errors(self, cov, groups)
-            ends = wald(self.estimates, errors, self.bounds, level)
-        elif method == "profile":
-            from probkit.infer.profiles import profile_intervals
-
-            if cov != "observed" or groups is not None:
-                raise ValueError(
-                    "a profile interval uses no covariance; cov= and groups= go with method='wald'"
-                )
-            chosen = self.entries(names, "param", "derived")
-            ends = np.full((2, self.estimates.size), np.nan)
-            ends[:, chosen] = profile_intervals(self, chosen, critical_value(level))
-        else:
+            return self._intervals(wald(self.estimates, errors, self.bounds, level), names)
+        if method != "profile":
             raise ValueError(f"method must be 'wald' or 'profile', not {method!r}")
-        wanted = self.by_name(np.isin(np.arange(self.estimates.size), chosen))
-        low, high = map(self.by_name, ends)
-        return {name: Interval(low[name], high[name]) for name in low if wanted[name].any()}
+        if cov != "observed" or groups is not None:
+            raise ValueError(
+                "a profile interval uses no covariance; cov= and groups= go with method='wald'"
+            )
+        from probkit.infer.profiles import profile_intervals
+
+        chosen = self.entries(names, "param", "derived")
+        ends = np.full((2, self.estimates.size), np.nan)
+        ends[:, chosen] = profile_intervals(self, chosen, critical_value(level))
+        return self._intervals(ends, names, "param", "derived")
 
     def summary(
         self,

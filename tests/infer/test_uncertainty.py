@@ -100,6 +100,16 @@ def test_a_derived_values_support_shapes_its_interval_and_test(rates, tmp_path):
         assert np.isnan([summary[n, c] for n in ("rate", "ratio", "share") for c in "zp"]).all()
 
 
+def test_an_entrys_interval_comes_under_its_own_name(rates, counts):
+    for method in ("wald", "profile"):
+        found = rates.interval(method=method, names=["b[1]"])
+        assert list(found) == ["b[1]"]
+        assert_allclose(found["b[1]"], counts.interval(method=method, names="x")["x"], 1e-5)
+    for names in (["rate"], "rate"):
+        with pytest.raises(TypeError, match="names="):
+            rates.interval(names)
+
+
 def test_a_wrong_support_for_a_derived_value_is_named():
     def model(m, y, support):
         mean = m.param("mean")
