@@ -50,17 +50,28 @@ def centre(site: Observation) -> Tensor:
     return ops.broadcast_to(ops.asarray(mean, float), site.shape)
 
 
-def _centres(predictor: Predictor, vector: Tensor, seed: Seed = None) -> dict[str, Tensor]:
+def centres(predictor: Predictor, vector: Tensor, seed: Seed = None) -> dict[str, Tensor]:
+    """Each site's `centre` at `vector`. With a seed, new random effects are drawn."""
     return {name: centre(o) for name, o in predictor.run(vector, seed).observations.items()}
+
+
+def check_interval(interval: str | None, level: float) -> None:
+    """Refuse bad options of `predict` before any work."""
+    if interval not in (None, "confidence", "prediction"):
+        raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
+    interval_tails(level)
+
+
+def simulated_ends(values: np.ndarray, level: float) -> np.ndarray:
+    """Central quantiles over the first two axes, not interpolated, so that counts stay whole."""
+    return np.quantile(values, interval_tails(level), (0, 1), method="inverted_cdf")
 
 
 def predict(fit: Fit, data: Any, interval: str | None, level: float, seed: Seed) -> dict[str, Any]:
     """See `Fit.predict`."""
-    if interval not in (None, "confidence", "prediction"):
-        raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
-    interval_tails(level)  # A bad level is refused before any work.
+    check_interval(interval, level)
     predictor = fit.require_model("predict").predictor(data)
-    means = evaluate(lambda vector: _centres(predictor, vector), fit.vector)
+    means = evaluate(lambda vector: centres(predictor, vector), fit.vector)
     means = {name: np.array(mean) for name, mean in means.items()}
     if interval is None:
         return means
@@ -99,13 +110,13 @@ def _confidence(
     limits, size = evaluate(bounds, fit.vector), predictor.data.length
     variances = {name: np.zeros(mean.shape) for name, mean in means.items()}
     for part in np.array_split(root, math.ceil(max(root.shape[1] * size, 1) / (8 * CELLS)), axis=1):
-        for name, moves in along(lambda v: _centres(predictor, v), fit.vector, part, size).items():
+        for name, moves in along(lambda v: centres(predictor, v), fit.vector, part, size).items():
             variances[name] += np.sum(moves**2, axis=0)
     ends = {n: wald(mean, np.sqrt(variances[n]), limits[n], level) for n, mean in means.items()}
     if predictor.unseen:
-        drawn = lambda part, v: {n: c[None] for n, c in _centres(part, v, generator).items()}
+        drawn = lambda part, v: {n: c[None] for n, c in centres(part, v, generator).items()}
         wide = _simulated(predictor, plausible_vectors(fit, generator), drawn, level)
-        other = evaluate(lambda vector: _centres(predictor, vector, generator), fit.vector)
+        other = evaluate(lambda vector: centres(predictor, vector, generator), fit.vector)
         ends = {name: np.where(other[name] != means[name], wide[name], ends[name]) for name in ends}
     return ends
 
@@ -172,9 +183,7 @@ def _simulated(
     found: dict[str, list[np.ndarray]] = {}
     for part in parts:
         for name, values in evaluate(vmap(lambda v, part=part: function(part, v)), vectors).items():
-            values = values.reshape(-1, *values.shape[2:])
-            ends = np.quantile(values, interval_tails(level), 0, method="inverted_cdf")
-            found.setdefault(name, []).append(ends)
+            found.setdefault(name, []).append(simulated_ends(values, level))
     return {n: np.concatenate(ends, axis=1) if ends[1:] else ends[0] for n, ends in found.items()}
 
 

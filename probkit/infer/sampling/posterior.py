@@ -13,9 +13,10 @@ from probkit.core import random, tree
 from probkit.core.options import interval_tails
 from probkit.core.random import Seed
 from probkit.infer.evaluation import over_draws
+from probkit.infer.forecasts import Prediction, centres, check_interval, simulated_ends
 from probkit.infer.layout import Quantity
 from probkit.infer.messages import counted, listed
-from probkit.infer.reporting import Names, Result
+from probkit.infer.reporting import Interval, Names, Result, check_level
 from probkit.infer.sampling import findings
 from probkit.infer.sampling.diagnostics import (
     Diagnostics,
@@ -127,16 +128,41 @@ class Posterior(Result):
             notes=self.notes + self.warnings,
         )
 
-    def predict(self, data: Any = None, *, seed: Seed = None) -> dict[str, np.ndarray]:
+    def interval(self, level: float = 0.95, *, names: Names = None) -> dict[str, Interval]:
+        """Central credible intervals, as `(low, high)` by name, for all quantities or `names`."""
+        check_level(level)
+        with np.errstate(all="ignore"):
+            ends = np.quantile(self.series(), interval_tails(level), axis=(1, 2))
+        return self._intervals(ends, names)
+
+    def predict(
+        self,
+        data: Any = None,
+        *,
+        interval: str | None = None,
+        level: float = 0.95,
+        seed: Seed = None,
+    ) -> dict[str, Any]:
         """New observations for each draw, by site, shaped (chains, draws, rows, ...).
 
         `data` needs no response column; without it, the model's own rows are replicated. A level
         of a random effect that the model has not seen gets a new effect for each draw.
+
+        With an `interval`, each is instead `(mean, low, high)`, as from a fit: "confidence" gives
+        the credible band for the mean itself, and "prediction" that for a new observation.
         """
+        check_interval(interval, level)
         predictor = self.require_model("predict()").predictor(data)
         chains, draws, _ = self.vectors.shape
         keys = random.split(random.next_key(seed), chains * draws).numpy()
-        return self._at_draws(predictor.draw, keys)
+        if interval is None:
+            return self._at_draws(predictor.draw, keys)
+        means = self._at_draws(lambda vector, key: centres(predictor, vector, key), keys)
+        values = means if interval == "confidence" else self._at_draws(predictor.draw, keys)
+        return {
+            name: Prediction(mean.mean(axis=(0, 1)), *simulated_ends(values[name], level))
+            for name, mean in means.items()
+        }
 
     def log_likelihood(self) -> dict[str, np.ndarray]:
         """Each observation's log density at each draw, by site, shaped (chains, draws, ...)."""

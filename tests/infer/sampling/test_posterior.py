@@ -72,6 +72,28 @@ def test_predictions_keep_the_coding_and_draw_new_levels(posterior):
     assert posterior.predict()["y"].shape == (4, 1000, 30)
 
 
+def test_intervals_and_bands_match_the_exact_posterior(posterior):
+    found, spread = posterior.interval(0.8), 10.25**-0.5
+    assert list(found) == ["effect", "gap"] and found["gap"].low.shape == ()
+    np.testing.assert_allclose(found["effect"], stats.norm.interval(0.8, MEANS, spread), atol=0.04)
+    assert (
+        posterior.interval(0.8, names="effect[west]")["effect[west]"].low == found["effect"].low[2]
+    )
+    with pytest.raises(TypeError, match="names="):
+        posterior.interval(["gap"])
+
+    new, centre = {"region": ["west", "south"]}, [MEANS[2], 0]  # The second has only the prior.
+    for interval, noise in [("confidence", 0), ("prediction", 1)]:
+        mean, *ends = posterior.predict(new, interval=interval, level=0.8, seed=0)["y"]
+        scale = np.hypot([spread, 2], noise)
+        assert np.all(abs(mean - centre) < 0.06 * scale)
+        assert np.all(
+            abs(np.subtract(ends, stats.norm.interval(0.8, centre, scale))) < 0.12 * scale
+        )
+    with pytest.raises(ValueError, match="'confidence' or 'prediction'"):
+        posterior.predict(new, interval="mean")
+
+
 def test_loo_matches_exact_refits(posterior):
     others = np.repeat(Y.reshape(3, 10).sum(axis=1), 10) - Y
     exact = stats.norm(others / 9.25, np.sqrt(1 + 1 / 9.25)).logpdf(Y)
