@@ -29,11 +29,15 @@ def _entries(posterior: Posterior, names: Names, most: int) -> tuple[list[str], 
     return [literal(posterior.labels[i]) for i in chosen], posterior.series()[chosen]
 
 
+def _whole(values: np.ndarray) -> bool:
+    return np.array_equal(values, np.round(values), equal_nan=True)
+
+
 def _edges(values: np.ndarray, trim: float = 0.001) -> np.ndarray:
     """Histogram bins over nearly all the finite values: one for each integer, if they are few."""
     finite = values[np.isfinite(values)].astype(float)
     low, high = np.quantile(finite, [trim, 1 - trim]) if finite.size else (0, 0)
-    if np.all(finite == np.round(finite)) and high < 1e15:
+    if _whole(finite) and high < 1e15:
         width = np.ceil((high - low + 1) / 40)
         return np.arange(np.floor(low), np.ceil(high) + width + 1, width) - 0.5
     margin = max(abs(low), abs(high)) * 1e-12 + (low == high) / 2
@@ -95,9 +99,8 @@ def predictive(posterior: Posterior, names: Names) -> Any:
     figure, axes = panels(len(sites), size=(5, 3.2))
     for site, panel in zip(sites, axes):
         copies = replicates[site].reshape(-1, data[site].size).astype(float)
-        edges = _edges(
-            np.append(np.nanquantile(copies, [0.01, 0.99], method="nearest"), data[site]), 0
-        )
+        shown = np.append(np.nanquantile(copies, [0.01, 0.99], method="nearest"), data[site])
+        edges = _edges(shown, 0)
         counts = [np.histogram(copy, edges)[0] for copy in copies]
         for level in (0.9, 0.5):
             low, high = np.quantile(counts, interval_tails(level), axis=0)
@@ -106,6 +109,7 @@ def predictive(posterior: Posterior, names: Names) -> Any:
         seen = np.histogram(data[site].astype(float), edges)[0]
         panel.stairs(seen, edges, color="black", label="observed")
         panel.set(xlabel=literal(site), ylabel="count")
+        panel.locator_params("both" if _whole(shown) else "y", integer=True)
     axes[0].legend(frameon=False)
     return figure
 

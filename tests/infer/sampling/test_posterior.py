@@ -150,6 +150,18 @@ def test_plots(posterior):
     pyplot.close("all")
 
 
+def test_a_predictive_plot_of_counts_has_whole_ticks():
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    model = pk.Model(
+        lambda m, y: m.observe("y", dist.Poisson(log_rate=m.param("a")), y), {"y": np.arange(18)}
+    )
+    posterior = pk.Posterior.from_vectors(model, np.full((1, 20, 1), 2.0), method="a point")
+    figure = posterior.plot("predictive")
+    (panel,) = figure.axes
+    assert not np.any(np.append(panel.get_xticks(), panel.get_yticks()) % 1)
+    pyplot.close(figure)
+
+
 def test_without_its_model_it_summarises_but_does_not_predict(posterior):
     detached = replace(posterior, model=None)
     assert str(detached.summary()) == str(posterior.summary())
