@@ -31,7 +31,8 @@ class HessianFree(LikelihoodOptimizer):
     Each step solves `(Fisher + damping) @ step = -gradient` by at most `maxiter` conjugate
     gradient steps, to a relative residual of `tol`. They start from the best multiple of the last
     step. The step is halved until the loss falls, and the damping follows Levenberg and Marquardt.
-    `predict`, `learning_rate`, `weight_decay` and `seed` are as for `KFAC`.
+    `predict`, `learning_rate`, `weight_decay` and `seed` are as for `KFAC`, and it too takes no
+    `clip_norm` or `lazy`.
 
     >>> w = pk.Variable([0.0, 0.0])
     >>> optimizer = pk.optim.HessianFree(lambda x: pk.distributions.Normal(x @ w), [w])

@@ -46,7 +46,8 @@ class KFAC(LikelihoodOptimizer):
 
     Layers are found from what `predict` computes; `explain()` shows them. Each step's length comes
     from a quadratic model with the exact Fisher, so the defaults need no tuning. A step that makes
-    the loss non-finite, or far worse than that model expects, is undone.
+    the loss non-finite, or far worse than that model expects, is undone. Unlike `Optimizer`, it
+    takes no `clip_norm` or `lazy`; `max_kl` is what limits a step.
 
     Args:
         predict: A function of a batch `x` that returns a distribution.
