@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +81,7 @@ class Predictor:
     def _stand_in_for(self, absent: list[str]) -> None:
         """Fill absent columns from the fitted data, and check that predictions ignore them."""
         own, length = self.model.data, self.data.length
-        filled, others = {}, {}
+        filled, trials = {}, []
         for name in absent:
             filled[name] = column = own.columns[name]
             if name in own.per_row:
@@ -88,7 +89,11 @@ class Predictor:
                 first = values.reshape(len(values), -1)[:, 0]
                 ends = np.resize([first.argmin(), first.argmax()], length + 1)
                 filled[name] = hold(values[ends[:-1]], self.model.device)
-                others[name] = hold(values[ends[1:]], self.model.device)
+                trials.append((name, values[ends[1:]]))
+                if name in own.levels and length:  # A comparison can single out any level.
+                    between = np.unique(first, return_index=True)[1][1:-1]
+                    blocks = np.resize(between, (math.ceil(len(between) / length), length))
+                    trials += [(name, values[rows]) for rows in blocks]
         self.data = self.data.changed(filled)
         vector = self.model.initial_vector()
         vector = vector + np.random.default_rng(0).uniform(0.01, 0.02, vector.size)
@@ -101,10 +106,24 @@ class Predictor:
             return evaluate(leaves, vector)
 
         usual = parameters(self.data)
-        for name, column in others.items():
-            changed = parameters(self.data.changed({name: column}))
+        for name, other in trials:
+            changed = parameters(self.data.changed({name: hold(other, self.model.device)}))
             if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(usual, changed)):
-                raise ValueError(f"predictions need the column {name!r}, which the new data lack")
+                raise lacking(name, grouping=name in _open_ended(self.model))
+
+
+def lacking(column: str, *, grouping: bool) -> ValueError:
+    """The error for new data without a column, which may be `grouping` random effects alone."""
+    cure = "; for a new, typical group, fill it with a level that the fit has not seen"
+    return ValueError(
+        f"predictions need the column {column!r}, which the new data lack{cure if grouping else ''}"
+    )
+
+
+def _open_ended(model: Model) -> set[str | None]:
+    """The columns that only random effects use, which can therefore take new levels."""
+    unknowns = model.layout.unknowns.values()
+    return {u.by for u in unknowns if u.latent} - {u.by for u in unknowns if not u.latent}
 
 
 def read_new(model: Model, data: Any) -> Data:
@@ -115,8 +134,7 @@ def read_new(model: Model, data: Any) -> Data:
     read |= table.read_rows(name for name in present if name in own.per_row)
     arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
     rows = complete_rows(table, arrays.values(), "keep" if model.missing == "keep" else "raise")
-    unknowns = model.layout.unknowns.values()
-    open_ended = {u.by for u in unknowns if u.latent} - {u.by for u in unknowns if not u.latent}
+    open_ended = _open_ended(model)
     for name, column in arrays.items():
         if name in own.levels:
             arrays[name] = column.take(None).recode(own.levels[name], extend=name in open_ended)

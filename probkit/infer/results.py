@@ -6,29 +6,20 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from probkit.core.options import as_count, interval_tails
 from probkit.core.random import Seed
+from probkit.infer import covariance
 from probkit.infer.layout import Quantity
-from probkit.infer.messages import listed
-from probkit.infer.reporting import Names, Result
+from probkit.infer.reporting import Interval, Names, Result, check_level
 from probkit.infer.summary import Summary
 
 if TYPE_CHECKING:
     from probkit.infer.model import Model
     from probkit.infer.sampling import Posterior
-
-_KINDS = ("observed", "expected", "robust", "cluster")
-
-
-class Interval(NamedTuple):
-    """The two ends of an interval, each shaped like its quantity."""
-
-    low: np.ndarray
-    high: np.ndarray
 
 
 @dataclass(eq=False, repr=False)
@@ -108,41 +99,42 @@ class Fit(Result):
         "robust" (the sandwich, HC0) or "cluster" (the sandwich over `groups`, which is a column's
         name or a label for each row, with the usual small-sample factor).
         """
-        if kind not in _KINDS:
-            raise ValueError(f"kind must be one of {listed(_KINDS)}, not {kind!r}")
-        if (kind == "cluster") != (groups is not None):
-            raise ValueError("kind='cluster' and groups= go together; give both or neither")
-        matrix = self.root @ self.root.T
-        if kind != "observed":
-            from probkit.infer.covariance import in_basis
-
-            matrix = self.root @ in_basis(self, kind, groups) @ self.root.T
+        matrix = self.root @ covariance.in_basis(self, kind, groups) @ self.root.T
         unknown = np.isnan(self.errors[self.entries(None, "param")])
         return np.where(unknown | unknown[:, None], np.nan, (matrix + matrix.T) / 2)
 
     def interval(
-        self, level: float = 0.95, method: str = "wald", *, names: Names = None
+        self,
+        level: float = 0.95,
+        method: str = "wald",
+        *,
+        names: Names = None,
+        cov: str = "observed",
+        groups: Any = None,
     ) -> dict[str, Interval]:
         """Confidence intervals, as `(low, high)` by name, for all quantities or those in `names`.
 
-        A "wald" interval is symmetric on the log or logit scale where the support is bounded. A
-        "profile" one holds the values that a likelihood-ratio test accepts; it is slower, truer in
-        small samples, and not given for random effects.
+        A "wald" interval is symmetric on the log or logit scale where the support is bounded;
+        `cov` and `groups` choose its covariance, as in `cov()`. A "profile" one holds the values
+        that a likelihood-ratio test accepts; it is slower, truer in small samples, and not given
+        for random effects. An entry in `names`, such as "b[1]", comes back under that name.
         """
+        check_level(level)
         if method == "wald":
-            chosen = self.entries(names)
-            ends = wald(self.estimates, self.errors, self.bounds, level)
-        elif method == "profile":
-            from probkit.infer.profiles import profile_intervals
-
-            chosen = self.entries(names, "param", "derived")
-            ends = np.full((2, self.estimates.size), np.nan)
-            ends[:, chosen] = profile_intervals(self, chosen, critical_value(level))
-        else:
+            errors = covariance.standard_errors(self, cov, groups)
+            return self._intervals(wald(self.estimates, errors, self.bounds, level), names)
+        if method != "profile":
             raise ValueError(f"method must be 'wald' or 'profile', not {method!r}")
-        wanted = self.by_name(np.isin(np.arange(self.estimates.size), chosen))
-        low, high = map(self.by_name, ends)
-        return {name: Interval(low[name], high[name]) for name in low if wanted[name].any()}
+        if cov != "observed" or groups is not None:
+            raise ValueError(
+                "a profile interval uses no covariance; cov= and groups= go with method='wald'"
+            )
+        from probkit.infer.profiles import profile_intervals
+
+        chosen = self.entries(names, "param", "derived")
+        ends = np.full((2, self.estimates.size), np.nan)
+        ends[:, chosen] = profile_intervals(self, chosen, critical_value(level))
+        return self._intervals(ends, names, "param", "derived")
 
     def summary(
         self,
@@ -155,14 +147,13 @@ class Fit(Result):
     ) -> Summary:
         """A table of estimates, standard errors, Wald intervals and tests against zero.
 
+        A quantity is tested if its support has both signs, so a derived value needs `support=`.
         `cov` and `groups` choose the covariance, as in `cov()`. `effects` adds random effects,
         and `names` picks quantities.
         """
         kinds = ["param", "derived", *["latent"] * effects]
-        errors, notes = self.errors, list(self.notes)
-        if cov != "observed" or groups is not None:
-            kinds, errors = ["param"], np.full_like(errors, np.nan)
-            errors[self.entries(None, "param")] = np.sqrt(self.cov(cov, groups=groups).diagonal())
+        errors, notes = covariance.standard_errors(self, cov, groups), list(self.notes)
+        if cov != "observed":
             notes.append(f"Standard errors: {cov}.")
         hidden = [q for q in self.quantities if q.kind == "latent" and not effects]
         if hidden:
@@ -175,9 +166,7 @@ class Fit(Result):
         estimates, errors, bounds = self.estimates[rows], errors[rows], self.bounds[:, rows]
         low, high = wald(estimates, errors, bounds, level)
         with np.errstate(all="ignore"):
-            z = np.where(
-                (bounds[0] < 0) & (bounds[1] > 0) & (errors > 0), estimates / errors, np.nan
-            )
+            z = np.where(self._testable()[rows] & (errors > 0), estimates / errors, np.nan)
         columns = {
             "estimate": estimates,
             "stderr": errors,
@@ -198,6 +187,12 @@ class Fit(Result):
             del columns["z"], columns["p"]
         formats = {"z": ".2f", "p": "p"}
         return Summary(title, labels, columns, formats=formats, facts=facts, notes=notes)
+
+    def _testable(self) -> np.ndarray:
+        """Which entries are known to take either sign. A derived one might be a ratio."""
+        known = [q.kind != "derived" or q.support_given for q in self.quantities]
+        signed = (self.bounds[0] < 0) & (self.bounds[1] > 0)
+        return signed & np.repeat(known, [q.size for q in self.quantities])
 
     def predict(
         self, data: Any = None, interval: str | None = None, *, level: float = 0.95, seed: Seed = 0
