@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from probkit.infer.messages import optional
+from probkit.core.extras import optional
 from probkit.optim.second_order.racing import Race
 
 PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
@@ -31,6 +31,6 @@ def test_a_library_with_no_extra_is_named_alone(monkeypatch):
     assert "extra" not in message(monkeypatch, "arviz", lambda: optional("arviz", "this"))
 
 
-def test_a_races_plot_says_what_other_plots_do(monkeypatch):
-    usual = message(monkeypatch, "matplotlib", lambda: optional("matplotlib", "plotting"))
-    assert message(monkeypatch, "matplotlib", Race({}).plot) == usual
+def test_a_plot_names_its_library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    assert "'plot' extra" in message(monkeypatch, "matplotlib", Race({}).plot)

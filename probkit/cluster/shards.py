@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 from probkit.cluster import worker
 from probkit.cluster.shipping import pack
-from probkit.infer.messages import optional
+from probkit.core.extras import optional
 
 _POLL = 0.5  # Seconds between looks at the workers, while a call is slow.
 _PATIENCE = 30.0  # Seconds to wait for a first worker, or for one that is paused for memory.

@@ -31,9 +31,9 @@ def _foreign(value: Any) -> bool:
     return not (isinstance(value, (list, tuple, range, *_SCALARS)) or hasattr(value, "__array__"))
 
 
-def _code_of(label: str, levels: tuple[Any, ...] | None) -> int:
+def _code_of(label: str, levels: tuple[Any, ...]) -> int:
     """What stands for `label` in a column of codes. Python's own answer, False, would mislead."""
-    if levels is None:
+    if not levels:
         raise TypeError(
             f"a tensor of numbers cannot be compared with {label!r}; in a model, compare a text "
             "column as it arrives, before indexing or reshaping it"
@@ -44,12 +44,19 @@ def _code_of(label: str, levels: tuple[Any, ...] | None) -> int:
     return levels.index(label)
 
 
+def _refuse_label(number: Any, levels: tuple[Any, ...]) -> None:
+    """A number compared with codes is a code, so it must not be the label of another."""
+    if number in levels and levels.index(number) != number:
+        raise ValueError(
+            f"this column has become the codes 0, 1, ... of its levels, and that of {number!r} is "
+            f"{levels.index(number)}; to compare its numbers, use a plain copy of it"
+        )
+
+
 def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def method(self: Operand, other: Any) -> Tensor:
         if type(other) not in _SCALARS and not isinstance(other, Operand) and _foreign(other):
-            if not (isinstance(other, str) and name in ("equal", "not_equal")):
-                return NotImplemented
-            other = _code_of(other, getattr(self, "_levels", None))
+            return NotImplemented
         function = getattr(core.ops, name)
         if not (self._weak and (type(other) in _SCALARS or getattr(other, "_weak", False))):
             return function(other, self) if reflected else function(self, other)
@@ -59,6 +66,20 @@ def _binary(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
         out = function(other, self) if reflected else function(self, other)
         out._weak = True
         return out
+
+    return method
+
+
+def _equality(name: str) -> Callable[[Any, Any], Tensor]:
+    compare = _binary(name)
+
+    def method(self: Operand, other: Any) -> Tensor:
+        levels = getattr(self, "_levels", ())
+        if isinstance(other, str):
+            other = _code_of(other, levels)
+        elif levels and isinstance(other, int | float | np.number):
+            _refuse_label(other, levels)
+        return compare(self, other)
 
     return method
 
@@ -293,5 +314,5 @@ class Operand:
     __rshift__, __rrshift__ = _binary("bitwise_right_shift"), _binary("bitwise_right_shift", True)
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
-    __eq__: Callable[[Any, Any], Any] = _binary("equal")
-    __ne__: Callable[[Any, Any], Any] = _binary("not_equal")
+    __eq__: Callable[[Any, Any], Any] = _equality("equal")
+    __ne__: Callable[[Any, Any], Any] = _equality("not_equal")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from probkit.infer.messages import optional
+from probkit.core.extras import optional
 
 
 def panels(

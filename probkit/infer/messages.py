@@ -3,19 +3,10 @@
 from __future__ import annotations
 
 import difflib
-import importlib
 import warnings
 from collections.abc import Collection, Iterable
-from types import ModuleType
 
 from probkit.core.context import user_frame
-
-# The extra, in pyproject.toml, that brings each optional library.
-_EXTRAS = {
-    **dict.fromkeys(["formulaic", "narwhals", "pandas"], "tables"),
-    "matplotlib": "plot",
-    "distributed": "cluster",
-}
 
 
 class FitWarning(UserWarning):
@@ -47,14 +38,3 @@ def suggestion(name: object, known: Collection[object]) -> str:
     if nearest:
         return f"did you mean {folded[nearest[0]]!r}?"
     return f"there are only {listed(known, 20)}" if known else "there are none"
-
-
-def optional(module: str, purpose: str) -> ModuleType:
-    """Import a library that probkit does not require, or say which one to install."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        library = module.partition(".")[0]
-        extra = _EXTRAS.get(library)
-        hint = f", or install probkit with its {extra!r} extra" if extra else ""
-        raise ImportError(f"{purpose} needs {library}: pip install {library}{hint}") from error

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from probkit.infer.messages import optional, suggestion
+from probkit.core.extras import optional
+from probkit.infer.messages import suggestion
 
 _MOST_ROWS = 80
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from probkit.core.devices import CPU, is_device_array, move
+from probkit.core.extras import optional
 from probkit.core.operand import Operand
-from probkit.infer.messages import listed, optional, suggestion, warn
+from probkit.infer.messages import listed, suggestion, warn
 
 _NUMBER = re.compile(
     r"[<>~'(]?[-+−]?[$€£¥]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s?[%$€£¥)-]?"

@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -76,3 +77,9 @@ def test_predictions_ask_for_the_grouping_column_and_say_how_to_do_without():
         with pytest.raises(ValueError, match="need the column 'dose'.*new, typical group"):
             fit.predict({"y": [0.0]})
         assert_allclose(fit.predict({"dose": ["new"]})["y"], [Y.mean()], 1e-6)  # It is balanced.
+
+
+def test_a_numeric_label_is_not_taken_for_a_code():
+    table = pd.DataFrame({"cylinders": pd.Categorical([4, 6, 8])})
+    with pytest.raises(ValueError, match="that of 6 is 1"):
+        pk.Model(lambda m, cylinders: m.factor("f", m.param("b") * (cylinders == 6)), table)

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from probkit.core.extras import optional
 from probkit.infer.data import Rows, refuse_infinite
 from probkit.infer.formulas.syntax import unquoted
-from probkit.infer.messages import optional
 from probkit.infer.tables import Column, Table
 
 _BLOCK_ROWS = 4096

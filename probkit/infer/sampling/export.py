@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probkit.core.extras import optional
 from probkit.infer.evaluation import evaluate
-from probkit.infer.messages import optional
 
 if TYPE_CHECKING:
     from probkit.infer.sampling.posterior import Posterior

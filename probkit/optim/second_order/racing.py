@@ -14,6 +14,7 @@ import numpy as np
 from probkit import nn
 from probkit.compiler.jit import Jit
 from probkit.core import ops, random, tree
+from probkit.core.extras import optional
 from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
 from probkit.core.tensor import Tensor, as_tensor, concrete
@@ -53,13 +54,7 @@ class Race:
 
     def plot(self) -> Any:
         """A matplotlib figure of the loss by step and by second."""
-        try:
-            from matplotlib import pyplot, ticker
-        except ImportError:
-            raise ImportError(
-                "plotting needs matplotlib: pip install matplotlib, or install probkit with its "
-                "'plot' extra"
-            ) from None
+        pyplot, ticker = (optional(f"matplotlib.{m}", "plotting") for m in ("pyplot", "ticker"))
         figure, axes = pyplot.subplots(1, 2, sharey=True, figsize=(9, 3.5), layout="constrained")
         for axis, field in zip(axes, ("steps", "seconds")):
             for name, curve in self.curves.items():
