@@ -54,6 +54,17 @@ def tolerating_failures() -> AbstractContextManager[None]:
     return using(tolerant=True)
 
 
+class searching:
+    """Both `eagerly` and `tolerating_failures`, at little cost: a fit enters it at every step."""
+
+    def __enter__(self) -> None:
+        self._before = _context.set(_SEARCHING)
+
+    def __exit__(self, *_: object) -> None:
+        _context.reset(self._before)
+
+
+_SEARCHING = Context(tolerant=True)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

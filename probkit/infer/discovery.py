@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from probkit.core.context import current, eagerly, tolerating_failures
+from probkit.core.context import current, searching
 from probkit.core.dtypes import float64
 from probkit.core.tensor import Tensor, is_concrete
 from probkit.core.tracing import Spec, stage
@@ -49,7 +49,7 @@ def discover(model: Model) -> Discovery:
         total = float(sum(np.nansum(abs(x.numpy())) for x in values if is_concrete(x)))
         found.append(Discovery(data, _layout(run), _count_observations(run), total, gaps))
 
-    with eagerly(), tolerating_failures():
+    with searching():
         stage(explore, [], f"the model {model.name}")
     return found[0]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from probkit.core import ops, tree
 from probkit.core.batching import run_batched, vmap
-from probkit.core.context import eagerly, tolerating_failures
+from probkit.core.context import searching
 from probkit.core.derivatives import jvp
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import Spec, stage
@@ -23,12 +23,12 @@ def interpreted(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
 
     Unlike an eager call, it gives NaN where a parameter is invalid, and skips unused work.
     """
-    with eagerly(), tolerating_failures():
+    with searching():
         staged = stage(function, map(ops.asarray, like), "the model")
     graph = staged.graph.pruned(effects=False)
 
     def call(*arrays: Any) -> Any:
-        with eagerly(), tolerating_failures():
+        with searching():
             result = staged.finish(graph(*map(ops.asarray, arrays), *staged.surroundings()))
         return tree.map(lambda x: x.numpy(), result)
 
@@ -62,7 +62,7 @@ def over_draws(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
     Rows are mapped in blocks, which bound the memory. Unused work is skipped.
     """
     count = len(arrays[0])
-    with eagerly(), tolerating_failures():
+    with searching():
         staged = stage(function, [Spec(x.shape[1:], x.dtype) for x in arrays], "the model")
         graph, shared = staged.graph.pruned(), staged.surroundings()
         largest = max((x.size for node in graph.walk() for x in node.outputs), default=0)

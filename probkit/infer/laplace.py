@@ -16,7 +16,7 @@ from probkit import distributions as dist
 from probkit.compiler.jit import Jit
 from probkit.core import ops
 from probkit.core.batching import vmap
-from probkit.core.context import eagerly, tolerating_failures
+from probkit.core.context import eagerly, searching
 from probkit.core.derivatives import Linearization, grad, value_and_grad
 from probkit.core.graph import Graph
 from probkit.core.tensor import Tensor, is_concrete
@@ -44,7 +44,7 @@ class Joint:
     def __init__(self, model: Model) -> None:
         layout = model.layout
         self.unknowns, self.count = list(layout.unknowns.values()), int(layout.latent.sum())
-        with eagerly(), tolerating_failures():
+        with searching():
             like = Spec((layout.size,), np.dtype(float), model.device or "cpu")
             self.staged = stage(lambda v: model.run(v).fitting_terms(), [like], "the model")
             graph = self.staged.graph

@@ -12,7 +12,7 @@ import numpy as np
 from probkit.compiler.jit import Jit
 from probkit.core import ops, tree
 from probkit.core.batching import vmap
-from probkit.core.context import eagerly, tolerating_failures
+from probkit.core.context import eagerly, searching
 from probkit.core.derivatives import hvp, value_and_grad
 from probkit.core.tensor import Tensor
 from probkit.infer.covariance import read_groups
@@ -141,7 +141,7 @@ class Likelihood(Objective):
         if not self.costly or length >= self.rows or self.model.coupling("separable"):
             return self.rows
         try:
-            with eagerly(), tolerating_failures():
+            with searching():
                 block = next(self._blocks(length, 1))
                 directions = np.zeros((self._width(length), self.size))
                 self._second.trace(directions[0], directions, block)
@@ -223,8 +223,8 @@ def run_compiled(function: Jit, model: Model, *arrays: Any) -> Any:
     """Call a compiled function of a model on NumPy arrays. A failed factorisation gives NaN."""
     if model.device not in (None, "cpu"):
         arrays = tree.map(lambda x: ops.asarray(x, device=model.device), arrays)
-    with eagerly(), tolerating_failures():
-        return tree.map(lambda x: x.numpy(), function(*arrays))
+    with searching():
+        return tree.map(Tensor.numpy, function(*arrays))
 
 
 def _site_information(site: Any, tangents: list[np.ndarray]) -> np.ndarray:

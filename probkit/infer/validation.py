@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from probkit.core.context import eagerly, tolerating_failures
+from probkit.core.context import searching
 from probkit.core.dtypes import float64
 from probkit.core.tensor import Tensor, is_concrete
 from probkit.core.tracing import Spec, stage
@@ -134,7 +134,7 @@ def refuse_arithmetic(model: Model, column: str) -> None:
         return model.run(vector, data=model.data.changed({column: given})).log_density()
 
     try:
-        with eagerly(), tolerating_failures():
+        with searching():
             graph = stage(density, [codes, Spec((model.layout.size,), float64)], "the model").graph
     except (TypeError, ValueError):  # It needs their values, say to count them.
         return
