@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TEST_EXTRAS := tables,plot,cluster,test
 
+# Modules compile when first imported, which spares compiling the many that never are.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint notebooks bench clean
 
 demo: $(VENV)/.demo
@@ -47,7 +50,7 @@ $(VENV)/.test: EXTRAS := $(TEST_EXTRAS)
 $(VENV)/.lint: EXTRAS := $(TEST_EXTRAS),lint
 $(VENV)/.notebooks: EXTRAS := $(TEST_EXTRAS),notebooks
 $(VENV)/.bench: EXTRAS := $(TEST_EXTRAS),bench
+$(addprefix $(VENV)/.,demo test lint notebooks): LAZILY := --no-compile
 $(addprefix $(VENV)/.,demo test lint notebooks bench): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS)]"
-	$(BIN)/python -m compileall -q probkit
+	$(BIN)/python -m pip install --quiet $(LAZILY) --editable ".[$(EXTRAS)]"
 	touch $@

@@ -9,6 +9,8 @@ import argparse
 import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -38,6 +40,17 @@ def run(path, save):
     return noise
 
 
+def report(path, save):
+    """Run one notebook and say how it went. True if it went well."""
+    start = time.perf_counter()
+    problem = run(path, save)
+    seconds = time.perf_counter() - start
+    print(f"{path.name}: {'FAILED' if problem else 'ok'}, {seconds:.0f} s", flush=True)
+    if problem:
+        print(problem, file=sys.stderr)
+    return not problem
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -51,17 +64,10 @@ def main():
         if not any(name in path.stem for path in paths):
             parser.error(f"no notebook's name contains {name!r}")
 
-    failed = False
-    for path in paths:
-        if not names or any(name in path.stem for name in names):
-            start = time.perf_counter()
-            problem = run(path, options.save)
-            seconds = time.perf_counter() - start
-            print(f"{path.name}: {'FAILED' if problem else 'ok'}, {seconds:.0f} s", flush=True)
-            if problem:
-                print(problem, file=sys.stderr)
-                failed = True
-    return int(failed)
+    chosen = [path for path in paths if not names or any(name in path.stem for name in names)]
+    # Saved outputs include timings, so those runs have the machine to themselves.
+    with ProcessPoolExecutor(1 if options.save else 2) as pool:
+        return int(not all(list(pool.map(partial(report, save=options.save), chosen))))
 
 
 if __name__ == "__main__":

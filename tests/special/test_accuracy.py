@@ -63,7 +63,7 @@ def bounded(function):
 def psi(order, x):
     if x > 0:
         return mp.psi(order, x) if x < 1e25 or not order else mp.fac(order - 1) / -((-x) ** order)
-    if x > -1:  # Too near the pole for differences.
+    if x > -31:  # Differences are slow, and fail beside the first pole.
         return psi(order, x + 1) + mp.fac(order) / (-x) ** (order + 1)
     pole = mp.diff(lambda t: mp.cospi(t) / mp.sinpi(t), x - mp.nint(x), order, relative=True)
     return (-1) ** order * psi(order, 1 - x) - mp.pi * pole
