@@ -3,7 +3,8 @@
 Both get the same model, written with their own Student-T density, and their own array type; the
 design matrix has 8 columns and is stored by rows. "First call" is tracing, compiling and running
 once, in a new process with both libraries already imported. Memory is the peak that a call adds,
-as tracemalloc sees it, at a million rows beside a hundred thousand.
+as tracemalloc sees it, at a million rows beside a hundred thousand. A scan of over about a
+thousand steps gets its own copy of the maths functions, a one-off rise in its compile time.
 """
 
 import subprocess
@@ -125,5 +126,8 @@ def run():
     yield Comparison("Extra memory at a million rows", "a tenth of the rows", *sizes, 0.9, "B")
     for length in (200, 10_000):
         yield compare(f"GARCH gradient by scan, {length:,} steps", garch, length, 2)
-    times = [min(compile_time(n + i) for i in range(3)) for n in (1_000_000, 100)]
-    yield Comparison("Compiling a scan of a million steps", "100 steps", *times, 0.67)
+    lengths = (100, 10_000, 1_000_000)
+    times = np.min([[compile_time(n + 8 * i) for n in lengths] for i in range(5)], axis=0)
+    for length, time, target in zip(lengths, times, (0.67, 0.8)):
+        name = "Compiling a scan of a million steps"
+        yield Comparison(name, f"{length:,} steps", times[-1], time, target)

@@ -13,7 +13,7 @@ import pytest
 
 import probkit as pk
 from probkit import distributions as dist
-from probkit.cluster import ShardedModel
+from probkit.cluster import ShardedModel, shards
 
 CUTS = [0, 30, 30, 2000, 6500]  # Unequal shards, one of them empty.
 
@@ -210,9 +210,9 @@ def test_bad_shards(client):
         ShardedModel(line, split(TABLE, [0, 0]), client)
     with pytest.raises(ValueError, match="no shards"):
         ShardedModel(line, [], client)
-    for shards in (TABLE, [TABLE]):
+    for wrong in (TABLE, [TABLE]):
         with pytest.raises(TypeError, match="functions that each load"):
-            ShardedModel(line, shards, client)
+            ShardedModel(line, wrong, client)
     with pytest.raises(TypeError, match="Client"):
         ShardedModel(line, good, "127.0.0.1:8786")
 
@@ -247,3 +247,17 @@ def test_a_worker_killed_mid_fit_changes_nothing(client, kill_a_worker, monkeypa
 def test_a_shard_that_kills_every_worker_is_named(client):
     with pytest.raises(MemoryError, match=r"shard 0, on the worker tcp://.*died"):
         ShardedModel(line, [lambda: os._exit(1)], client)
+
+
+def test_a_worker_paused_for_memory_is_named(other_client, monkeypatch):
+    model = ShardedModel(line, split(TABLE), other_client)
+    monkeypatch.setattr(shards, "_PATIENCE", 0.1)
+
+    def pause(dask_worker):  # As Dask does when the process nears its limit.
+        dask_worker.memory_manager.memory_pause_fraction = 1e-9
+
+    other_client.run(pause)
+    while "paused" not in model._shards._statuses().values():
+        time.sleep(0.05)
+    with pytest.raises(MemoryError, match=r"shard 0, on the worker tcp://.*paused.*memory_limit"):
+        model.objective.value(np.zeros(2))
