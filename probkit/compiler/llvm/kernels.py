@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from collections.abc import Callable
 from typing import Any
 
 from probkit.compiler.llvm import lanes, machine
@@ -20,7 +19,7 @@ from probkit.compiler.llvm.instructions import (
     subtract,
     where,
 )
-from probkit.compiler.llvm.rows import Columns, Dot, Rows, totals
+from probkit.compiler.llvm.rows import Rows
 from probkit.compiler.llvm.speculation import speculate
 from probkit.compiler.loops import Buffer, Expr, Index, Kernel, Store, neutral
 from probkit.compiler.nests import operation_cost
@@ -29,7 +28,7 @@ from probkit.core.dtypes import DType, bool_, float32, float64, int64
 _HOT_TRIPS = 1200  # From here on, a loop is worth more code: its own maths functions, say.
 _LONGEST_INTERLEAVED = 400  # Operations.
 _FEW_SUMS = 4
-_UNCACHED_TRIPS, _TRIPS_AHEAD = 1 << 15, 32
+_UNCACHED_TRIPS = 1 << 15
 _LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
 CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine.
 
@@ -78,10 +77,8 @@ class KernelWriter:
         body = self.at_level[len(kernel.loops) - 1]
         self.rows = Rows(body, kernel.stores, self.inner, lambda x: self._register(x.dtype))
         self.plan = speculate(body, kernel.stores) if self.hot else None
-        needed = self.rows.needed(kernel.stores, self.plan.tested if self.plan else ())
+        needed = self.rows.needed(self.plan.tested if self.plan else ())
         self.body = [x for x in body if x in needed]
-        whole = {store for columns in self.rows.columns for store in columns.stores}
-        self.stores = [store for store in kernel.stores if store not in whole]
         operands = [arg for x in body if x.op not in ("load", "position") for arg in x.args]
         self.splatted = {*operands, *[s.value for s in kernel.stores]} if kernel.loops else set()
         self.sums: dict[Store, tuple[str, Value]] = {}
@@ -136,7 +133,7 @@ class KernelWriter:
             self.scalars[expr] = self._scalar(expr)
             if expr in self.splatted:
                 self.vectors[expr] = f.splat(self.scalars[expr], self.lanes)
-        widths = {s: 0 for s in self.stores if s.combine != "set"}
+        widths = {s: 0 for s in self.rows.other_stores if s.combine != "set"}
         widths |= {columns.stores[0]: len(columns.stores) for columns in self.rows.columns}
         sums = [store for store in widths if self._level(store.index) == level]
         for store in sums:
@@ -219,8 +216,12 @@ class KernelWriter:
     def _stores(self, values: dict[Expr, Value], count: int, products: tuple[str, ...]) -> None:
         """`products` names the operations that are plain products, and may fuse with a sum."""
         for columns in self.rows.columns:  # First, since a store may overwrite the rows.
-            self._add_rows(columns, count, products)
-        for store in self.stores:
+            plain = columns.stores[0].value.op in products
+            term = columns.emit(self.f, self._lane_address, count, values[columns.factor], plain)
+            slot, start = self.sums[columns.stores[0]]
+            total = self.f.load(slot, start.dtype, start.lanes)
+            self.f.store(slot, add(self.f, total, astype(self.f, term, start.dtype)))
+        for store in self.rows.other_stores:
             value = values[store.value]
             if store in self.sums:
                 self._add_to_sum(store, count, products)
@@ -239,11 +240,14 @@ class KernelWriter:
             value = f.load(self._address(expr, expr.index), expr.dtype, count)
             return value if count == self.lanes else f.shuffle(value, padding)
         if expr in self.rows.dots:
-            return self._dot(self.rows.dots[expr], self.weights[expr], padding)
+            dot = self.rows.dots[expr]
+            if self.kernel.trips >= _UNCACHED_TRIPS:
+                dot.prefetch(f, self._lane_address, count, self.inner)
+            return dot.emit(f, self._lane_address, padding, self.weights[expr], self.vectors)
         if expr in self.pairs and count == self.lanes:
             return self._one_of_pair(expr)
         if expr.op == "load":
-            each = [f.load(self._address(expr, expr.index, n), expr.dtype) for n in range(count)]
+            each = [f.load(self._lane_address(expr, n), expr.dtype) for n in range(count)]
             return f.gather([each[lane] for lane in padding])
         if expr.op == "position":
             stride = expr.index.stride(self.inner) or 0
@@ -251,41 +255,8 @@ class KernelWriter:
             return add(f, f.splat(self._scalar(expr), self.lanes), Value(steps, int64, self.lanes))
         return self._compute(expr, self.vectors, hot)
 
-    def _row(self, first: Expr, lane: int, width: int) -> Value:
-        return self.f.load(self._address(first, first.index, lane), first.dtype, width)
-
-    def _prefetch(self, load: Expr, lane: int) -> None:
-        """Ask early for a later row. A long body leaves the processor's own requests too late."""
-        assert self.inner is not None
-        stride = load.index.stride(self.inner)
-        if stride and self.kernel.trips >= _UNCACHED_TRIPS:
-            here, kind = self._address(load, load.index, lane), memory_type(load.dtype)
-            later = self.f.offset(here, kind, _TRIPS_AHEAD * stride)
-            self.f.call("llvm.prefetch.p0", "void", f"ptr {later}", "i32 0", "i32 3", "i32 1")
-
-    def _dot(self, dot: Dot, weights: list[Value], rows: list[int]) -> Value:
-        f, sums, size = self.f, {}, weights[0].dtype.itemsize
-        for lane in dict.fromkeys(rows):
-            for first, _ in dot.runs[:: max(1, machine.CACHE_LINE // len(dot.runs[0][1]) // size)]:
-                self._prefetch(first, lane)
-            runs = [self._row(first, lane, len(run)) for first, run in dot.runs]
-            sums[lane] = _sum_of_products(f, zip(runs, weights))
-        rest = [(self.vectors[a], self.vectors[b]) for a, b in dot.rest]
-        return _sum_of_products(f, rest, totals(f, [sums[lane] for lane in rows]))
-
-    def _add_rows(self, columns: Columns, count: int, products: tuple[str, ...]) -> None:
-        f, (slot, start) = self.f, self.sums[columns.stores[0]]
-        factor, width = self.vectors[columns.factor], start.lanes
-        pairs = [
-            (self._row(columns.first, lane, width), f.shuffle(factor, [lane] * width))
-            for lane in range(count)
-        ]
-        if columns.stores[0].value.op in products:
-            term = _sum_of_products(f, pairs)
-        else:
-            term = reduce(partial(add, f), [INSTRUCTIONS["chain"](f, *pair) for pair in pairs])
-        total = start._replace(text=f.emit(f"load {start.type}, ptr {slot}"))
-        f.do(f"store {add(f, total, astype(f, term, start.dtype))}, ptr {slot}")
+    def _lane_address(self, load: Expr, lane: int) -> str:
+        return self._address(load, load.index, lane)
 
     def _neighbours(self, body: list[Expr]) -> dict[Expr, Expr]:
         """Strided 8-byte loads that sit side by side, as a row's do: each with its pair's first."""
@@ -303,7 +274,7 @@ class KernelWriter:
         """Reading two elements of each row at once halves the loads, and saves shuffles too."""
         f, first = self.f, self.pairs[expr]
         if first not in self.halves:
-            rows = [self._row(first, lane, 2) for lane in range(self.lanes)]
+            rows = [f.load(self._lane_address(first, n), expr.dtype, 2) for n in range(self.lanes)]
             self.halves[first] = f.join(rows[::2]), f.join(rows[1::2])
         even, odd = self.halves[first]
         order = [n // 2 * 2 + n % 2 * self.lanes + (expr is not first) for n in range(self.lanes)]
@@ -389,12 +360,3 @@ class KernelWriter:
             halves = f.shuffle(total, range(half)), f.shuffle(total, range(half, 2 * half))
             total = COMBINERS[store.combine](f, *halves)
         self._put(self._address(store, store.index), astype(f, total, store.value.dtype), store)
-
-
-def _sum_of_products(
-    f: Function, pairs: Iterable[tuple[Value, Value]], total: Value | None = None
-) -> Value:
-    for a, b in pairs:
-        total = multiply(f, a, b) if total is None else INSTRUCTIONS["muladd"](f, a, b, total)
-    assert total is not None
-    return total

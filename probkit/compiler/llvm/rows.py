@@ -7,15 +7,19 @@ columns: they can take runs of a row as vectors, just as they lie in memory.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from probkit.compiler.llvm.builder import Function, Value
-from probkit.compiler.llvm.instructions import add
-from probkit.compiler.loops import Expr, Store
+from probkit.compiler.llvm.builder import Function, Value, memory_type
+from probkit.compiler.llvm.instructions import INSTRUCTIONS, add, multiply
+from probkit.compiler.llvm.machine import CACHE_LINE
+from probkit.compiler.loops import Expr, Kernel, Store
 
 _SHORTEST_RUN = 4
+_ROWS_AHEAD = 32
 Term = tuple[Expr, Expr]
+Address = Callable[[Expr, int], str]  # Of a load, in one lane.
 
 
 class Dot(NamedTuple):
@@ -30,6 +34,32 @@ class Dot(NamedTuple):
         addresses = [x for first, _ in self.runs for x in first.args]
         return addresses + [x for term in self.rest for x in term]
 
+    def prefetch(self, f: Function, address: Address, count: int, inner: Expr) -> None:
+        """Ask early for later rows. A long body leaves the processor's own requests too late."""
+        first, weights = self.runs[0]
+        runs_to_a_line = max(1, CACHE_LINE // (len(weights) * first.dtype.itemsize))
+        for first, _ in self.runs[::runs_to_a_line]:
+            ahead = _ROWS_AHEAD * (first.index.stride(inner) or 0)
+            for lane in range(count if ahead else 0):
+                later = f.offset(address(first, lane), memory_type(first.dtype), ahead)
+                f.call("llvm.prefetch.p0", "void", f"ptr {later}", "i32 0", "i32 3", "i32 1")
+
+    def emit(
+        self,
+        f: Function,
+        address: Address,
+        rows: Sequence[int],
+        weights: Sequence[Value],
+        values: Mapping[Expr, Value],
+    ) -> Value:
+        """Its value in each of `rows`. `weights` has a vector for each run."""
+        sums = {}
+        for lane in dict.fromkeys(rows):
+            runs = [f.load(address(first, lane), first.dtype, len(w)) for first, w in self.runs]
+            sums[lane] = _sum_of_products(f, zip(runs, weights))
+        rest = [(values[a], values[b]) for a, b in self.rest]
+        return _sum_of_products(f, rest, _totals(f, [sums[lane] for lane in rows]))
+
 
 class Columns(NamedTuple):
     """Neighbouring sums, each of one element of a row, from `first` on, times the same `factor`."""
@@ -37,6 +67,17 @@ class Columns(NamedTuple):
     stores: list[Store]
     first: Expr
     factor: Expr
+
+    def emit(self, f: Function, address: Address, count: int, factor: Value, plain: bool) -> Value:
+        """What `count` rows add to the sums. Products that are not `plain` are `chain`s."""
+        width, first = len(self.stores), self.first
+        pairs = [
+            (f.load(address(first, lane), first.dtype, width), f.shuffle(factor, [lane] * width))
+            for lane in range(count)
+        ]
+        if plain:
+            return _sum_of_products(f, pairs)
+        return reduce(partial(add, f), [INSTRUCTIONS["chain"](f, *pair) for pair in pairs])
 
 
 class Rows:
@@ -54,6 +95,8 @@ class Rows:
         found = {x: self._dot(x) for x in body if x.op == "muladd" and x not in partial}
         self.dots = {x: dot for x, dot in found.items() if dot.runs}
         self.columns = list(self._columns(stores))
+        whole = {store for columns in self.columns for store in columns.stores}
+        self.other_stores = [store for store in stores if store not in whole]
 
     def _split(self, factors: Sequence[Expr]) -> Term | None:
         """A product's factors, with an element of a row first."""
@@ -106,12 +149,10 @@ class Rows:
             for run in self._runs(members):
                 yield Columns([store for _, store in run], run[0][0], factor)
 
-    def needed(self, stores: Sequence[Store], others: Iterable[Expr]) -> set[Expr]:
+    def needed(self, others: Iterable[Expr]) -> set[Expr]:
         """The expressions that the stores, and `others`, still need."""
-        whole = {store for columns in self.columns for store in columns.stores}
-        pending = [*others, *[x for c in self.columns for x in (c.factor, *c.first.args)]]
-        for store in stores:
-            pending += [] if store in whole else [store.value, *[t for t, _ in store.index.terms]]
+        pending = [*others, *Kernel([], self.other_stores).roots()]
+        pending += [x for columns in self.columns for x in (columns.factor, *columns.first.args)]
         found: set[Expr] = set()
         while pending:
             if (x := pending.pop()) not in found:
@@ -120,7 +161,16 @@ class Rows:
         return found
 
 
-def totals(f: Function, rows: Sequence[Value]) -> Value:
+def _sum_of_products(
+    f: Function, pairs: Iterable[tuple[Value, Value]], total: Value | None = None
+) -> Value:
+    for a, b in pairs:
+        total = multiply(f, a, b) if total is None else INSTRUCTIONS["muladd"](f, a, b, total)
+    assert total is not None
+    return total
+
+
+def _totals(f: Function, rows: Sequence[Value]) -> Value:
     """The vector whose lanes are the sums of these vectors, which are at least as many as wide."""
     width, block = rows[0].lanes, 1
     while block < width:
