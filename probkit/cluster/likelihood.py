@@ -12,7 +12,7 @@ from probkit.infer.covariance import read_groups
 from probkit.infer.evaluation import along, evaluate
 from probkit.infer.layout import Layout
 from probkit.infer.model import Model
-from probkit.infer.objective import Likelihood, Objective, ScoreProducts, is_costly
+from probkit.infer.objective import Likelihood, OnePass, ScoreProducts
 
 
 class Outline(NamedTuple):
@@ -46,11 +46,6 @@ class Part(Likelihood):
         """See the function of this name."""
         return shared_terms(self.model, vector)
 
-    def first_order(self, x: np.ndarray) -> np.ndarray:
-        """The value, the log likelihood and the gradient, end to end."""
-        value, gradient = self.value_and_grad(x)
-        return np.concatenate([[value, self.log_likelihood(x)], gradient])
-
     def second_order(self, x: np.ndarray, basis: np.ndarray, rough: bool) -> np.ndarray:
         """The Hessian in `basis`."""
         return self.hessian(x, basis, rough=rough)
@@ -65,17 +60,12 @@ class Part(Likelihood):
         return column.levels, totals.T
 
 
-class Summed(Objective):
+class Summed(OnePass):
     """The objective on the driver. Parts are added in the shards' order, wherever they ran."""
 
     def __init__(self, shards: Shards, program: Program, size: int, rows: int) -> None:
         self._shards, self._program = shards, program
-        self.size, self.rows = size, rows
-        self.costly = is_costly(rows, size)
-        self.restart()
-
-    def restart(self) -> None:
-        self._last = b"", np.zeros(0)
+        super().__init__(size, rows)
 
     def _each(self, method: str, *args: Any) -> Iterable[Any]:
         return self._shards.call(self._program, method, *args).values()
@@ -85,18 +75,8 @@ class Summed(Objective):
         with np.errstate(all="ignore"):
             return sum(parts)
 
-    def _first_order(self, x: np.ndarray) -> np.ndarray:
-        last = self._last
-        if last[0] != x.tobytes():
-            self._last = last = x.tobytes(), self._total("first_order", x)
-        return last[1]
-
-    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        found = self._first_order(x)
-        return float(found[0]), found[2:]
-
-    def log_likelihood(self, x: np.ndarray) -> float:
-        return float(self._first_order(x)[1])
+    def first_order(self, x: np.ndarray) -> np.ndarray:
+        return self._total("first_order", x)
 
     def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
         return self._total("second_order", x, basis, rough)

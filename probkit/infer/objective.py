@@ -33,11 +33,6 @@ class ScoreProducts(NamedTuple):
     groups: int
 
 
-def is_costly(rows: int, size: int) -> bool:
-    """Whether a Hessian takes as long as many gradients."""
-    return rows * size > CELLS or size > 300
-
-
 class Objective:
     """A function to minimise over `x`, the unconstrained coordinates of a model's parameters.
 
@@ -47,7 +42,7 @@ class Objective:
     """
 
     size: int
-    costly = False  # See `is_costly`.
+    costly = False  # Whether a Hessian takes as long as many gradients.
 
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """The value and its gradient. Either is non-finite at a point that is ruled out."""
@@ -96,16 +91,48 @@ class Objective:
         return normals
 
 
-class Likelihood(Objective):
+class OnePass(Objective):
+    """An objective whose value, likelihood and gradient come from one pass over the rows."""
+
+    _recent: tuple[tuple[bytes, np.ndarray], ...]
+
+    def __init__(self, size: int, rows: int) -> None:
+        self.size, self.rows = size, rows
+        self.costly = rows * size > CELLS or size > 300
+        self.restart()
+
+    def first_order(self, x: np.ndarray) -> np.ndarray:
+        """The value, the log likelihood and the gradient, end to end."""
+        raise NotImplementedError
+
+    def _recall(self, x: np.ndarray) -> np.ndarray:
+        """A search comes back to a point after probing either side of it."""
+        key = x.tobytes()
+        found = next((result for known, result in self._recent if known == key), None)
+        if found is None:
+            found = self.first_order(x)
+            self._recent = ((key, found), *self._recent[:2])
+        return found
+
+    def restart(self) -> None:
+        self._recent = ()
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        found = self._recall(x)
+        return float(found[0]), found[2:]
+
+    def log_likelihood(self, x: np.ndarray) -> float:
+        return float(self._recall(x)[1])
+
+
+class Likelihood(OnePass):
     """The objective of a model without random effects. `priors=False` leaves those out."""
 
     def __init__(self, model: Model, *, priors: bool = True) -> None:
-        self.model, self.size, self.priors = model, model.layout.size, priors
-        self.rows = max(model.data.length, 1)
-        self.costly = is_costly(self.rows, self.size)
+        super().__init__(model.layout.size, max(model.data.length, 1))
+        self.model, self.priors = model, priors
         self._first = Jit(value_and_grad(self._loss, has_aux=True), guarded=False)
         self._second = Jit(self._hessian_times, guarded=False)
-        self._last: tuple[bytes, float, float, np.ndarray] | None = None
 
     def _loss(self, x: Tensor) -> tuple[Tensor, Tensor]:
         likelihood, prior = self.model.run(x).fitting_terms()
@@ -153,22 +180,9 @@ class Likelihood(Objective):
         """How many directions the compiled Hessian takes at a time."""
         return math.ceil(self.size / math.ceil(rows * self.size / CELLS))
 
-    def _evaluate(self, x: np.ndarray) -> tuple[bytes, float, float, np.ndarray]:
-        last = self._last
-        if last is None or last[0] != x.tobytes():
-            (value, likelihood), gradient = run_compiled(self._first, self.model, x)
-            self._last = last = x.tobytes(), float(value), float(likelihood), gradient
-        return last
-
-    def restart(self) -> None:
-        self._last = None
-
-    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        _, value, _, gradient = self._evaluate(x)
-        return value, gradient
-
-    def log_likelihood(self, x: np.ndarray) -> float:
-        return self._evaluate(x)[2]
+    def first_order(self, x: np.ndarray) -> np.ndarray:
+        (value, likelihood), gradient = run_compiled(self._first, self.model, x)
+        return np.concatenate([[value, likelihood], gradient])
 
     def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
         length = self._block_rows

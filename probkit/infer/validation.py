@@ -17,6 +17,7 @@ from probkit.infer.sites import Observation
 if TYPE_CHECKING:
     from probkit.infer.model import Model
 
+_ROWS_ALONE = 20_000  # More would take longer, and show a dependence on the rest less.
 _ARITHMETIC = ("add", "subtract", "multiply", "astype", "equal")
 
 
@@ -107,7 +108,7 @@ def coupling(model: Model, need: str) -> str | None:
         moved = rng.permutation(count)[: max(count // 2, 2)]
         order = np.arange(count)
         order[moved] = np.roll(moved, 1)
-        order = moved if need == "separable" else order
+        order = moved[:_ROWS_ALONE] if need == "separable" else order
         try:
             other = evaluate(lambda at, rows=order: model.run(at, rows=rows).terms(), point)
         except (ValueError, IndexError):
