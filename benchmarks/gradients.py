@@ -127,7 +127,7 @@ def run():
     for length in (200, 10_000):
         yield compare(f"GARCH gradient by scan, {length:,} steps", garch, length, 2)
     lengths = (100, 10_000, 1_000_000)
-    times = np.min([[compile_time(n + 8 * i) for n in lengths] for i in range(5)], axis=0)
+    times = np.min([[compile_time(n + 8 * i) for n in lengths] for i in range(1, 6)], axis=0)
     for length, time, target in zip(lengths, times, (0.67, 0.8)):
         name = "Compiling a scan of a million steps"
         yield Comparison(name, f"{length:,} steps", times[-1], time, target)

@@ -88,6 +88,6 @@ def write(records, path):
         f"![Every ratio that has a target]({path.with_suffix('.png').name})",
     ]
     for title, record in records.items():
-        results = table(suites[title]) if suites[title] else "Not run: this machine cannot."
+        results = table(suites[title]) if suites[title] else "Not run, for lack of the hardware."
         parts += [f"## {title}", record["method"].strip(), results]
     path.write_text("\n\n".join(parts) + "\n")
