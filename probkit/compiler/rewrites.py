@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,7 @@ from probkit.core.tensor import Tensor
 
 VIEWS = frozenset({"reshape", "permute_dims", "broadcast_to", "slice", "iota"})
 _LARGEST_LOOPED_PRODUCT = 4096  # Multiplications. Above it, BLAS repays the cost of calling it.
-
-
+_MOST_PIECES = 64  # How far back a slice looks, lest compiling take quadratic time.
 _CONVERSIONS = ("astype", "bitcast", "to_device")
 
 
@@ -187,7 +187,41 @@ def _slice(facts: Facts, x: Tensor, start: Any, step: Any, shape: Any) -> Tensor
                 inside = (*start[:axis], first, *start[axis + 1 :])
                 return slice_p(part, start=inside, step=step, shape=shape)
             first -= part.shape[axis]
+    if facts.made_by(x, "slice_update"):
+        return _piece(facts, x, start, step, shape)
     return _repeated(facts, x, shape)
+
+
+def _piece(facts: Facts, x: Tensor, start: Any, step: Any, shape: Any) -> Tensor | None:
+    """A slice of what was pieced together on a constant, as the gradient of slices is.
+
+    Reading the piece itself lets the others go, with all the sums that made them. Any other base
+    is left alone, since reading it would stop its being updated in place.
+    """
+    wanted, pieces = _ranges(start, step, shape), []
+    for _ in range(_MOST_PIECES):
+        if (node := facts.made_by(x, "slice_update")) is None:
+            break
+        x, values = node.inputs
+        written = _ranges(node.params["start"], node.params["step"], values.shape)
+        if written == wanted and node.params["combine"] == "add":
+            pieces.append(values)
+        elif not any(map(_apart, written, wanted)):
+            return None
+    if facts.constant_source(x) is None:
+        return None
+    return reduce(ops.add, reversed(pieces), slice_p(x, start=start, step=step, shape=shape))
+
+
+def _ranges(start: Any, step: Any, shape: Any) -> list[range]:
+    """The positions that a slice covers on each axis."""
+    return [range(first, first + by * n, by) for first, by, n in zip(start, step, shape)]
+
+
+def _apart(a: range, b: range) -> bool:
+    if not a or not b:
+        return True
+    return max(a[0], a[-1]) < min(b[0], b[-1]) or max(b[0], b[-1]) < min(a[0], a[-1])
 
 
 def _slice_update(facts: Facts, base: Tensor, values: Tensor, **params: Any) -> Tensor | None:

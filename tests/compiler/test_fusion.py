@@ -50,6 +50,38 @@ def test_a_likelihood_and_its_gradient_read_the_rows_once_and_store_none():
     agree(pk.jit(grouped)(*args), grouped(*args))
 
 
+def test_many_groups_get_few_copies_of_their_sums():
+    rows, groups = 400_000, 40_000
+    (beta, _, scale), x, y, _ = grouped_arguments(rows)
+    args = (beta, RNG.normal(size=groups), scale), x, y, RNG.integers(groups, size=rows)
+    assert 2 * groups <= largest_temporary(grouped, *args) <= 16 * groups
+    agree(pk.jit(grouped)(*args), grouped(*args))
+
+
+def test_the_gradient_in_one_part_of_a_vector_skips_the_other_parts():
+    @pk.grad
+    def slope(w, fixed, y):
+        packed = pk.concat([fixed, w])
+        return pk.sum(pk.sin(packed[0] * y + packed[1])) + pk.sum(packed[2:] ** 2) + packed[2:][0]
+
+    args = RNG.normal(size=9), RNG.normal(size=2), RNG.normal(size=999)
+    assert passes_over(999, slope, *args) == 0
+    agree(pk.jit(slope)(*args), 2 * args[0] + np.eye(9)[0])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float16, float, complex])
+def test_slices_of_what_was_pieced_together(dtype):
+    keys = [np.s_[1:4], np.s_[3:0:-1], np.s_[4:7], np.s_[0:6:2], np.s_[1:7:2], np.s_[7:4:-1]]
+
+    def pieces(a, b):
+        wholes = [pk.full(8, 1, dtype=dtype).at[i].add(a).at[j].add(b) for i in keys for j in keys]
+        wholes += [pk.zeros(8, dtype=dtype).at[i].add(a).at[1:4].set(b) for i in keys]
+        return pk.stack([whole[key] for whole in wholes for key in keys[:3]])
+
+    args = np.array([0, 2, 3]).astype(dtype), np.array([10, 0, 30]).astype(dtype)
+    np.testing.assert_array_equal(pk.jit(pieces)(*args), pieces(*args))
+
+
 def test_a_short_mixture_joins_the_loop_over_rows():
     @pk.value_and_grad
     def mixture(means, y):

@@ -7,6 +7,7 @@ in order. So results do not depend on how many threads there are, or which takes
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
 from functools import cache
@@ -21,6 +22,7 @@ from probkit.compiler.nests import copy_kernel, work
 
 _LEAST_WORK = 300_000  # Operations. Below this, waking a thread costs more than it saves.
 _WORK_PER_CHUNK = 120_000
+_WORK_TO_MERGE = 8  # For one element of a chunk's partial sums.
 _MOST_CHUNKS = 32
 _MOST_THREADS = 64
 
@@ -42,7 +44,10 @@ def _cut(kernel: Kernel) -> list[Step]:
     if total < _LEAST_WORK or any(store.combine == "set" for store in shared):
         return [kernel]
     targets = {store.buffer: store.combine for store in shared}
-    affordable = total // (16 * max(1, sum(buffer.size for buffer in targets)))
+    # One thread clears and merges every chunk's copy of those. With a thread for each of n chunks,
+    # the time is total / n + n * merging, which is least at the square root of their ratio.
+    merging = _WORK_TO_MERGE * max(1, sum(buffer.size for buffer in targets))
+    affordable = math.isqrt(total // merging)
     kernel.chunks = max(1, min(_MOST_CHUNKS, total // _WORK_PER_CHUNK, affordable))
     kernel.chunks -= kernel.chunks % 2 if kernel.chunks > 1 else 0
     kernel.chunks = -(-kernel.loops[0][1] // chunk_length(kernel))
