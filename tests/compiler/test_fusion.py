@@ -92,6 +92,16 @@ def test_a_short_mixture_joins_the_loop_over_rows():
     agree(pk.jit(mixture)(*args), mixture(*args))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.float32, np.float64])
+def test_every_count_of_lanes_left_over(dtype):
+    def choose(cases):
+        return [pk.where(c, a, b) for a, b, c in cases]
+
+    counts = [np.arange(n, dtype=dtype) for n in range(1, 20)]
+    cases = [(a, a + 50, a % 3 > 0) for a in counts]
+    agree(pk.jit(choose)(cases), choose(cases), rtol=0)
+
+
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])
 @pytest.mark.parametrize("rows", [7, 1003])
 def test_every_vector_width_gives_the_same_answer(monkeypatch, vector_bytes, rows):

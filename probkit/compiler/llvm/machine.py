@@ -40,10 +40,16 @@ def _binding() -> Any:
 
 @cache
 def _features() -> str:
+    llvm = _binding()
     try:
-        return _binding().get_host_cpu_features().flatten()
+        features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system.
-        return ""
+        features = ""
+    if llvm.llvm_version_info[0] >= 21 and llvm.get_process_triple().startswith("x86"):
+        # Given AVX-512's short forms, LLVM narrows a shuffle of doubles of which only two are
+        # used, and gets the second wrong. Full-width vectors need neither of these extensions.
+        features += ",-avx512vl,-avx512fp16"
+    return features.lstrip(",")
 
 
 @cache
