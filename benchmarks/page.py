@@ -76,7 +76,7 @@ def write(records, path):
     chart(targeted, path.with_suffix(".png"))
     parts = [
         "# Benchmarks",
-        "`make bench` runs every comparison and writes this page, in about half an hour; "
+        "`make bench` runs every comparison and writes this page, in a quarter to half an hour; "
         "`make bench SUITES=gradients` runs one suite. Sampling needs `PROBKIT_REFERENCE` to name "
         "the folder that holds posteriordb's data. A ratio says how many times better probkit's "
         "figure is than the one beside it, from the same run. Unless a section says otherwise, a "
