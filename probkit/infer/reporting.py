@@ -61,6 +61,11 @@ class Result:
         """The labels of the first axis of each quantity that was declared with `by=`."""
         return {q.name: q.levels for q in self.quantities if q.levels is not None}
 
+    def by_name(self, flat: np.ndarray) -> dict[str, np.ndarray]:
+        """Internal: an array over all entries, split into its quantities."""
+        parts = np.split(flat, np.cumsum([q.size for q in self.quantities])[:-1])
+        return {q.name: part.reshape(q.shape).copy() for q, part in zip(self.quantities, parts)}
+
     def entries(self, names: Names, *kinds: str) -> np.ndarray:
         """Internal: the positions in `labels` of `names`; for None, of some `kinds`, or of all."""
         if names is None:
@@ -70,10 +75,8 @@ class Result:
 
     def _positions(self, names: str | Collection[str]) -> list[tuple[str, Any]]:
         """Each name with its positions in `labels`, in the shape of what it names."""
-        sizes = [q.size for q in self.quantities]
-        spans = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         known: dict[str, Any] = {label: i for i, label in enumerate(self.labels)}
-        known |= {q.name: span.reshape(q.shape) for q, span in zip(self.quantities, spans)}
+        known |= self.by_name(np.arange(len(self.labels)))
         names = [names] if isinstance(names, str) else names
         for name in names:
             if name not in known:

@@ -82,11 +82,6 @@ class Fit(Result):
         """The `labels` of the parameters alone: the rows of `cov()`."""
         return [label for q in self.quantities if q.kind == "param" for label in q.labels]
 
-    def by_name(self, flat: np.ndarray) -> dict[str, np.ndarray]:
-        """Internal: an array over all entries, split into its quantities."""
-        parts = np.split(flat, np.cumsum([q.size for q in self.quantities])[:-1])
-        return {q.name: part.reshape(q.shape).copy() for q, part in zip(self.quantities, parts)}
-
     def attached(self, purpose: str) -> tuple[Model, np.ndarray]:
         """Internal: the model, which `purpose` needs, and its parameters' coordinates."""
         model = self.require_model(purpose)
