@@ -131,8 +131,11 @@ class Posterior(Result):
     def interval(self, level: float = 0.95, *, names: Names = None) -> dict[str, Interval]:
         """Central credible intervals, as `(low, high)` by name, for all quantities or `names`."""
         check_level(level)
+        chains, draws, _ = self.vectors.shape
+        pooled = self.series(names).reshape(-1, chains * draws)
+        ends = np.full((2, len(self.labels)), np.nan)
         with np.errstate(all="ignore"):
-            ends = np.quantile(self.series(), interval_tails(level), axis=(1, 2))
+            ends[:, self.entries(names)] = np.quantile(pooled, interval_tails(level), axis=1)
         return self._intervals(ends, names)
 
     def predict(

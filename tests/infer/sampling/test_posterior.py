@@ -79,6 +79,7 @@ def test_intervals_and_bands_match_the_exact_posterior(posterior):
     assert (
         posterior.interval(0.8, names="effect[west]")["effect[west]"].low == found["effect"].low[2]
     )
+    assert posterior.interval(names=[]) == {}
     with pytest.raises(TypeError, match="names="):
         posterior.interval(["gap"])
 
