@@ -91,8 +91,8 @@ class Rows:
         width: Callable[[Expr], int],
     ) -> None:
         self._inner, self._width = inner, width
-        partial = {x.args[2] for x in body if x.op == "muladd"}
-        found = {x: self._dot(x) for x in body if x.op == "muladd" and x not in partial}
+        subtotals = {x.args[2] for x in body if x.op == "muladd"}
+        found = {x: self._dot(x) for x in body if x.op == "muladd" and x not in subtotals}
         self.dots = {x: dot for x, dot in found.items() if dot.runs}
         self.columns = list(self._columns(stores))
         whole = {store for columns in self.columns for store in columns.stores}

@@ -6,7 +6,8 @@ from typing import Any
 
 from probkit.core import ops
 from probkit.core.tensor import Tensor
-from probkit.optim.first_order.optimizer import Optimizer, Slots, Variables
+from probkit.core.variable import Variables
+from probkit.optim.first_order.optimizer import Optimizer, Slots
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction, non_negative
 

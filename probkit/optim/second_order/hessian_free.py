@@ -7,10 +7,10 @@ from typing import Any
 from probkit.core import ops, random
 from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
+from probkit.core.variable import Variables
 from probkit.curvature.exact import root_product
 from probkit.curvature.prediction import Predict
 from probkit.curvature.vectors import dot
-from probkit.optim.first_order.optimizer import Variables
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction
 from probkit.optim.second_order.natural import (

@@ -8,7 +8,7 @@ from probkit.core import ops, random
 from probkit.core.context import eagerly, tolerating_failures
 from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
-from probkit.core.variable import Variable
+from probkit.core.variable import Variable, Variables
 from probkit.curvature.blocks import Block
 from probkit.curvature.layers import LayerCollection, choose_blocks, explain
 from probkit.curvature.prediction import (
@@ -21,7 +21,6 @@ from probkit.curvature.prediction import (
 from probkit.curvature.statistics import Collector, Statistics, check_estimator
 from probkit.curvature.uses import Survey
 from probkit.curvature.vectors import dot
-from probkit.optim.first_order.optimizer import Variables
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction, positive
 from probkit.optim.second_order.control import Plane, StepControl

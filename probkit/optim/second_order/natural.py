@@ -11,7 +11,7 @@ from probkit.core.context import current, eagerly, using
 from probkit.core.control import cond, while_loop
 from probkit.core.dtypes import accumulator_dtype, float64
 from probkit.core.tensor import Tensor, as_tensor, is_concrete
-from probkit.core.variable import Variable
+from probkit.core.variable import Variable, Variables
 from probkit.curvature.prediction import (
     Linear,
     Predict,
@@ -22,7 +22,7 @@ from probkit.curvature.prediction import (
 )
 from probkit.curvature.roots import Root, Scores, fisher_root
 from probkit.curvature.vectors import Space, dot
-from probkit.optim.first_order.optimizer import Optimizer, Variables
+from probkit.optim.first_order.optimizer import Optimizer
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import positive
 

@@ -10,8 +10,9 @@ from probkit.core.control import cond
 from probkit.core.linalg.spectral import from_spectrum
 from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
+from probkit.core.variable import Variables
 from probkit.curvature.factors import along_axis, axis_moment, eigenbasis
-from probkit.optim.first_order.optimizer import Slots, Variables
+from probkit.optim.first_order.optimizer import Slots
 from probkit.optim.first_order.rules import Adam
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import fraction
