@@ -6,29 +6,21 @@ iterations. So the draws do not depend on where, or in what pieces, the chain is
 
 from __future__ import annotations
 
-import copy
 import enum
 import functools
 import math
-import os
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from probkit.compiler import Jit
 from probkit.core import random
-from probkit.core.context import tolerating_failures
 from probkit.core.tensor import peek
 from probkit.infer.sampling import nuts
-from probkit.infer.sampling.coordinates import Coordinates
+from probkit.infer.sampling.compiled import NO_CENTRING, CompiledDensity
 from probkit.infer.sampling.metric import Metric, diagonal, learn, with_fixed_shapes
 
-NO_CENTRING = np.zeros((3, 0))
 _MOST_SEEN = 4096
-_RECORDED = 2**13  # Numbers in one call's table. Larger ones come from the system, page by page.
-_MOST_VISITS = 64  # Points that one call evaluates.
 _REVIEWS = (0.1, 0.4)  # The shares of warm-up after which the chains are compared.
 _EARLIEST_REVIEW = 40  # Fewer iterations tell too little of a chain's region.
 _NEAR_DIVERGENCE = 20.0  # An energy error that a well-behaved posterior never gives.
@@ -94,108 +86,33 @@ def _no_rows(size: int) -> Transitions:
     )
 
 
-class Sampler:
-    """NUTS compiled for one density, once, for every chain and every stage.
-
-    `evaluate` takes a position, a centring if it has `coordinates`, and then the `arrays` that `on`
-    has given it. A `key` is as for `Jit`.
-    """
-
-    def __init__(
-        self, evaluate: Callable[..., Any], size: int, max_depth: int, key: Any = None
-    ) -> None:
-        self.name = os.urandom(16).hex()  # What workers know it by.
-        self.size, self.arrays = size, list[Any]()
-        self.coordinates: Coordinates | None = None
-        self.rows = min(max(_RECORDED // size, 4), 1024)
-
-        self._unit = with_fixed_shapes(diagonal(np.ones(size)))
-        kind = type(self._unit)
-
-        # It takes plain tuples, for which a compiled call has the least overhead.
-        def run(arrays: list[Any], metric: Any, point: Any, step_size: Any, orders: Any) -> Any:
-            args = kind(*metric), nuts.Point(*point), step_size, nuts.Stretch(*orders)
-
-            def beside_chain(position: Any) -> Any:
-                value, gradient = evaluate(position, *arrays)
-                return value.to(position.device), gradient  # The model may be on a GPU.
-
-            with tolerating_failures():
-                return nuts.run(beside_chain, max_depth + 1, *args)
-
-        self._run = Jit(run, guarded=False, key=key)
-        self._steps_a_second = 1e3
-        self._no_gains = np.zeros(self.rows)
-        self._no_visits = np.zeros((min(self.rows, _MOST_VISITS), size))
-        # Kept, and shared with its copies, because finding the loaded libraries takes a while.
-        self.libraries = functools.cache(_thread_pools)
-
-    def on(self, arrays: list[Any], coordinates: Coordinates | None = None) -> Sampler:
-        """The same code, for these data."""
-        kernel = copy.copy(self)
-        kernel.name, kernel.arrays, kernel.coordinates = os.urandom(16).hex(), arrays, coordinates
-        return kernel
-
-    def _given(self, centring: np.ndarray) -> list[Any]:
-        return [centring, *self.arrays] if self.coordinates else self.arrays
+class Sampler(CompiledDensity):
+    """NUTS for one density."""
 
     def run(
         self, chain: ChainState, gains: np.ndarray, max_depth: int, seconds: float
     ) -> tuple[ChainState, Transitions]:
         """A transition for each gain, or as many as take about `seconds`; at least one."""
-        began, budget = time.perf_counter(), 1 + int(seconds * self._steps_a_second)
-        fixed = self._given(chain.centring), tuple(with_fixed_shapes(chain.metric))
-        depths, visits = (chain.min_depth, np.array(max_depth)), (np.array(False), self._no_visits)
+        began, budget = time.perf_counter(), 1 + int(seconds * self.steps_a_second)
+        fixed = self.given(chain.centring), tuple(with_fixed_shapes(chain.metric))
+        depths = chain.min_depth, np.array(max_depth)
         point, step_size, parts, done, steps = chain.point, chain.step_size, [], 0, 0
         while done < len(gains) and steps < budget:
             count, padded = min(len(gains) - done, self.rows), np.zeros(self.rows)
             padded[:count] = gains[done : done + count]
             limits = np.array(chain.iteration + done), np.array(count), np.array(budget - steps)
-            orders = nuts.Stretch(chain.key, *limits, depths, chain.target, padded, *visits)
-            made, tuned, record = self._run(*fixed, tuple(point), step_size, tuple(orders))
+            orders = nuts.Stretch(chain.key, *limits, depths, chain.target, padded)
+            made, tuned, record = self.transitions(*fixed, tuple(point), step_size, tuple(orders))
             parts.append([peek(table)[: made.item()].copy() for table in record])
             positions, gradients, reports = parts[-1]
             report = nuts.Report(*reports.T)
             point = nuts.Point(positions[-1], np.array(report.lp[-1]), gradients[-1])
             step_size = np.array(min(max(tuned.item(), 1e-100), 1e100))
             done, steps = done + len(positions), steps + int(report.n_steps.sum())
-        self._steps_a_second = steps / (time.perf_counter() - began + 1e-6)
+        self.steps_a_second = steps / (time.perf_counter() - began + 1e-6)
         iteration = np.array(chain.iteration + done)
         rows = Transitions(*map(np.concatenate, zip(*parts)) if parts[1:] else parts[0])
         return chain._replace(iteration=iteration, point=point, step_size=step_size), rows
-
-    def evaluate_all(self, positions: np.ndarray, centring: np.ndarray) -> nuts.Point:
-        """The points at the rows. One whose density or gradient is not finite gets minus infinity.
-
-        A leapfrog step of size zero finds each, so nothing more needs compiling.
-        """
-        heights, gradients = np.empty(len(positions)), np.empty(positions.shape)
-        zero, one, visits = np.array(0.0), np.array(1), self._no_visits.copy()
-        fixed = self._given(centring), tuple(self._unit), (visits[0], zero, visits[0]), zero
-        key, visiting = np.array(0, np.uint64), np.array(True)
-        for start in range(0, len(positions), len(visits)):
-            block = slice(start, start + len(visits))
-            count = len(heights[block])
-            visits[:count], limit = positions[block], np.array(count)
-            orders = key, one, limit, limit, (one, one), zero, self._no_gains, visiting, visits
-            _, slopes, reports = self._run(*fixed, orders)[2]
-            heights[block] = peek(reports)[:count, 0]
-            gradients[block] = peek(slopes)[:count]
-        heights[heights == nuts.LOWEST] = -np.inf
-        return nuts.Point(positions, heights, gradients)
-
-    def evaluate(
-        self, position: np.ndarray, centring: np.ndarray = NO_CENTRING
-    ) -> nuts.Point | None:
-        """The point at `position`, or None if its density or gradient is not finite."""
-        point = nuts.Point(*[np.array(x[0]) for x in self.evaluate_all(position[None], centring)])
-        return point if point.log_density > -np.inf else None
-
-
-def _thread_pools() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
 
 
 def begin(
@@ -321,11 +238,10 @@ def _recentred(kernel: Sampler, chain: ChainState) -> ChainState:
     if not (coordinates := kernel.coordinates):
         return chain
     old, (positions, gradients, reports) = chain.centring, chain.seen
-    evaluate = functools.partial(kernel.evaluate_all, centring=old)
     key = random.fold_in(chain.key, ~chain.iteration)  # Transitions take the positive numbers.
-    new = coordinates.learn(evaluate, positions, gradients, old, key)
+    new = coordinates.learn(kernel.surface(old), positions, gradients, old, key)
     vectors = coordinates.written(positions, old)[0]
-    points = kernel.evaluate_all(coordinates.standard(vectors, new), new)
+    points = kernel.surface(new)(coordinates.standard(vectors, new))
     if not np.isfinite(points.log_density).all():
         return chain
     seen = Transitions(points.position, points.gradient, np.c_[points.log_density, reports[:, 1:]])

@@ -18,8 +18,9 @@ from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.sampling import nuts
-from probkit.infer.sampling.chain import NO_CENTRING, Restart, Sampler, Settings, begin, updates
+from probkit.infer.sampling.chain import Restart, Sampler, Settings, begin, updates
 from probkit.infer.sampling.checkpoints import Checkpoint
+from probkit.infer.sampling.compiled import NO_CENTRING
 from probkit.infer.sampling.modes import Modes, separate_modes
 from probkit.infer.sampling.pathfinder import FOR_STARTS, survey
 from probkit.infer.sampling.starts import Jitter, require_unknowns
@@ -141,26 +142,25 @@ def _begin(
     with blas.running(kernel), np.errstate(all="ignore"):
         paths, places = None, each[0].centre[None]
         if not isinstance(init, list | tuple) and not each[0].is_fixed and settings.warmup:
-            evaluate = functools.partial(kernel.evaluate_all, centring=centrings[0])
-            stream = random.as_generator(pairs[0][0])
-            draw = functools.partial(each[0].points, evaluate, stream)
+            surface, stream = kernel.surface(centrings[0]), random.as_generator(pairs[0][0])
+            draw = functools.partial(each[0].points, surface, stream)
             turns = min(FOR_STARTS.turns, settings.warmup)  # A short run is meant to be quick.
-            paths = survey(evaluate, draw, stream, FOR_STARTS._replace(turns=turns))
+            paths = survey(surface, draw, stream, FOR_STARTS._replace(turns=turns))
             places = own.written(paths.places, centrings[0])[0] if own else paths.places
         for i, (start_key, own_key) in enumerate(pairs):
             starts, centring = each[i % len(each)], centrings[i % len(each)]
-            evaluate = functools.partial(kernel.evaluate_all, centring=centring)
-            point, metric = paths.start(i) if paths else (starts.point(evaluate, start_key), None)
+            surface = kernel.surface(centring)
+            point, metric = paths.start(i) if paths else (starts.point(surface, start_key), None)
             runs.append(ChainRun(begin(point, own_key.numpy(), settings, metric, centring)))
     return runs, places
 
 
 def _modes(kernel: Sampler, places: np.ndarray, centring: np.ndarray, key: Tensor) -> Modes | None:
     """The modes, sought in the coordinates that warm-up chose, where ridges are straight."""
-    evaluate, own = functools.partial(kernel.evaluate_all, centring=centring), kernel.coordinates
+    surface, own = kernel.surface(centring), kernel.coordinates
     if not own:
-        return separate_modes(evaluate, places, random.as_generator(key))
-    found = separate_modes(evaluate, own.standard(places, centring), random.as_generator(key))
+        return separate_modes(surface, places, random.as_generator(key))
+    found = separate_modes(surface, own.standard(places, centring), random.as_generator(key))
     return found and found.mapped(lambda rows: own.written(rows, centring)[0])
 
 

@@ -12,7 +12,7 @@ from probkit.core import random
 from probkit.infer.sampling.importance import log_sum_exp
 from probkit.infer.sampling.metric import learn
 from probkit.infer.sampling.pathfinder import FOR_DRAWS, PATHS, PathSurvey, basins_of, rows_of
-from probkit.infer.sampling.paths import Evaluate, Normals, climb
+from probkit.infer.sampling.paths import Normals, Surface, climb
 
 _LEAST_SHARE = 0.01  # Of the largest mode's mass, for another to be reported.
 _MOST_WEIGHED = 12  # Modes. Each costs a few thousand gradients.
@@ -34,25 +34,23 @@ class Modes(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def separate_modes(
-    evaluate: Evaluate, places: np.ndarray, stream: random.Generator
-) -> Modes | None:
+def separate_modes(surface: Surface, places: np.ndarray, stream: random.Generator) -> Modes | None:
     """The modes with real mass that lie uphill from some places, if there are several.
 
     Paths that stalled at different places on one curved ridge meet, when they go on.
     """
     if len(places) < 2:
         return None
-    start = evaluate(places[:_MOST_WEIGHED])
-    stops, at_mode = climb(evaluate, start, *FOR_DRAWS)
+    start = surface(places[:_MOST_WEIGHED])
+    stops, at_mode = climb(surface, start, *FOR_DRAWS)
     ends = stops[-1].here
     # One that climbs four times a normal's depth has found the spike of a funnel.
     at_mode &= ends.log_density < start.log_density + _SPIKE + 2 * places.shape[1]
-    tops = [basin[0] for basin in basins_of(evaluate, ends) if at_mode[basin[0]]]
+    tops = [basin[0] for basin in basins_of(surface, ends) if at_mode[basin[0]]]
     if len(tops) < 2:
         return None
     normals = stops[-1].normals()
-    each, masses = zip(*[_refined(evaluate, rows_of(normals, [i]), stream) for i in tops])
+    each, masses = zip(*[_refined(surface, rows_of(normals, [i]), stream) for i in tops])
     kept = np.flatnonzero(np.array(masses) > max(masses) + math.log(_LEAST_SHARE))
     if len(kept) < 2:
         return None
@@ -70,7 +68,7 @@ class PathMixture(NamedTuple):
 
 
 def mixture_draws(
-    evaluate: Evaluate, paths: PathSurvey, count: int, stream: random.Generator
+    surface: Surface, paths: PathSurvey, count: int, stream: random.Generator
 ) -> PathMixture:
     """At least `count` draws, as many from each mode that matters.
 
@@ -79,25 +77,23 @@ def mixture_draws(
     each, shares = [], []
     for basin in paths.basins:
         normals = [rows_of(paths.found.normals, [i]) for i in basin[:PATHS]]
-        each += [_refined(evaluate, normals[0], stream)[0], *normals]
+        each += [_refined(surface, normals[0], stream)[0], *normals]
         shares += [1.0, *[1 / len(normals)] * len(normals)]
     counts = np.ceil(count * np.divide(shares, sum(shares))).astype(int)
     points = np.concatenate([_draws(x, int(n), stream) for x, n in zip(each, counts)])
     parts = [x.log_density(points)[0] + math.log(n / len(points)) for x, n in zip(each, counts)]
-    own, modes = np.logaddexp.reduce(parts), separate_modes(evaluate, paths.places, stream)
-    return PathMixture(points, evaluate(points).log_density, own, modes)
+    own, modes = np.logaddexp.reduce(parts), separate_modes(surface, paths.places, stream)
+    return PathMixture(points, surface(points).log_density, own, modes)
 
 
-def _refined(
-    evaluate: Evaluate, normal: Normals, stream: random.Generator
-) -> tuple[Normals, float]:
+def _refined(surface: Surface, normal: Normals, stream: random.Generator) -> tuple[Normals, float]:
     """The normal after some fits to the gradients at its draws, and the log of the mass there.
 
     L-BFGS learns only the directions that its path took, and a short path takes few.
     """
     best, elbo = None, -np.inf
     for _ in range(_REFINEMENTS):
-        x, heights, gradients = evaluate(_draws(normal, _REFINING_DRAWS, stream))
+        x, heights, gradients = surface(_draws(normal, _REFINING_DRAWS, stream))
         ratios = heights - normal.log_density(x)[0]
         if best and not ratios.mean() > elbo:
             break

@@ -7,9 +7,10 @@ they are reached, and the binary digits of a point's number say which subtrees i
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from probkit.core import ops, random, tree
 from probkit.core.control import while_loop
@@ -19,8 +20,9 @@ from probkit.infer.sampling.metric import DenseMetric, Metric
 
 ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 DIVERGENCE = 1000.0  # The rise in energy that ends a trajectory as divergent.
-LOWEST = -sys.float_info.max
 _LARGEST_FALL = 600.0  # Keeps weights finite while a chain drops from a poor start.
+# Carries start with their own dtypes, since Python's numbers would have each loop traced twice.
+_NONE, _ZERO = np.int64(0), np.float64(0)
 
 
 class Point(NamedTuple):
@@ -72,12 +74,12 @@ class _Path(NamedTuple):
 
     end: _End
     stack: _Span
-    steps: Any = 0
-    level: Any = 0
-    turned: Any = False
-    stopped: Any = False
-    acceptance: Any = 0.0
-    worst_error: Any = 0.0
+    steps: Any = _NONE
+    level: Any = _NONE
+    turned: Any = np.False_
+    stopped: Any = np.False_
+    acceptance: Any = _ZERO
+    worst_error: Any = _ZERO
 
 
 def _choose(condition: Tensor, yes: Any, no: Any) -> Any:
@@ -120,7 +122,7 @@ def _add_leaf(
     level, total, first, turned, stop = while_loop(
         lambda carry: ((number >> carry[0]) & 1 == 1) & ~carry[4],
         merge,
-        (0, momentum, momentum, path.turned, False),
+        (_NONE, momentum, momentum, path.turned, np.False_),
     )
     span = _Span(total, first, momentum)
     return _Span(*[rows.at[level].set(row) for rows, row in zip(stack, span)]), level, turned, stop
@@ -180,7 +182,7 @@ def transition(
         path, new = while_loop(
             lambda carry: (carry[0].level <= depth) & ~carry[0].stopped,
             lambda carry: leap(carry[0], carry[1], step),
-            (path._replace(end=near, stack=stack), choice._replace(weight=0.0)),
+            (path._replace(end=near, stack=stack), choice._replace(weight=_ZERO)),
         )
         # A U-turn or divergence inside the new half rules it out. Otherwise it is favoured.
         whole = (path.level > depth) & (path.worst_error <= DIVERGENCE)
@@ -193,7 +195,7 @@ def transition(
     depth, path, choice, _, _ = while_loop(
         lambda carry: (carry[0] < max_depth) & ~carry[1].stopped,
         double,
-        (0, path, _Choice(start, initial_energy, 1.0), origin, step_size),
+        (_NONE, path, _Choice(start, initial_energy, _ZERO + 1), origin, step_size),
     )
     report = Report(
         lp=choice.point.log_density,
@@ -212,7 +214,6 @@ class Stretch(NamedTuple):
 
     It ends after `count` of them, or with the one that uses up `budget` leapfrog steps. After the
     i-th, the step size's log moves by `gains[i]` times the acceptance rate's excess over `target`.
-    If `visiting`, the i-th starts at row i of `visits`, as if its density were the lowest.
     """
 
     key: Any
@@ -222,8 +223,6 @@ class Stretch(NamedTuple):
     depths: Any
     target: Any
     gains: Any
-    visiting: Any
-    visits: Any
 
 
 def run(
@@ -243,8 +242,6 @@ def run(
     def draw(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         i, steps, point, step_size, stack, record = carry
         key = random.fold_in(orders.key, orders.first + i)
-        visit = Point(orders.visits[i * orders.visiting], LOWEST, 0.0)
-        point = _choose(orders.visiting, visit, point)
         point, report, stack = transition(
             evaluate, metric, point, step_size, orders.depths, stack, key
         )
@@ -258,6 +255,6 @@ def run(
     count, _, _, step_size, _, record = while_loop(
         lambda carry: (carry[0] < orders.count) & (carry[1] < orders.budget),
         draw,
-        (0, 0, point, step_size, stack, record),
+        (_NONE, _NONE, point, step_size, stack, record),
     )
     return count, step_size, record

@@ -15,7 +15,7 @@ import numpy as np
 from probkit.core import random, tree
 from probkit.infer.sampling.metric import Metric
 from probkit.infer.sampling.nuts import Point
-from probkit.infer.sampling.paths import Evaluate, Normals, Paths, climb
+from probkit.infer.sampling.paths import Normals, Paths, Surface, climb
 
 NEGLIGIBLE = math.log(1000)  # A mode with a thousandth of the mass holds four of 4,000 draws.
 PATHS = 8
@@ -84,16 +84,16 @@ class PathSurvey(NamedTuple):
 
 
 def survey(
-    evaluate: Evaluate, starts: Callable[[int], Point], stream: random.Generator, effort: Effort
+    surface: Surface, starts: Callable[[int], Point], stream: random.Generator, effort: Effort
 ) -> PathSurvey:
     """A round of paths from random `starts`, and a larger one if they end in different modes."""
-    found = _round(evaluate, starts(PATHS), stream, effort)
-    basins = basins_of(evaluate, found.end)
+    found = _round(surface, starts(PATHS), stream, effort)
+    basins = basins_of(surface, found.end)
     finer = effort._replace(tol=effort.tol / 100)  # A path that stalls undervalues its mode.
-    if len(basins) > 1 and _stay_apart(evaluate, rows_of(found.end, [b[0] for b in basins]), finer):
-        more = _round(evaluate, starts(_MORE_PATHS), stream, finer)
+    if len(basins) > 1 and _stay_apart(surface, rows_of(found.end, [b[0] for b in basins]), finer):
+        more = _round(surface, starts(_MORE_PATHS), stream, finer)
         found = tree.map(lambda *parts: np.concatenate(parts), found, more)
-        basins = basins_of(evaluate, found.end)
+        basins = basins_of(surface, found.end)
 
     # A mode is given up only if the most that it may hold is nothing beside the least of another.
     mass, hope = found.log_mass, np.fmax(found.laplace, found.log_mass)
@@ -104,13 +104,13 @@ def survey(
     return PathSurvey(found, sorted(basins, key=lambda basin: -mass[basin[0]]))
 
 
-def _stay_apart(evaluate: Evaluate, ends: Point, effort: Effort) -> bool:
+def _stay_apart(surface: Surface, ends: Point, effort: Effort) -> bool:
     """Whether paths go on to different modes.
 
     Those that stalled on one curved ridge meet, and those in a funnel never stop climbing.
     """
-    stops, at_mode = climb(evaluate, ends, *effort)
-    return sum(bool(at_mode[basin].any()) for basin in basins_of(evaluate, stops[-1].here)) > 1
+    stops, at_mode = climb(surface, ends, *effort)
+    return sum(bool(at_mode[basin].any()) for basin in basins_of(surface, stops[-1].here)) > 1
 
 
 def margin(size: int) -> float:
@@ -118,15 +118,15 @@ def margin(size: int) -> float:
     return NEGLIGIBLE + math.sqrt(size)
 
 
-def _round(evaluate: Evaluate, start: Point, stream: random.Generator, effort: Effort) -> PathEnds:
-    stops, at_mode = climb(evaluate, start, *effort)
+def _round(surface: Surface, start: Point, stream: random.Generator, effort: Effort) -> PathEnds:
+    stops, at_mode = climb(surface, start, *effort)
     count, size = start.position.shape
     noise = random.normal((count, _DRAWS // 2, size), seed=stream).numpy()
     noise = np.concatenate([noise, -noise], axis=1)
 
     def judged(paths: Paths) -> tuple[Normals, Point, np.ndarray, Point]:
         normals = paths.normals()
-        flat = evaluate(normals.draws(noise).reshape(-1, size))
+        flat = surface(normals.draws(noise).reshape(-1, size))
         draws = Point(*[x.reshape(count, _DRAWS, *x.shape[1:]) for x in flat])
         own = -np.vecdot(noise, noise) / 2 - normals.log_volume[:, None]
         return normals, draws, draws.log_density - own, paths.here
@@ -141,13 +141,13 @@ def _round(evaluate: Evaluate, start: Point, stream: random.Generator, effort: E
     return PathEnds(*best, end, laplace)
 
 
-def basins_of(evaluate: Evaluate, ends: Point) -> list[list[int]]:
+def basins_of(surface: Surface, ends: Point) -> list[list[int]]:
     """The paths in groups, each of those whose ends no valley parts from its highest one's."""
     basins = []
     left = np.argsort(-ends.log_density, kind="stable")
     while len(left):
         low, top = ends.position[left, None], ends.position[left[0]]
-        heights = evaluate((low + _BETWEEN * (top - low)).reshape(-1, len(top))).log_density
+        heights = surface((low + _BETWEEN * (top - low)).reshape(-1, len(top))).log_density
         heights = np.column_stack([ends.log_density[left], heights.reshape(len(left), -1)])
         apart = np.any(heights < np.maximum.accumulate(heights, axis=1) - _VALLEY, axis=1)
         apart[0] = False

@@ -1,23 +1,24 @@
-"""Several L-BFGS climbs at once, and the normal that each one's curvature gives along the way.
+"""L-BFGS climbs, and the normal that each one's curvature gives along the way.
 
-This is single-path Pathfinder (Zhang, Carpenter, Gelman and Vehtari, 2022). Every array has a first
-axis of paths, and each turn evaluates one point on each, so Python's cost is shared among them.
+This is single-path Pathfinder (Zhang, Carpenter, Gelman and Vehtari, 2022). A climb is written in
+operations, to be compiled beside NUTS. The rest is NumPy, on arrays with a first axis of paths.
 """
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from probkit.core import ops
+from probkit.core.control import cond, scan, while_loop
+from probkit.core.tensor import Tensor
 from probkit.infer.sampling.metric import Metric
 from probkit.infer.sampling.nuts import Point
 
-Evaluate = Callable[[np.ndarray], Point]  # At each row. Where it is not finite, the density is 0.
-_MEMORY = 8  # Pairs. Nocedal and Wright (2006) advise 3 to 20.
+MEMORY = 8  # Pairs. Nocedal and Wright (2006) advise 3 to 20.
 _DECREASE = 1e-4  # The share of its promised gain that a step must make; theirs too.
 _STEEP = 0.45  # Up an exponential wall a step leaves half the slope. The next is then doubled.
 _FIRST_REACH = 2.0  # No coordinate moves by more than this, or than four times the last step.
@@ -29,50 +30,42 @@ class Paths(NamedTuple):
     """Where the climbs are, and their estimates of the covariance.
 
     An estimate is `diagonal`, updated by each pair of a step and the fall in the gradient over it.
-    The pairs lie in a ring, each scaled to have a product of one. `inverse` is that of the triangle
-    of each step's products with the changes that are no older (Byrd, Nocedal and Schnabel, 1994).
+    The pairs are scaled to have a product of one. The newest is last, and unused ones are zero.
     """
 
-    here: Point
-    diagonal: np.ndarray
-    steps: np.ndarray
-    changes: np.ndarray
-    inverse: np.ndarray
-    pairs: np.ndarray  # How many it has been given.
+    position: Any
+    log_density: Any
+    gradient: Any
+    diagonal: Any
+    steps: Any
+    changes: Any
+    length: Any  # Of the next step, as a share of Newton's.
+    reach: Any
+    idle: Any
 
-    def uphill(self) -> np.ndarray:
-        """The covariance times the gradient: L-BFGS's two loops, as triangular systems."""
-        inverse, gradient = self.inverse, self.here.gradient[:, :, None]
-        first = inverse @ (self.steps @ gradient)
-        middle = self.diagonal[:, :, None] * (gradient - self.changes.mT @ first)
-        return (middle + self.steps.mT @ (inverse.mT @ (first - self.changes @ middle)))[:, :, 0]
+    @classmethod
+    def at(cls, start: Point) -> Paths:
+        """New climbs from some points."""
+        count, size = start.position.shape
+        # A unit away from the mode of a normal, the gradient is its precision.
+        diagonal, pairs = 1 / np.maximum(np.abs(start.gradient), 0.01), np.zeros((MEMORY, size))
+        scalars = np.ones(count), np.full(count, _FIRST_REACH), np.zeros(count, int)
+        return cls(*start, diagonal, *[np.tile(pairs, (count, 1, 1))] * 2, *scalars)
 
-    def learn(self, rows: np.ndarray, step: np.ndarray, change: np.ndarray) -> None:
-        """Give a pair to each of some paths, in place. One that bends upward teaches nothing."""
-        unit = np.vecdot(step, change)[:, None] ** -0.5
-        step, change, old = step * unit, change * unit, self.diagonal
-        # Gilbert and Lemaréchal's (1989) update of the diagonal, as Pathfinder has it.
-        pull, size = step / old, np.vecdot(change, change * old)[:, None]
-        new = 1 / (size * (1 / old - pull**2 / np.vecdot(pull, step)[:, None]) + change**2)
-        at = np.flatnonzero(rows & np.isfinite(np.log(new).sum(axis=1)))
-        slot = self.pairs[at] % _MEMORY
-        self.inverse[at, slot] = 0
-        column = self.inverse @ (self.steps @ change[:, :, None])
-        self.inverse[at, :, slot] = -column[at, :, 0]
-        self.inverse[at, slot, slot] = 1
-        self.steps[at, slot], self.changes[at, slot], old[at] = step[at], change[at], new[at]
-        self.pairs[at] += 1
+    @property
+    def here(self) -> Point:
+        return Point(self.position, self.log_density, self.gradient)
 
     def normals(self) -> Normals:
-        """The normal at each path's point, with its covariance."""
+        """The normal at each path's point, by Byrd, Nocedal and Schnabel's (1994) compact form."""
         scale = np.sqrt(self.diagonal)
         steps, changes = self.steps / scale[:, None], self.changes * scale[:, None]
         basis = np.linalg.qr(np.concatenate([steps, changes], axis=1).mT).Q
-        solved = self.inverse @ (steps @ basis)
+        solved = np.linalg.solve(np.triu(steps @ changes.mT, 1) + np.eye(MEMORY), steps @ basis)
         rest = np.eye(basis.shape[2]) - (changes @ basis).mT @ solved
         root = np.concatenate([rest, solved], axis=1)
         _, widths, axes = np.linalg.svd(np.where(np.isfinite(root), root, 0), full_matrices=False)
-        return Normals(self.here.position, scale, axes @ basis.mT, np.clip(widths, 1e-8, 1e8))
+        return Normals(self.position, scale, axes @ basis.mT, np.clip(widths, 1e-8, 1e8))
 
 
 class Normals(NamedTuple):
@@ -106,49 +99,85 @@ class Normals(NamedTuple):
         return Metric(self.scale[i], self.directions[i], self.widths[i] - 1, rank)
 
 
-def climb(
-    evaluate: Evaluate, start: Point, turns: int, tol: float
-) -> tuple[list[Paths], np.ndarray]:
+class Surface(Protocol):
+    """A log density, for rows of NumPy arrays."""
+
+    def __call__(self, positions: np.ndarray) -> Point:
+        """The point at each row. Where it or its gradient is not finite, it is minus infinity."""
+
+    def ascend(self, paths: Paths, turns: int, tol: float) -> Paths:
+        """`ascend` for each path."""
+
+
+def climb(surface: Surface, start: Point, turns: int, tol: float) -> tuple[list[Paths], np.ndarray]:
     """The paths at a few stops, the last of which is their end; and which have reached a mode.
 
-    One has when its steps gain less than `tol`. A failed step is tried shorter at the next turn.
+    One has when its steps gain less than `tol`.
     """
-    count, size = start.position.shape
-    # A unit away from the mode of a normal, the gradient is its precision.
-    diagonal = 1 / np.maximum(np.abs(start.gradient), 0.01)
-    steps, changes, inverse = (np.zeros((count, _MEMORY, n)) for n in (size, size, _MEMORY))
-    here, stops = copy.deepcopy(start), list[Paths]()
-    paths = Paths(here, diagonal, steps, changes, inverse, np.zeros(count, int))
-    length, reach, idle = np.ones(count), np.full(count, _FIRST_REACH), np.zeros(count)
-    for turn in range(1, turns + 1):
-        direction = paths.uphill()
-        longest = np.abs(direction).max(axis=1)
-        length = np.fmin(length, reach / longest)
-        step = length[:, None] * direction
-        trial = _tried(evaluate, here, step, going := idle < _IDLE_STEPS)
-        promised, gain = np.vecdot(here.gradient, step), trial.log_density - here.log_density
-        taken = (gain >= _DECREASE * promised) & (promised > 0) & going
-        paths.learn(taken, step, here.gradient - trial.gradient)
-        for old, new in zip(here, trial):
-            old[taken] = new[taken]
-
-        idle = (idle + 1) * ~(going & (promised > tol * np.fmin(length, 1)))
-        if idle.min() >= _IDLE_STEPS:
-            break
-        if turn == _FIRST_STOP << len(stops):
-            stops.append(copy.deepcopy(paths))
-        reach = np.where(taken, np.maximum(4 * length * longest, _FIRST_REACH), reach)
-        steep = np.vecdot(trial.gradient, step) > _STEEP * promised
-        parabola = np.fmin(np.fmax(0.5 * promised / (promised - gain), 0.1), 0.5)
-        length = np.where(taken, np.fmax(2 * length * steep, 1), length * parabola)
-    return [*stops, paths], idle >= _IDLE_STEPS
+    stops, done = [Paths.at(start)], 0
+    while done < turns and stops[-1].idle.min() < _IDLE_STEPS:
+        more = min(max(done, _FIRST_STOP), turns - done)
+        stops.append(surface.ascend(stops[-1], more, tol))
+        done += more
+    return stops[1:], stops[-1].idle >= _IDLE_STEPS
 
 
-def _tried(evaluate: Evaluate, here: Point, step: np.ndarray, going: np.ndarray) -> Point:
-    """The points a step away, for the paths that are still `going`. The others stay."""
-    if going.all():
-        return evaluate(here.position + step)
-    trial = Point(*map(np.copy, here))
-    for rows, found in zip(trial, evaluate((here.position + step)[going])):
-        rows[going] = found
-    return trial
+def ascend(visit: Callable[[Tensor], Point], path: Paths, turns: Tensor, tol: Tensor) -> Paths:
+    """One path after some more turns. Each tries a step, which is shorter if the last failed."""
+
+    def turn(carry: tuple[Tensor, Paths]) -> tuple[Tensor, Paths]:
+        left, path = carry
+        direction = uphill(path)
+        longest = ops.max(ops.abs(direction))
+        length = ops.minimum(path.length, path.reach / longest)
+        step = length * direction
+        trial = visit(path.position + step)
+        promised, gain = ops.sum(path.gradient * step), trial.log_density - path.log_density
+
+        def onward() -> Paths:
+            steep = ops.sum(trial.gradient * step) > _STEEP * promised
+            return _learned(path, step, path.gradient - trial.gradient)._replace(
+                **trial._asdict(),
+                length=ops.maximum(2 * length * steep, 1),
+                reach=ops.maximum(4 * length * longest, _FIRST_REACH),
+            )
+
+        def back() -> Paths:
+            peak = 0.5 * promised / (promised - gain)  # Of the parabola through what is known.
+            return path._replace(length=length * ops.clip(peak, 0.1, 0.5))
+
+        moved = cond((gain >= _DECREASE * promised) & (promised > 0), onward, back)
+        idle = ops.where(promised > tol * ops.minimum(length, 1), 0, path.idle + 1)
+        return left - 1, moved._replace(idle=idle)
+
+    return while_loop(lambda c: (c[0] > 0) & (c[1].idle < _IDLE_STEPS), turn, (turns, path))[1]
+
+
+def uphill(path: Paths) -> Tensor:
+    """One path's covariance times its gradient, by L-BFGS's two loops."""
+
+    def back(v: Tensor, pair: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        share = ops.sum(pair[0] * v)
+        return v - share * pair[1], share
+
+    def forth(v: Tensor, row: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, None]:
+        step, change, share = row
+        return v + (share - ops.sum(change * v)) * step, None
+
+    v, shares = scan(back, path.gradient, (path.steps, path.changes), reverse=True)
+    return scan(forth, path.diagonal * v, (path.steps, path.changes, shares))[0]
+
+
+def _learned(path: Paths, step: Tensor, change: Tensor) -> Paths:
+    """The path with one more pair, unless that bends upward and so teaches nothing."""
+    unit, old = 1 / ops.sqrt(ops.sum(step * change)), path.diagonal
+    step, change = step * unit, change * unit
+    # Gilbert and Lemaréchal's (1989) update of the diagonal, as Pathfinder has it.
+    pull, size = step / old, ops.sum(change * change * old)
+    new = 1 / (size * (1 / old - pull * pull / ops.sum(pull * step)) + change * change)
+    with_pair = lambda: path._replace(
+        diagonal=new,
+        steps=ops.concat([path.steps[1:], step[None]]),
+        changes=ops.concat([path.changes[1:], change[None]]),
+    )
+    return cond(ops.all((new > 0) & (new < np.inf)), with_pair, lambda: path)

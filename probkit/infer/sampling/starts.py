@@ -12,7 +12,7 @@ from probkit.core.random import Seed
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import no_finite_start, starting_point
 from probkit.infer.sampling.nuts import Point
-from probkit.infer.sampling.paths import Evaluate
+from probkit.infer.sampling.paths import Surface
 
 _ATTEMPTS = 100  # Both as in Stan.
 _JITTER = 2.0
@@ -53,15 +53,15 @@ class Jitter:
             yield self.centre + self._radius * jitter * min(1, 0.8 ** (attempt - _ATTEMPTS // 2))
         yield np.broadcast_to(self.centre, shape)
 
-    def point(self, evaluate: Evaluate, seed: Seed) -> Point:
+    def point(self, surface: Surface, seed: Seed) -> Point:
         """A point whose density and gradient are finite."""
-        return Point(*[np.array(x[0]) for x in self.points(evaluate, seed, 1)])
+        return Point(*[np.array(x[0]) for x in self.points(surface, seed, 1)])
 
-    def points(self, evaluate: Evaluate, seed: Seed, count: int) -> Point:
+    def points(self, surface: Surface, seed: Seed, count: int) -> Point:
         """`count` such points, as rows. Some may be the same."""
         found: list[Point] = []
         for vectors in self.candidates(seed, count):
-            found += [Point(*row) for row in zip(*evaluate(vectors)) if row[1] > -np.inf]
+            found += [Point(*row) for row in zip(*surface(vectors)) if row[1] > -np.inf]
             if len(found) >= count:
                 break
         if not found:

@@ -40,7 +40,7 @@ class _Member(Sampler):
     """One chain's view of a sampler, whose compiled calls go by way of `calls`."""
 
     def __init__(self, kernel: Sampler, calls: SimpleQueue[Any], steps_a_second: float) -> None:
-        vars(self).update(vars(kernel), _run=self._ask, _steps_a_second=steps_a_second)
+        vars(self).update(vars(kernel), transitions=self._ask, steps_a_second=steps_a_second)
         self.steps, self.calls, self.replies = 0, calls, SimpleQueue[Any]()
 
     def _ask(self, *args: Any) -> Any:
@@ -62,7 +62,7 @@ class _Member(Sampler):
         try:
             return advance(self, chain, settings, sys.float_info.min)
         finally:
-            del self._run  # It refers back to this object.
+            del self.transitions  # It refers back to this object.
             self.calls.put(None)
 
 
@@ -116,7 +116,7 @@ def run_together(
     kernel: Sampler, runs: list[ChainRun], settings: Settings, on_progress: Callable[[], None]
 ) -> None:
     """Take every run to its end. If this raises, each is left as its last stretch left it."""
-    batch, marks = _batch_for(kernel._run, len(runs)), reviews(settings.warmup)
+    batch, marks = _batch_for(kernel.transitions, len(runs)), reviews(settings.warmup)
     total, steps_a_second = settings.warmup + settings.draws, 0.0
     with blas.running(kernel), ThreadPoolExecutor(len(runs), "probkit-chain") as pool:
         while (least := min(reached := [int(run.chain.iteration) for run in runs])) < total:

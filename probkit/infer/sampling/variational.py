@@ -30,10 +30,9 @@ from probkit.infer.graph.values import no_finite_start
 from probkit.infer.messages import listed
 from probkit.infer.sampling.blocks import in_blocks
 from probkit.infer.sampling.modes import PathMixture, mixture_draws
-from probkit.infer.sampling.nuts import Point
 from probkit.infer.sampling.pathfinder import FOR_DRAWS, survey
 from probkit.infer.sampling.starts import Jitter
-from probkit.infer.sampling.targets import density_program
+from probkit.infer.sampling.targets import Whole, density_program
 
 FAMILIES = {"full_rank": "full-rank", "mean_field": "mean-field", "pathfinder": "Pathfinder"}
 _LARGEST_FULL_RANK = 2000  # Its 2 million parameters, times L-BFGS's history, take 0.5 GB.
@@ -276,15 +275,9 @@ def pathfinder_draws(
         raise ValueError("Pathfinder uses all the rows at each step, so it takes no batch_size")
     with eagerly(), np.errstate(all="ignore"):
         starts = Jitter(model, init)
-        at_points = in_blocks(density_program(model).compiled(_at_points, patient=False))
-
-        def evaluate(points: np.ndarray) -> Point:
-            heights, gradients = at_points(points)
-            finite = np.isfinite(heights + gradients.sum(axis=1))
-            return Point(points, np.where(finite, heights, -np.inf), gradients)
-
-        paths = survey(evaluate, partial(starts.points, evaluate, stream), stream, FOR_DRAWS)
-        return mixture_draws(evaluate, paths, _PROPOSALS * count, stream)
+        surface = Whole(model, reparameterize=False).kernel(max_depth=1).surface()
+        paths = survey(surface, partial(starts.points, surface, stream), stream, FOR_DRAWS)
+        return mixture_draws(surface, paths, _PROPOSALS * count, stream)
 
 
 def _value(density: Function, vector: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ from scipy import stats
 
 import probkit as pk
 from probkit import distributions as dist
-from probkit.infer.sampling.chain import Restart, Settings, Transitions, begin
+from probkit.infer.sampling.chain import Restart, Sampler, Settings, Transitions, begin
 from probkit.infer.sampling.nuts import Point
-from probkit.infer.sampling.paths import climb
+from probkit.infer.sampling.pathfinder import rows_of
+from probkit.infer.sampling.paths import Paths, climb, uphill
 from probkit.infer.sampling.review import review
 
 pytestmark = pytest.mark.filterwarnings("error::probkit.SamplingWarning")
@@ -27,15 +28,17 @@ def two_modes(share, widths=(0.05, 0.05)):
 def test_a_path_s_normal_has_the_covariance_of_bfgs():
     rng = np.random.default_rng(0)
     root = rng.normal(size=(20, 20)) + 4 * np.eye(20)
-    evaluate = lambda x: Point(x, -np.sum((x @ root) ** 2, axis=1) / 2, -x @ root @ root.T)
-    with np.errstate(all="ignore"):
-        paths = climb(evaluate, evaluate(rng.normal(size=(2, 20))), 15, 0)[0][-1]
-    assert paths.pairs[0] > len(paths.steps[0])  # The ring has come round.
-    covariance = np.diag(paths.diagonal[0])
-    for s, y in zip(*[np.roll(x[0], -paths.pairs[0], 0) for x in (paths.steps, paths.changes)]):
+    surface = Sampler(pk.value_and_grad(lambda x: -pk.sum((x @ root) ** 2) / 2), 20, 1).surface()
+    paths = climb(surface, surface(rng.normal(size=(2, 20))), 15, 0)[0][-1]
+    first = rows_of(paths, 0)
+    np.testing.assert_allclose(first.changes, first.steps @ root @ root.T, atol=1e-10)
+    np.testing.assert_allclose(np.vecdot(first.steps, first.changes), 1)
+    covariance = np.diag(first.diagonal)
+    for s, y in zip(first.steps, first.changes):
         keep = np.eye(20) - np.outer(s, y)
         covariance = keep @ covariance @ keep.T + np.outer(s, s)
-    np.testing.assert_allclose(paths.uphill()[0], covariance @ paths.here.gradient[0], atol=1e-10)
+    found = uphill(Paths(*map(pk.asarray, first)))
+    np.testing.assert_allclose(found, covariance @ first.gradient, atol=1e-10)
     normals = paths.normals()
     draws = normals.draws(np.stack([np.eye(20)] * 2))
     offsets = draws[0] - normals.mean[0]
