@@ -33,14 +33,14 @@ def fingerprint(graph: Graph, *, strict: bool = True) -> str | None:
 
 def _digest(graph: Graph, strict: bool) -> str:
     numbers = {x: i for i, x in enumerate(graph.inputs)}
-    digest = hashlib.sha256(repr([(x.shape, x.dtype, x.device) for x in graph.inputs]).encode())
+    digest = hashlib.sha256(repr([_kind(x) for x in graph.inputs]).encode())
 
     def number(x: Tensor) -> int:
         if x not in numbers:  # A constant, met for the first time.
             numbers[x] = len(numbers)
             array = move(x._data, CPU)
             distinct = array[(*[slice(None if step else 1) for step in array.strides], ...)]
-            digest.update(repr((x.shape, distinct.shape, x.dtype, x.device)).encode())
+            digest.update(repr((_kind(x), distinct.shape)).encode())
             digest.update(np.ascontiguousarray(distinct.T).data)
         return numbers[x]
 
@@ -50,6 +50,10 @@ def _digest(graph: Graph, strict: bool) -> str:
         numbers.update((x, i) for i, x in enumerate(outputs, len(numbers)))
     digest.update(repr([*map(number, graph.outputs)]).encode())
     return digest.hexdigest()
+
+
+def _kind(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.dtype.str, x.device  # A dtype's own `repr` is slow.
 
 
 def _spelt(value: Any, strict: bool) -> Any:

@@ -97,13 +97,13 @@ atanh = Elementwise(
 
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 ** x2`, in the broadcast shape. Small whole Python exponents become products."""
-    if type(x2) not in (int, float) or x2 not in (-1, 0.5, 1, 2, 3, 4):
+    if type(x2) not in (int, float) or x2 not in (-2, -1, 0.5, 1, 2, 3, 4):
         return power(x1, x2)
     x = promote(as_tensor(x1), x2, kinds=NUMERIC, name="pow")[0]
     if x2 == 0.5:
         return sqrt(x)
-    if x2 == -1:
-        return 1 / x if x.dtype.kind in "fc" else power(x, x2)
+    if x2 < 0:
+        return (1 / x) ** -x2 if x.dtype.kind in "fc" else power(x, x2)
     if x2 == 1:
         return identity(x)
     squared = multiply(x, x)

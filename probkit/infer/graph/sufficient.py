@@ -2,6 +2,7 @@
 
 With the mean `X @ f + c`, the residuals' sum of squares is that of `R @ [f, -1]`, for the triangle
 R of the QR decomposition of `[X, y - c]`. A density then costs the same for any number of rows.
+Features that share no rows, such as the levels of a factor, go first, and need only R's diagonal.
 """
 
 from __future__ import annotations
@@ -26,30 +27,43 @@ from probkit.infer.graph.evaluation import along, evaluate
 from probkit.infer.graph.sites import Observation
 from probkit.infer.graph.trace import ModelGraph
 
-_LEAST_WORK = 4096  # Entries read for the mean. Fewer take no longer than the rest of a step.
+_LEAST_WORK = 2048  # Entries read for the mean. Fewer take no longer than the rest of a step.
 _SAVING = 4  # Times fewer entries in the triangle, for it to be worth making.
-_MOST_FEATURES = 128  # Making the triangle costs about as many gradients as their square.
+_MOST_FEATURES = 1024  # Finding X costs a gradient for each.
+_MOST_SHARING = 128  # Features that share rows. Their triangle costs their square in gradients.
 _MOST_SPREAD = 2**24  # Entries of X, which take 128 MB, unless the model holds as many already.
 
 
 class _Squares(NamedTuple):
-    """The `triangle` for some `features`, which stands for observations of total `weight`."""
+    """The triangle for some `features`, which stands for observations of total `weight`.
+
+    Its rows are in the features' order, and then one more. It is `diagonal` but for the `columns`
+    of the `sharing` features, and that of the `response`.
+    """
 
     features: list[Tensor]
-    triangle: np.ndarray
+    diagonal: np.ndarray
+    sharing: np.ndarray
+    columns: np.ndarray
+    response: np.ndarray
     weight: float
+
+    def residuals(self, flat: Tensor) -> Tensor:
+        if len(self.sharing) == len(flat):
+            return flat @ self.columns - self.response
+        own = ops.concat([self.diagonal * flat, ops.zeros(1)]) - self.response
+        return own + flat[self.sharing] @ self.columns if len(self.sharing) else own
 
 
 def log_posterior(model: ModelGraph, vector: Tensor) -> Tensor:
     """`model.run(vector).log_density()`, for a caller that will evaluate it many times."""
     run, replay = model.run(vector), Replay(model.slicer, model.inputs(vector))
     run = replace(run, observations=dict(run.observations), factors=dict(run.factors))
-    for name, (features, triangle, weight) in model.remember(_reduced).items():
-        flat = ops.concat([replay(x).ravel() for x in features])
-        residuals = ops.asarray(triangle[:, :-1].copy()) @ flat - triangle[:, -1].copy()
+    for name, squares in model.remember(_reduced).items():
+        residuals = squares.residuals(ops.concat([replay(x).ravel() for x in squares.features]))
         scale = run.observations.pop(name).distribution.parameters["scale"]
         law = dist.Normal(0.0, ops.reshape(scale, ()))
-        rest = ops.asarray(weight - len(triangle))  # Observations that count as having no residual.
+        rest = ops.asarray(squares.weight - len(residuals))  # These count as having no residual.
         run.factors[name] = ops.sum(law.log_prob(residuals)) + rest * law.log_prob(0.0)
     return run.log_density()
 
@@ -70,7 +84,7 @@ def _squares(model: ModelGraph, site: Observation) -> _Squares | None:
     rows, (features, work) = math.prod(site.shape), _features(model, loc)
     packing, work = Packing(x.shape for x in features), work + rows
     size = packing.size
-    if work < max(_LEAST_WORK, _SAVING * size**2) or not 0 < size <= _MOST_FEATURES:
+    if work < max(_LEAST_WORK, _SAVING * size) or not 0 < size <= _MOST_FEATURES:
         return None
     if rows * size > max(_MOST_SPREAD, 2 * work):
         return None
@@ -87,9 +101,16 @@ def _squares(model: ModelGraph, site: Observation) -> _Squares | None:
     with np.errstate(all="ignore"):
         columns[-1] = y - evaluate(mean, np.zeros(size))
         columns *= np.sqrt(weights)
-        triangle = _triangle(columns.reshape(size + 1, rows))
+        columns = columns.reshape(size + 1, rows)
+        alone, owners = _apart(columns[:-1])
+        sharing = np.flatnonzero(~alone)
+        if len(sharing) > _MOST_SHARING or work < _SAVING * size * len(sharing):
+            return None
+        diagonal, triangle = _triangle(columns, owners, np.append(sharing, size))
     weight = float(np.broadcast_to(weights, site.shape).sum())
-    return _Squares(features, triangle, weight) if np.isfinite(triangle).all() else None
+    if not np.isfinite(diagonal.sum() + triangle.sum()):
+        return None
+    return _Squares(features, diagonal[:-1], sharing, triangle[:-1], triangle[-1], weight)
 
 
 def _features(model: ModelGraph, value: Tensor) -> tuple[list[Tensor], int]:
@@ -120,13 +141,38 @@ def _is_linear(node: Node, moving: set[Tensor]) -> bool:
     return primitive in sums or isinstance(primitive, LinearPrimitive)
 
 
-def _triangle(columns: np.ndarray) -> np.ndarray:
-    """R by modified Gram-Schmidt, in place. LAPACK's last digits would depend on its threads."""
-    triangle = np.zeros((len(columns),) * 2)
-    for i, column in enumerate(columns):
-        triangle[i, i] = length = np.sqrt(np.einsum("n,n", column, column))
-        column /= length or 1.0
-        for j, later in enumerate(columns[i + 1 :], i + 1):
-            triangle[i, j] = np.einsum("n,n", column, later)
-            later -= triangle[i, j] * column
-    return triangle
+def _apart(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which columns are taken, sparsest first, so that none shares a row; and each row's, or -1.
+
+    Unless that is most of them, none is: the whole triangle is then as quick to use.
+    """
+    used, owners = columns != 0, np.full(columns.shape[1], -1)
+    alone = np.zeros(len(columns), bool)
+    for i in np.argsort(np.count_nonzero(used, axis=1), kind="stable"):
+        if owners[used[i]].max(initial=-1) < 0:
+            alone[i], owners[used[i]] = True, i
+    return (alone, owners) if alone.mean() > 0.5 else (alone & False, np.full_like(owners, -1))
+
+
+def _triangle(
+    columns: np.ndarray, owners: np.ndarray, others: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """R's diagonal for the `owners` of rows, and its columns for the `others`, as rows.
+
+    This is modified Gram-Schmidt, in place. LAPACK's last digits would depend on its threads.
+    """
+    (rows,), count = np.nonzero(owners >= 0), len(columns)
+    owners, triangle = owners[rows], np.zeros((len(others), count))
+    units = columns[owners, rows]
+    diagonal = np.sqrt(np.bincount(owners, units * units, count))
+    units /= diagonal[owners]
+    for j, i in enumerate(others):
+        column, found = columns[i], triangle[j]
+        found += np.bincount(owners, units * column[rows], count)
+        column[rows] -= found[owners] * units
+        for k in others[:j]:
+            found[k] = np.einsum("n,n", column, columns[k])
+            column -= found[k] * columns[k]
+        found[i] = np.sqrt(np.einsum("n,n", column, column))
+        column /= found[i] or 1.0
+    return diagonal, triangle

@@ -21,7 +21,8 @@ from probkit.infer.sampling.compiled import NO_CENTRING, CompiledDensity
 from probkit.infer.sampling.metric import Metric, diagonal, learn, with_fixed_shapes
 
 _MOST_SEEN = 4096
-_REVIEWS = (0.1, 0.4)  # The shares of warm-up after which the chains are compared.
+_FIRST_UPDATE = 8
+_LATE_UPDATES = (0.55, 0.85)  # Shares of warm-up. What is left then tunes the step size alone.
 _EARLIEST_REVIEW = 40  # Fewer iterations tell too little of a chain's region.
 _NEAR_DIVERGENCE = 20.0  # An energy error that a well-behaved posterior never gives.
 _EASY_STEPS = (
@@ -29,6 +30,9 @@ _EASY_STEPS = (
 )
 _FEWEST_FOR_MIXING = 90  # Draws, which give an autocorrelation to about 0.1.
 _TARGETS = (0.8, 0.9, 0.95, 0.98)  # Acceptance rates: each near-divergent window moves on one.
+_TURN = (3.2, 4.0)  # Times. Trajectories of these lengths gave the most ESS for each gradient.
+_SHORT_STEP = 0.96  # Three longer steps nearly always make a U-turn.
+_LONGEST_STRIDE = 3  # Steps. Shorter ones come with curvature, where strides gain nothing.
 
 
 class Settings(NamedTuple):
@@ -51,8 +55,9 @@ class Restart(enum.IntEnum):
 class ChainState(NamedTuple):
     """A chain's whole state. `seen` holds the latest warm-up positions, gradients and reports.
 
-    Positions are in the coordinates that `centring` sets. New fields go last, so that older
-    checkpoints can do without them.
+    Positions are in the coordinates that `centring` sets. A chain is `coasting` while warm-up has
+    nothing to teach it. Its trees have a point every `stride` steps. New fields go last, so that
+    older checkpoints can do without them.
     """
 
     key: np.ndarray
@@ -65,6 +70,8 @@ class ChainState(NamedTuple):
     seen: Transitions
     restart: np.ndarray
     centring: np.ndarray
+    coasting: np.ndarray
+    stride: np.ndarray
 
 
 class Transitions(NamedTuple):
@@ -95,13 +102,13 @@ class Sampler(CompiledDensity):
         """A transition for each gain, or as many as take about `seconds`; at least one."""
         began, budget = time.perf_counter(), 1 + int(seconds * self.steps_a_second)
         fixed = self.given(chain.centring), tuple(with_fixed_shapes(chain.metric))
-        depths = chain.min_depth, np.array(max_depth)
+        form = chain.min_depth, np.array(max_depth), chain.stride
         point, step_size, parts, done, steps = chain.point, chain.step_size, [], 0, 0
         while done < len(gains) and steps < budget:
             count, padded = min(len(gains) - done, self.rows), np.zeros(self.rows)
             padded[:count] = gains[done : done + count]
             limits = np.array(chain.iteration + done), np.array(count), np.array(budget - steps)
-            orders = nuts.Stretch(chain.key, *limits, depths, chain.target, padded)
+            orders = nuts.Stretch(chain.key, *limits, form, chain.target, padded)
             made, tuned, record = self.transitions(*fixed, tuple(point), step_size, tuple(orders))
             parts.append([peek(table)[: made.item()].copy() for table in record])
             positions, gradients, reports = parts[-1]
@@ -126,8 +133,9 @@ def begin(
     size, zero = len(point.position), np.array(0)
     metric = metric or _first_guess(point)
     step_size, target = map(np.array, (_modest_step(size), settings.target_accept or _TARGETS[0]))
+    seen, rest = _no_rows(size), (np.array(False), np.array(1))
     return ChainState(
-        key, zero, point, step_size, target, zero, metric, _no_rows(size), zero, centring
+        key, zero, point, step_size, target, zero, metric, seen, zero, centring, *rest
     )
 
 
@@ -143,18 +151,16 @@ def _modest_step(size: int) -> float:
 @functools.cache
 def updates(warmup: int) -> list[int]:
     """The iterations at which the metric is learned: often at first, while a poor one is costly."""
-    last, marks = int(0.85 * warmup), [8]
-    while marks[-1] * 1.2 < last:
-        marks.append(max(marks[-1] + 8, int(marks[-1] * 1.6)))
-    return [*marks[:-1], last] if last >= 8 else []
+    late = [mark for share in _LATE_UPDATES if (mark := int(share * warmup)) >= _FIRST_UPDATE]
+    early = [_FIRST_UPDATE << i for i in range(warmup.bit_length())]
+    return [mark for mark in early if 1.5 * mark <= min(late, default=0)] + late
 
 
 @functools.cache
 def reviews(warmup: int) -> list[int]:
     """The iterations at which the chains wait for each other, to be compared."""
-    marks = [mark for mark in updates(warmup)[:-1] if mark >= _EARLIEST_REVIEW]
-    firsts = [min([m for m in marks if m >= share * warmup], default=0) for share in _REVIEWS]
-    return sorted(set(firsts) - {0})
+    marks = [mark for mark in updates(warmup)[:-1] if mark >= max(_EARLIEST_REVIEW, warmup / 10)]
+    return sorted({*marks[:1], *marks[-1:]})
 
 
 def advance(
@@ -180,6 +186,9 @@ def advance(
 def _warm_up(kernel: Sampler, chain: ChainState, settings: Settings, seconds: float) -> ChainState:
     """Run towards the next update of the metric, and make it on arrival."""
     now, marks = int(chain.iteration), updates(settings.warmup)
+    if chain.coasting:
+        chain = kernel.run(chain, np.zeros(marks[-2] - now), 1, seconds)[0]
+        return chain._replace(coasting=np.array(chain.iteration < marks[-2]))
     since = max([0, *[mark for mark in marks if mark <= now]])
     until = min([settings.warmup, *[mark for mark in marks if mark > now]])
 
@@ -190,24 +199,49 @@ def _warm_up(kernel: Sampler, chain: ChainState, settings: Settings, seconds: fl
     depth = 5 + since // 60 if until < settings.warmup / 2 else settings.max_depth
     chain, rows = kernel.run(chain, gains, min(depth, settings.max_depth), seconds)
 
-    if until == settings.warmup:
-        return chain._replace(seen=_no_rows(kernel.size))
     seen = Transitions(*[np.concatenate(pair)[-_MOST_SEEN:] for pair in zip(chain.seen, rows)])
     chain = chain._replace(seen=seen)
-    return _adapt(kernel, chain, since, settings) if chain.iteration == until else chain
+    if chain.iteration < until:
+        return chain
+    if until < settings.warmup:
+        return _adapt(kernel, chain, since, settings)
+    chain = _with_stride(chain, seen.report.n_steps[since - until :], settings)
+    return chain._replace(seen=_no_rows(kernel.size))
+
+
+def _with_stride(chain: ChainState, steps: np.ndarray, settings: Settings) -> ChainState:
+    """The chain with the step size and stride at which three strides just pass the U-turn.
+
+    In a standard normal that comes after a time of π. Where three steps fall short of it, NUTS
+    takes seven, and goes so far round that the last four are often of no use.
+    """
+    step_size = float(chain.step_size)
+    stride = math.ceil(_TURN[0] / (3 * step_size))
+    free = settings.target_accept is None and not chain.min_depth and settings.max_depth > 5
+    if not (free and stride <= _LONGEST_STRIDE and len(steps) >= _FEWEST_FOR_MIXING):
+        return chain
+    # The trajectories so far must bear that time out. Long ones are needed, and are not cut.
+    if step_size > _SHORT_STEP or not 3 * _SHORT_STEP / step_size < steps.mean() < 3 * stride + 1.5:
+        return chain
+    step_size = min(step_size, _TURN[1] / (3 * stride))
+    return chain._replace(stride=np.array(stride), step_size=np.array(step_size))
 
 
 def _adapt(kernel: Sampler, chain: ChainState, since: int, settings: Settings) -> ChainState:
     """Learn from the latest draws, of which those from iteration `since` had the present metric."""
     now, step_size, target = int(chain.iteration), float(chain.step_size), float(chain.target)
     settled = now > settings.warmup / 4
-    seen = Transitions(*[table[-max(now - since, now * 3 // 5) :] for table in chain.seen])
-    last = now == updates(settings.warmup)[-1]
-    if not last and _is_easy(seen):
-        return chain._replace(seen=seen)
-    chain = _recentred(kernel, chain._replace(seen=seen))
+    *_, before, final = 0, *updates(settings.warmup)
+    last, kept = now == final, now - since if since >= before else now * 3 // 4
+    seen = Transitions(*[table[-kept:] for table in chain.seen])
+    easy = _is_easy(seen)
+    if easy and not last:
+        # Near-divergences are rare, so their absence has to be seen for long enough.
+        coasting = max(_FEWEST_FOR_MIXING, settings.warmup / 12) <= kept and now < before
+        return chain._replace(seen=seen, coasting=np.array(coasting))
+    chain, plain = _recentred(kernel, chain._replace(seen=seen)), easy and not chain.metric.rank
     seen = chain.seen
-    metric = learn(seen.positions, seen.gradients, chain.metric, 0.25 if now > 300 else 0.5)
+    metric = learn(seen.positions, seen.gradients, chain.metric, 0.25 if now > 300 else 0.5, plain)
     if metric is not chain.metric and not settled:
         step_size = min(max(step_size, _modest_step(len(metric.scale))), 2.0)
 

@@ -57,7 +57,7 @@ class CompiledDensity:
         zero, unit = np.array(0.0), with_fixed_shapes(diagonal(np.ones(size)))
         visits = np.zeros((min(self.rows, _MOST_VISITS), size))
         rows = visits[: min(max(self.rows // (2 * paths.MEMORY), 1), _MOST_CLIMBS)]
-        orders = np.array(0, np.uint64), *[_NONE] * 3, (_NONE, _NONE), zero, np.zeros(self.rows)
+        orders = np.array(0, np.uint64), *[_NONE] * 3, (_NONE,) * 3, zero, np.zeros(self.rows)
         # A compiled call has the least overhead for plain tuples.
         self._no_draws = tuple(unit), (rows[0], zero, rows[0]), zero, orders
         self._no_climbs = tuple(Paths.at(Point(rows, np.zeros(len(rows)), rows))), _NONE, zero

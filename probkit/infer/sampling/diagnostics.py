@@ -16,7 +16,7 @@ import numpy as np
 from probkit.compiler.llvm.threads import thread_count
 
 FEWEST_DRAWS = 4
-_BLOCK = 2**16  # Values treated together: enough to hide NumPy's overhead, and still in cache.
+_BLOCK = 2**15  # Values treated together: enough to hide NumPy's overhead, and still in cache.
 _DIRECT_LAGS = 24  # Past this, a Fourier transform is cheaper than a product for each lag.
 
 
@@ -60,8 +60,9 @@ def _diagnose_block(series: np.ndarray) -> Diagnostics:
 
     if halves.size != series.size:  # Splitting dropped a middle draw, which the quantiles count.
         ascending = np.sort(series.reshape(len(series), -1), axis=1)
-    tails = [_ess(1.0 * (halves <= _quantile(ascending, p)[:, None])) for p in (0.05, 0.95)]
-    return Diagnostics(np.fmax(_r_hat(bulk), _r_hat(folded)), _ess(bulk), np.minimum(*tails))
+    tails = [halves <= _quantile(ascending, p)[:, None] for p in (0.05, 0.95)]
+    sizes = _ess(np.concatenate([bulk, *tails])).reshape(3, -1)
+    return Diagnostics(np.fmax(_r_hat(bulk), _r_hat(folded)), sizes[0], sizes[1:].min(axis=0))
 
 
 def monte_carlo_errors(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -128,7 +129,7 @@ def _normal_scores(ascending: np.ndarray, order: np.ndarray) -> np.ndarray:
 def _r_hat(series: np.ndarray) -> np.ndarray:
     draws = series.shape[2]
     means = series.mean(axis=2)
-    squares = np.maximum(np.einsum("qcd,qcd->qc", series, series) - draws * means**2, 0)
+    squares = np.maximum(np.vecdot(series, series) - draws * means**2, 0)
     within = squares.mean(axis=1) / (draws - 1)
     return np.sqrt(means.var(axis=1, ddof=1) / within + (draws - 1) / draws)
 
@@ -139,7 +140,7 @@ def _ess(series: np.ndarray) -> np.ndarray:
     total = chains * draws
     means = series.mean(axis=2)
     centred = series - means[:, :, None]
-    variance = np.einsum("qcd,qcd->q", centred, centred) / total
+    variance = np.vecdot(centred, centred).sum(axis=1) / total
     within, pooled = variance * draws / (draws - 1), variance + means.var(axis=1, ddof=1)
     last_pair = max(0, (draws - 3) // 2)
     sizes = np.where(pooled == 0, total, np.nan)
@@ -149,9 +150,9 @@ def _ess(series: np.ndarray) -> np.ndarray:
     while len(pending):
         part, known = centred[pending] if len(pending) < count else centred, covariance.shape[1]
         if known < _DIRECT_LAGS:
-            lags = range(known, min(known // 2 * 2 + 6, 2 * last_pair + 2))
-            more = [np.einsum("qcd,qcd->q", part[:, :, :-t], part[:, :, t:]) for t in lags]
-            covariance = np.concatenate([covariance, np.transpose(more) / total], axis=1)
+            lags = range(known, min(known // 2 * 4 + 8, 2 * last_pair + 2))
+            more = np.sum([np.vecdot(part[:, :, :-t], part[:, :, t:]) for t in lags], axis=2)
+            covariance = np.concatenate([covariance, more.T / total], axis=1)
         else:
             length = 1 << (2 * draws - 1).bit_length()
             power = (np.abs(np.fft.rfft(part, length)) ** 2).sum(axis=1)

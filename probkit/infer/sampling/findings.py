@@ -15,6 +15,7 @@ from probkit.infer.sampling.modes import Modes
 
 _LARGEST_R_HAT = 1.01
 _LEAST_ENERGY_FRACTION = 0.3
+_LEAST_LEAN = 0.13  # In mean rank: as when seven divergences in ten lie to one side of the median.
 
 
 class SamplingWarning(UserWarning):
@@ -132,12 +133,16 @@ def of_trajectories(
 
 
 def _where(labels: Sequence[str], vectors: np.ndarray, diverging: np.ndarray) -> str:
-    """The coordinate that is most often on one side of its median at a divergence."""
-    above = np.mean(vectors[diverging] > np.median(vectors, axis=(0, 1)), axis=0) - 0.5
-    culprit = int(np.abs(above).argmax())
-    if abs(above[culprit]) < max(0.2, 1 / np.sqrt(diverging.sum())):
+    """The coordinate whose ranks at the divergences lie furthest to one side, if beyond chance."""
+    rows, at = vectors.reshape(diverging.size, -1), diverging.ravel()
+    ranks = (np.argsort(np.argsort(rows, axis=0), axis=0)[at] + 0.5) / len(rows)
+    lean = ranks.mean(axis=0) - 0.5
+    culprit = int(np.abs(lean).argmax())
+    # A uniform rank has the variance 1/12, and the largest of n normals is about √(2 log 2n).
+    chance = np.sqrt(2 * np.log(2 * max(len(lean), 4)) / (12 * len(ranks)))
+    if abs(lean[culprit]) < max(_LEAST_LEAN, chance):
         return ""
-    return f", mostly where {labels[culprit]!r} is {'high' if above[culprit] > 0 else 'low'}"
+    return f", mostly where {labels[culprit]!r} is {'high' if lean[culprit] > 0 else 'low'}"
 
 
 def of_runaways(

@@ -88,12 +88,17 @@ def _room(size: int) -> int:
 
 
 def learn(
-    positions: np.ndarray, gradients: np.ndarray, previous: Metric, share: float = 0.5
+    positions: np.ndarray,
+    gradients: np.ndarray,
+    previous: Metric,
+    share: float = 0.5,
+    plain: bool = False,
 ) -> Metric:
     """The metric for a stretch of a chain, given as two arrays shaped (draws, size).
 
     `share` is the gradients' weight beside the draws'. Where the posterior curves, gradients make
     it seem narrow, so a share below a half lets a settled chain cross it in fewer draws.
+    If a `plain` diagonal is known to do well, directions are sought only where that is cheap.
     """
     with np.errstate(all="ignore"):
         x, g = _centred(positions), _centred(gradients)
@@ -105,9 +110,11 @@ def learn(
         informative = steepness > 1e-12 * np.abs(gradients[-1])
         scale = np.where(informative, np.sqrt(spread / steepness), spread)
         scale = np.where(spread > 0, np.clip(scale, 1 / _WIDEST, _WIDEST), previous.scale)
+        if moves < 6 or (plain and len(scale) > _LARGEST_DENSE):
+            return diagonal(scale)
         x, g = x / scale, np.where(informative, g * scale, -x / scale)
         try:
-            return _with_directions(scale, x, g, share) if moves >= 6 else diagonal(scale)
+            return _with_directions(scale, x, g, share)
         except np.linalg.LinAlgError:
             return diagonal(scale)
 

@@ -133,24 +133,34 @@ def transition(
     metric: Metric | DenseMetric,
     start: Point,
     step_size: Tensor,
-    depths: tuple[Tensor, Tensor],
+    form: tuple[Tensor, Tensor, Tensor],
     stack: _Span,
     key: Tensor,
 ) -> tuple[Point, Report, _Span]:
-    """One draw, from a tree whose depth lies within `depths` unless it diverges first.
+    """One draw. `form` is the tree's least and greatest depth, and the steps between its points.
 
     `stack` is scratch space, with more rows than the greater depth, and is handed back.
     """
-    min_depth, max_depth = depths
+    min_depth, max_depth, stride = form
+    max_depth -= stride - 1  # Each further step of a stride counts as a doubling.
     momentum = random.normal(start.position.shape, seed=key)
     initial_energy = ops.sum(momentum * momentum) / 2 - start.log_density
 
+    def leapfrog(carry: tuple[Any, ...], step: Tensor) -> tuple[Any, ...]:
+        left, end, *_ = carry
+        halfway = end.momentum + step / 2 * end.force
+        position = end.position + step * metric.expand(halfway)
+        log_density, gradient = evaluate(position)
+        force = metric.whiten(gradient)
+        return left - 1, _End(position, halfway + step / 2 * force, force), log_density, gradient
+
     def leap(path: _Path, choice: _Choice, step: Tensor) -> tuple[_Path, _Choice]:
-        halfway = path.end.momentum + step / 2 * path.end.force
-        position = path.end.position + step * metric.expand(halfway)
-        point = Point(position, *evaluate(position))
-        force = metric.whiten(point.gradient)
-        momentum = halfway + step / 2 * force
+        _, (position, momentum, force), *found = while_loop(
+            lambda carry: carry[0] > 0,
+            lambda carry: leapfrog(carry, step),
+            (stride, path.end, start.log_density, start.gradient),
+        )
+        point = Point(position, *found)
         energy = ops.sum(momentum * momentum) / 2 - point.log_density
         error = ops.where(ops.isfinite(energy), energy - initial_energy, float("inf"))
 
@@ -203,8 +213,8 @@ def transition(
         acceptance_rate=path.acceptance / path.steps,
         max_energy_error=path.worst_error,
         step_size=step_size,
-        tree_depth=depth,
-        n_steps=path.steps,
+        tree_depth=depth + (stride - 1),
+        n_steps=path.steps * stride,
     )
     return choice.point, report, path.stack
 
@@ -220,7 +230,7 @@ class Stretch(NamedTuple):
     first: Any
     count: Any
     budget: Any
-    depths: Any
+    form: Any
     target: Any
     gains: Any
 
@@ -243,7 +253,7 @@ def run(
         i, steps, point, step_size, stack, record = carry
         key = random.fold_in(orders.key, orders.first + i)
         point, report, stack = transition(
-            evaluate, metric, point, step_size, orders.depths, stack, key
+            evaluate, metric, point, step_size, orders.form, stack, key
         )
         step_size *= ops.exp(orders.gains[i] * (report.acceptance_rate - orders.target))
         row = (point.position, point.gradient, ops.stack([1.0 * x for x in report]))

@@ -65,3 +65,19 @@ def test_draws_match_least_squares():
     errors = np.sqrt(np.linalg.inv(X.T @ X).diagonal())
     assert np.all(abs(draws.mean(axis=0) - np.linalg.lstsq(X, DATA["y"] - 1e6)[0]) < 0.15 * errors)
     assert_allclose(draws.std(axis=0), errors, 0.1)
+
+
+@pytest.mark.parametrize("slopes", [0, 3])
+def test_levels_need_only_a_diagonal(slopes):
+    level = np.random.default_rng(2).integers(200, size=ROWS)
+    mean = lambda a, b, x, level: a[level] + x[:, :slopes] @ b[:slopes] if slopes else a[level]
+
+    def model(m, x, level, w, y):
+        a, b = m.param("a", shape=201), m.param("b", shape=3)  # No row has the last level.
+        m.observe("y", dist.Normal(mean(a, b, x, level), 2.0), y, weights=w)
+
+    program = density_program(pk.Model(model, DATA | {"level": level}).source().graph)
+    assert sum(x.size for x in program.arrays) < 202 * (slopes + 3)
+    at = np.random.default_rng(1).normal(size=204)
+    law = stats.norm(mean(at[:201], at[201:], X, level), 2)
+    assert_allclose(program(pk.asarray(at))[0], DATA["w"] @ law.logpdf(DATA["y"]), 1e-9)
