@@ -24,7 +24,8 @@ _MOST_SEEN = 4096
 _FIRST_UPDATE = 8
 _LATE_UPDATES = (0.55, 0.85)  # Shares of warm-up. What is left then tunes the step size alone.
 _EARLIEST_REVIEW = 40  # Fewer iterations tell too little of a chain's region.
-_NEAR_DIVERGENCE = 20.0  # An energy error that a well-behaved posterior never gives.
+SMOOTH_ERROR = 10.0  # An energy error that a well-behaved posterior seldom exceeds,
+_NEAR_DIVERGENCE = 20.0  # and one that it never does.
 _EASY_STEPS = (
     10  # Twice what a standard normal takes in ten dimensions. It grows as their 4th root.
 )
@@ -131,8 +132,9 @@ def begin(
 ) -> ChainState:
     """A new chain at `point`."""
     size, zero = len(point.position), np.array(0)
-    metric = metric or _first_guess(point)
-    step_size, target = map(np.array, (_modest_step(size), settings.target_accept or _TARGETS[0]))
+    # A mere guess at the metric calls for caution.
+    step, metric = _usual_step(size) / (1 if metric else 3), metric or _first_guess(point)
+    step_size, target = map(np.array, (step, settings.target_accept or _TARGETS[0]))
     seen, rest = _no_rows(size), (np.array(False), np.array(1))
     return ChainState(
         key, zero, point, step_size, target, zero, metric, seen, zero, centring, *rest
@@ -144,8 +146,9 @@ def _first_guess(point: nuts.Point) -> Metric:
     return diagonal(np.maximum(np.abs(point.gradient), 0.01) ** -0.5)
 
 
-def _modest_step(size: int) -> float:
-    return 0.25 / size**0.25
+def _usual_step(size: int) -> float:
+    """Half of what suits a standard normal."""
+    return 0.75 / size**0.25
 
 
 @functools.cache
@@ -232,18 +235,18 @@ def _adapt(kernel: Sampler, chain: ChainState, since: int, settings: Settings) -
     now, step_size, target = int(chain.iteration), float(chain.step_size), float(chain.target)
     settled = now > settings.warmup / 4
     *_, before, final = 0, *updates(settings.warmup)
-    last, kept = now == final, now - since if since >= before else now * 3 // 4
+    last, kept = now == final, max(now - since, now * 3 // (5 if settled else 4))
     seen = Transitions(*[table[-kept:] for table in chain.seen])
-    easy = _is_easy(seen)
-    if easy and not last:
+    easy, smooth = _is_easy(seen), seen.report.max_energy_error.max() < SMOOTH_ERROR
+    if easy and not last and (smooth or not settled):
         # Near-divergences are rare, so their absence has to be seen for long enough.
-        coasting = max(_FEWEST_FOR_MIXING, settings.warmup / 12) <= kept and now < before
-        return chain._replace(seen=seen, coasting=np.array(coasting))
+        proven = smooth and kept >= max(_FEWEST_FOR_MIXING, settings.warmup / 12)
+        return chain._replace(seen=seen, coasting=np.array(proven and now < before))
     chain, plain = _recentred(kernel, chain._replace(seen=seen)), easy and not chain.metric.rank
     seen = chain.seen
     metric = learn(seen.positions, seen.gradients, chain.metric, 0.25 if now > 300 else 0.5, plain)
     if metric is not chain.metric and not settled:
-        step_size = min(max(step_size, _modest_step(len(metric.scale))), 2.0)
+        step_size = min(max(step_size, _usual_step(len(metric.scale))), 2.0)
 
     errors = seen.report.max_energy_error[since - now :][10:]  # The step size needs those ten.
     if settled and settings.target_accept is None and np.any(errors > _NEAR_DIVERGENCE):
@@ -290,7 +293,7 @@ def _is_easy(seen: Transitions) -> bool:
     # Many dimensions take more steps, but so do a few slow directions, which only mixing shows.
     mixes = count >= _FEWEST_FOR_MIXING and not _wanders(seen.positions)
     quick = steps < _EASY_STEPS or (mixes and steps < _EASY_STEPS * (size / 10) ** 0.25)
-    return bool(arrived and quick and report.max_energy_error.max() < 10)
+    return bool(arrived and quick)
 
 
 def _wanders(positions: np.ndarray) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from probkit.compiler.llvm.threads import thread_count
 
 FEWEST_DRAWS = 4
-_BLOCK = 2**15  # Values treated together: enough to hide NumPy's overhead, and still in cache.
+_BLOCK = 2**16  # Values treated together: enough to hide NumPy's overhead, and still in cache.
 _DIRECT_LAGS = 24  # Past this, a Fourier transform is cheaper than a product for each lag.
 
 

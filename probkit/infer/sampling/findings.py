@@ -9,7 +9,7 @@ import numpy as np
 
 from probkit.core.context import user_frame
 from probkit.infer.messages import counted, listed
-from probkit.infer.sampling.chain import Restart
+from probkit.infer.sampling.chain import SMOOTH_ERROR, Restart
 from probkit.infer.sampling.diagnostics import FEWEST_DRAWS, Diagnostics, energy_fraction
 from probkit.infer.sampling.modes import Modes
 
@@ -113,7 +113,7 @@ def of_trajectories(
             advice = f"Warm-up has reparameterised {listed(reparameterised, 5)} already, so"
         yield (
             f"{diverging.sum():,} of {counted(total, 'transition')} were divergent"
-            f"{_where(labels, vectors, diverging)}, so the draws may be biased. {advice} give "
+            f"{_where(labels, vectors, stats)}, so the draws may be biased. {advice} give "
             "support= to restricted parameters, tighten the priors, or raise target_accept "
             "towards 0.99."
         )
@@ -132,15 +132,20 @@ def of_trajectories(
             )
 
 
-def _where(labels: Sequence[str], vectors: np.ndarray, diverging: np.ndarray) -> str:
-    """The coordinate whose ranks at the divergences lie furthest to one side, if beyond chance."""
-    rows, at = vectors.reshape(diverging.size, -1), diverging.ravel()
-    ranks = (np.argsort(np.argsort(rows, axis=0), axis=0)[at] + 0.5) / len(rows)
-    lean = ranks.mean(axis=0) - 0.5
+def _where(labels: Sequence[str], vectors: np.ndarray, stats: Mapping[str, np.ndarray]) -> str:
+    """The coordinate whose ranks at the divergences lie furthest to one side, if beyond chance.
+
+    Transitions that came near to diverging are more, and tell chance from a cause.
+    """
+    rows = vectors.reshape(-1, len(labels))
+    ranks = (np.argsort(np.argsort(rows, axis=0), axis=0) + 0.5) / len(rows) - 0.5
+    troubled = ranks[stats["max_energy_error"].ravel() > SMOOTH_ERROR]
+    lean = troubled.mean(axis=0)
     culprit = int(np.abs(lean).argmax())
     # A uniform rank has the variance 1/12, and the largest of n normals is about √(2 log 2n).
-    chance = np.sqrt(2 * np.log(2 * max(len(lean), 4)) / (12 * len(ranks)))
-    if abs(lean[culprit]) < max(_LEAST_LEAN, chance):
+    chance = np.sqrt(2 * np.log(2 * max(len(lean), 4)) / (12 * len(troubled)))
+    own = ranks[stats["diverging"].ravel(), culprit].mean() * np.sign(lean[culprit])
+    if abs(lean[culprit]) < chance or own < _LEAST_LEAN:
         return ""
     return f", mostly where {labels[culprit]!r} is {'high' if lean[culprit] > 0 else 'low'}"
 

@@ -16,6 +16,7 @@ from probkit.core.control import while_loop
 from probkit.core.tensor import Tensor
 
 _LARGEST_DENSE = 48
+_LARGEST_CHEAP = 128  # Dimensions. Up to here, finding directions takes a few milliseconds.
 _MOST_DIRECTIONS = 256
 _MOST_ENTRIES = 2**22  # Of all the directions together.
 _RIDGE = 1e-9
@@ -110,7 +111,7 @@ def learn(
         informative = steepness > 1e-12 * np.abs(gradients[-1])
         scale = np.where(informative, np.sqrt(spread / steepness), spread)
         scale = np.where(spread > 0, np.clip(scale, 1 / _WIDEST, _WIDEST), previous.scale)
-        if moves < 6 or (plain and len(scale) > _LARGEST_DENSE):
+        if moves < 6 or (plain and len(scale) > _LARGEST_CHEAP):
             return diagonal(scale)
         x, g = x / scale, np.where(informative, g * scale, -x / scale)
         try:
