@@ -265,7 +265,7 @@ class Model:
                 rise by less than this for each unknown.
             progress: Whether to show a bar on a terminal or in a notebook.
         """
-        from probkit.infer.results.sampled import elsewhere, from_pathfinder, from_variational
+        from probkit.infer.results.approximated import elsewhere, from_pathfinder, from_variational
         from probkit.infer.sampling.variational import nearest_normal, pathfinder_draws
 
         source, draws, stream = self.source(), as_count("draws", draws), random.as_generator(seed)

@@ -161,17 +161,23 @@ class Function:
     @contextmanager
     def loop(self, start: object, stop: object, step: int = 1) -> Iterator[str]:
         """The block runs for an i64 from `start` while it is below `stop`, which it is given."""
-        head, body, done = self.name("loop"), self.name("body"), self.name("done")
+        head, done = self.name("loop"), self.name("done")
         i, following, before = self.name("%i"), self.name(), self.block
         self.do(f"br label %{head}")
         self.start(head)
         phi = len(self.lines)
         self.do("")
-        self.do(f"br i1 {self.emit(f'icmp slt i64 {i}, {stop}')}, label %{body}, label %{done}")
-        self.start(body)
+        # A loop that is sure to run is tested at its end, which saves a block and a jump.
+        sure = isinstance(start, int) and isinstance(stop, int) and start < stop
+        if not sure:
+            self.leave_unless(self.emit(f"icmp slt i64 {i}, {stop}"), done)
         yield i
         self.do(f"{following} = add nsw i64 {i}, {step}")
-        self.do(f"br label %{head}")
+        if sure:
+            again = self.emit(f"icmp slt i64 {following}, {stop}")
+            self.do(f"br i1 {again}, label %{head}, label %{done}")
+        else:
+            self.do(f"br label %{head}")
         self.lines[phi] = f"{i} = phi i64 [{start}, %{before}], [{following}, %{self.block}]"
         self.start(done)
 

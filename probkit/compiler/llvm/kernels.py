@@ -29,6 +29,7 @@ from probkit.core.primitive import Primitive
 
 _HOT_TRIPS = 1200  # From here on, a loop is worth more code: its own maths functions, say.
 _LONGEST_INTERLEAVED = 400  # Operations.
+_LONGEST_UNROLLED = 24  # Operations in all. LLVM takes about as long over a loop itself.
 _FEW_SUMS = 4
 _UNCACHED_TRIPS = 1 << 15
 _LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
@@ -184,11 +185,15 @@ class KernelWriter:
                 with f.when(f.emit(f"and i1 {last}, {f.emit(f'icmp slt i64 {start}, {stop}')}")):
                     self._trip(str(length - rest), rest, False)
             return
-        if length >= 2 * self.lanes:
+        unrolled = (
+            length // self.lanes * (len(self.body) + len(self.kernel.stores)) <= _LONGEST_UNROLLED
+        )
+        if length >= 2 * self.lanes and not unrolled:
             with f.loop(0, length - rest, self.lanes) as i:
                 self._trip(i, self.lanes, hot)
-        elif length >= self.lanes:
-            self._trip("0", self.lanes, hot)
+        else:
+            for i in range(0, length - rest, self.lanes):
+                self._trip(str(i), self.lanes, hot)
         if rest:
             self._trip(str(length - rest), rest, False)
 

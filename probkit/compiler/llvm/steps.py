@@ -219,6 +219,8 @@ class Writer:
 
     def _kernel(self, kernel: LoopKernel) -> None:
         f = self.f
+        if self._moves_bytes(kernel):
+            return
         if kernel.chunk is None:
             KernelWriter(f, kernel, self.pointer, self.counters, self._repeats).write()
             return
@@ -241,6 +243,25 @@ class Writer:
         job.do("ret void")
         f.call("pool.run", "void", f"ptr @{name}", f"ptr {table}", f"i64 {kernel.chunks}")
         self.rendering.threaded = True
+
+    def _moves_bytes(self, kernel: LoopKernel) -> bool:
+        """Render a plain copy, or a fill with zeros, with no loop: loops are slow to compile."""
+        if len(kernel.loops) != 1 or len(kernel.stores) != 1 or kernel.chunk or kernel.turn:
+            return False
+        ((trip, length),), (store,) = kernel.loops, kernel.stores
+        value, first = store.value, self.counters | {trip: IRValue("0", int64)}
+        runs = lambda x: x.index.stride(trip) == 1 and {*dict(x.index.terms)} <= first.keys()
+        start = lambda x: f"ptr {address(self.f, self.pointer(x.buffer), x.buffer, x.index, first)}"
+        if store.combine != "set" or not runs(store):
+            return False
+        rest = f"i64 {length * value.dtype.itemsize}", "i1 false"
+        if value.op == "constant" and not any(value.value.tobytes()):
+            self.f.call("llvm.memset.p0.i64", "void", start(store), "i8 0", *rest)
+        elif value.op == "load" and runs(value) and value.buffer is not store.buffer:
+            self.f.call("llvm.memmove.p0.p0.i64", "void", start(store), start(value), *rest)
+        else:
+            return False
+        return True
 
     def table(self, words: Sequence[tuple[str, str]]) -> str:
         """A pointer to these (type, value) pairs, one to each 8 bytes."""

@@ -32,7 +32,8 @@ from probkit.core.primitive import Kind, Node, Primitive, result_devices
 from probkit.core.tensor import Tensor, wrap
 from probkit.core.tracing import Spec, Trace
 
-_LARGEST_INLINED = 80  # Nodes. A larger graph that is called more than once stays a function.
+# Nodes. A graph stays a function if its further copies would have more, unless it is small itself.
+_MOST_COPIED, _ALWAYS_INLINED = 80, 32
 _LARGEST_FOLDED = 1 << 16  # Elements, unless the constants that it comes from are about as large.
 _COMMUTATIVE = (ops.add, ops.multiply, ops.chain)
 
@@ -235,8 +236,9 @@ def _shared_functions(graph: Graph) -> dict[Graph, Any]:
             if node.primitive is call_p:
                 calls[node.params["graph"]] += 1
             pending += [g for g in subgraphs(node) if calls[g] <= 1]
-    repeated = [g for g, count in calls.items() if count > 1]
-    return {g: None for g in repeated if sum(1 for _ in g.walk()) > _LARGEST_INLINED}
+    sizes = {g: sum(1 for _ in g.walk()) for g, count in calls.items() if count > 1}
+    large = lambda g: sizes[g] > max(_MOST_COPIED // (calls[g] - 1), _ALWAYS_INLINED)
+    return dict.fromkeys(filter(large, sizes))
 
 
 def _retrace(graph: Graph, facts: Facts, functions: dict[Graph, Any]) -> Graph:

@@ -12,18 +12,8 @@ from probkit.core import random, tree
 from probkit.core.random import Seed
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.layout import Quantity
-from probkit.infer.graph.prediction import predictor_for
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.results.base import Modelled, Names, Result
-from probkit.infer.results.predictions import (
-    Prediction,
-    bands,
-    centres,
-    check_interval,
-    deriveds,
-    outcomes,
-)
-from probkit.infer.results.scoring import log_likelihood_of
 
 
 @dataclass(eq=False, repr=False)
@@ -66,6 +56,8 @@ class Draws(Result):
         With an `interval`, each is instead `(mean, low, high)`, as from a fit: "confidence" gives
         the credible band for the mean itself, and "prediction" that for a new observation.
         """
+        from probkit.infer.results.predictions import check_interval
+
         check_interval(interval, level)
         at = partial(self._predict, interval, level, random.as_generator(seed), derived)
         return self.by_parts(data, at, derived, 0 if interval else 2)
@@ -73,6 +65,9 @@ class Draws(Result):
     def _predict(
         self, interval: str | None, level: float, seed: Seed, derived: bool, data: Any
     ) -> dict[str, Any]:
+        from probkit.infer.graph.prediction import predictor_for
+        from probkit.infer.results.predictions import Prediction, bands, centres, deriveds, outcomes
+
         model, whole = self.written(self.predicting("predict()", derived))
         vectors = whole.reshape(-1, whole.shape[2])
         keys = random.split(random.next_key(seed), len(vectors)).numpy()
@@ -100,6 +95,8 @@ class Draws(Result):
 
         That is the log of its mean density over the draws, and over new effects from `seed`.
         """
+        from probkit.infer.results.scoring import log_likelihood_of
+
         model, vectors = self.predicting("log_likelihood_of", False), self.vectors
         return log_likelihood_of(model, vectors.reshape(-1, vectors.shape[2]), data, seed)
 

@@ -320,8 +320,8 @@ class Fit(PointEstimate):
 
     def sample(self, draws: int = 4000, *, seed: Seed = None) -> Posterior:
         """A Posterior drawn from the normal approximation, in unconstrained coordinates."""
+        from probkit.infer.results.approximated import normal_posterior
         from probkit.infer.results.posterior import Posterior
-        from probkit.infer.results.sampled import normal_posterior
 
         source = self.source("sample")
         if not self.converged:

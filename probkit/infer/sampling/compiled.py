@@ -21,7 +21,9 @@ from probkit.compiler.llvm.threads import thread_count
 from probkit.core import ops
 from probkit.core.context import tolerating_failures
 from probkit.core.control import scan, while_loop
+from probkit.core.control.call import call_staged
 from probkit.core.tensor import Tensor, peek
+from probkit.core.tracing import stage
 from probkit.infer.sampling import nuts, paths
 from probkit.infer.sampling.coordinates import Coordinates
 from probkit.infer.sampling.metric import diagonal, with_fixed_shapes
@@ -97,10 +99,9 @@ def _program(
     evaluate: Callable[..., Any], metric_kind: Any, max_depth: int, arrays: list[Any], *jobs: Any
 ) -> tuple[Any, ...]:
     (metric, point, step_size, orders), (starts, turns, tol), (positions, count) = jobs
-    shared = Jit(evaluate, guarded=False)
 
     def beside_chain(position: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = shared(position, *arrays)
+        value, gradient = call_staged(shared, [position, *arrays])
         return value.to(position.device), gradient  # The model may be on a GPU.
 
     def visit(position: Tensor) -> Point:
@@ -110,15 +111,17 @@ def _program(
 
     def visit_next(carry: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         i, heights, gradients = carry
-        _, height, gradient = visit(positions[i])
-        return i + 1, heights.at[i].set(height), gradients.at[i].set(gradient)
+        _, height, gradient = visit(nuts.row(positions, i))
+        return i + 1, nuts.with_row(heights, i, height), nuts.with_row(gradients, i, gradient)
 
     def climb(_: None, path: Any) -> tuple[None, Any]:
         return None, tuple(paths.ascend(visit, Paths(*path), turns, tol))
 
     with tolerating_failures():
+        shared = stage(evaluate, [point[0], *arrays], "the density")
         chain = metric_kind(*metric), Point(*point), step_size, nuts.Stretch(*orders)
         unvisited = _NONE, ops.zeros(len(positions)), ops.zeros(positions.shape)
+        count = ops.minimum(count, len(positions))
         return (
             nuts.run(beside_chain, max_depth + 1, *chain),
             scan(climb, None, starts)[1],

@@ -25,7 +25,6 @@ from probkit.infer.sampling.modes import Modes, separate_modes
 from probkit.infer.sampling.pathfinder import FOR_STARTS, survey
 from probkit.infer.sampling.starts import Jitter, require_unknowns
 from probkit.infer.sampling.targets import Marginalised, Sampled, Whole
-from probkit.infer.sampling.together import run_together
 from probkit.infer.sampling.workers import ChainRun, as_executor, blas, run_chains
 
 Init = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
@@ -99,6 +98,8 @@ def sample(
 
             try:
                 if executor is None and model.device != CPU:
+                    from probkit.infer.sampling.together import run_together
+
                     run_together(kernel, runs, settings, on_progress)
                 else:
                     run_chains(kernel, make_kernel, runs, settings, executor, on_progress)

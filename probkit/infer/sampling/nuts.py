@@ -14,6 +14,7 @@ import numpy as np
 
 from probkit.core import ops, random, tree
 from probkit.core.control import while_loop
+from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.random.keys import unit
 from probkit.core.tensor import Tensor
 from probkit.infer.sampling.metric import DenseMetric, Metric
@@ -86,6 +87,16 @@ def _choose(condition: Tensor, yes: Any, no: Any) -> Any:
     return tree.map(lambda a, b: ops.where(condition, a, b), yes, no)
 
 
+def row(table: Tensor, i: Tensor) -> Tensor:
+    """`table[i]`, for an `i` that the caller keeps in range. A check would cost more to compile."""
+    return gather_p(table, i)
+
+
+def with_row(table: Tensor, i: Tensor, values: Tensor) -> Tensor:
+    """`table.at[i].set(values)`, on the same terms."""
+    return scatter_p(table, values, i, combine="set")
+
+
 def _turned(left: _Span, right: _Span) -> Tensor:
     """Whether two adjacent subtrees make a U-turn: together, or either with one step more."""
     both = left.total + right.total
@@ -115,7 +126,7 @@ def _add_leaf(
 
     def merge(carry: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         level, total, first, turned, _ = carry
-        left = _Span(*[rows[level] for rows in stack])
+        left = _Span(*[row(rows, level) for rows in stack])
         turned |= _turned(left, _Span(total, first, momentum))
         return level + 1, left.total + total, left.first, turned, turned & (level + 1 >= min_depth)
 
@@ -125,7 +136,7 @@ def _add_leaf(
         (_NONE, momentum, momentum, path.turned, np.False_),
     )
     span = _Span(total, first, momentum)
-    return _Span(*[rows.at[level].set(row) for rows, row in zip(stack, span)]), level, turned, stop
+    return _Span(*[with_row(rows, level, x) for rows, x in zip(stack, span)]), level, turned, stop
 
 
 def transition(
@@ -142,7 +153,8 @@ def transition(
     `stack` is scratch space, with more rows than the greater depth, and is handed back.
     """
     min_depth, max_depth, stride = form
-    max_depth -= stride - 1  # Each further step of a stride counts as a doubling.
+    # Each further step of a stride counts as a doubling.
+    max_depth = ops.minimum(max_depth - (stride - 1), len(stack.total) - 1)
     momentum = random.normal(start.position.shape, seed=key)
     initial_energy = ops.sum(momentum * momentum) / 2 - start.log_density
 
@@ -188,7 +200,9 @@ def transition(
         bits = random.fold_in(key, ~depth)  # Leaves take the positive numbers.
         near, far, step = _choose(bits & 1 == 1, (far, path.end, -step), (path.end, far, step))
         total, first, last = path.stack
-        stack = _Span(total, first.at[depth].set(far.momentum), last.at[depth].set(near.momentum))
+        stack = _Span(
+            total, with_row(first, depth, far.momentum), with_row(last, depth, near.momentum)
+        )
         path, new = while_loop(
             lambda carry: (carry[0].level <= depth) & ~carry[0].stopped,
             lambda carry: leap(carry[0], carry[1], step),
@@ -255,15 +269,15 @@ def run(
         point, report, stack = transition(
             evaluate, metric, point, step_size, orders.form, stack, key
         )
-        step_size *= ops.exp(orders.gains[i] * (report.acceptance_rate - orders.target))
-        row = (point.position, point.gradient, ops.stack([1.0 * x for x in report]))
-        record = tuple(table.at[i].set(x) for table, x in zip(record, row))
+        step_size *= ops.exp(row(orders.gains, i) * (report.acceptance_rate - orders.target))
+        made = (point.position, point.gradient, ops.stack([1.0 * x for x in report]))
+        record = tuple(with_row(table, i, x) for table, x in zip(record, made))
         return i + 1, steps + report.n_steps, point, step_size, stack, record
 
     stack = _Span(*[ops.zeros((levels, size)) for _ in _Span._fields])
     record = tuple(ops.zeros((rows, width)) for width in (size, size, len(Report._fields)))
     count, _, _, step_size, _, record = while_loop(
-        lambda carry: (carry[0] < orders.count) & (carry[1] < orders.budget),
+        lambda carry: (carry[0] < ops.minimum(orders.count, rows)) & (carry[1] < orders.budget),
         draw,
         (_NONE, _NONE, point, step_size, stack, record),
     )

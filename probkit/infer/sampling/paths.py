@@ -169,15 +169,16 @@ def uphill(path: Paths) -> Tensor:
 
 
 def _learned(path: Paths, step: Tensor, change: Tensor) -> Paths:
-    """The path with one more pair, unless that bends upward and so teaches nothing."""
+    """The path with one more pair. One that bends upward teaches nothing, and is left zero."""
     unit, old = 1 / ops.sqrt(ops.sum(step * change)), path.diagonal
     step, change = step * unit, change * unit
     # Gilbert and Lemaréchal's (1989) update of the diagonal, as Pathfinder has it.
     pull, size = step / old, ops.sum(change * change * old)
     new = 1 / (size * (1 / old - pull * pull / ops.sum(pull * step)) + change * change)
-    with_pair = lambda: path._replace(
-        diagonal=new,
-        steps=ops.concat([path.steps[1:], step[None]]),
-        changes=ops.concat([path.changes[1:], change[None]]),
+    usable = ops.all((new > 0) & (new < np.inf))
+    pushed = lambda rows, row: ops.concat([rows[1:], ops.where(usable, row, 0)[None]])
+    return path._replace(
+        diagonal=ops.where(usable, new, old),
+        steps=pushed(path.steps, step),
+        changes=pushed(path.changes, change),
     )
-    return cond(ops.all((new > 0) & (new < np.inf)), with_pair, lambda: path)

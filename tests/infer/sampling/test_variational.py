@@ -5,7 +5,7 @@ import pytest
 
 import probkit as pk
 from probkit import distributions as dist
-from probkit.infer.results.sampled import normal_posterior
+from probkit.infer.results.approximated import normal_posterior
 
 pytestmark = pytest.mark.filterwarnings("error::probkit.SamplingWarning")
 MEAN, SCALE = np.array([3.0, -200.0, 0.01]), np.array([1.0, 50.0, 0.001])
