@@ -21,8 +21,6 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from probkit.core.context import IMPORTED_AT
 from probkit.core.primitive import PRIMITIVES, Primitive
 
@@ -36,6 +34,8 @@ def folder() -> Path | None:
     """Where entries are kept: PROBKIT_CACHE_DIR, by default in the user's cache folder."""
     setting = os.environ.get("PROBKIT_CACHE_DIR")
     if setting is None:
+        import platformdirs
+
         return platformdirs.user_cache_path("probkit", appauthor=False)
     return Path(os.path.expanduser(setting)) if setting else None
 

@@ -216,13 +216,18 @@ class LinearPrimitive(Primitive):
 
 def common_device(name: str, args: Sequence[Tensor]) -> str:
     """The one device of `args`. Scalars on the CPU go wherever they are needed."""
+    for arg in args:
+        if arg.device != CPU:
+            break
+    else:
+        return CPU
     found = {arg.device for arg in args if arg.shape or arg.device != CPU}
     if len(found) > 1:
         raise ValueError(
             f"{name} got tensors on different devices, {' and '.join(sorted(found))}; "
             "move them together with .to(device)"
         )
-    return found.pop() if found else CPU
+    return found.pop()
 
 
 def result_devices(

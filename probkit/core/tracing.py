@@ -91,22 +91,33 @@ class Trace:
 
     def record(self, primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
         """`apply`, without regard to followed values."""
-        inputs = tuple([x if x._trace is self else self.local(x) for x in args])
+        inputs, constant = [], True
+        for x in args:  # One plain loop, since every traced operation comes through here.
+            inputs.append(x := x if x._trace is self else self.local(x))
+            constant = constant and x._data is not None
         kinds = primitive.infer(*inputs, **params)
-        if not primitive.multiple:
-            kinds = [kinds]
-        node = Node(primitive, inputs, (), params)
-        if all(x._data is not None for x in inputs) and _worth_folding(node, kinds):
+        node = Node(primitive, tuple(inputs), (), params) if constant else None
+        if node and _worth_folding(node, kinds if primitive.multiple else [kinds]):
             try:
                 return primitive.run(inputs, params)
             except Exception:
                 # A failing check waits until it runs: it may be in a branch that is not taken.
                 if primitive.effect is None:
                     raise
+        return self.append(primitive, tuple(inputs), params, kinds)
+
+    def append(
+        self, primitive: Primitive, inputs: tuple[Tensor, ...], params: dict[str, Any], kinds: Any
+    ) -> Any:
+        """Add a node on this graph's own values. `kinds` are what the primitive has inferred."""
+        if not primitive.multiple:
+            out = placeholder(*kinds, result_devices(primitive, inputs, params, 1)[0], self)
+            self.nodes.append(Node(primitive, inputs, (out,), params))
+            return out
         devices = result_devices(primitive, inputs, params, len(kinds))
-        outputs = tuple([placeholder(s, t, d, self) for (s, t), d in zip(kinds, devices)])
-        self.nodes.append(Node(primitive, inputs, outputs, params))
-        return list(outputs) if primitive.multiple else outputs[0]
+        outputs = [placeholder(s, t, d, self) for (s, t), d in zip(kinds, devices)]
+        self.nodes.append(Node(primitive, inputs, tuple(outputs), params))
+        return outputs
 
     def read(self, variable: Variable) -> Tensor:
         """The variable's value at this point of the graph."""

@@ -4,6 +4,9 @@ from typing import TYPE_CHECKING
 
 from probkit.core.lazy import on_first_use
 from probkit.distributions import bijectors
+from probkit.distributions.distribution import Distribution
+from probkit.distributions.location_scale import Gumbel, Laplace, Logistic, Normal
+from probkit.distributions.student_t import Cauchy, StudentT
 from probkit.distributions.supports import (
     Support,
     cholesky_correlation,
@@ -18,6 +21,7 @@ from probkit.distributions.supports import (
     sum_to_zero,
     unit_interval,
 )
+from probkit.distributions.univariate import Univariate
 
 # fmt: off
 __all__ = [
@@ -37,7 +41,7 @@ __all__ = [
 ]
 # fmt: on
 
-# A model uses a few families, so each is imported on first use.
+# A model uses a few families, so the rarer ones are imported on first use.
 if TYPE_CHECKING:
     from probkit.distributions import kernels
     from probkit.distributions.autoregressive import Autoregressive, RandomWalk
@@ -47,7 +51,6 @@ if TYPE_CHECKING:
     from probkit.distributions.categorical import Categorical, Multinomial
     from probkit.distributions.censored import Censored
     from probkit.distributions.cox import RiskSets
-    from probkit.distributions.distribution import Distribution
     from probkit.distributions.elliptical import MultivariateNormal, MultivariateStudentT
     from probkit.distributions.gamma import Exponential, Gamma, InverseGamma
     from probkit.distributions.gaussian_process import GaussianProcess
@@ -58,18 +61,15 @@ if TYPE_CHECKING:
     from probkit.distributions.kl import kl_divergence, register_kl
     from probkit.distributions.lifetimes import LogNormal, Weibull
     from probkit.distributions.lkj import LKJCholesky
-    from probkit.distributions.location_scale import Gumbel, Laplace, Logistic, Normal
     from probkit.distributions.mixture import Mixture
     from probkit.distributions.ordered_logistic import OrderedLogistic
     from probkit.distributions.poisson import NegativeBinomial, Poisson
     from probkit.distributions.skew_normal import SkewNormal
     from probkit.distributions.state_space import LinearGaussianStateSpace
-    from probkit.distributions.student_t import Cauchy, StudentT
     from probkit.distributions.transformed import Transformed
     from probkit.distributions.truncated import Truncated
     from probkit.distributions.tweedie import Tweedie
     from probkit.distributions.uniform import Uniform
-    from probkit.distributions.univariate import Univariate
     from probkit.distributions.vector_exponential import VectorExponential, VectorExponentialDiag
     from probkit.distributions.von_mises import VonMises
     from probkit.distributions.wishart import Wishart
@@ -83,7 +83,6 @@ else:
         "categorical": ["Categorical", "Multinomial"],
         "censored": ["Censored"],
         "cox": ["RiskSets"],
-        "distribution": ["Distribution"],
         "elliptical": ["MultivariateNormal", "MultivariateStudentT"],
         "gamma": ["Exponential", "Gamma", "InverseGamma"],
         "gaussian_process": ["GaussianProcess"],
@@ -95,18 +94,15 @@ else:
         "kl": ["kl_divergence", "register_kl"],
         "lifetimes": ["LogNormal", "Weibull"],
         "lkj": ["LKJCholesky"],
-        "location_scale": ["Gumbel", "Laplace", "Logistic", "Normal"],
         "mixture": ["Mixture"],
         "ordered_logistic": ["OrderedLogistic"],
         "poisson": ["NegativeBinomial", "Poisson"],
         "skew_normal": ["SkewNormal"],
         "state_space": ["LinearGaussianStateSpace"],
-        "student_t": ["Cauchy", "StudentT"],
         "transformed": ["Transformed"],
         "truncated": ["Truncated"],
         "tweedie": ["Tweedie"],
         "uniform": ["Uniform"],
-        "univariate": ["Univariate"],
         "vector_exponential": ["VectorExponential", "VectorExponentialDiag"],
         "von_mises": ["VonMises"],
         "wishart": ["Wishart"],

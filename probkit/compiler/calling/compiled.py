@@ -94,15 +94,12 @@ class Compiled:
         if native.enabled():
             content = loading.content_of(self._graph)
             key = content and (content, layout, *sorted(self._state.items()))
-            run = loading.load(key, partial(self._build, layout))
+            build = lambda: _stages().back_end("llvm").build(self.program("llvm", layout))
+            run = loading.load(key, build)
         if run is None:
             return partial(_interpret, self._graph, self._state)
         self.keys[run] = key
         return run
-
-    def _build(self, layout: tuple[Shape, ...]) -> Any:
-        with _stages().without_collecting():
-            return _stages().back_end("llvm").build(self.program("llvm", layout))
 
     @cached_property
     def _split(self) -> Split | None:

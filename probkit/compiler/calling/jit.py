@@ -14,7 +14,7 @@ import numpy as np
 
 from probkit.compiler.calling.shortcuts import MISS, Shortcut, make_shortcut
 from probkit.compiler.calling.snapshots import Guard, changed
-from probkit.compiler.calling.traced import Traced
+from probkit.compiler.calling.traced import Traced, without_collecting
 from probkit.core import tree
 from probkit.core.context import current, eagerly, user_frame
 from probkit.core.devices import CPU, is_device_array
@@ -141,7 +141,7 @@ class Jit:
             ) from None
         watching = context.trace is not None or context.tapes
         if entry is None or changed(entry[1]) or (watching and _watched(entry[0])):
-            with self._lock:
+            with self._lock, without_collecting():
                 entry = self._trace(signature, leaves, values, entry)
         return entry, arrays if concrete else None, values
 

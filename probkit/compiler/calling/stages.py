@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from probkit.compiler.loops.ir import LoopProgram, contiguous_strides
@@ -23,18 +21,6 @@ def back_end(name: str) -> Any:
     if name not in _BACK_ENDS:
         raise ValueError(f'the targets are "llvm" and "cuda", not {name!r}')
     return importlib.import_module(f"probkit.compiler.{_BACK_ENDS[name]}")
-
-
-@contextmanager
-def without_collecting() -> Iterator[None]:
-    """The passes make many objects and little garbage, so Python's collector only slows them."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def simplified(graph: Graph) -> Graph:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import importlib
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from sys import getrefcount
 from types import ModuleType
@@ -37,6 +39,18 @@ def _compiled(graph: Graph, state: Mapping[int, int] | None = None) -> Compiled:
 
 def _cache() -> ModuleType:
     return importlib.import_module("probkit.compiler.cache")
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Tracing and compiling make many objects and little garbage, so collecting only slows them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def compile_graph(graph: Graph) -> native.Runner:
@@ -144,7 +158,8 @@ class Traced:
             staged = self.staged
             state = [_make_ready(variable, written=False) for variable in staged.variables]
             views = [x._data for x in staged.captured]
-            run = self._native.for_strides_of([*arrays, *views, *state])
+            with without_collecting():
+                run = self._native.for_strides_of([*arrays, *views, *state])
             if run not in self._runners:
                 self._runners[run] = self._write_runner(
                     run, len(arrays), staged.structure, views, staged.variables, set(staged.written)

@@ -6,6 +6,7 @@ import hashlib
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from probkit.core.dtypes import DType
 
 
+@cache
 def scalar_type(dtype: DType) -> str:
     """A dtype's type in registers. float16 and complex values are only moved, so they are bits."""
     if dtype.kind == "f" and dtype.itemsize > 2:
@@ -20,6 +22,7 @@ def scalar_type(dtype: DType) -> str:
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
+@cache
 def vector_type(scalar: str, lanes: int) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
@@ -36,7 +39,7 @@ class IRValue(NamedTuple):
         return vector_type(scalar_type(self.dtype), self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        return f"{vector_type(scalar_type(self.dtype), self.lanes)} {self.text}"
 
 
 def constant(value: Any, dtype: DType, lanes: int = 1) -> IRValue:
@@ -47,6 +50,12 @@ def constant(value: Any, dtype: DType, lanes: int = 1) -> IRValue:
     else:
         text = str(int.from_bytes(np.array(value, dtype).tobytes(), "little", signed=True))
     return IRValue(text if lanes == 1 else f"splat ({kind} {text})", dtype, lanes)
+
+
+# Without these widths, LLVM would split AVX-512's vectors in two. Each other set of attributes
+# would cost it milliseconds to prepare for.
+_WIDE = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+ATTRIBUTES = f"attributes #0 = {{ nounwind {_WIDE} }}"
 
 
 class IRModule:
@@ -87,10 +96,7 @@ class IRModule:
     def __str__(self) -> str:
         defined = {f.header.partition("@")[2].partition("(")[0] for f in self.functions}
         needed = [text for name, text in self.declarations.items() if name not in defined]
-        # Without these, LLVM would split AVX-512's vectors in two.
-        wide = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
-        attributes = f"attributes #0 = {{ nounwind {wide} }}"
-        return "\n".join([*needed, *map(str, self.functions), attributes, ""])
+        return "\n".join([*needed, *map(str, self.functions), ATTRIBUTES, ""])
 
 
 class SharedFunction:

@@ -8,6 +8,7 @@ import re
 from functools import cache
 
 from probkit.compiler.llvm import machine
+from probkit.compiler.llvm.builder import ATTRIBUTES
 
 _MOST_THREADS = 64  # The length of `@pool.workers`.
 
@@ -41,7 +42,7 @@ declare i32 @c.sched_yield()
 declare i32 @c.PyThread_acquire_lock(ptr, i32)
 declare void @c.PyThread_release_lock(ptr)
 
-define internal i1 @take(i1 %back) {
+define internal i1 @take(i1 %back) #0 {
 entry:
   br label %look
 look:
@@ -69,7 +70,7 @@ done:
   ret i1 %any
 }
 
-define void @pool.worker(ptr %self) {
+define void @pool.worker(ptr %self) #0 {
 entry:
   %where = getelementptr %Worker, ptr %self, i64 0, i32 1
   %lock = load ptr, ptr %where
@@ -88,12 +89,12 @@ sleep:
   br label %spin
 }
 
-define void @pool.count(i64 %change) {
+define void @pool.count(i64 %change) #0 {
   %old = atomicrmw add ptr @pool.running, i64 %change seq_cst
   ret void
 }
 
-define void @pool.run(ptr %job, ptr %environment, i64 %chunks) {
+define void @pool.run(ptr %job, ptr %environment, i64 %chunks) #0 {
 entry:
   %threads = load i64, ptr @pool.threads
   %running = load atomic i64, ptr @pool.running seq_cst, align 8
@@ -149,6 +150,7 @@ done:
   ret void
 }
 """
+SOURCE += ATTRIBUTES
 
 
 class _Pool:

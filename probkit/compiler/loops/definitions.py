@@ -52,6 +52,11 @@ def computes(node: Node, converts_float16: bool = True) -> bool:
     if primitive.expand is None:
         return primitive.libm is not None and dtype.kind == "f"
     graph = definition(primitive, [x.dtype for x in node.inputs], node.params)
+    return _computes_all(graph, converts_float16)
+
+
+@cache
+def _computes_all(graph: Graph, converts_float16: bool) -> bool:
     inner = [n for n in graph.walk() if not n.primitive.multiple]
     return bool(graph.outputs) and all(computes(n, converts_float16) for n in inner)
 

@@ -6,6 +6,7 @@ Apart from the order of sums, none changes a result: NaN, infinity and signed ze
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -97,8 +98,8 @@ def rewrite(facts: Facts, primitive: Primitive, args: Sequence[Tensor], params: 
 
 def _before_broadcasting(facts: Facts, primitive: Primitive, args: Any, params: Any) -> Any:
     """Compute first and broadcast after: this is what keeps scalar work scalar."""
-    sources = [facts.beneath(x, broadcast_p) for x in args]
-    if all(source is x for source, x in zip(sources, args)):
+    sources = [facts.beneath(x, broadcast_p) if x.shape else x for x in args]
+    if all(map(operator.is_, sources, args)):
         return None
     return ops.broadcast_to(primitive.bind(*sources, **params), primitive.infer(*args, **params)[0])
 

@@ -28,9 +28,9 @@ from probkit.core.devices import CPU, gpu_among
 from probkit.core.graph import Graph, subgraphs
 from probkit.core.ops.creation import iota_p
 from probkit.core.ops.shaping import broadcast_p
-from probkit.core.primitive import Kind, Node, Primitive, result_devices
+from probkit.core.primitive import Kind, Primitive, result_devices
 from probkit.core.tensor import Tensor, wrap
-from probkit.core.tracing import Spec, Trace
+from probkit.core.tracing import Trace
 
 # Nodes. A graph stays a function if its further copies would have more, unless it is small itself.
 _MOST_COPIED, _ALWAYS_INLINED = 80, 32
@@ -120,12 +120,14 @@ class Simplifier(Trace):
         """Work that depends on constants alone is done now, unless storing it would cost more."""
         if primitive.effect == "calls" or primitive in (broadcast_p, iota_p):
             return None
-        sources = [self.facts.constant_source(x) for x in args]
-        if any(x is None for x in sources):
-            return None
+        sources = []
+        for x in args:
+            if (source := self.facts.constant_source(x)) is None:
+                return None
+            sources.append(source)
         kinds = primitive.infer(*args, **params)
         size = max([0, *[math.prod(k[0]) for k in (kinds if primitive.multiple else [kinds])]])
-        stored = sum(x.size for x in sources if x is not None)
+        stored = sum(x.size for x in sources)
         if max([size, *[x.size for x in args]]) > max(
             256, min(_LARGEST_FOLDED, stored**2), 2 * stored
         ):
@@ -141,12 +143,10 @@ class Simplifier(Trace):
         self, primitive: Primitive, args: Sequence[Tensor], params: Any, make: Callable[..., Any]
     ) -> Any:
         """`make`'s result, shared with any earlier identical operation that is safe to share."""
-        nested = [n for g in params.values() if isinstance(g, Graph) for n in g.walk()]
-        if any(p.effect == "calls" for p in [primitive, *[n.primitive for n in nested]]):
+        if primitive.effect == "calls" or (params and _calls_python(params)):
             return make(self, primitive, args, params)
-        names = [id(x) for x in args]
-        key = (primitive, *(sorted(names) if primitive in _COMMUTATIVE else names))
-        key += tuple(params.items())
+        names = map(id, args)
+        key = (primitive, *(sorted(names) if primitive in _COMMUTATIVE else names), *params.items())
         if key not in self.known:
             self.known[key] = (make(self, primitive, args, params), args)  # Keeps the ids in use.
         return self.known[key][0]
@@ -156,13 +156,10 @@ class Simplifier(Trace):
 
     def _append(self, primitive: Primitive, args: Sequence[Tensor], params: dict[str, Any]) -> Any:
         inputs = tuple([self.local(x) for x in args])
-        kinds = primitive.infer(*inputs, **params)
-        kinds = kinds if primitive.multiple else [kinds]
-        devices = result_devices(primitive, inputs, params, len(kinds))
-        outputs = [self.new(Spec(s, t, device)) for (s, t), device in zip(kinds, devices)]
-        self.nodes.append(Node(primitive, inputs, tuple(outputs), params))
-        self.facts.producers.update(dict.fromkeys(outputs, self.nodes[-1]))
-        return outputs if primitive.multiple else outputs[0]
+        out = self.append(primitive, inputs, params, primitive.infer(*inputs, **params))
+        for x in (node := self.nodes[-1]).outputs:
+            self.facts.producers[x] = node
+        return out
 
     def _nested(self, graph: Graph, fixed: Sequence[Tensor], hoists: bool) -> tuple[Graph, Any]:
         """Simplify a graph whose first inputs are `fixed`. It takes what it captures instead."""
@@ -226,6 +223,11 @@ _CONTROL = {
     cond_p: Simplifier._cond,
     call_p: Simplifier._call,
 }
+
+
+def _calls_python(params: dict[str, Any]) -> bool:
+    graphs = [g for g in params.values() if isinstance(g, Graph)]
+    return any(node.primitive.effect == "calls" for g in graphs for node in g.walk())
 
 
 def _shared_functions(graph: Graph) -> dict[Graph, Any]:

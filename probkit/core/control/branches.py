@@ -15,7 +15,7 @@ from probkit.core.dtypes import bool_
 from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.ops.logic import select
 from probkit.core.primitive import Kind, Node, Primitive
-from probkit.core.tensor import Tensor, as_tensor, describe
+from probkit.core.tensor import Tensor, as_tensor, describe, placeholder
 from probkit.core.tracing import Staged, describe_function, stage, trace_graph
 
 
@@ -54,6 +54,12 @@ def cond(
     inputs = [*args, *captured, *[(yes if v in yes.used else no).read(v) for v in variables]]
 
     def on_shared_inputs(branch: Staged) -> Graph:
+        if not (variables or written) and [x.dtype for x in branch.results] == dtypes:
+            graph = branch.graph  # It lacks only the other branch's inputs.
+            own = dict(zip(branch.captured, graph.inputs[len(args) :]))
+            rest = [own.get(x, placeholder(x.shape, x.dtype, x.device, None)) for x in captured]
+            return Graph([*graph.inputs[: len(args)], *rest], graph.nodes, graph.outputs)
+
         def run(*xs: Tensor) -> list[Tensor]:
             values = dict(zip([*captured, *variables], xs[len(args) :]))
             own = [values[key] for key in [*branch.captured, *branch.variables]]
