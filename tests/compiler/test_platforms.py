@@ -14,7 +14,7 @@ import pytest
 import probkit as pk
 from probkit.compiler.calling import selftest
 from probkit.compiler.llvm import machine, symbols, threads
-from probkit.compiler.llvm.steps import LlvmSource
+from probkit.compiler.llvm.backend import rendered
 from tests.cuda import workloads
 
 HERE = Path(__file__).parent
@@ -82,7 +82,7 @@ def test_code_assembles_and_calls_only_what_the_system_has(system, thorough, mon
     target, texts = machine.Target(triple, cpu, features, ()), {threads.SOURCE}
     for function, argument in programs(thorough):
         program = pk.jit(function).trace(argument)._native.program("llvm")
-        module = LlvmSource(program).module
+        module = rendered(program).module
         texts.update(map(str, [module, *module.reached().values()]))
     needed = set().union(*[undefined(machine.emit_object(text, target)) for text in texts])
     assert {"c.hypotf", "c.sched_yield", "lapack.dsyevd", "pool.run"} <= needed

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import probkit as pk
 from probkit import linalg as la
 from probkit.compiler.llvm import symbols
-from probkit.compiler.llvm.steps import LlvmSource
+from probkit.compiler.llvm.backend import rendered
 from probkit.core import native, tree
 from probkit.core.primitive import Primitive
 
@@ -88,7 +88,7 @@ assert "scipy.linalg" not in sys.modules
 
 
 def arena_bytes(function, *args):
-    return LlvmSource(pk.jit(function).trace(*args)._native.program("llvm")).arena_bytes
+    return rendered(pk.jit(function).trace(*args)._native.program("llvm")).arena_bytes
 
 
 @pytest.mark.parametrize("shape", [(17_000_000, 2), (2, 17_000_000)])

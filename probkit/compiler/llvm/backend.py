@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from probkit.compiler.llvm import machine, routines, symbols
+from probkit.compiler.llvm import machine, symbols
 from probkit.compiler.llvm.chunks import cut_kernels
 from probkit.compiler.llvm.runtime import Executable, HostStep, Strided
-from probkit.compiler.llvm.steps import ROUTINES, LlvmSource
+from probkit.compiler.llvm.steps import LlvmSource, Routines
 from probkit.compiler.loops import definitions, ir
 from probkit.compiler.loops.ir import BufferView, LoopProgram
 from probkit.compiler.loops.planning import largest_allocation, remove_copies
 from probkit.core.devices import span
 from probkit.core.primitive import Node
 
-ROUTINES.update(routines.ROUTINES)
+
+def rendered(main: LoopProgram) -> LlvmSource:
+    """A planned program's IR, and what running it needs."""
+
+    def routines() -> Routines:
+        from probkit.compiler.llvm.routines import ROUTINES  # Many programs need none.
+
+        return ROUTINES
+
+    return LlvmSource(main, routines)
 
 
 def computes(node: Node) -> bool:
@@ -32,12 +41,12 @@ def plan(main: LoopProgram) -> None:
 
 def source(main: LoopProgram) -> str:
     """The LLVM IR of a planned program."""
-    return str(LlvmSource(main).module)
+    return str(rendered(main).module)
 
 
 def build(main: LoopProgram, keep: bool = True) -> Executable:
     """A planned program as object code, which the disk cache has a part in if `keep`."""
-    rendering = LlvmSource(main)
+    rendering = rendered(main)
     arrays = lambda views: [*map(_array, views)]
     return Executable(
         machine.assemble(rendering.module, ["entry"], keep),

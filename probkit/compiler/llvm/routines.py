@@ -8,7 +8,7 @@ from functools import partial
 
 from probkit.compiler.llvm import blas, sorting
 from probkit.compiler.llvm.linalg import elimination, orthogonal
-from probkit.compiler.llvm.steps import Writer
+from probkit.compiler.llvm.steps import Routines, Writer
 from probkit.compiler.loops.ir import External
 from probkit.core.linalg.elimination import lu_p
 from probkit.core.linalg.orthogonal import qr_p, svd_p
@@ -16,7 +16,6 @@ from probkit.core.linalg.spectral import eigh_p
 from probkit.core.linalg.triangular import cholesky_p, triangular_p
 from probkit.core.ops.ordering import argsort_p
 from probkit.core.ops.products import matmul_p
-from probkit.core.primitive import Primitive
 
 _MOST_ELEMENTS = 1 << 28  # LAPACK counts its workspace, a few times this, in 32 bits.
 
@@ -35,7 +34,7 @@ def _over_stack(routine: Callable[..., None], writer: Writer, step: External) ->
     return True
 
 
-ROUTINES: dict[Primitive, Callable[[Writer, External], bool]] = {
+ROUTINES: Routines = {
     matmul_p: blas.matmul,
     argsort_p: sorting.argsort,
     cholesky_p: partial(_over_stack, elimination.cholesky),

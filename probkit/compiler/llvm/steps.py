@@ -28,9 +28,9 @@ from probkit.core.dtypes import DType, Shape, bool_, int64
 from probkit.core.ops.checks import check_p
 from probkit.core.primitive import Primitive
 
-# `ROUTINES[primitive](writer, step)` renders an external step natively, or returns False to leave
+# `routines[primitive](writer, step)` renders an external step natively, or returns False to leave
 # it to the primitive's `evaluate`.
-ROUTINES: dict[Primitive, Callable[[Writer, External], bool]] = {}
+Routines = dict[Primitive, Callable[["Writer", External], bool]]
 
 _ON_STACK = 64  # Bytes. LLVM keeps buffers this small in registers.
 _WORK_BETWEEN_POLLS = 100_000_000  # Operations between looks for Ctrl-C: some tens of milliseconds.
@@ -42,8 +42,8 @@ _WORK_WITH_GIL = 20_000  # A call shorter than this is over before another threa
 class LlvmSource:
     """A program's IR, and what running it needs."""
 
-    def __init__(self, main: LoopProgram) -> None:
-        self.main, self.module = main, IRModule()
+    def __init__(self, main: LoopProgram, routines: Callable[[], Routines]) -> None:
+        self.main, self.module, self.routines = main, IRModule(), routines
         self.constants: dict[Buffer, int] = {}
         self.externals: list[External] = []
         self.stacks = 0
@@ -272,7 +272,6 @@ class Writer:
 
     def _external(self, step: External) -> None:
         self._scratch = 0
-        routine = ROUTINES.get(step.primitive)
         if step.primitive is check_p:
             with self.f.when(
                 self.f.emit(f"xor i1 {self._flag(step.inputs[0])}, true"), rarely=True
@@ -282,7 +281,9 @@ class Writer:
                 for source, target in zip(step.inputs, inputs):
                     self.copy(source, target)
                 self.evaluate(External(step.primitive, step.params, inputs, []))
-        elif routine is None or not routine(self, step):
+            return
+        routine = self.rendering.routines().get(step.primitive)
+        if routine is None or not routine(self, step):
             self.evaluate(step)
 
     def evaluate(self, step: External) -> None:
