@@ -13,6 +13,8 @@ import numpy as np
 
 from probkit.core.dtypes import DType
 
+_FEW_TRIPS = 32  # Longer loops measured up to a tenth slower when tested at their end.
+
 
 @cache
 def scalar_type(dtype: DType) -> str:
@@ -173,8 +175,12 @@ class Function:
         self.start(head)
         phi = len(self.lines)
         self.do("")
-        # A loop that is sure to run is tested at its end, which saves a block and a jump.
-        sure = isinstance(start, int) and isinstance(stop, int) and start < stop
+        # A short loop that is sure to run is tested at its end, which saves a block and a jump.
+        sure = (
+            isinstance(start, int)
+            and isinstance(stop, int)
+            and start < stop <= start + _FEW_TRIPS * step
+        )
         if not sure:
             self.leave_unless(self.emit(f"icmp slt i64 {i}, {stop}"), done)
         yield i
