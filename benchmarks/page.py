@@ -48,7 +48,8 @@ def versions():
             continue
     if python := os.environ.get("PROBKIT_NUTPIE_PYTHON"):
         code = "from importlib.metadata import version as v; import cmdstanpy as c\n"
-        code += "print('nutpie', v('nutpie') + ', CmdStan %d.%d' % c.cmdstan_version())"
+        code += "stan = c.cmdstan_version()\n"
+        code += "print('nutpie', v('nutpie') + (', CmdStan %d.%d' % stan if stan else ''))"
         found.append(subprocess.check_output([python, "-c", code], text=True).strip())
     return ", ".join(found)
 

@@ -6,8 +6,11 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
+from probkit.core.context import current
 from probkit.core.devices import CPU, Array
-from probkit.core.primitive import Node
+from probkit.core.primitive import Node, is_observed, quietly
 from probkit.core.tensor import Tensor, describe, wrap
 
 T = TypeVar("T")
@@ -39,7 +42,47 @@ class Graph:
 
     def interpret(self, *arrays: Array) -> list[Array]:
         """Evaluate on arrays, a node at a time."""
-        return [x._data for x in self(*map(wrap, arrays))]
+        if self.gpus or is_observed() or current()[:2] != (None, ()):
+            return [x._data for x in self(*map(wrap, arrays))]
+        return quietly(self._on_numpy, arrays)
+
+    def _on_numpy(self, arrays: Sequence[Array]) -> list[Array]:
+        """What binding would do, at a third of its cost for small arrays."""
+        constants, steps, results = self._numbered
+        values, asarray = [*map(np.asarray, arrays), *constants], np.asarray
+        for node, evaluate, inputs, outputs, dead in steps:
+            try:
+                out = evaluate(*[values[i] for i in inputs], **node.params)
+            except (ValueError, TypeError, MemoryError) as error:
+                args = [wrap(values[i]) for i in inputs]
+                raise node.primitive.explain(error, args, node.params) from error.__cause__
+            if type(outputs) is int:
+                values[outputs] = asarray(out)
+            else:
+                for i, array in zip(outputs, out):
+                    values[i] = asarray(array)
+            for i in dead:
+                values[i] = None
+        return [values[i] for i in results]
+
+    @cached_property
+    def _numbered(self) -> tuple[list[Any], list[Any], list[int]]:
+        """The nodes, with places in a list for tensors; and what that holds after the inputs."""
+        places = {x: i for i, x in enumerate(self.inputs)}
+        held: list[Any] = []
+
+        def place(x: Tensor) -> int:
+            if x not in places:
+                places[x] = len(self.inputs) + len(held)
+                held.append(x._data)
+            return places[x]
+
+        steps = []
+        for node, dead in zip(self.nodes, self._deaths):
+            inputs, outputs = [*map(place, node.inputs)], [*map(place, node.outputs)]
+            made = outputs if node.primitive.multiple else outputs[0]
+            steps.append((node, node.primitive.evaluate, inputs, made, [places[x] for x in dead]))
+        return held, steps, [*map(place, self.outputs)]
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, computed once for this graph and `key`."""

@@ -47,6 +47,11 @@ def observing(observer: Rule | None) -> Iterator[None]:
         install(before)
 
 
+def quietly(function: Rule, *args: Any) -> Any:
+    """`function(*args)`, in the context that primitives are evaluated in."""
+    return _QUIET.copy().run(function, *args)
+
+
 def is_observed() -> bool:
     """Whether an observer needs to see each operation, so that loops must not compile."""
     return get_ident() in _observers
@@ -179,10 +184,10 @@ class Primitive:
             else:
                 out = _QUIET.copy().run(self.evaluate, *arrays, **params)
         except (ValueError, TypeError, MemoryError) as error:
-            raise self._explain(error, args, params) from error.__cause__
+            raise self.explain(error, args, params) from error.__cause__
         return [wrap(array) for array in out] if self.multiple else wrap(out)
 
-    def _explain(self, error: Exception, args: Sequence[Tensor], params: Any) -> Exception:
+    def explain(self, error: Exception, args: Sequence[Tensor], params: Any) -> Exception:
         """The error that tracing would have given, since checking first would slow every call."""
         try:
             kinds = self.infer(*args, **params)

@@ -1,18 +1,23 @@
 """When compiling will pay.
 
-Interpret until that has cost as much as compiling would. As in the ski-rental problem, the total is
-then at most twice the best. Costs are reckoned from the graph, never from a clock, so that one
-program makes the same choices at every run.
+Interpret until that has cost half as much as compiling would. As in the ski-rental problem, the
+total is then at most three times the best, and the code is on disk for later runs. Costs are
+reckoned from the graph, never from a clock, so that one program makes the same choices at each run.
 """
+
+import numpy as np
 
 from probkit.core.control.branches import cond_p
 from probkit.core.graph import Graph, subgraphs
-from probkit.core.primitive import Node
+from probkit.core.ops.arithmetic import fma
+from probkit.core.primitive import Kind, Node
+from probkit.core.special import expit, softplus
 
 # Nanoseconds, measured on the gradients and Hessians of regressions.
-_TO_INTERPRET_NODE = 10_000
-_TO_INTERPRET_ELEMENT = 1
-_TO_INTERPRET_FUNCTION = 5  # For an element of a maths function.
+_TO_INTERPRET = 4_000, 1  # For a node, and for each of its elements,
+_TO_INTERPRET_UFUNC = 4_000, 5  # if it is a maths function that NumPy has, or nearly,
+_TO_INTERPRET_RECIPE = 100_000, 40  # and if it is one that takes dozens of NumPy's.
+_TO_CALL = 10_000
 _TO_COMPILE_GRAPH = 15_000_000
 _TO_COMPILE_NODE = 300_000
 
@@ -23,11 +28,14 @@ def calls_before_compiling(graph: Graph) -> int:
     if graph.gpus or any(subgraphs(n) and n.primitive is not cond_p for n in graph.walk()):
         return 0
     nodes = [*graph.walk()]
-    call = _TO_INTERPRET_NODE + sum(map(_to_interpret, nodes))
-    return (_TO_COMPILE_GRAPH + _TO_COMPILE_NODE * len(nodes)) // call
+    call = _TO_CALL + sum(map(_to_interpret, nodes))
+    return (_TO_COMPILE_GRAPH + _TO_COMPILE_NODE * len(nodes)) // (2 * call)
 
 
 def _to_interpret(node: Node) -> int:
     elements = max([0, *[x.size for x in node.inputs + node.outputs]])
-    each = _TO_INTERPRET_FUNCTION if node.primitive.expand else _TO_INTERPRET_ELEMENT
-    return _TO_INTERPRET_NODE + each * elements
+    primitive, (own, each) = node.primitive, _TO_INTERPRET
+    if primitive is fma or (primitive.expand and primitive.kind is Kind.ELEMENTWISE):
+        is_ufunc = isinstance(primitive.evaluate, np.ufunc) or primitive in (expit, softplus)
+        own, each = _TO_INTERPRET_UFUNC if is_ufunc else _TO_INTERPRET_RECIPE
+    return own + each * elements

@@ -13,7 +13,6 @@ from sys import getrefcount
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from probkit.compiler.calling.patience import calls_before_compiling
 from probkit.compiler.calling.straight_line import Source
 from probkit.core import native
 from probkit.core.control.call import call_staged
@@ -181,6 +180,8 @@ class Traced:
 
     @cached_property
     def _patience(self) -> int:
+        from probkit.compiler.calling.patience import calls_before_compiling
+
         return calls_before_compiling(self._pruned)
 
     @cached_property
@@ -193,8 +194,8 @@ class Traced:
         return lambda *arrays: call_staged(_on_copies(staged), [wrap(copy_of(x)) for x in arrays])
 
     def _stepwise(self, *arrays: Array) -> Any:
-        outputs = self._pruned(*map(wrap, arrays), *self.staged.surroundings())
-        return self.staged.finish([wrap(copy_of(x._data)) for x in outputs])  # Some may be views.
+        outputs = self._pruned.interpret(*arrays, *[x._data for x in self.staged.surroundings()])
+        return self.staged.finish([wrap(copy_of(x)) for x in outputs])  # Some may be views.
 
     def _write_runner(
         self,

@@ -22,8 +22,10 @@ from probkit.core.tensor import Tensor
 from probkit.core.tracing import Spec, trace_graph
 
 AUTOMATIC: Any = object()
-_BLOCKS = (16, 8192)  # Eager calls share code compiled for these lengths, whatever their shape.
+# Eager calls share code compiled for these lengths, whatever their shape.
+_BLOCKS = (16, 512, 8192)
 _GPU_BLOCKS = (1024, 1 << 20)
+_MOST_PADDING = 8  # Times the size. A call costs as much as some hundreds of elements.
 
 
 class _Running(threading.local):
@@ -119,7 +121,7 @@ def _evaluate(primitive: Elementwise, arrays: tuple[Array, ...], params: dict[st
             out[i] = move(graph.interpret(*[x[i, ...] for x in flat])[0], device)
         return out.reshape(shape)
     blocks = _BLOCKS if device == CPU else _GPU_BLOCKS
-    block = blocks[size > 32 * blocks[0]]
+    block = max([blocks[0], *[n for n in blocks if n < _MOST_PADDING * size]])
     specs = tuple(Spec((block,), x.dtype, device) for x in flat)
     _running.primitives += (primitive,)
     try:

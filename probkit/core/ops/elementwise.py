@@ -138,11 +138,14 @@ def align_batches(args: Sequence[Tensor], batched: Sequence[bool]) -> list[Tenso
     ]
 
 
+_LONGEST_DOT = 10_000  # Beyond, OpenBLAS wakes its threads, which can take a millisecond.
+
+
 def may_hold_nan(x: Array) -> bool:
     """False only if no element is NaN; found without a temporary, or waiting for a device."""
     if type(x) is np.ndarray:
         x = x.ravel("K")
-        x = x.dot(x)
+        x = x.dot(x) if x.size <= _LONGEST_DOT else x.sum()
     return not isinstance(x, np.generic) or x != x
 
 
