@@ -16,7 +16,7 @@ from scipy.linalg import cho_factor, cho_solve, null_space
 
 from probkit import distributions as dist
 from probkit.infer.fitting.differences import Differenced
-from probkit.infer.fitting.laplace import Marginal
+from probkit.infer.fitting.integrated import Integrated
 from probkit.infer.fitting.roles import effect_scales
 from probkit.infer.fitting.search import Optimum, descend
 
@@ -60,7 +60,7 @@ class _Block:
 class _OverFactors(Differenced):
     """A marginal likelihood over `t`, which is `x` with those blocks in other terms."""
 
-    def __init__(self, marginal: Marginal, blocks: list[_Block]) -> None:
+    def __init__(self, marginal: Integrated, blocks: list[_Block]) -> None:
         self.marginal, self.blocks, self.size = marginal, blocks, marginal.size
         self.own, self.diagonal = np.zeros((2, self.size), bool)
         for block in blocks:
@@ -95,8 +95,18 @@ class _OverFactors(Differenced):
         at, slopes = self.chart(self._raised(x))
         return slopes.T @ self.marginal.columns(at, directions)
 
+    def information(self, x: np.ndarray) -> np.ndarray | None:
+        """Near zero a scale carries none, and its curvature is that of an even function."""
+        at, slopes = self.chart(raised := self._raised(x))
+        if (matrix := self.marginal.information(at)) is None:
+            return None
+        even = (
+            self.marginal.value_and_grad(at)[1] @ slopes / np.where(self.diagonal, raised, np.inf)
+        )
+        return slopes.T @ matrix @ slopes + np.diag(abs(even))
 
-def _blocks(marginal: Marginal, x: np.ndarray) -> list[_Block]:
+
+def _blocks(marginal: Integrated, x: np.ndarray) -> list[_Block]:
     model, position = marginal.model, np.cumsum(marginal.outer) - 1
     sites, scales = model.sites.sites, effect_scales(model)
     places = lambda name: position[model.layout.unknowns[name].span]
@@ -111,7 +121,7 @@ def _blocks(marginal: Marginal, x: np.ndarray) -> list[_Block]:
     return blocks + [_Block([i], [], x) for name in logs for i in places(name)]
 
 
-def _approach(marginal: Marginal, x: np.ndarray, blocks: list[_Block]) -> np.ndarray:
+def _approach(marginal: Integrated, x: np.ndarray, blocks: list[_Block]) -> np.ndarray:
     """A point near the optimum, by fixed-point steps for the scales (MacKay, 1992).
 
     Far above its best value, a scale's objective is concave, and quasi-Newton steps wander. Where a
@@ -140,7 +150,7 @@ def _approach(marginal: Marginal, x: np.ndarray, blocks: list[_Block]) -> np.nda
     return x
 
 
-def descend_to_boundary(marginal: Marginal, x: np.ndarray, **_: Any) -> Optimum:
+def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
     if not (blocks := _blocks(marginal, x)):
         return descend(marginal, x)
@@ -180,7 +190,7 @@ def descend_to_boundary(marginal: Marginal, x: np.ndarray, **_: Any) -> Optimum:
 
 
 def _diagnosed(
-    marginal: Marginal, objective: _OverFactors, found: Optimum, pinned: np.ndarray
+    marginal: Integrated, objective: _OverFactors, found: Optimum, pinned: np.ndarray
 ) -> Optimum:
     """Something else is amiss, which the search in the model's own coordinates can name."""
     x = objective.chart(np.where(pinned & objective.diagonal, _FLOOR, objective._raised(found.x)))[

@@ -33,7 +33,13 @@ class Differenced(Objective):
         """The Hessian times `directions`, which are zero outside the linear coordinates."""
         raise NotImplementedError
 
+    def information(self, x: np.ndarray) -> np.ndarray | None:
+        """A cheap and positive stand-in for the Hessian, if there is one."""
+        return None
+
     def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
+        if rough and (matrix := self.information(x)) is not None:
+            return basis.T @ matrix @ basis
         known = ~self.variances if rough else self.linear
         here = self.value_and_grad(x)[1]
         slope = lambda direction: self._difference(x, here, direction, rough or self.one_sided)

@@ -69,7 +69,7 @@ class Joint:
         in_w = Packing([*shapes, *[index.shape for index in lookups.values()]])
         self._in_x = in_x = Packing([u.free_shape for u in unknowns if not u.latent])
         apart = [u.name in integrated for u in unknowns if u.latent] + [False] * len(lookups)
-        self.strata = _strata(in_w, apart)
+        self.strata = strata_of(in_w, apart)
 
         def joint(x: Sequence[Tensor], w: Tensor) -> list[Tensor]:
             parts = {False: iter(x), True: iter(in_w.split(w))}
@@ -125,7 +125,7 @@ class Joint:
         return np.sort(rows.astype(np.int64) * size + columns)
 
 
-def _strata(packing: Packing, apart: Sequence[bool]) -> np.ndarray:
+def strata_of(packing: Packing, apart: Sequence[bool]) -> np.ndarray:
     """A number for each entry, which those that play one part share: all the slopes, say."""
     strata, offset = [], 0
     for shape, own in zip(packing.shapes, apart):

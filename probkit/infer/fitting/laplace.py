@@ -9,21 +9,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.batching import vmap
 from probkit.core.derivatives import Linearization, grad, jvp, value_and_grad
 from probkit.core.tensor import Tensor
-from probkit.infer.fitting.cholesky import Elimination, Factorisation, damped_factor
 from probkit.infer.fitting.colouring import Colouring
-from probkit.infer.fitting.differences import Differenced
-from probkit.infer.fitting.effects import Effects
+from probkit.infer.fitting.integrated import Integrated, Mode
 from probkit.infer.fitting.joint import Joint
-from probkit.infer.fitting.objective import ScoreProducts
 from probkit.infer.graph.programs import Function
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import starting_point
@@ -31,7 +27,6 @@ from probkit.infer.graph.values import starting_point
 _NEWTON_STEPS = 60  # Newton's method takes under ten; the rest are for damped steps from afar.
 _CHORD_STEPS = 12  # With an earlier factor. Each must cut the gain tenfold, or Newton takes over.
 _COSTLY_FACTOR = 200  # The size of its dense part, from which a factor costs several gradients.
-_MANY_ROWS = 20_000  # With so many, one-sided differences are right to a thousandth.
 _ARRIVED = 1e-22  # A gain, beside the objective, that leaves the determinant right to 1e-9.
 _ARMIJO = 1e-4  # The share of its promised gain that a step must make (Nocedal and Wright, 3.1).
 
@@ -63,19 +58,7 @@ def _mixed_order(joint: Function, x: Tensor, w: Tensor, dx: Tensor, dw: Tensor) 
     return jvp(grad(lambda x, w: joint(x, w)[0], (0, 1)), (x, w), (dx, dw))[1]
 
 
-class Mode(NamedTuple):
-    """The effects that are likeliest at `x`, and the objective there."""
-
-    x: np.ndarray
-    u: np.ndarray
-    entries: np.ndarray  # Of their Hessian.
-    factor: Factorisation
-    value: float
-    prior: float
-    gradient: list[tuple[np.ndarray, np.ndarray]]  # Its parts, once they are needed.
-
-
-class Marginal(Differenced):
+class Marginal(Integrated):
     """The objective of a model with its random effects, and any parameters `integrated`, gone.
 
     Where the density is `quadratic` in those, one Newton step finds their mode, and the parameters
@@ -85,33 +68,19 @@ class Marginal(Differenced):
     def __init__(
         self, model: ModelGraph, integrated: Collection[str] = (), *, patient: bool = True
     ) -> None:
-        self.model, self.joint = model, Joint(model, integrated)
-        joint, self.outer = self.joint, self.joint.outer
-        self.size, (curving, curved) = int(self.outer.sum()), joint.curvature_inputs()
+        self.joint = joint = Joint(model, integrated)
+        super().__init__(model, joint.outer)
+        curving, curved = joint.curvature_inputs()
         self.quadratic, self.linear = not curved, ~curving & (not curved)
-        sites = model.sites.sites.values()
-        real = np.repeat(
-            [site.support == dist.real for site in sites], [site.free.size for site in sites]
-        )
-        self._real = real[self.outer]
         self.variances = curving & ~(self._real & curved)
-        self.one_sided = model.data.length > _MANY_ROWS and joint.count > _MANY_ROWS // 100
         self._start = starting_point(model)[0][~self.outer] if integrated else np.zeros(joint.count)
         self._whole = joint.program.compiled(_mixed_order)
         self._second = joint.program.compiled(_second_order, patient)
         self._third = joint.program.compiled(_third_order, patient)
         self._colouring = colouring = Colouring(joint.pattern(), joint.strata)
         merged = joint.index[colouring.rows] * joint.count + joint.index[colouring.columns]
-        self._keys, self._target = np.unique(merged, return_inverse=True)
-        self._diagonal = np.searchsorted(self._keys, np.arange(joint.count) * (joint.count + 1))
-        self._order = Elimination(self._keys, joint.count, joint.strata[: joint.count])
-        self.restart()
-
-    def restart(self) -> None:
-        """Forget the modes found so far, so that a search does not depend on earlier ones."""
-        self._last: Mode | None = None
-        self._best: Mode | None = None
-        self._factored: tuple[np.ndarray, Factorisation] | None = None
+        keys, self._target = np.unique(merged, return_inverse=True)
+        self._plan(keys, joint.strata[: joint.count])
 
     def _expand(
         self, x: np.ndarray, u: np.ndarray, entries: Any = None
@@ -136,27 +105,10 @@ class Marginal(Differenced):
         finite = np.isfinite(value + gradient.sum() + entries.sum())
         return value if finite else math.inf, prior, gradient, entries
 
-    def _factor(self, entries: np.ndarray) -> tuple[Factorisation, bool]:
-        """The Hessian's factorisation, or failing that a damped one, and which it is."""
-        if self._factored and np.array_equal(self._factored[0], entries):
-            return self._factored[1], True
-        factor, exact = damped_factor(self._order, entries, self._diagonal)
-        self._factored = (entries, factor) if exact else self._factored
-        return factor, exact
-
-    def _mode(self, x: np.ndarray) -> Mode | None:
+    def _found(self, x: np.ndarray) -> Mode | None:
         """Newton's method on the effects, from the best mode so far or else from the start."""
-        for known in (self._last, self._best):
-            if known is not None and np.array_equal(known.x, x):
-                return known
-        with np.errstate(all="ignore"):
-            mode = self._best and self._newton(x, self._chord(x, self._best))
-            mode = mode or self._newton(x, self._start)
-        if mode is not None:
-            self._last = mode
-            if self._best is None or mode.value < self._best.value:
-                self._best = mode
-        return mode
+        mode = self._best and self._newton(x, self._chord(x, self._best))
+        return mode or self._newton(x, self._start)
 
     def _chord(self, x: np.ndarray, near: Mode) -> np.ndarray:
         """Steps with a nearby mode's factor, for as long as they converge quickly."""
@@ -202,14 +154,6 @@ class Marginal(Differenced):
             u, (value, prior, gradient, entries) = u + length * step, trial
         return None
 
-    def value(self, x: np.ndarray) -> float:
-        mode = self._mode(x)
-        return math.inf if mode is None else mode.value
-
-    def log_likelihood(self, x: np.ndarray) -> float:
-        mode = self._mode(x)
-        return -math.inf if mode is None else mode.prior - mode.value
-
     def _mixed(self, mode: Mode, z: np.ndarray, own: float) -> np.ndarray:
         """The gradient in `x` of `own * f - z @ (the gradient of f in u)`."""
         index = self.joint.index
@@ -217,14 +161,7 @@ class Marginal(Differenced):
         arrays = mode.x, mode.u[index], zero, zero, z[index], np.array(own)
         return self._third(*arrays)[0]
 
-    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        mode = self._mode(x)
-        if mode is None:
-            return math.inf, np.full(self.size, np.nan)
-        return mode.value, np.add(*self.gradient_parts(x))
-
     def gradient_parts(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient that the determinant has with the mode held still, and the rest."""
         mode = self._required(x)
         if mode.gradient:
             return mode.gradient[0]
@@ -241,7 +178,6 @@ class Marginal(Differenced):
         return mode.gradient[0]
 
     def _moves(self, mode: Mode, directions: np.ndarray) -> np.ndarray:
-        """How the mode moves as `x` does along each column of `directions`."""
         w = mode.u[self.joint.index]
         pulls = [self._whole(mode.x, w, dx, np.zeros(len(w)))[1] for dx in directions.T.copy()]
         return -mode.factor.solve(
@@ -257,41 +193,7 @@ class Marginal(Differenced):
             found[:, j] = self._whole(x, mode.u[index], directions[:, j].copy(), du[index])[0]
         return found
 
-    def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        """The Hessian without its entries between unrestricted parameters and the others.
-
-        In a linear mixed model those have mean zero, and the coefficients' block is exact.
-        """
-        total = np.zeros((basis.shape[1],) * 2)
-        for block in (self._real, ~self._real):
-            part = np.linalg.lstsq(basis, basis * block[:, None])[0]
-            total += part.T @ part
-        return total
-
-    def score_products(self, x: np.ndarray, basis: np.ndarray, groups: Any) -> ScoreProducts:
-        raise ValueError(
-            "a robust or clustered covariance needs independent rows, but integrating out random "
-            "effects leaves them coupled; use the observed one, or cluster a model without them"
-        )
-
-    def _required(self, x: np.ndarray) -> Mode:
-        mode = self._mode(x)
-        if mode is None:
-            raise ValueError("the random effects have no mode at these parameters")
-        return mode
-
-    def complete(self, x: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        mode = self._required(x)
-        vector, moves = np.empty(len(self.outer)), np.empty((len(self.outer), basis.shape[1]))
-        vector[self.outer], moves[self.outer] = x, basis
-        vector[~self.outer], moves[~self.outer] = mode.u, self._moves(mode, basis)
-        return vector, moves
-
     def effects_from(self, x: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """A draw of the effects from their normal at `x`, made from standard normal noise."""
         mode = self._required(x)
         return mode.u + mode.factor.root_times(noise[:, None])[:, 0]
-
-    def effects(self, x: np.ndarray) -> Effects:
-        mode = self._required(x)
-        return Effects(self.joint.count, self._keys, mode.entries, mode.factor)

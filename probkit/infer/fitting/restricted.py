@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from probkit.infer.fitting.laplace import Marginal
+from probkit.infer.fitting.integrated import Integrated
 from probkit.infer.fitting.roles import is_normal
 from probkit.infer.fitting.search import Optimum, Restriction
 from probkit.infer.graph.evaluation import along
@@ -14,7 +14,7 @@ from probkit.infer.graph.evaluation import along
 _STEP = 1e-3  # In standard errors, for the central differences of the coefficients' covariance.
 
 
-def restricted_optimum(marginal: Marginal, found: Optimum) -> Optimum:
+def restricted_optimum(marginal: Integrated, found: Optimum) -> Optimum:
     """The optimum of all the parameters, from that `found` for those that `marginal` leaves.
 
     The coefficients are at their mode, and have their covariance given the others, as in lme4.

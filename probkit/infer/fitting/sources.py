@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from probkit.infer.graph.observed import Digest, Tally, digest, flag_counts, fla
 from probkit.infer.graph.trace import ModelGraph
 
 if TYPE_CHECKING:
+    from probkit.infer.fitting.integrated import Integrated
     from probkit.infer.fitting.objective import Objective
     from probkit.infer.fitting.search import Optimum
 
@@ -88,9 +89,7 @@ class RowSource:
 
             return Quadrature(self.graph, self.quadrature)
         if self.graph.layout.latent.any():
-            from probkit.infer.fitting.laplace import Marginal
-
-            return Marginal(self.graph)
+            return _integrating(self.graph)
         from probkit.infer.fitting.objective import Likelihood
 
         return Likelihood(self.graph)
@@ -125,10 +124,22 @@ class RowSource:
             from probkit.infer.fitting.wide import descend_sparse
 
             return search(self.objective, descend_sparse)
-        from probkit.infer.fitting.boundary import Marginal, descend_to_boundary
+        from probkit.infer.fitting.boundary import descend_to_boundary
         from probkit.infer.fitting.restricted import restricted_optimum
 
         if not integrated:
             return search(self.objective, descend_to_boundary)
-        marginal = Marginal(self.graph, integrated)
+        marginal = _integrating(self.graph, integrated)
         return restricted_optimum(marginal, search(marginal, descend_to_boundary))
+
+
+def _integrating(model: ModelGraph, parameters: Collection[str] = ()) -> Integrated:
+    """The objective without the random effects or some `parameters`, if possible in closed form."""
+    from probkit.infer.fitting.linear_mixed import LinearMixed, NotLinear
+
+    try:
+        return LinearMixed(model, parameters)
+    except NotLinear:
+        from probkit.infer.fitting.laplace import Marginal
+
+    return Marginal(model, parameters)

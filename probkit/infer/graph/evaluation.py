@@ -12,7 +12,7 @@ from probkit.core.batching import run_batched, vmap
 from probkit.core.bridge import on_arrays
 from probkit.core.context import searching
 from probkit.core.derivatives import jvp
-from probkit.core.tensor import Tensor
+from probkit.core.tensor import Tensor, wrap
 from probkit.core.tracing import Spec, stage
 
 CELLS = 2**21  # The most entries that a temporary array should hold.
@@ -26,10 +26,12 @@ def interpreted(function: Callable[..., Any], *like: Any) -> Callable[..., Any]:
     with searching():
         staged = stage(function, map(ops.asarray, like), "the model")
     graph = staged.graph.pruned(effects=False)
-    return on_arrays(
-        lambda *xs: staged.finish(graph(*map(ops.asarray, xs), *staged.surroundings())),
-        tolerant=True,
-    )
+
+    def run(*args: Any) -> Any:
+        arrays = [x._data for x in [*map(ops.asarray, args), *staged.surroundings()]]
+        return staged.finish([*map(wrap, graph.interpret(*arrays))])
+
+    return on_arrays(run, tolerant=True)
 
 
 def evaluate(function: Callable[..., Any], *arrays: Any) -> Any:

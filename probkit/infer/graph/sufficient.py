@@ -81,7 +81,7 @@ def _squares(model: ModelGraph, site: Observation) -> _Squares | None:
     data = [site.value, 1.0 if site.weights is None else site.weights]
     if scale.size > 1 or loc not in model.moving or loc.dtype != float64:
         return None
-    rows, (features, work) = math.prod(site.shape), _features(model, loc)
+    rows, (features, work) = math.prod(site.shape), linear_features(model, loc)
     packing, work = Packing(x.shape for x in features), work + rows
     size = packing.size
     if work < max(_LEAST_WORK, _SAVING * size) or not 0 < size <= _MOST_FEATURES:
@@ -113,7 +113,7 @@ def _squares(model: ModelGraph, site: Observation) -> _Squares | None:
     return _Squares(features, diagonal[:-1], sharing, triangle[:-1], triangle[-1], weight)
 
 
-def _features(model: ModelGraph, value: Tensor) -> tuple[list[Tensor], int]:
+def linear_features(model: ModelGraph, value: Tensor) -> tuple[list[Tensor], int]:
     """The values in which `value` is linear, and how many entries are read on the way from them."""
 
     def is_feature(x: Tensor) -> bool:
