@@ -18,12 +18,16 @@ from probkit import distributions as dist
 from probkit.infer.fitting.differences import Differenced
 from probkit.infer.fitting.integrated import Integrated
 from probkit.infer.fitting.roles import effect_scales
-from probkit.infer.fitting.search import Optimum, descend
+from probkit.infer.fitting.search import Optimum, descend, whiten
 
 _FLOOR = 1e-5  # Of a scale's starting value. Below, the objective is continued as a parabola.
 _ZERO = 1e-7  # What stands for zero: its square is lost in the likelihood, but it has a log.
 _NEGLIGIBLE = 1e-3  # In standard errors: a scale this small is at zero.
 _APPROACHES = 6  # Steps of `_approach`, each of which changes a scale by a factor of e at most.
+_SCORINGS = 10  # Steps of `_scoring`, which needs about five.
+_SCORED = 1e-5  # A gain from which one quasi-Newton step does the rest.
+_FARTHEST = 1.0  # In the log of a scale. The information holds no further than that.
+_LEAST_INFORMATION = 1e-6  # Beside its diagonal, as for a search's first basis.
 _INSIDE = 0.3  # A scale that is well clear of zero.
 
 
@@ -32,7 +36,7 @@ class _Block:
 
     def __init__(self, scales: Any, correlations: Any, x: np.ndarray) -> None:
         self.places, self.size = np.array([*scales, *correlations], int), len(scales)
-        self.below, self.units = np.tril_indices(self.size, -1), np.exp(x[scales])
+        self.below, self.log_units = np.tril_indices(self.size, -1), x[scales]
 
     def matrix(self, t: np.ndarray) -> np.ndarray:
         """The factor, whose diagonal takes the scales' places."""
@@ -54,7 +58,7 @@ class _Block:
         factor = factor * np.sign(factor.diagonal().real)
         tails = np.cumsum((factor**2)[:, ::-1], axis=1)[:, ::-1]  # Of each row, from each entry on.
         partial = np.arcsinh(factor[self.below] / np.sqrt(tails[self.below[0], self.below[1] + 1]))
-        return np.append(np.log(self.units) + np.log(tails[:, 0]) / 2, partial)
+        return np.append(self.log_units + np.log(tails[:, 0]) / 2, partial)
 
 
 class _OverFactors(Differenced):
@@ -66,7 +70,7 @@ class _OverFactors(Differenced):
         for block in blocks:
             self.own[block.places] = self.diagonal[block.places[: block.size]] = True
         self.linear, self.variances = marginal.linear & ~self.own, marginal.variances | self.own
-        self.one_sided = marginal.one_sided
+        self.one_sided, self.has_information = marginal.one_sided, marginal.has_information
 
     def chart(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`x`, and its Jacobian."""
@@ -95,11 +99,10 @@ class _OverFactors(Differenced):
         at, slopes = self.chart(self._raised(x))
         return slopes.T @ self.marginal.columns(at, directions)
 
-    def information(self, x: np.ndarray) -> np.ndarray | None:
+    def information(self, x: np.ndarray) -> np.ndarray:
         """Near zero a scale carries none, and its curvature is that of an even function."""
         at, slopes = self.chart(raised := self._raised(x))
-        if (matrix := self.marginal.information(at)) is None:
-            return None
+        matrix = self.marginal.information(at)
         even = (
             self.marginal.value_and_grad(at)[1] @ slopes / np.where(self.diagonal, raised, np.inf)
         )
@@ -150,11 +153,42 @@ def _approach(marginal: Integrated, x: np.ndarray, blocks: list[_Block]) -> np.n
     return x
 
 
+def _scoring(marginal: Integrated, x: np.ndarray, blocks: list[_Block]) -> np.ndarray:
+    """As `_approach`, by Fisher's scoring in the variances, which one step solves if balanced.
+
+    The information grows with the squares of the effects, as their pull on a scale does. So the
+    ratio of the two pulls turns it into the expected one.
+    """
+    sites = marginal.model.sites.sites.values()
+    logs = [site.support in (dist.positive, dist.nonnegative) for site in sites]
+    logs = np.repeat(logs, [site.free.size for site in sites])[marginal.outer]
+    value = marginal.value(x)
+    for _ in range(_SCORINGS if np.isfinite(value) else 0):
+        determinant, fit = marginal.gradient_parts(x)
+        opposed = logs & (determinant > 0) & (fit < 0)
+        root = np.sqrt(np.where(opposed, determinant / -fit, 1.0))
+        matrix = root[:, None] * marginal.information(x) * root
+        basis = whiten(matrix, np.eye(len(x)), _LEAST_INFORMATION)[0]
+        step = -basis @ (slope := (determinant + fit) @ basis)
+        if not (promised := slope @ slope / 2) > _SCORED:
+            break
+        step[logs] = np.log(np.maximum(1 + 2 * step[logs], np.exp(-2 * _FARTHEST))) / 2
+        step[marginal.variances] = step[marginal.variances].clip(-_FARTHEST, _FARTHEST)
+        if not (gain := value - marginal.value(x + step)) > 0:
+            break
+        x, value = x + step, value - gain
+        if gain < promised / 4:  # As near a boundary, where these are the wrong coordinates.
+            break
+    return x
+
+
 def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
     if not (blocks := _blocks(marginal, x)):
         return descend(marginal, x)
-    if marginal.one_sided:
+    if marginal.has_information:
+        x = _scoring(marginal, x, blocks)
+    elif marginal.one_sided:
         x = _approach(marginal, x, blocks)
     objective, t = _OverFactors(marginal, _blocks(marginal, x)), x.copy()
     for block in blocks:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _SMALL = 120  # Up to this size, dense is quickest.
 _FULL = 0.1  # The share of its entries with which a matrix is better factorised as a dense one.
 _LARGEST_DENSE = 15_000  # Variables. Their matrix, factor and inverse then take 5 GB.
 _PAIR_COST = 150  # Of one product found by its indices, in multiply-adds of a matrix product.
-_MOST_PAIRS = 10**8  # They take 16 bytes each.
+_MOST_PAIRS = 10**8  # In either order. They take 12 bytes each.
 _CHUNK = 2**22  # Entries of a temporary array.
 _LEAST_THREADED = 400  # OpenBLAS's dpotri wakes its threads at any size, which takes milliseconds.
 
@@ -51,32 +52,49 @@ class _Stage:
         self.kept = own if self.dense else np.searchsorted(self.keys, own)
 
     def _list_pairs(self, own: np.ndarray) -> np.ndarray:
-        """For each entry of B, the others in its row, and where each pair lands. Gives the keys."""
-        lengths = np.diff(self.starts)[self.rows]
-        self._ends = np.append(0, np.cumsum(lengths)).astype(np.int32)
-        shift = (self.starts[self.rows] - self._ends[:-1]).astype(np.int32)
-        self._others = np.arange(self._ends[-1], dtype=np.int32) + np.repeat(shift, lengths)
-        landing = np.repeat(self.columns * self.size, lengths)
-        landing += self.columns[self._others]
-        if self.size**2 > 8 * len(landing):
-            keys = np.unique(np.concatenate([own, landing]))
-            self._targets = np.searchsorted(keys, landing).astype(np.int32)
+        """For each entry of B, those from it on in its row, and where each pair lands.
+
+        That is on or above the diagonal. It gives the keys.
+        """
+        entries, size = np.arange(len(self.rows)), self.size
+        lengths = self.starts[1:][self.rows] - entries
+        self._ends = np.append(0, np.cumsum(lengths))
+        self._others = np.repeat(entries - self._ends[:-1], lengths)
+        self._others += np.arange(len(self._others))
+        landing = np.repeat(self.columns * size, lengths)
+        landing += self.columns.take(self._others)
+        if size**2 > 8 * len(landing):
+            upper = np.unique(np.concatenate([own, landing]))
+            keys = np.union1d(upper, _transposed(upper, size))
+            self._targets = np.searchsorted(keys, landing)
             return keys
-        used = np.zeros(self.size**2, bool)  # Marking is quicker than sorting.
-        used[own] = used[landing] = True
-        self._targets = (np.cumsum(used, dtype=np.int32) - 1)[landing]
-        return np.flatnonzero(used)
+        used = np.zeros((size, size), bool)  # Marking is quicker than sorting.
+        used.ravel()[own] = used.ravel()[landing] = True
+        used = used | used.T
+        keys, places = np.flatnonzero(used), np.empty(size**2, np.intp)
+        places[keys] = np.arange(len(keys))
+        self._targets = places.take(landing, out=landing, mode="clip")  # "raise" would copy it.
+        return keys
+
+    @cached_property
+    def folded(self) -> np.ndarray:
+        """For each of the keys, the place of its twin that is on or above the diagonal."""
+        return np.searchsorted(self.keys, np.minimum(self.keys, _transposed(self.keys, self.size)))
 
     def block(self, values: np.ndarray) -> sparse.csr_array:
         """B, from its entries."""
         return sparse.csr_array((values, self.columns, self.starts), (len(self.first), self.size))
 
-    def pairs(self, ratios: np.ndarray) -> sparse.csr_array | None:
-        """The map from entries over the rest to their product with D⁻¹ B, on the pattern of B."""
-        if self.dense:
-            return None
-        shape = len(ratios), len(self.keys)
-        return sparse.csr_array((ratios[self._others], self._targets, self._ends), shape)
+    def products(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The upper triangle of A'B, at the keys, for two matrices with the pattern of B."""
+        parts = b.take(self._others), self._targets, self._ends
+        return a @ sparse.csr_array(parts, (len(a), len(self.keys)))
+
+    def times(self, b: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """B times the symmetric matrix with these values at the keys, on the pattern of B."""
+        parts = values.take(self._targets), self._others, self._ends
+        upper = sparse.csr_array(parts, (len(b), len(b)))
+        return upper @ b + b @ upper - upper.data[self._ends[:-1]] * b
 
     def chunks(
         self, values: np.ndarray
@@ -92,6 +110,11 @@ class _Stage:
             places = self.rows[entries] - top, self.columns[entries]
             matrix[places] = values[entries]
             yield entries, places, matrix
+
+
+def _transposed(keys: np.ndarray, size: int) -> np.ndarray:
+    rows, columns = np.divmod(keys, max(size, 1))
+    return columns * size + rows
 
 
 def _checked(size: int) -> int:
@@ -148,8 +171,7 @@ class Elimination:
             self.stages.append(stage := _Stage(keys, kinds))
             keys, size, kinds = stage.keys, stage.size, kinds[stage.rest]
         self.keys, self.size = keys, _checked(size)
-        rows, columns = np.divmod(keys, max(size, 1))
-        self.folded = np.minimum(keys, columns * size + rows)  # Each one's place in one triangle.
+        self.folded = np.minimum(keys, _transposed(keys, size))  # Their places in one triangle.
 
 
 class Factorisation:
@@ -164,8 +186,10 @@ class Factorisation:
             if not (pivots > 0).all():
                 raise np.linalg.LinAlgError("the matrix is not positive definite")
             ratios, corner = border / pivots[stage.rows], values[stage.corner]
-            if (pairs := stage.pairs(ratios)) is not None:
-                values = -(border @ pairs)
+            if not stage.dense:
+                values = stage.products(-border, ratios)
+                if stage is not order.stages[-1]:  # LAPACK reads only the one triangle.
+                    values = values[stage.folded]
             else:
                 values = np.zeros(stage.size**2)
                 for _, _, part in stage.chunks(border / np.sqrt(pivots)[stage.rows]):
@@ -222,11 +246,11 @@ class Factorisation:
             return self._inverse
         values = np.zeros(0)
         if self.order.size:
-            values = _lower_inverse(self._lower).ravel("F")[self.order.folded]
+            values = _lower_inverse(self._lower).ravel("F").take(self.order.folded)
         for stage, pivots, multipliers in reversed(self._steps):
             ratios = multipliers.data
-            if (pairs := stage.pairs(ratios)) is not None:
-                border = -(pairs @ values)
+            if not stage.dense:
+                border = -stage.times(ratios, values)
             else:
                 border, known = np.empty(len(ratios)), values.reshape(stage.size, stage.size)
                 for entries, places, part in stage.chunks(ratios):

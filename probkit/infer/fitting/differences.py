@@ -23,6 +23,7 @@ class Differenced(Objective):
     linear: np.ndarray
     variances: np.ndarray
     one_sided = False  # Whether it is so nearly quadratic that forward differences will do.
+    has_information = False
 
     @property
     def resolution(self) -> float:  # type: ignore[override]
@@ -33,13 +34,13 @@ class Differenced(Objective):
         """The Hessian times `directions`, which are zero outside the linear coordinates."""
         raise NotImplementedError
 
-    def information(self, x: np.ndarray) -> np.ndarray | None:
-        """A cheap and positive stand-in for the Hessian, if there is one."""
-        return None
+    def information(self, x: np.ndarray) -> np.ndarray:
+        """A cheap and positive stand-in for the Hessian, if it `has_information`."""
+        raise NotImplementedError
 
     def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
-        if rough and (matrix := self.information(x)) is not None:
-            return basis.T @ matrix @ basis
+        if rough and self.has_information:
+            return basis.T @ self.information(x) @ basis
         known = ~self.variances if rough else self.linear
         here = self.value_and_grad(x)[1]
         slope = lambda direction: self._difference(x, here, direction, rough or self.one_sided)

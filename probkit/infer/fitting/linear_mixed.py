@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 from probkit import distributions as dist
 from probkit.core import ops
@@ -48,6 +49,33 @@ class _Solution(NamedTuple):
     squares: float
 
 
+class _Residuals:
+    """A, as a sparse matrix plus some dense columns times a small one; each row times a weight."""
+
+    def __init__(self, terms: Expansion, loc: Tensor, y: Tensor, weights: np.ndarray) -> None:
+        own, blocks = terms.parts(loc) if loc.shape == y.shape else (terms.of(loc, y.shape), [])
+        own = terms.add(own, -terms.of(y))
+        if np.sum(np.diff(own.indptr) ** 2.0) > _MOST_PRODUCTS:
+            raise NotLinear
+        own.data = own.data * np.repeat(weights, np.diff(own.indptr))
+        self._own, self._transpose = own, own.T.tocsr()
+        self._dense = np.hstack([np.zeros((y.size, 0)), *[data for data, _ in blocks]])
+        self._dense *= weights[:, None]
+        self._small = sparse.vstack([own[:0], *[terms.widened(m) for _, m in blocks]], "csr")
+
+    def gram(self) -> Any:
+        """A'A."""
+        across = sparse.csr_array(self._transpose @ self._dense) @ self._small
+        dense = self._small.T @ sparse.csr_array(_products(self._dense, self._dense)) @ self._small
+        return self._transpose @ self._own + (across + across.T + dense)
+
+    def at(self, monomials: np.ndarray) -> tuple[float, np.ndarray]:
+        """The sum of their squares, which would cancel in G; and minus half its slope."""
+        values = self._own @ monomials + np.einsum("ij,j", self._dense, self._small @ monomials)
+        slope = self._transpose @ values + np.einsum("ij,i", self._dense, values) @ self._small
+        return np.einsum("i,i", values, values), -slope
+
+
 class LinearMixed(Integrated):
     """The objective of normal data with one scale, whose mean is linear in normal effects.
 
@@ -55,7 +83,7 @@ class LinearMixed(Integrated):
     NotLinear. Its modes' Hessians are in `w`.
     """
 
-    quadratic = True
+    quadratic = has_information = True
 
     def __init__(self, model: ModelGraph, integrated: Collection[str] = ()) -> None:
         sites = [*model.sites.sites.values()]
@@ -94,30 +122,32 @@ class LinearMixed(Integrated):
         self._program = interpreted(self._with_slopes, np.zeros(self.size))
 
     def _read_rows(self, terms: Expansion) -> None:
-        """Find A, the coefficient that is σ, and the constant part of the objective."""
+        """Find A and G, the coefficient that is σ, and the constant part of the objective."""
         site, model = self._site, self.model
         loc, scale = (as_tensor(site.distribution.parameters[key]) for key in ("loc", "scale"))
         y, weights = model.settled([site.value, 1.0 if site.weights is None else site.weights])
         spread = terms.of(scale, site.shape)
         monomial = spread.indices[:1]
         one_scale = (np.diff(spread.indptr) == 1).all() and (spread.indices == monomial).all()
-        if y is None or weights is None or scale in terms.reached or not one_scale:
+        if (
+            y is None
+            or y.shape != site.shape
+            or weights is None
+            or scale in terms.reached
+            or not one_scale
+        ):
             raise NotLinear
-        rows = terms.add(terms.of(loc, site.shape), -terms.of(site.value, site.shape))
         weights = np.broadcast_to(weights, site.shape).ravel()
         with np.errstate(all="ignore"):
-            rows.data = rows.data * np.repeat(np.sqrt(weights) / spread.data, np.diff(rows.indptr))
+            self._rows = _Residuals(terms, loc, site.value, np.sqrt(weights) / spread.data)
             self._constant = np.sum(weights * (np.log(spread.data) + _HALF_LOG_TAU))
-        work = np.sum(np.diff(rows.indptr) ** 2.0)
-        if not np.isfinite(self._constant + rows.data.sum()) or work > _MOST_PRODUCTS:
+            self._gram, self._weight = self._rows.gram(), float(weights.sum())
+        if not np.isfinite(self._constant + self._gram.data.sum()):
             raise NotLinear
-        self._rows, self._weight = terms.widened(rows), float(weights.sum())
         self._sigma = int(terms.coefficient[monomial[0]])
 
     def _read_gram(self) -> np.ndarray:
-        """Find G, and the map from pairs of coefficients to the Hessian; and give its keys."""
-        self._columns = self._rows.T.tocsr()
-        self._gram = self._columns @ self._rows
+        """Find the map from pairs of coefficients to the Hessian's entries, and give their keys."""
         gram, count = self._gram.tocoo(), self.count
         inside = np.minimum(self._effect[gram.row], self._effect[gram.col]) != NO_EFFECT
         k, j, each = gram.row[inside], gram.col[inside], np.arange(count)
@@ -183,8 +213,7 @@ class LinearMixed(Integrated):
         push = self._by_effect @ (kappa * (self._gram @ (kappa * (self._effect == NO_EFFECT))))
         w = np.append(-factor.solve(push[:, None] / sigma**2), 1.0)
         monomials = kappa * w[self._effect]
-        residuals = self._rows @ monomials  # Their squares would cancel in G.
-        squares, pull = np.einsum("n,n", residuals, residuals), -(self._columns @ residuals)
+        squares, pull = self._rows.at(monomials)
         value = (squares / sigma**2 + np.sum(self._unit * w[:-1] ** 2) + factor.log_determinant) / 2
         value += self._weight * math.log(sigma) + self._constant + found[-2]
         value -= (self.count - self._unit.sum()) * _HALF_LOG_TAU
@@ -247,31 +276,34 @@ class LinearMixed(Integrated):
         change[self._sigma] += 2 * np.einsum("k,kd->d", at.pull, monomials) / sigma
         return at.slopes.T @ change / sigma**2
 
-    def information(self, x: np.ndarray) -> np.ndarray | None:
+    def information(self, x: np.ndarray) -> np.ndarray:
         """The average information (Gilmour, Thompson and Cullis, 1995), which needs no trace.
 
         With V the data's covariance, P its inverse and r the residuals, it is that of a regression
         on each V'Pr, halved; and for the mean's parameters, on the mean's own slopes.
         """
         if (mode := self._mode(x)) is None:
-            return None
-        at, random = mode.more, (self._effect != NO_EFFECT)[:, None]
+            return np.full((self.size,) * 2, np.nan)
+        at, bent, fixed = mode.more, self.variances, self._effect == NO_EFFECT
         variance = at.values[self._sigma] ** 2
-        slopes, pulls, stretch = self._along(at, np.eye(self.size))
 
-        def regression(own: np.ndarray, share: np.ndarray) -> np.ndarray:
-            """That on `A @ own` plus a share of the residuals."""
-            pushed = self._gram @ own + np.outer(at.pull, share)
-            totals = np.einsum("k,kd->d", at.pull, own) + at.squares * share
+        def regression(squares: np.ndarray, pushed: np.ndarray) -> np.ndarray:
+            """That on some columns v, given v'v and A'v."""
             right = self._by_effect @ (at.kappa[:, None] * pushed)
-            explained = np.einsum("ki,kj->ij", right, mode.factor.solve(right)) / variance
-            return (
-                np.einsum("ki,kj->ij", own, pushed) + np.outer(share, totals) - explained
-            ) / variance
+            return (squares - _products(right, mode.factor.solve(right)) / variance) / variance
 
-        moving = slopes * random + self._spread(at, pulls * self._unit[:, None] / variance)
-        matrix, bent = regression(slopes * ~random, 0 * stretch), self.variances
-        matrix[np.ix_(bent, bent)] += regression(moving[:, bent], stretch[bent]) / 2
+        slopes = at.slopes[self._coefficient[fixed]]
+        pushed = self._gram[fixed].T @ slopes
+        matrix = regression(slopes.T @ pushed[fixed], pushed)
+
+        # Each V'Pr is A times a change in the monomials, plus a share of the residuals.
+        change, pulls, share = self._along(at, np.eye(self.size)[:, bent])
+        change[fixed] = 0
+        change += self._spread(at, pulls * (self._unit[:, None] / variance))
+        pushed = self._gram @ change + np.outer(at.pull, share)
+        totals = _products(at.pull[:, None], change)[0] + at.squares * share
+        squares = _products(change, pushed) + np.outer(share, totals)
+        matrix[np.ix_(bent, bent)] += regression(squares, pushed) / 2
         return matrix
 
     def effects(self, x: np.ndarray) -> Effects:
@@ -280,6 +312,11 @@ class LinearMixed(Integrated):
         if (scales == 1).all():
             return super().effects(x)
         return Effects(self.count, self._keys, mode.entries / (scales[rows] * scales[columns]))
+
+
+def _products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a.T @ b`, by the BLAS that factorises. NumPy's own would wake threads that compete."""
+    return blas.dgemm(1.0, a.T, b.T, trans_b=True) if a.size and b.size else a.T @ b
 
 
 def _terms(model: ModelGraph, inner: list[Site]) -> tuple[Observation, list[Tensor]]:

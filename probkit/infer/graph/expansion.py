@@ -14,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from probkit.core import ops
+from probkit.core.context import searching
 from probkit.core.dtypes import Shape, float64
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.lookup import gather_p
@@ -21,12 +22,14 @@ from probkit.core.ops.products import matmul_p, matvec_p
 from probkit.core.ops.reduction import sum_p
 from probkit.core.ops.shaping import concat_p
 from probkit.core.primitive import Kind, Node
-from probkit.core.tensor import Tensor, TensorLike, as_tensor
+from probkit.core.structure.replay import Replay
+from probkit.core.tensor import Tensor, TensorLike, as_tensor, peek
 from probkit.infer.graph.trace import ModelGraph
 
 Matrix = Any  # SciPy's compressed rows: one for each entry of a value, and a column a monomial.
 NO_EFFECT = -1
-_MOST_NODES = 250  # Each is a level of recursion, at worst.
+_MOST_NODES = 200  # Each is three levels of recursion, at worst.
+_DENSE = 0.2  # The share of a matrix's entries from which BLAS is quicker than a sparse product.
 _MOST_ENTRIES = 2**26  # Of one matrix, which then takes 800 MB.
 
 
@@ -44,6 +47,7 @@ class Expansion:
 
     def __init__(self, model: ModelGraph, frees: Iterable[Tensor], rows: int) -> None:
         self._model, self._rows, self._known = model, rows, dict[Tensor, Matrix]()
+        self._replay = Replay(model.slicer, model.inputs())
         self.reached = model.slicer.downstream(frees)
         self.coefficient, self.effect = np.zeros(1, int), np.full(1, NO_EFFECT)
         self.steps: list[Tensor | tuple[np.ndarray, np.ndarray]] = []
@@ -68,18 +72,40 @@ class Expansion:
             self._known[x] = self._expanded(x)
         return _broadcast(self.widened(self._known[x]), x.shape, shape or x.shape)
 
+    def parts(self, x: Tensor) -> tuple[Matrix, list[tuple[np.ndarray, Matrix]]]:
+        """A vector's matrix, as a sparse one plus products of dense data with small ones."""
+        node = self._model.slicer.nodes.get(x) if x in self._model.moving else None
+        self._count_node()
+        if node and node.primitive is ops.add and all(y.shape == x.shape for y in node.inputs):
+            (a, some), (b, more) = map(self.parts, node.inputs)
+            return self.add(a, b), some + more
+        if node and node.primitive is matvec_p and x.ndim == 1:
+            data, factor = self._data(node.inputs[0]), node.inputs[1]
+            if data is not None and np.count_nonzero(data) > _DENSE * data.size:
+                return sparse.csr_array((len(data), 1)), [(data, self.of(factor))]
+        return self.of(x), []
+
     def add(self, a: Matrix, b: Matrix) -> Matrix:
         """The sum of two matrices, which may date from when there were fewer monomials."""
-        return self.widened(a) + self.widened(b) if b.nnz else a
+        a, b = self.widened(a), self.widened(b)
+        return a + b if a.nnz and b.nnz else a if a.nnz else b
 
     def widened(self, matrix: Matrix) -> Matrix:
         """A matrix with a column for each monomial that there now is."""
         shape = matrix.shape[0], len(self.effect)
         parts = matrix.data, matrix.indices, matrix.indptr
-        return matrix if matrix.shape == shape else sparse.csr_array(parts, shape)
+        return matrix if matrix.shape == shape else _matrix(*parts, shape)
+
+    def _count_node(self) -> None:
+        self._nodes += 1
+        if self._nodes > _MOST_NODES:
+            raise NotLinear
 
     def _data(self, x: Tensor) -> np.ndarray | None:
-        return None if x in self._model.moving else self._model.settled([x])[0]
+        if x in self._model.moving:
+            return None
+        with searching():
+            return peek(self._replay(x))
 
     def _new(self, coefficient: np.ndarray, effect: np.ndarray) -> Matrix:
         """More monomials, with a row for each."""
@@ -96,8 +122,8 @@ class Expansion:
     def _expanded(self, x: Tensor) -> Matrix:
         if (values := self._data(x)) is not None:
             return _compressed(values.reshape(-1, 1))
-        self._nodes += 1
-        if x.dtype != float64 or self._nodes > _MOST_NODES:
+        self._count_node()
+        if x.dtype != float64:
             raise NotLinear
         node = self._model.slicer.nodes.get(x)
         # What depends on the parameters alone is followed only while it is as long as the data.
@@ -181,7 +207,7 @@ class Expansion:
         first, effect = len(self.effect), np.maximum(self.effect[i], self.effect[j])
         self._new(self._step((one, other), len(one))[which], effect)
         parts = a.data[left] * b.data[right], first + columns, np.append(0, ends)[a.indptr]
-        return sparse.csr_array(parts, (a.shape[0], len(self.effect)))
+        return _matrix(*parts, (a.shape[0], len(self.effect)))
 
 
 def distinct_pairs(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -204,6 +230,12 @@ def _require_room(entries: Any) -> None:
         raise NotLinear
 
 
+def _matrix(data: np.ndarray, columns: np.ndarray, starts: np.ndarray, shape: Shape) -> Matrix:
+    """With short indices, which SciPy would not choose for itself."""
+    short = [x.astype(np.int32, copy=False) for x in (columns, starts)]
+    return sparse.csr_array((data, *short), shape)
+
+
 def _places(shape: Shape) -> np.ndarray:
     return np.arange(math.prod(shape)).reshape(shape)
 
@@ -214,7 +246,7 @@ def _compressed(dense: np.ndarray) -> Matrix:
     starts = np.append(0, np.cumsum(np.count_nonzero(used, axis=1)))
     _require_room(starts[-1])
     columns = np.broadcast_to(np.arange(dense.shape[1], dtype=np.int32), dense.shape)[used]
-    return sparse.csr_array((dense[used].astype(float), columns, starts), dense.shape)
+    return _matrix(dense[used].astype(float, copy=False), columns, starts, dense.shape)
 
 
 def _picked(matrix: Matrix, places: np.ndarray) -> Matrix:
