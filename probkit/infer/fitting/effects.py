@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from probkit.core import ops
+from probkit.core.context import searching
+from probkit.core.tensor import Tensor
+from probkit.core.tracing import stage
+from probkit.infer.graph.evaluation import along
+
 _ROOT_COLUMNS = 256  # Leaves a variance that is estimated from random signs within about 9%.
+_FEW = 8  # Effects in one entry. Their pairs then take a quarter of the room that a root does.
 
 
 @dataclass
@@ -29,19 +37,62 @@ class Effects:
         )
         return self._factor
 
-    def root(self, latent: np.ndarray, *, local: bool = False) -> np.ndarray:
+    def variances(
+        self, function: Callable[[Tensor], Tensor], vector: np.ndarray, latent: np.ndarray
+    ) -> Any:
+        """The variance that the effects give each entry of a function of the model's `vector`.
+
+        Where each entry reads a few coupled effects, it is exact and needs no `root`.
+        """
+        from probkit.core.structure.dependence import Pattern, dependence
+
+        with searching():
+            staged = stage(function, [ops.asarray(vector)], "the model")
+            seed = Pattern.seed(np.where(latent, np.cumsum(latent) - 1, -1), self.count)
+            (found,) = dependence(staged.graph, [seed, *[None] * len(staged.surroundings())])
+        size = staged.results[0].size
+        if found is None or not found.counts.any():
+            return np.zeros(size)
+        if (few := self._few(found.matrix()) if found.counts.max() <= _FEW else None) is None:
+            return np.sum(along(function, vector, self.root(latent), size) ** 2, axis=0)
+        colours, places = few
+        directions = np.zeros((len(latent), len(places)))
+        directions[np.flatnonzero(latent), colours] = 1
+        slopes = along(function, vector, directions, size)
+        covariances = np.append(self.factor.inverse(), 0.0)[places]
+        return np.einsum("ae,abe,be->e", slopes, covariances, slopes)
+
+    def _few(self, reads: Any) -> tuple[np.ndarray, np.ndarray] | None:
+        """Colours that tell apart the effects in each row of a pattern, and where their pairs are.
+
+        A pair that a row lacks is at -1. It is None unless the Hessian has all the others.
+        """
+        reads.sort_indices()
+        rows = np.repeat(np.arange(reads.shape[0]), np.diff(reads.indptr))
+        ranks, colours = np.arange(reads.nnz) - reads.indptr[rows], np.zeros(self.count, int)
+        colours[reads.indices] = ranks
+        members = np.full((ranks.max() + 1, reads.shape[0]), -1)
+        members[ranks, rows] = reads.indices
+        keys, used = (
+            members[:, None] * self.count + members,
+            np.minimum(members[:, None], members) >= 0,
+        )
+        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        fits = (colours[reads.indices] == ranks).all() and (self.keys[places] == keys)[used].all()
+        return (colours, np.where(used, places, -1)) if fits else None
+
+    def root(self, latent: np.ndarray) -> np.ndarray:
         """Columns whose outer products sum to the covariance, with zeros outside the mask `latent`.
 
         It is exact for up to 256 effects. Beyond, effects share columns with random signs:
-        variances stay exact, as do the covariances within each connected set of up to 256. If
-        `local`, covariances between unconnected effects are not needed.
+        variances stay exact, as do the covariances within each connected set of up to 256.
         """
         from scipy.sparse import coo_array, csgraph
 
         count, (rows, columns) = self.count, np.divmod(self.keys, self.count)
         links = coo_array((np.ones(len(rows)), (rows, columns)))
         sets = csgraph.connected_components(links, directed=False)[1]
-        width = min(np.bincount(sets).max() if local else count, _ROOT_COLUMNS)
+        width = min(count, _ROOT_COLUMNS)
         signs = np.zeros((count, width))
         chance = np.random.default_rng(0).choice([-1.0, 1.0], count)
         signs[np.argsort(sets, kind="stable"), np.arange(count) % width] = chance

@@ -61,8 +61,7 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
     moves = along(model.report, vector, directions, estimates.size).T
     variance = np.einsum("ij,ij->i", moves[:, :kept], moves[:, :kept])
     if effects := objective.effects(optimum.x):
-        root = effects.root(model.layout.latent, local=not (kinds == "derived").any())
-        variance += np.sum(along(model.report, vector, root, estimates.size) ** 2, axis=0)
+        variance += effects.variances(model.report, vector, model.layout.latent)
     labels = np.array([label for q in quantities for label in q.labels], object)
     doubts, notes = [], source.notes
     if optimum.inside is not None:
