@@ -70,15 +70,15 @@ class Effects:
         reads.sort_indices()
         rows = np.repeat(np.arange(reads.shape[0]), np.diff(reads.indptr))
         ranks, colours = np.arange(reads.nnz) - reads.indptr[rows], np.zeros(self.count, int)
-        colours[reads.indices] = ranks
+        np.maximum.at(colours, reads.indices, ranks)
         members = np.full((ranks.max() + 1, reads.shape[0]), -1)
-        members[ranks, rows] = reads.indices
+        members[colours[reads.indices], rows] = reads.indices
         keys, used = (
             members[:, None] * self.count + members,
             np.minimum(members[:, None], members) >= 0,
         )
         places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        fits = (colours[reads.indices] == ranks).all() and (self.keys[places] == keys)[used].all()
+        fits = np.sum(members >= 0) == reads.nnz and (self.keys[places] == keys)[used].all()
         return (colours, np.where(used, places, -1)) if fits else None
 
     def root(self, latent: np.ndarray) -> np.ndarray:

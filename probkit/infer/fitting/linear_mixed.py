@@ -155,7 +155,7 @@ class LinearMixed(Integrated):
         down, across, entry = distinct_pairs(down, across)
         *self._pairs, pair = distinct_pairs(self._coefficient[k], self._coefficient[j])
         shape = len(down), len(self._pairs[0])
-        self._to_entries = sparse.coo_array((gram.data[inside], (entry[: len(k)], pair)), shape)
+        self._to_entries = sparse.csr_array((gram.data[inside], (entry[: len(k)], pair)), shape)
         return down * count + across
 
     def _with_slopes(self, x: Tensor) -> tuple[Tensor, Tensor]:
