@@ -8,11 +8,12 @@ nutpie runs PyMC's models through Numba. Those two and NumPyro get hierarchical 
 by hand. For the ODE, nutpie and NumPyro take fixed Runge-Kutta steps, and the others adapt theirs.
 
 *ESS per second* is the smallest bulk ESS of the numbers that both sides report, over the time of a
-whole call once compiled: warm-up included, and for probkit its diagnostics too. Each rival has one
-run with its diagonal metric, and one with its dense (up to 50 unknowns) or low-rank one. The best
-of those has up to four more, as time allows, and probkit has as many; the figures are the medians.
-Their posterior means are checked to agree. A run is stopped once it could not be the best with an
-effective draw for each draw, or at a time limit. It is then credited with just that.
+whole call once compiled: warm-up included, and for probkit its diagnostics too. probkit's warm-up
+takes one step an iteration while a chain has nothing to learn, which is up to 42% of it. Each rival
+has one run with its diagonal metric, and one with its dense (up to 50 unknowns) or low-rank one.
+The best of those has up to four more, as time allows, and probkit has as many; the figures are the
+medians. Their posterior means are checked to agree. A run is stopped once it could not be the best
+with an effective draw for each draw, or at a time limit. It is then credited with just that.
 
 *Cold start* runs from launching Python to holding the draws, with no compiled code on disk. *Warm
 cache* is the same script again, with what the first run left: in probkit's cache, and in JAX's

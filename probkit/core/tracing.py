@@ -111,7 +111,9 @@ class Trace:
     ) -> Any:
         """Add a node on this graph's own values. `kinds` are what the primitive has inferred."""
         if not primitive.multiple:
-            out = placeholder(*kinds, result_devices(primitive, inputs, params, 1)[0], self)
+            out = placeholder(
+                kinds[0], kinds[1], result_devices(primitive, inputs, params, 1)[0], self
+            )
             self.nodes.append(Node(primitive, inputs, (out,), params))
             return out
         devices = result_devices(primitive, inputs, params, len(kinds))

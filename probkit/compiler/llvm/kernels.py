@@ -192,8 +192,8 @@ class KernelWriter:
             with f.loop(0, length - rest, self.lanes) as i:
                 self._trip(i, self.lanes, hot)
         else:
-            for i in range(0, length - rest, self.lanes):
-                self._trip(str(i), self.lanes, hot)
+            for first in range(0, length - rest, self.lanes):
+                self._trip(str(first), self.lanes, hot)
         if rest:
             self._trip(str(length - rest), rest, False)
 

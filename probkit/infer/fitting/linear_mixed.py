@@ -158,7 +158,7 @@ class LinearMixed(Integrated):
         self._to_entries = sparse.csr_array((gram.data[inside], (entry[: len(k)], pair)), shape)
         return down * count + across
 
-    def _with_slopes(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_slopes(self, x: Tensor) -> tuple[Any, Tensor]:
         """The values that coefficients are made from, the other terms, the prior; and slopes."""
         model = self.model
 

@@ -154,8 +154,8 @@ class Expansion:
         if primitive in (ops.add, ops.subtract):
             a, b = (self.of(x, out.shape) for x in inputs)
             return self.add(a, b if primitive is ops.add else -b)
-        if primitive is ops.divide and not moving[1]:
-            return _scaled(self.of(first, out.shape), 1 / self._data(inputs[1]), out.shape)  # type: ignore[operator]
+        if primitive is ops.divide and (divisor := self._data(inputs[1])) is not None:
+            return _scaled(self.of(first, out.shape), 1 / divisor, out.shape)
         if primitive is sum_p:
             last = range(-len(params["axes"]), 0)
             places = np.moveaxis(_places(first.shape), params["axes"], last)

@@ -26,9 +26,7 @@ _LATE_UPDATES = (0.55, 0.85)  # Shares of warm-up. What is left then tunes the s
 _EARLIEST_REVIEW = 40  # Fewer iterations tell too little of a chain's region.
 SMOOTH_ERROR = 10.0  # An energy error that a well-behaved posterior seldom exceeds,
 _NEAR_DIVERGENCE = 20.0  # and one that it never does.
-_EASY_STEPS = (
-    10  # Twice what a standard normal takes in ten dimensions. It grows as their 4th root.
-)
+_EASY_STEPS = 10  # Twice what a standard normal takes in ten dimensions.
 _FEWEST_FOR_MIXING = 90  # Draws, which give an autocorrelation to about 0.1.
 _TARGETS = (0.8, 0.9, 0.95, 0.98)  # Acceptance rates: each near-divergent window moves on one.
 _TURN = (3.2, 4.0)  # Times. Trajectories of these lengths gave the most ESS for each gradient.
@@ -292,6 +290,7 @@ def _is_easy(seen: Transitions) -> bool:
     arrived, steps = np.ptp(report.lp) < 8 + 6 * math.sqrt(size), report.n_steps.mean()
     # Many dimensions take more steps, but so do a few slow directions, which only mixing shows.
     mixes = count >= _FEWEST_FOR_MIXING and not _wanders(seen.positions)
+    # The steps that a normal takes grow as the fourth root of its dimension.
     quick = steps < _EASY_STEPS or (mixes and steps < _EASY_STEPS * (size / 10) ** 0.25)
     return bool(arrived and quick)
 

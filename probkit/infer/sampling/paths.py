@@ -48,9 +48,10 @@ class Paths(NamedTuple):
         """New climbs from some points."""
         count, size = start.position.shape
         # A unit away from the mode of a normal, the gradient is its precision.
-        diagonal, pairs = 1 / np.maximum(np.abs(start.gradient), 0.01), np.zeros((MEMORY, size))
-        scalars = np.ones(count), np.full(count, _FIRST_REACH), np.zeros(count, int)
-        return cls(*start, diagonal, *[np.tile(pairs, (count, 1, 1))] * 2, *scalars)
+        diagonal = 1 / np.maximum(np.abs(start.gradient), 0.01)
+        steps, changes = np.zeros((2, count, MEMORY, size))
+        length, reach = np.ones(count), np.full(count, _FIRST_REACH)
+        return cls(*start, diagonal, steps, changes, length, reach, np.zeros(count, int))
 
     @property
     def here(self) -> Point:

@@ -114,6 +114,34 @@ def test_a_least_depth_keeps_the_density(kernel):
     assert stats.kstest(x[2], stats.gennorm(4).cdf).pvalue > 0.001
 
 
+@pytest.mark.parametrize("stride", [2, 3])
+def test_strides_keep_the_density_and_the_limit_on_steps(kernel, stride):
+    chain = started(kernel, Settings(0, 100_000, 10, None))._replace(stride=np.array(stride))
+    chain = chain._replace(metric=diagonal(np.ones(3)), step_size=np.array(0.2))
+    x = kernel.run(chain, np.zeros(100_000), 10, 1e6)[1].positions[::20].T
+    assert stats.kstest(x[0] / 2, "norm").pvalue > 0.001
+    assert stats.kstest(x[1] - x[0] ** 2 / 4, "norm").pvalue > 0.001
+    assert stats.kstest(x[2], stats.gennorm(4).cdf).pvalue > 0.001
+    short = kernel.run(chain._replace(step_size=np.array(1e-3)), np.zeros(5), 4, 1e6)[1].report
+    assert {*short.tree_depth} == {4} and {*short.n_steps} == {stride * (2 ** (5 - stride) - 1)}
+
+
+def test_an_easy_chain_coasts_and_then_strides_in_any_slices():
+    kernel = Sampler(pk.value_and_grad(lambda x: -pk.sum(x * x) / 2), 12, 10)
+    settings = Settings(1000, 2000, 10, None)
+    chain, coasted = started(kernel, settings), []
+    while chain.iteration < settings.warmup:
+        chain = advance(kernel, chain, settings, 1e-9)[0]
+        coasted += [int(chain.iteration)] * bool(chain.coasting)
+    assert coasted == [*range(128, 550)] and chain.stride == 2
+    x, reports = drawn(kernel, settings)
+    np.testing.assert_equal(advance(kernel, chain, settings, 1e-9)[1][0][0][0], x[0])
+    found = diagnose(x.T[:, None])
+    assert reports[:, -1].mean() < 6.5 and found.ess_bulk.min() > 3000
+    assert found.ess_tail.min() > 1000 and np.abs(x.std(axis=0) - 1).max() < 0.1
+    assert np.median(drawn(kernel, settings._replace(target_accept=0.8))[1][:, -1]) in (3, 7)
+
+
 def test_a_least_depth_that_comes_full_circle_still_stops():
     kernel = Sampler(pk.value_and_grad(lambda x: -pk.sum(x * x) / 2), 100, 10)
     assert {*with_least_depth(kernel, 5, 0.41, 50).report.n_steps} == {31}

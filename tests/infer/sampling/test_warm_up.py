@@ -10,6 +10,7 @@ from scipy import stats
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.sampling import compiled
 from probkit.infer.sampling.chain import Restart, Sampler, Settings, Transitions, begin
 from probkit.infer.sampling.nuts import Point
 from probkit.infer.sampling.pathfinder import rows_of
@@ -45,6 +46,18 @@ def test_a_path_s_normal_has_the_covariance_of_bfgs():
     np.testing.assert_allclose(offsets.T @ offsets, covariance, atol=1e-10)
     expected = stats.multivariate_normal(normals.mean[0], covariance).logpdf(draws[0])
     np.testing.assert_allclose(normals.log_density(draws)[0], expected)
+
+
+def test_climbs_do_not_depend_on_blocks_or_threads(monkeypatch):
+    rosenbrock = lambda x: -pk.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+    surface = Sampler(pk.value_and_grad(rosenbrock), 3, 1).surface()
+    starts = np.random.default_rng(0).uniform(0, 2, (9, 3))
+    alone = [climb(surface, surface(x[None]), 300, 1e-14)[0][-1].position[0] for x in starts]
+    monkeypatch.setattr(compiled, "_WORTH_A_THREAD", (0, np.inf))
+    stops, at_mode = climb(surface, surface(starts), 300, 1e-14)
+    np.testing.assert_array_equal(stops[-1].position, alone)
+    np.testing.assert_allclose(alone, 1, atol=1e-5)
+    assert at_mode.all()
 
 
 @pytest.mark.parametrize("seed", range(4))
