@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any
 
 from probkit.core import tree
@@ -35,21 +36,21 @@ def bar(variable: Variable, sources: Sequence[Tensor]) -> None:
         trace.writes[variable] = barred
 
 
-def undifferentiated(step: Callable[[], Any], own: Container[Variable]) -> Any:
-    """`step()`, unless a derivative is being taken in anything that it reads but `own` variables.
+def undifferentiated(own: Container[Variable], step: Callable[..., Any], *args: Any) -> Any:
+    """`step(*args)`, unless a derivative is being taken in anything it reads but `own` variables.
 
     A derivative in those is the one at their new values, as after any assignment.
     """
     trace, tapes, _ = current()
     if trace is None and not tapes:
-        return step()
-    staged = stage(step, [], "an optimiser's step")
+        return step(*args)
+    staged = stage(partial(step, *args), [], "an optimiser's step")
     inputs = staged.surroundings()
     foreign = [x for x, key in zip(inputs, [*staged.captured, *staged.variables]) if key not in own]
     if any(map(is_differentiated, foreign)):
         _refuse()
     if trace is None:
-        return step()
+        return step(*args)
     result = staged.finish(staged.graph(*inputs))
     for variable in staged.written:
         bar(variable, foreign)

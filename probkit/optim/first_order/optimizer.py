@@ -157,7 +157,7 @@ class Optimizer(Paced):
         if self._trainable != [variable.trainable for variable in self._names]:
             self._forget_compiled()
         kwargs = kwargs | {"has_aux": True} if has_aux else kwargs
-        return undifferentiated(lambda: self._steps.run(loss_fn, args, kwargs), self._names)
+        return undifferentiated(self._names, self._steps.run, loss_fn, args, kwargs)
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
         """Take one step with these (gradient, variable) pairs. A gradient of None is skipped."""
@@ -172,7 +172,7 @@ class Optimizer(Paced):
             given[variable] = None if gradient is None else self._conform(gradient, variable)
         gradients = off_tapes([given.get(variable) for variable in self._names])
         apply = lambda: (self._apply if current().trace else self._compiled_apply)(gradients)
-        undifferentiated(apply, self._names)
+        undifferentiated(self._names, apply)
 
     def to(self, device: str) -> Self:
         """Move the variables and their state to `device`, and return the optimiser."""

@@ -133,7 +133,7 @@ class LikelihoodOptimizer(Optimizer):
             with using(tapes=()):
                 return self.advance(batch)
 
-        return undifferentiated(untaped, self._names)
+        return undifferentiated(self._names, untaped)
 
     def prepare(self, x: Any) -> None:
         """Make whatever state depends on the model's structure. The first step calls this."""
