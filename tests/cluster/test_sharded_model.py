@@ -14,6 +14,7 @@ import pytest
 import probkit as pk
 from probkit import distributions as dist
 from probkit.cluster import ShardedModel
+from probkit.infer.parts.summed import Summed
 from probkit.remote import shards
 
 CUTS = [0, 30, 30, 2000, 6500]  # Unequal shards, one of them empty.
@@ -82,6 +83,29 @@ def test_a_sharded_fit_equals_the_local_one(client, tmp_path):
     for unavailable in (fit.predict, fit.residuals, fit.sample, model.sample, model.simulate):
         with pytest.raises(NotImplementedError, match="sharded"):
             unavailable()
+
+
+def test_many_rows_on_workers_need_one_exact_hessian(client, monkeypatch):
+    def wide(m, x, y):
+        beta, scale = m.param("beta", shape=8), m.param("scale", support=dist.positive)
+        m.observe("y", dist.StudentT(4, x @ beta, scale), y)
+
+    def rows(which):
+        rng = np.random.default_rng(1)
+        x = rng.normal(size=(300_000, 8))
+        return {"x": x[which], "y": (x @ np.arange(8) + rng.standard_t(4, len(x)))[which]}
+
+    halves = [lambda i=i: rows(slice(i, None, 2)) for i in range(2)]
+    expand, roughs = Summed.expand, []
+
+    def counting(self, points, basis, rough=False):
+        roughs.append(rough)
+        return expand(self, points, basis, rough)
+
+    monkeypatch.setattr(Summed, "expand", counting)
+    fit = ShardedModel(wide, halves, client).fit()
+    assert roughs == [True, False]
+    assert_same(fit, pk.Model(wide, rows(slice(None))).fit())
 
 
 def test_a_label_means_the_same_in_shards_that_lack_it(client):

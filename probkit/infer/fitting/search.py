@@ -7,13 +7,14 @@ that Hessian is the identity, so that one unit is one standard error.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.secants import across_kinks
-from probkit.optim.solvers import kinks, methods
+from probkit.optim.solvers import kinks, methods, quasi_newton
 from probkit.optim.solvers.problem import Ending, Problem
 from probkit.optim.solvers.results import SUCCESSES
 from probkit.optim.solvers.running import on_numpy
@@ -121,6 +122,24 @@ def _first_basis(objective: Objective, x: np.ndarray) -> np.ndarray:
     return whiten(objective.hessian(x, identity, rough=True), identity, 1e-6)[0]
 
 
+def approach(objective: Objective, x: np.ndarray, gain: float) -> tuple[np.ndarray, np.ndarray]:
+    """Go by gradients alone until about `gain` is left. Also gives a basis that roughly whitens."""
+    basis = _first_basis(objective, x)
+    problem = on_numpy(partial(_along, objective, x, basis), tol=gain, kinks=False)
+    search, size = problem.start(np.zeros(basis.shape[1])), basis.shape[1]
+    if search.ended(Ending.BAD_START):
+        return x, basis
+    search, _ = quasi_newton.descend(problem, search, np.ones(size), _COSTLY_STEPS, whitened=True)
+    return x + basis @ search.here.x, basis
+
+
+def _along(
+    objective: Objective, x: np.ndarray, basis: np.ndarray, z: np.ndarray
+) -> tuple[float, np.ndarray]:
+    value, gradient = objective.value_and_grad(x + basis @ z)
+    return value, gradient @ basis
+
+
 def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Optimum:
     """The local minimum downhill from `x`, and what its derivatives show.
 
@@ -207,11 +226,7 @@ def minimise_along(
     if not basis.size:
         return x, Ending.MINIMUM
     measure = hessian or objective.hessian
-
-    def first(z: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = objective.value_and_grad(x + basis @ z)
-        return value, gradient @ basis
-
+    first = partial(_along, objective, x, basis)
     second = lambda z: measure(x + basis @ z, basis)
     # A costly objective has an inner search, whose noise would pass for kinks.
     terms = {

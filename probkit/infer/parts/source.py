@@ -174,7 +174,8 @@ class PartsSource(RowSource):
         self, objective: Summed, x: np.ndarray, basis: Any = None, **options: Any
     ) -> Optimum:
         if not objective.is_sparse:
-            return descend_in_passes(objective, x, basis, **options)
+            held = not (self.runner.data.parts or self._plan.whole)
+            return descend_in_passes(objective, x, basis, held=held, **options)
         from probkit.infer.fitting.wide import descend_sparse
 
         return descend_sparse(objective, x, **options)

@@ -9,7 +9,14 @@ import numpy as np
 
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.objective import OnePass, ScoreProducts
-from probkit.infer.fitting.search import PROBE, Optimum, bends_as_expected, descend, whiten
+from probkit.infer.fitting.search import (
+    PROBE,
+    Optimum,
+    approach,
+    bends_as_expected,
+    descend,
+    whiten,
+)
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.parts.runners import Call
@@ -24,7 +31,7 @@ _UNSEEN = 1e-12  # A loss, beside the objective, that may be the rounding of its
 class Summed(OnePass):
     """Parts are added in their order, wherever they ran. `sample` is the model on a few rows."""
 
-    remote, one_sided = True, False
+    remote, one_sided, has_information = True, False, False
 
     def __init__(self, call: Call, sample: ModelGraph, rows: int, is_sparse: bool) -> None:
         self._call, self.model, self._latent = call, sample, sample.layout.latent
@@ -50,7 +57,7 @@ class Summed(OnePass):
         return self._counts
 
     def first_order(self, x: np.ndarray) -> np.ndarray:
-        self._counts, found = self.total("expansion", [x], None, False)
+        self._counts, found = self.total("expansion", [x])
         return found
 
     def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
@@ -60,8 +67,12 @@ class Summed(OnePass):
         self, points: list[np.ndarray], basis: np.ndarray, rough: bool = False
     ) -> np.ndarray:
         """The Hessian at the last point. The same pass gives the gradients, which are kept."""
-        self._counts, *firsts, matrix = self.total("expansion", points, basis, rough)
-        self._recent = (*zip([x.tobytes() for x in points], firsts), *self._recent)[:3]
+        known = dict(self._recent)
+        new = [x for x in points if x.tobytes() not in known]
+        self._counts, *firsts, matrix = self.total("expansion", new, points[-1], basis, rough)
+        known |= zip([x.tobytes() for x in new], firsts)
+        asked = {x.tobytes(): known[x.tobytes()] for x in points}
+        self._recent = tuple((asked | known).items())[:3]
         return matrix
 
     def arrive(self, x: np.ndarray, value: float) -> None:
@@ -116,12 +127,18 @@ class Summed(OnePass):
 
 
 def descend_in_passes(
-    objective: Summed, x: np.ndarray, basis: np.ndarray | None = None, *, smooth: bool = False
+    objective: Summed, x: np.ndarray, basis: Any = None, *, held: bool, smooth: bool = False
 ) -> Optimum:
-    """Newton's method with one pass for each step. The usual search follows if it fails."""
+    """Newton's method with one pass for each step. The usual search follows if it fails.
+
+    Rows `held` in memory cost nothing to read, so L-BFGS goes first, to spare Hessians.
+    """
     basis = np.eye(len(x)) if basis is None else basis
     start, best, lowest, near = x, x, np.inf, False
     with np.errstate(all="ignore"), contextlib.suppress(np.linalg.LinAlgError):
+        if held and objective.costly:
+            x, basis = approach(objective, x, _ARRIVED * objective.rows / 10)
+            best, near = x, True
         for _ in range(_MOST_PASSES):
             probes = [x + step * basis.sum(axis=1) for step in PROBE * np.array([1, -1])]
             matrix = objective.expand([*probes, x] if near else [x], basis)

@@ -175,13 +175,14 @@ class Terms:
         """Those of all its rows."""
         return added(self._each(lambda batch: batch.counts))
 
-    def expansion(self, points: list[np.ndarray], basis: Any, rough: bool) -> list[Any]:
-        """Its `Counts`, first-order terms at each point, and perhaps the Hessian at the last."""
+    def expansion(
+        self, points: list[np.ndarray], x: Any = None, basis: Any = None, rough: bool = False
+    ) -> list[Any]:
+        """Its `Counts`, first-order terms at each of `points`, and the Hessian at any `x`."""
 
         def expand(batch: _Batch) -> list[Any]:
             found = [batch.counts, *map(batch.first_order, points)]
-            hessian = lambda: batch.objective.hessian(points[-1], basis, rough=rough)
-            return found if basis is None else [*found, hessian()]
+            return found if x is None else [*found, batch.objective.hessian(x, basis, rough=rough)]
 
         return added(self._each(expand))
 
