@@ -74,12 +74,14 @@ def test_chains_draw_as_on_the_cpu(model, options, device):
         assert_allclose(found.draws["b"], expected.draws["b"], rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize(("model", "launches"), [(line, 1), (grouped, 2), (shares, 2)])
-def test_a_stretch_of_all_chains_is_one_kernel(model, launches, stretches):
+@pytest.mark.parametrize(
+    ("model", "launches", "waits"), [(line, 1, 1), (grouped, 2, 2), (shares, 2, 1)]
+)
+def test_a_stretch_of_all_chains_is_one_kernel(model, launches, waits, stretches):
     pk.Model(model, DATA, device=GPU).sample(**SHORT | {"chains": 7})
     assert stretches[0][0] == 7
-    # What no chain changes may be worked out first. The status and the draws are then copied back.
-    assert {counts[1:] for counts in stretches} == {(launches, 2)}
+    # What no chain changes may be worked out first. The draws, and any checks, are copied back.
+    assert {counts[1:] for counts in stretches} == {(launches, waits)}
 
 
 def test_chains_wait_for_each_other_at_a_review(device, monkeypatch):

@@ -22,6 +22,7 @@ from probkit.core import ops
 from probkit.core.context import tolerating_failures
 from probkit.core.control import scan, while_loop
 from probkit.core.control.call import call_staged
+from probkit.core.devices import CPU
 from probkit.core.tensor import Tensor, peek
 from probkit.core.tracing import stage
 from probkit.infer.sampling import nuts, paths
@@ -101,8 +102,11 @@ def _program(
     (metric, point, step_size, orders), (starts, turns, tol), (positions, count) = jobs
 
     def beside_chain(position: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = call_staged(shared, [position, *arrays])
-        return value.to(position.device), gradient  # The model may be on a GPU.
+        if shared.results[0].device == CPU:
+            return call_staged(shared, [position, *arrays])
+        # A GPU's kernel cannot call a subroutine, so there each loop has a copy.
+        value, gradient = evaluate(position, *arrays)
+        return value.to(position.device), gradient
 
     def visit(position: Tensor) -> Point:
         value, gradient = beside_chain(position)
