@@ -42,7 +42,8 @@ class Graph:
 
     def interpret(self, *arrays: Array) -> list[Array]:
         """Evaluate on arrays, a node at a time."""
-        if self.gpus or is_observed() or current()[:2] != (None, ()):
+        on_host = not self.gpus and all(isinstance(x, (np.ndarray, np.generic)) for x in arrays)
+        if not on_host or is_observed() or current()[:2] != (None, ()):
             return [x._data for x in self(*map(wrap, arrays))]
         return quietly(self._on_numpy, arrays)
 
