@@ -23,6 +23,8 @@ IMPORTED_AT = time.time()
 PLAIN = Context()
 _context: ContextVar[Context] = ContextVar("probkit", default=PLAIN)
 current = _context.get
+# For a `finally` around `using`, whose own code Ctrl-C may strike. No Python runs in this.
+restore = _context.set
 
 
 def change(**fields: Any) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from probkit.core import tree
-from probkit.core.context import current, using
+from probkit.core.context import current, restore, using
 from probkit.core.devices import CPU
 from probkit.core.dtypes import DType, Shape
 from probkit.core.graph import Graph, subgraphs
@@ -264,6 +264,7 @@ def stage(
     for arg in args:
         inputs.append(trace.new(arg))
         inputs[-1]._weak = getattr(arg, "_weak", False)
+    before = current()
     try:
         with using(trace=trace, tapes=()):
             results, structure = tree.flatten(function(*inputs))
@@ -280,6 +281,7 @@ def stage(
             graph, structure, [*trace.captured], variables, written, constants, trace.used
         )
     finally:
+        restore(before)
         trace.close()
 
 

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import probkit as pk
 from probkit.compiler.llvm import chunks
-from probkit.core import native
-from probkit.core.context import PLAIN, current
+from probkit.core import native, tracing
+from probkit.core.context import PLAIN, current, using
 
 pytestmark = pytest.mark.skipif(not native.enabled(), reason="nothing is compiled")
 RNG = np.random.default_rng(0)
@@ -76,6 +76,23 @@ def test_no_finaliser_of_llvms_runs_where_signals_arrive(monkeypatch):
         assert pk.jit(lambda x, k=k: x * (k + 0.125))(8.0) == 8 * k + 1
         gc.collect()
     assert threads and threading.get_ident() not in threads
+
+
+@pytest.mark.parametrize("moment", ["__enter__", "__exit__"])
+def test_an_interrupt_as_a_trace_opens_or_closes_leaves_none_open(moment, monkeypatch):
+    class struck(using):
+        def __enter__(self):
+            super().__enter__()
+            if moment == "__enter__":
+                raise KeyboardInterrupt
+
+        def __exit__(self, *_):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(tracing, "using", struck)
+    with pytest.raises(KeyboardInterrupt):
+        pk.jit(lambda x: 2 * x)(np.zeros(3))
+    assert current() is PLAIN and gc.isenabled()
 
 
 def test_interrupted_compiling_leaves_the_engine_usable(interrupt_after):

@@ -141,8 +141,8 @@ class Jit:
             ) from None
         watching = context.trace is not None or context.tapes
         if entry is None or changed(entry[1]) or (watching and _watched(entry[0])):
-            with self._lock, without_collecting():
-                entry = self._trace(signature, leaves, values, entry)
+            with self._lock:
+                entry = without_collecting(self._trace, signature, leaves, values, entry)
         return entry, arrays if concrete else None, values
 
     @property

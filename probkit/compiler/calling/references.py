@@ -22,7 +22,7 @@ from probkit.compiler.calling import bytecode, snapshots
 from probkit.compiler.calling.guards import Captures
 from probkit.compiler.calling.snapshots import Guard
 from probkit.core import tree
-from probkit.core.context import current, is_in_probkit, using
+from probkit.core.context import current, is_in_probkit, restore, using
 from probkit.core.tensor import Tensor, wrap
 from probkit.core.tracing import Follower, Staged
 
@@ -65,12 +65,14 @@ class _References(Follower):
         self._received: Counter[tuple[int, CodeType, Any]] = Counter()
 
     def run(self, stage: Callable[[], Staged]) -> tuple[Staged, bool]:
+        before = current()
         try:
             with using(trace=self, tapes=()):
                 sys.settrace(self._note_call)
                 staged = stage()
         finally:
             sys.settrace(None)
+            restore(before)
             self._received.update((i, frame.f_code, place) for i, place, frame in self._frames)
             self._frames.clear()
             self.close()

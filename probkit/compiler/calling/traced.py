@@ -6,8 +6,7 @@ import dataclasses
 import gc
 import importlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from sys import getrefcount
 from types import ModuleType
@@ -40,13 +39,12 @@ def _cache() -> ModuleType:
     return importlib.import_module("probkit.compiler.cache")
 
 
-@contextmanager
-def without_collecting() -> Iterator[None]:
+def without_collecting(function: Callable[..., Any], *args: Any) -> Any:
     """Tracing and compiling make many objects and little garbage, so collecting only slows them."""
     was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
+    try:  # Not a context manager, which Ctrl-C could leave half done.
+        gc.disable()
+        return function(*args)
     finally:
         if was_on:
             gc.enable()
@@ -157,8 +155,7 @@ class Traced:
             staged = self.staged
             state = [_make_ready(variable, written=False) for variable in staged.variables]
             views = [x._data for x in staged.captured]
-            with without_collecting():
-                run = self._native.for_strides_of([*arrays, *views, *state])
+            run = without_collecting(self._native.for_strides_of, [*arrays, *views, *state])
             if run not in self._runners:
                 self._runners[run] = self._write_runner(
                     run, len(arrays), staged.structure, views, staged.variables, set(staged.written)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from probkit.core import ops, random
-from probkit.core.context import searching, using
+from probkit.core.context import current, restore, searching, using
 from probkit.core.devices import CPU
 from probkit.core.dtypes import Shape, float64, uint64
 from probkit.core.graph import Graph
@@ -222,6 +222,7 @@ def record(definition: Definition, data: Data, body: Body) -> ModelGraph:
         unknowns.append(trace.new(Spec(shape, float64, definition.device or CPU)))
         return unknowns[-1]
 
+    before = current()
     try:
         with using(trace=trace, tapes=()):
             columns, symbols = dict(data.columns), {}
@@ -242,6 +243,7 @@ def record(definition: Definition, data: Data, body: Body) -> ModelGraph:
         if trace.parent is not None:
             trace.parent.constants.update(trace.constants)
     finally:
+        restore(before)
         trace.close()
     return ModelGraph(
         definition, data, graph.pruned(), sites, symbols, outside, released, substitute, extras
