@@ -19,6 +19,7 @@ from probkit.infer.fitting.differences import Differenced
 from probkit.infer.fitting.integrated import Integrated
 from probkit.infer.fitting.roles import effect_scales
 from probkit.infer.fitting.search import Optimum, descend, whiten
+from probkit.infer.graph.sites import per_entry
 
 _FLOOR = 1e-5  # Of a scale's starting value. Below, the objective is continued as a parabola.
 _ZERO = 1e-7  # What stands for zero: its square is lost in the likelihood, but it has a log.
@@ -153,15 +154,16 @@ def _approach(marginal: Integrated, x: np.ndarray, blocks: list[_Block]) -> np.n
     return x
 
 
-def _scoring(marginal: Integrated, x: np.ndarray, blocks: list[_Block]) -> np.ndarray:
+def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
     """As `_approach`, by Fisher's scoring in the variances, which one step solves if balanced.
 
     The information grows with the squares of the effects, as their pull on a scale does. So the
     ratio of the two pulls turns it into the expected one.
     """
     sites = marginal.model.sites.sites.values()
-    logs = [site.support in (dist.positive, dist.nonnegative) for site in sites]
-    logs = np.repeat(logs, [site.free.size for site in sites])[marginal.outer]
+    logs = per_entry(sites, lambda s: s.support in (dist.positive, dist.nonnegative))[
+        marginal.outer
+    ]
     value = marginal.value(x)
     for _ in range(_SCORINGS if np.isfinite(value) else 0):
         determinant, fit = marginal.gradient_parts(x)
@@ -187,7 +189,7 @@ def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimu
     if not (blocks := _blocks(marginal, x)):
         return descend(marginal, x)
     if marginal.has_information:
-        x = _scoring(marginal, x, blocks)
+        x = _scoring(marginal, x)
     elif marginal.one_sided:
         x = _approach(marginal, x, blocks)
     objective, t = _OverFactors(marginal, _blocks(marginal, x)), x.copy()

@@ -12,6 +12,7 @@ from probkit.infer.fitting.cholesky import Elimination, Factorisation, damped_fa
 from probkit.infer.fitting.differences import Differenced
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.objective import ScoreProducts
+from probkit.infer.graph.sites import per_entry
 from probkit.infer.graph.trace import ModelGraph
 
 _MANY_ROWS = 20_000  # With so many, one-sided differences are right to a thousandth.
@@ -38,8 +39,7 @@ class Integrated(Differenced):
     def __init__(self, model: ModelGraph, outer: np.ndarray) -> None:
         self.model, self.outer, self.size = model, outer, int(outer.sum())
         sites = model.sites.sites.values()
-        real = [site.support == dist.real for site in sites]
-        self._real = np.repeat(real, [site.free.size for site in sites])[outer]
+        self._real = per_entry(sites, lambda site: site.support == dist.real)[outer]
         self.count = len(outer) - self.size
         self.one_sided = model.data.length > _MANY_ROWS and self.count > _MANY_ROWS // 100
         self.restart()

@@ -28,7 +28,7 @@ from probkit.infer.fitting.integrated import Integrated, Mode
 from probkit.infer.fitting.joint import strata_of
 from probkit.infer.graph.evaluation import interpreted
 from probkit.infer.graph.expansion import NO_EFFECT, Expansion, NotLinear, distinct_pairs
-from probkit.infer.graph.sites import Observation, Site, total
+from probkit.infer.graph.sites import Observation, Site, per_entry, total
 from probkit.infer.graph.sufficient import linear_features
 from probkit.infer.graph.trace import ModelGraph
 
@@ -88,8 +88,7 @@ class LinearMixed(Integrated):
     def __init__(self, model: ModelGraph, integrated: Collection[str] = ()) -> None:
         sites = [*model.sites.sites.values()]
         inner = [site for site in sites if site.latent or site.name in integrated]
-        flags = [site.latent or site.name in integrated for site in sites]
-        super().__init__(model, ~np.repeat(flags, [site.free.size for site in sites]))
+        super().__init__(model, ~per_entry(sites, lambda s: s.latent or s.name in integrated))
         self._site, others = _terms(model, inner)
         terms = Expansion(model, [site.free for site in inner], math.prod(self._site.shape))
         own = [terms.declare(site.free, *_standardised(site)) for site in inner]
@@ -103,7 +102,7 @@ class LinearMixed(Integrated):
         self._by_effect = sparse.csr_array(parts, (count, len(self._effect)))
         parts = np.ones(len(self._effect)), (self._coefficient, np.arange(len(self._effect)))
         self._by_coefficient = sparse.csr_array(parts, (terms.coefficients, len(self._effect)))
-        self._unit = np.repeat([1.0 * s.latent for s in inner], [s.free.size for s in inner])
+        self._unit = per_entry(inner, lambda site: 1.0 * site.latent)
         shapes = Packing(site.free.shape for site in inner)
         self._plan(self._read_gram(), strata_of(shapes, [not site.latent for site in inner]))
 
@@ -117,7 +116,7 @@ class LinearMixed(Integrated):
             y for x in self._bases for y in linear_features(model, x)[0] if y in model.slicer.nodes
         ]
         used = model.slicer.upstream(curved)
-        bent = np.repeat([site.free in used for site in sites], [s.free.size for s in sites])
+        bent = per_entry(sites, lambda site: site.free in used)
         self.linear, self.variances = ~bent[self.outer], bent[self.outer]
         self._program = interpreted(self._with_slopes, np.zeros(self.size))
 

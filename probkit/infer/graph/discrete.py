@@ -20,7 +20,7 @@ from probkit.core.tensor import Tensor, wrap
 from probkit.core.tracing import Follower, stage
 from probkit.infer.graph.evaluation import CELLS, evaluate
 from probkit.infer.graph.programs import Function, ModelProgram
-from probkit.infer.graph.sites import Run, by_row
+from probkit.infer.graph.sites import Run, by_row, per_entry
 from probkit.infer.graph.sums import MOST_WORK, SumPlan, TooLarge
 from probkit.infer.graph.trace import ModelGraph, record
 from probkit.infer.messages import listed
@@ -41,9 +41,7 @@ class Enumeration:
             raise ValueError(f"the support of {name!r} may not depend on a discrete unknown")
         self.deriveds = [name for name, x in written.sites.deriveds.items() if x in moved]
         self.lows, counts = (self._packing.join(x) for x in zip(*map(self._range, self.sites)))
-        self._discrete = np.repeat(
-            [name in self.sites for name in sites], [s.free.size for s in sites.values()]
-        )
+        self._discrete = per_entry(sites.values(), lambda site: site.name in self.sites)
         staged = stage(
             lambda *frees: _terms(written.run_on(frees)),
             [s.free for s in sites.values()],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Protocol
@@ -224,3 +224,8 @@ def fits(shape: Iterable[int], target: Shape) -> bool:
         return np.broadcast_shapes(tuple(shape), target) == target
     except ValueError:
         return False
+
+
+def per_entry(sites: Collection[Site], value: Callable[[Site], Any]) -> np.ndarray:
+    """Each site's `value`, once for each of its entries in the flat vector."""
+    return np.repeat([value(site) for site in sites], [site.free.size for site in sites])
