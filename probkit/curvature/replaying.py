@@ -11,9 +11,9 @@ from probkit.core.control.scans import scan, scan_p, split
 from probkit.core.graph import Graph
 from probkit.core.ops.products import as_column, matvec_p
 from probkit.core.primitive import Node
+from probkit.core.sliding import by_patches, slide_p
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import trace_graph
-from probkit.nn.sliding import by_patches, slide_p
 
 Use = Any  # A `uses.Use`.
 Visit = Callable[[Node, list[Tensor], dict[Tensor, Tensor]], Any]
@@ -41,7 +41,7 @@ def written_out(graph: Graph) -> Graph:
         if node.primitive is scan_p:
             return scan_p(*inputs, **{**node.params, "body": written_out(node.params["body"])})
         if node.primitive is slide_p:
-            return [by_patches(inputs[0], inputs[1], **node.params)]
+            return [by_patches(inputs[0], inputs[1], node.params["windows"])]
         if node.primitive is matvec_p:
             return [as_column(inputs[0], inputs[1], **node.params)]
         return None

@@ -23,10 +23,10 @@ from probkit.core.ops.shaping import broadcast_p, permute_p, reshape_p
 from probkit.core.primitive import Kind, Node, Primitive
 from probkit.core.tensor import Tensor, is_concrete
 from probkit.core.variable import Variable
+from probkit.core.windows import patches_p
 from probkit.curvature.prediction import TracedPredict
 from probkit.curvature.replaying import written_out
 from probkit.curvature.views import Arrangement, WeightView
-from probkit.nn.windows import patches_p
 
 _VIEWS = (ops.identity, astype_p, reshape_p, permute_p)
 

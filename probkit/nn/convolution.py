@@ -10,23 +10,21 @@ import numpy as np
 from probkit.core import ops, random
 from probkit.core.dtypes import float32, float64
 from probkit.core.options import as_count
+from probkit.core.sliding import by_patches, slide_p
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
+from probkit.core.windows import Windows, patches_p
 from probkit.nn.functions import bias_add, channels_first, widened
 from probkit.nn.initializers import Init, new_variable
 from probkit.nn.module import Module
-from probkit.nn.sliding import by_patches, can_slide, slide_p
 from probkit.nn.windows import (
     Padding,
     Sizes,
-    Windows,
     as_padding,
     as_pair,
     channels_last,
     in_format,
-    patches_p,
+    windows_over,
 )
-
-_FEWEST_CHANNELS = 8  # With fewer, patches are small, and strips make products too thin.
 
 
 def _windows_for(
@@ -39,7 +37,7 @@ def _windows_for(
             f"{x.shape[-1]} channels need filters shaped (rows, columns, {x.shape[-1]}, outputs), "
             f"not {filters.shape}"
         )
-    return x, Windows.over(x, (filters.shape[0], filters.shape[1]), **geometry)
+    return x, windows_over(x, (filters.shape[0], filters.shape[1]), **geometry)
 
 
 def conv2d(
@@ -66,13 +64,11 @@ def conv2d(
     x, windows = _windows_for(
         "conv2d", x, filters, data_format, strides=strides, padding=padding, dilation=dilation
     )
-    dtype, (rows, _, channels, outputs) = ops.result_type(x, filters), filters.shape
-    worthwhile = channels >= _FEWEST_CHANNELS and rows > 1 and x.size and outputs
-    if worthwhile and dtype in (float32, float64) and can_slide(windows):
-        by_row = ops.reshape(ops.astype(filters, dtype), (rows, -1, outputs))
-        out = slide_p(ops.astype(x, dtype), by_row, windows=windows)
+    matrix = ops.reshape(filters, (math.prod(filters.shape[:-1]), filters.shape[-1]))
+    if (dtype := ops.result_type(x, filters)) in (float32, float64) and x.size and matrix.size:
+        out = slide_p(ops.astype(x, dtype), ops.astype(matrix, dtype), windows=windows, masked=None)
     else:
-        out = by_patches(x, filters, windows)
+        out = by_patches(x, matrix, windows)
     return in_format(out if bias is None else bias_add(out, bias), data_format)
 
 
@@ -99,7 +95,7 @@ def depthwise_conv2d(
 
 
 def _pooling_windows(x: Tensor, window: Sizes, strides: Sizes | None, padding: Padding) -> Windows:
-    windows = Windows.over(x, window, window if strides is None else strides, padding)
+    windows = windows_over(x, window, window if strides is None else strides, padding)
     if any(max(margin) >= size for margin, size in zip(windows.margins, windows.size)):
         raise ValueError(f"padding {padding} leaves a window of {window} with no pixel in it")
     return windows

@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from probkit.core.dtypes import float32, float64
+from probkit.core.sliding import patch_matrix, slide_p, weigh_windows_p
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import stage
+from probkit.core.windows import Windows, overlap_p, patches_p
 from probkit.nn.config import _definitions, from_config
 from probkit.nn.module import Module
-from probkit.nn.sliding import can_slide, slide_p
-from probkit.nn.windows import Windows, overlap_p, patches_p
 from probkit.storage.kinds import Fields, StoredType, register
 from probkit.storage.restoring import Plan
-from probkit.storage.signatures import declare, read_shape, several, whole
+from probkit.storage.signatures import declare, one_of, read_shape, several, whole
 
 
 def _fields(module: Module) -> Fields:
@@ -76,12 +77,21 @@ def _are_patches(p: Tensor, *, windows: Windows) -> bool:
     return p.shape[-5:-1] == (*windows.counts, *windows.size)
 
 
-def _can_slide(x: Tensor, filters: Tensor, *, windows: Windows) -> bool:
-    (rows, columns), alike = windows.size, x.dtype == filters.dtype and x.dtype.kind == "f"
-    fits = x.shape[-3:-1] == windows.image and filters.shape[:-1] == (rows, columns * x.shape[-1])
-    return alike and fits and x.size * filters.size > 0 and can_slide(windows)
+def _can_slide(x: Tensor, matrix: Tensor, windows: Windows, rows: int) -> bool:
+    alike = x.dtype == matrix.dtype and x.dtype in (float32, float64) and x.size * matrix.size > 0
+    return alike and x.shape[-3:-1] == windows.image and matrix.shape[:-1] == (rows,)
 
 
-declare(slide_p, _can_slide, windows=_read_windows)
+_SLIDING = {"windows": _read_windows, "masked": one_of(None, 0, 1)}
+declare(
+    slide_p,
+    lambda x, b, *, windows, masked: _can_slide(x, b, windows, patch_matrix(x, windows)[1]),
+    **_SLIDING,
+)
+declare(
+    weigh_windows_p,
+    lambda x, b, *, windows, masked: _can_slide(x, b, windows, patch_matrix(x, windows)[0]),
+    **_SLIDING,
+)
 declare(patches_p, lambda x, *, windows: x.shape[-3:-1] == windows.image, windows=_read_windows)
 declare(overlap_p, _are_patches, windows=_read_windows)

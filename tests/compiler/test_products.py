@@ -28,7 +28,7 @@ def test_every_tile_shape_and_layout(dtype, vector_bytes, monkeypatch):
     for tile in products._tiles(np.dtype(dtype)):
         monkeypatch.setattr(products, "_tiles", lambda dtype, tile=tile: [tile])
         multiply = pk.jit(lambda pairs: [a @ b for a, b in pairs])
-        assert products._routine(tile).symbol in multiply.trace(pairs).source("llvm")
+        assert products._routine(tile, False).symbol in multiply.trace(pairs).source("llvm")
         for found, (a, b) in zip(multiply(pairs), pairs):
             assert_array_equal(found, a @ b)
 

@@ -36,12 +36,24 @@ def numpy_slide(x, filters):
     return np.einsum("nhwcij,ijco->nhwo", views, filters)
 
 
+def weigh_windows(x, weights):
+    convolve = lambda filters: nn.conv2d(x, filters, strides=(1, 2))
+    filters = pk.zeros((2, 3, 2, 3), dtype=x.dtype, device=x.device)
+    return pk.vjp(convolve, filters)[1](weights)[0]
+
+
 CASES = [
     Case(
         "slide",
         nn.conv2d,
         (RNG.normal(size=(2, 2, 3, 8)), RNG.normal(size=(2, 3, 8, 2))),
         numpy_slide,
+    ),
+    Case(
+        "weigh_windows",
+        weigh_windows,
+        (IMAGES, RNG.normal(size=(2, 4, 3, 3))),
+        lambda x, weights: np.einsum("nhwijc,nhwo->ijco", numpy_patches(x), weights),
     ),
     Case("patches", patches, (IMAGES,), numpy_patches),
     Case("overlap_patches", overlap, (PATCHES,), numpy_overlap),

@@ -165,7 +165,7 @@ def test_influence_predicts_refits():
     close(found[7], (up - down) / 2e-5, 1e-6)
 
 
-def test_a_convolution_by_strips_is_still_a_layer():
+def test_a_convolution_read_in_place_is_still_a_layer():
     layer, x = nn.Conv2D(8, 2, 2, dtype="float64", seed=0), normal(2, 3, 2, 8)
     op = KFAC(lambda x: dist.Normal(layer(x)), layer.variables, x)
     assert "convolution" in op.explain()

@@ -9,6 +9,7 @@ from scipy import signal
 
 import probkit as pk
 from probkit import nn
+from probkit.compiler.passes.simplify import simplify
 
 
 def slide(x, window, strides, padding, reduce, dilation=1):
@@ -121,17 +122,50 @@ def test_bad_input():
             call()
 
 
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 @pytest.mark.parametrize(
-    "options", [{}, {"padding": "VALID", "dilation": (2, 1)}, {"padding": ((2, 0), (0, 1))}]
+    "options",
+    [
+        {},
+        {"padding": "VALID", "dilation": (2, 1)},
+        {"padding": ((2, 0), (0, 1))},
+        {"padding": 3},
+        {"strides": (2, 3), "dilation": (1, 2)},
+    ],
 )
-def test_strips_agree_with_patches(options):
-    x, w = (np.random.default_rng(0).normal(size=s) for s in [(2, 3, 6, 4, 8), (3, 2, 8, 5)])
-    strips = lambda x, w: nn.conv2d(x, w, **options)
-    patches = lambda x, w: pk.einsum(
-        "...ijc,ijco->...o", nn.extract_patches(x, (3, 2), **options), w
-    )
-    assert "slide" in str(pk.jit(strips).trace(x, w))
-    both = lambda f: pk.value_and_grad(lambda x, w: pk.sum(pk.sin(f(x, w))), (0, 1))
-    (value, gradients), expected = pk.jit(both(strips))(x, w), both(patches)(x, w)
-    for ours, theirs in zip([value, *gradients], [expected[0], *expected[1]]):
-        np.testing.assert_allclose(ours, theirs, atol=1e-10)
+def test_windows_read_in_place_agree_with_patches(options, layout, rng):
+    x, w = rng.normal(size=(2, 3, 6, 7, 6)), rng.normal(size=(3, 2, 6, 19))
+    options = options | {"data_format": layout}
+
+    def copied(x, w):
+        out = pk.einsum("...ijc,ijco->...o", nn.extract_patches(x, (3, 2), **options), w)
+        return out if layout == "NHWC" else pk.moveaxis(out, -1, -3)
+
+    def derivatives(f):
+        first = pk.value_and_grad(lambda x, w: pk.sum(pk.sin(f(x, w))), (0, 1))
+        second = pk.grad(lambda x, w: sum(pk.sum(g**2) for g in first(x, w)[1]), (0, 1))
+        return lambda x, w: [first(x, w)[0], *first(x, w)[1], *second(x, w)]
+
+    found = pk.jit(derivatives(lambda x, w: nn.conv2d(x, w, **options)))(x, w)
+    for ours, theirs in zip(found, derivatives(copied)(x, w), strict=True):
+        assert_allclose(ours, theirs, rtol=1e-9, atol=1e-8)
+
+
+def test_a_convolution_that_threads_share(rng):
+    x, w = (rng.normal(size=s).astype("float32") for s in [(9, 21, 19, 33), (3, 3, 33, 17)])
+    both = pk.value_and_grad(lambda x, w: pk.sum(pk.sin(nn.conv2d(x, w) / 20)), (0, 1))
+    for ours, theirs in zip(pk.jit(both)(x, w)[1], both(x.astype(float), w.astype(float))[1]):
+        assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+
+def test_a_compiled_convolution_copies_no_patches():
+    gradient = pk.jit(pk.grad(lambda x, w: nn.l2_loss(nn.conv2d(x, w)), (0, 1)))
+    graph = simplify(gradient.trace(np.ones((2, 30, 30, 4)), np.ones((5, 5, 4, 4))).staged.graph)
+    assert max(y.size for node in graph.nodes for y in node.outputs) == 2 * 34 * 34 * 4
+
+
+def test_a_masked_image_does_not_spoil_the_filters_gradient(rng, maybe_jit):
+    x, w = rng.normal(size=(3, 5, 5, 8)), rng.normal(size=(3, 3, 8, 2))
+    x[2, 1, 1, 4] = np.nan
+    gradient = maybe_jit(pk.grad(lambda w, x: pk.sum(nn.conv2d(x, w)[:2] ** 2)))
+    assert_allclose(gradient(w, x), gradient(w, x[:2]))

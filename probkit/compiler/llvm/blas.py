@@ -65,16 +65,24 @@ def matmul(writer: Writer, step: External) -> bool:
 
     routine = partial(products.multiply, writer) if products.suits(*step.inputs) else product
     writer.for_each([*[_over_batch(v, batch) for v in step.inputs], out], len(batch), routine)
-    if masked is not None and out.size:
-        # A non-finite element of an operand spoils a whole row or column of the result, so the
-        # first row and column show whether the careful evaluation is needed.
-        total = writer.scratch((), out.dtype)
-        f.store(writer.address(total), constant(0, out.dtype))
-        for shape in ((*batch, 1, out.shape[-1]), (*out.shape[:-1], 1)):
-            spread = total._replace(shape=shape, strides=(0,) * len(shape))
-            writer.copy(out._replace(shape=shape), spread, "add")
-        value = f.load(writer.address(total), out.dtype)
-        residue = value._replace(text=f.emit(f"fsub {value}, {value.text}"))
-        with f.when(not_equal(f, residue, residue).text, rarely=True):
-            writer.evaluate(step)
+    mend_masked(writer, step, out)
     return True
+
+
+def mend_masked(writer: Writer, step: External, out: BufferView) -> None:
+    """Have Python redo a `masked` product, if an operand was not finite.
+
+    That spoils a whole row or column of `out`, its matrices, so the first row and column show it.
+    """
+    f = writer.f
+    if step.params["masked"] is None or not out.size:
+        return
+    total = writer.scratch((), out.dtype)
+    f.store(writer.address(total), constant(0, out.dtype))
+    for shape in ((*out.shape[:-2], 1, out.shape[-1]), (*out.shape[:-1], 1)):
+        spread = total._replace(shape=shape, strides=(0,) * len(shape))
+        writer.copy(out._replace(shape=shape), spread, "add")
+    value = f.load(writer.address(total), out.dtype)
+    residue = value._replace(text=f.emit(f"fsub {value}, {value.text}"))
+    with f.when(not_equal(f, residue, residue).text, rarely=True):
+        writer.evaluate(step)

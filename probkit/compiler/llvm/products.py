@@ -20,7 +20,7 @@ from probkit.compiler.llvm.builder import Function, IRValue, SharedFunction, con
 from probkit.compiler.llvm.instructions import INSTRUCTIONS, add
 from probkit.compiler.llvm.steps import Writer
 from probkit.compiler.loops.ir import BufferView, Index, muladd
-from probkit.core.dtypes import DType
+from probkit.core.dtypes import DType, Shape
 
 _LONGEST = (256, 512)  # For the two shortest lengths. Past them, BLAS's copies pay off.
 _DEPTH = 256  # Terms summed at a time, at most.
@@ -44,13 +44,11 @@ class Tile(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """The routine's arguments, after the three pointers: `c = a @ b` is (m, k) by (k, n)."""
+    """The routine's arguments, after its operands: `c = a @ b` is (m, k) by (k, n)."""
 
     m: int
     n: int
     k: int
-    a_down: int
-    a_across: int
     b_down: int
     b_across: int
     c_down: int
@@ -64,16 +62,34 @@ class Gemm(NamedTuple):
     block_k: int
 
 
+class Indirect(NamedTuple):
+    """A matrix whose element (i, p) is at `rows[i] + terms[p]` in `source` (Dukhan, 2019)."""
+
+    source: BufferView
+    rows: BufferView
+    terms: BufferView
+
+    @property
+    def shape(self) -> Shape:
+        return self.rows.size, self.terms.size
+
+
+def has_wide_vectors() -> bool:
+    """Whether this processor has the registers that the tiles were chosen for."""
+    return machine.host().vector_bytes >= 32
+
+
 def suits(a: BufferView, b: BufferView) -> bool:
     """Whether `multiply` should take this product of matrices, or of batches of them."""
     moderate = all(map(int.__le__, sorted([*a.shape[-2:], b.shape[-1]]), _LONGEST))
-    return moderate and a.dtype.kind == "f" and machine.host().vector_bytes >= 32
+    return moderate and a.dtype.kind == "f" and has_wide_vectors()
 
 
-def multiply(writer: Writer, a: BufferView, b: BufferView, c: BufferView) -> None:
+def multiply(writer: Writer, a: BufferView | Indirect, b: BufferView, c: BufferView) -> None:
     """Write the code for `c = a @ b`, with any strides."""
     flip = lambda view: view._replace(shape=view.shape[::-1], strides=view.strides[::-1])
-    choices = itertools.product(_tiles(c.dtype), [(a, b, c), (flip(b), flip(a), flip(c))])
+    ways = [(a, b, c)] + ([] if isinstance(a, Indirect) else [(flip(b), flip(a), flip(c))])
+    choices = itertools.product(_tiles(c.dtype), ways)
     tile, (a, b, c) = min(choices, key=lambda choice: _cost(choice[0], *choice[1]))
     (m, k), n, f = a.shape, b.shape[1], writer.f
 
@@ -89,12 +105,15 @@ def multiply(writer: Writer, a: BufferView, b: BufferView, c: BufferView) -> Non
     chunks_n = _parts(n, chunk_n)
 
     partial = writer.scratch((chunks_k, m, n), c.dtype) if chunks_k > 1 else c
-    strides = (*a.strides, *b.strides, *partial.strides[-2:])
+    strides = (*b.strides, *partial.strides[-2:])
     cuts = (chunk_m, chunk_n, chunk_k, chunks_m, chunks_n, block_m, block_k)
     job = Gemm._make((m, n, k, *strides, *cuts))
-    pointers = [("ptr", writer.address(view)) for view in (a, b, partial)]
-    table = writer.table(pointers + [("i64", str(number)) for number in job])
-    name, chunks = f.module.use(_routine(tile)), chunks_m * chunks_n * chunks_k
+    pointers = lambda *views: [("ptr", writer.address(view)) for view in views]
+    numbers = lambda values: [("i64", str(value)) for value in values]
+    left = pointers(*a) if isinstance(a, Indirect) else pointers(a) + numbers(a.strides)
+    table = writer.table(left + pointers(b, partial) + numbers(job))
+    name = f.module.use(_routine(tile, isinstance(a, Indirect)))
+    chunks = chunks_m * chunks_n * chunks_k
     if chunks == 1:
         f.call(name, "void", f"ptr {table}", "i64 0")
         return
@@ -122,7 +141,7 @@ def _tiles(dtype: DType) -> list[Tile]:
     return [Tile(dtype, *shape, size // dtype.itemsize) for shape in shapes]
 
 
-def _cost(tile: Tile, a: BufferView, b: BufferView, c: BufferView) -> float:
+def _cost(tile: Tile, a: BufferView | Indirect, b: BufferView, c: BufferView) -> float:
     """Roughly how many instructions the product takes with this tile."""
     (m, k), n = a.shape, b.shape[1]
     tiles = _parts(m, tile.rows) * _parts(n, tile.columns)
@@ -133,16 +152,17 @@ def _cost(tile: Tile, a: BufferView, b: BufferView, c: BufferView) -> float:
 
 
 @cache
-def _routine(tile: Tile) -> SharedFunction:
+def _routine(tile: Tile, indirect: bool) -> SharedFunction:
     """A function that computes one chunk of a `Gemm`."""
-    write = lambda f: _Routine(f, tile).write()
+    write = lambda f: _Routine(f, tile, indirect).write()
     return SharedFunction("product", "void", "ptr %table, i64 %chunk", write)
 
 
 class _Routine:
-    def __init__(self, f: Function, tile: Tile) -> None:
-        self.f, self.tile, self.type = f, tile, scalar_type(tile.dtype)
-        kinds = dict.fromkeys("abc", "ptr") | dict.fromkeys(Gemm._fields, "i64")
+    def __init__(self, f: Function, tile: Tile, indirect: bool) -> None:
+        self.f, self.tile, self.type, self.indirect = f, tile, scalar_type(tile.dtype), indirect
+        kinds = {"a": "ptr"} | dict.fromkeys(["a_down", "a_across"], "ptr" if indirect else "i64")
+        kinds |= dict.fromkeys("bc", "ptr") | dict.fromkeys(Gemm._fields, "i64")
         words = {
             name: f.emit(f"load {kind}, ptr {f.offset('%table', 'i64', i)}")
             for i, (name, kind) in enumerate(kinds.items())
@@ -165,6 +185,12 @@ class _Routine:
         for count, stride in terms:
             pointer = self.f.offset(pointer, self.type, self.op("mul", count, stride))
         return pointer
+
+    def along_a(self, count: str, step: str) -> str:
+        """How far `count` rows or terms go into `a`. `step` is a stride, or a table of offsets."""
+        if self.indirect:
+            return self.f.emit(f"load i64, ptr {self.f.offset(step, 'i64', count)}")
+        return self.op("mul", count, step)
 
     @contextmanager
     def blocks(self, start: str, stop: str, size: Any) -> Iterator[tuple[str, str]]:
@@ -192,7 +218,7 @@ class _Routine:
         ):
             self.pack(self.at(job.b, (p, job.b_down), (j, job.b_across)), depth, width)
             with self.blocks(top, op("add", top, count), tile.rows) as (i, height):
-                sums = self.sums(self.at(job.a, (i, job.a_down), (p, job.a_across)), height, depth)
+                sums = self.sums(i, height, p, depth)
                 target = self.at(c, (i, job.c_down), (j, job.c_across))
                 self.deliver(sums, target, height, width, op("icmp ne", p, terms[0]))
         self.f.do("ret void")
@@ -217,17 +243,18 @@ class _Routine:
             with f.loop(0, width) as j:
                 f.store(self.at(row, (j, 1)), f.load(self.at(source, (j, job.b_across)), dtype))
 
-    def sums(self, a: str, height: str, depth: str) -> list[IRValue]:
+    def sums(self, top: str, height: str, first: str, depth: str) -> list[IRValue]:
         """One tile's rows: rows of `a` times the panel. Those past `height` repeat the last."""
         f, job, tile = self.f, self.job, self.tile
         last, zero = self.op("sub", height, 1), constant(0, tile.dtype, tile.columns)
-        rows = [self.at(a, (self.op("min", i, last), job.a_down)) for i in range(tile.rows)]
+        numbers = [self.op("add", top, self.op("min", i, last)) for i in range(tile.rows)]
+        rows = [f.offset(job.a, self.type, self.along_a(i, job.a_down)) for i in numbers]
         slots = [f.slot(zero.type) for _ in rows]
         for slot in slots:
             f.store(slot, zero)
         with f.loop(0, depth) as p:
             right = f.load(self.at(self.panel, (p, tile.columns)), tile.dtype, tile.columns)
-            offset = self.op("mul", p, job.a_across)
+            offset = self.along_a(self.op("add", first, p), job.a_across)
             for row, slot in zip(rows, slots):
                 left = f.splat(f.load(f.offset(row, self.type, offset), tile.dtype), tile.columns)
                 total = f.load(slot, tile.dtype, tile.columns)

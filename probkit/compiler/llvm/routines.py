@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from probkit.compiler.llvm import blas, sorting
+from probkit.compiler.llvm import blas, sliding, sorting
 from probkit.compiler.llvm.linalg import elimination, orthogonal
 from probkit.compiler.llvm.steps import Routines, Writer
 from probkit.compiler.loops.ir import External
@@ -16,6 +16,7 @@ from probkit.core.linalg.spectral import eigh_p
 from probkit.core.linalg.triangular import cholesky_p, triangular_p
 from probkit.core.ops.ordering import argsort_p
 from probkit.core.ops.products import matmul_p
+from probkit.core.sliding import slide_p, weigh_windows_p
 
 _MOST_ELEMENTS = 1 << 28  # LAPACK counts its workspace, a few times this, in 32 bits.
 
@@ -36,6 +37,8 @@ def _over_stack(routine: Callable[..., None], writer: Writer, step: External) ->
 
 ROUTINES: Routines = {
     matmul_p: blas.matmul,
+    slide_p: sliding.product,
+    weigh_windows_p: sliding.product,
     argsort_p: sorting.argsort,
     cholesky_p: partial(_over_stack, elimination.cholesky),
     lu_p: partial(_over_stack, elimination.lu),

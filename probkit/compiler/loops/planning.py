@@ -10,6 +10,7 @@ from probkit.compiler.loops.ir import Buffer, BufferView, Copy, Index, LoopKerne
 from probkit.compiler.loops.nests import copy_kernel
 from probkit.core.dtypes import DType, Shape, uint8
 from probkit.core.ops.products import matmul_p
+from probkit.core.sliding import slide_p, weigh_windows_p
 
 ALIGNMENT = 64
 Homes = dict[Buffer, tuple[Buffer, Index]]
@@ -42,7 +43,7 @@ def changes_state(step: Step) -> bool:
 def _can_fail(step: Step) -> bool:
     """Loops can be interrupted, and Python can raise. Products only multiply."""
     if isinstance(step, ir.External):
-        return step.primitive is not matmul_p
+        return step.primitive not in (matmul_p, slide_p, weigh_windows_p)
     if isinstance(step, ir.Branch):
         return any(map(_can_fail, step.if_true + step.if_false))
     return not isinstance(step, LoopKernel | Copy)

@@ -20,6 +20,7 @@ from probkit.core.ops.reduction import cumsum_p
 from probkit.core.ops.shaping import broadcast_p, concat_p, permute_p, reshape_p, slice_p
 from probkit.core.ops.shaping import slice_update_p as update_p
 from probkit.core.primitive import Kind, Node
+from probkit.core.sliding import slide_p
 from probkit.core.tensor import Tensor
 
 Symbols = Sequence[Hashable]  # One for each axis of a value; None for an axis that is unrelated.
@@ -83,6 +84,9 @@ def _signature(node: Node) -> Signature:
     if primitive is attach_p:  # Its other inputs matter only to derivatives.
         own = [[(k, axis) for axis in range(y.ndim)] for k, y in enumerate(outputs)]
         return Signature([*own, *[[None] * x.ndim for x in inputs[len(own) :]]], [*own])
+    if primitive is slide_p:
+        images = [*range(inputs[0].ndim - 3), None, None, None]
+        return Signature([images, [None, None]], [images])
     if primitive.core_ndim is not None and primitive is not iota_p:
         return _stacked(node, primitive.core_ndim)
     return Signature([[None] * x.ndim for x in inputs], [[None] * y.ndim for y in outputs])
