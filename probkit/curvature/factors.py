@@ -44,7 +44,10 @@ class Factor:
     @property
     def value(self) -> Tensor:
         """The average: (*groups, size, size), or (*groups, size) for a diagonal factor."""
-        return self.total / ops.where(self.weight > 0, self.weight, 1.0)
+        return self._averaged(self.total.value)
+
+    def _averaged(self, total: Tensor) -> Tensor:
+        return total / ops.where(self.weight > 0, self.weight, 1.0)
 
     def statistic(self, samples: Tensor) -> Tensor:
         """The sum of outer products of `samples` (n, *groups, size), in this factor's form."""
@@ -64,7 +67,7 @@ class Factor:
 
     def diagonal(self) -> Tensor:
         """The average's diagonal, as (*groups, size)."""
-        return self.value if self.is_diagonal else ops.diagonal(self.value)
+        return self.value if self.is_diagonal else self._averaged(ops.diagonal(self.total))
 
     def eigh(self) -> tuple[Tensor, Tensor | None]:
         """Eigenvalues, and eigenvectors as columns; None stands for the identity."""
@@ -87,8 +90,10 @@ class Factor:
         shift = ops.asarray(damping)[..., None] + 10 * np.finfo(dtype).eps * self.diagonal()
         if self.is_diagonal:
             return ops.astype(1 / (self.value + shift), dtype)
-        identity = self._identity()
-        lower = linalg.cholesky(self.value + shift[..., None] * identity)
+        identity, value = self._identity(), self.value
+        if is_concrete(value) and not ops.any(value):  # As an optimiser's factors start.
+            return ops.astype(identity / shift[..., None], dtype)
+        lower = linalg.cholesky(value + shift[..., None] * identity)
         half = linalg.triangular.substitute(
             ops.astype(lower, dtype), ops.astype(identity, dtype), lower=True
         )

@@ -274,7 +274,7 @@ def test_soap_follows_the_papers_algorithm():
 @pytest.mark.parametrize("shape", [(3, 7), (2, 4, 3)])
 def test_muon_steps_along_the_polar_factor_of_its_momentum(shape):
     w, (g, h) = pk.Variable(np.zeros(shape)), 1e-30 * gradients(2, shape)
-    optimizer = optim.Muon([w], 0.0, momentum=0.5)
+    optimizer = optim.Muon([w], 0.0, momentum=0.5, anneal=False)
     optimizer.apply_gradients([(g, w)])
     optimizer.learning_rate = 1.0
     optimizer.apply_gradients([(h, w)])
@@ -285,6 +285,30 @@ def test_muon_steps_along_the_polar_factor_of_its_momentum(shape):
     size = 0.2 * np.sqrt(max(len(u), shape[-1]))
     np.testing.assert_allclose(w.numpy().ravel(), -size * (u * s @ vh).ravel())
     assert (abs(s - 1) < 0.35).all()
+
+
+def test_annealed_muon_is_schedule_free_averaging_of_its_steps():
+    """Defazio et al.'s three sequences, written out, for a matrix with one singular value."""
+    pattern = np.outer([0.6, 0.8], [1.0, 0.0, 0.0])
+    w, sizes, polar = pk.Variable(np.zeros((2, 3))), RANDOM.normal(1, 1, 12), 1.0
+    optimizer = optim.Muon([w], 0.1, momentum=0.5, betas=(0.9, 0.8), eps=0)
+    for _ in range(5):
+        polar = 3.4445 * polar - 4.775 * polar**3 + 2.0315 * polar**5
+    velocity, square, iterates = 0.0, 0.0, [0.0]
+    for t, g in enumerate(sizes, 1):
+        optimizer.apply_gradients([(g * pattern, w)])
+        velocity, square = 0.5 * velocity + g, 0.8 * square + 0.2 * g**2
+        quotient = 0.5 * (g + 0.5 * velocity) / np.sqrt(square / (1 - 0.8**t))
+        iterates.append(iterates[-1] - 0.1 / np.sqrt(1 + t / 100) * quotient * polar * 3**0.5)
+    average = np.average(iterates, weights=np.arange(len(iterates)))
+    np.testing.assert_allclose(w.numpy(), (0.75 * average + 0.25 * iterates[-1]) * pattern)
+
+
+def test_muon_at_its_defaults_settles_with_no_schedule():
+    x = RANDOM.normal(size=(200, 4)).astype("float32")
+    y, layer = x @ RANDOM.normal(size=(4, 3)).astype("float32") + 0.5, pk.nn.Dense(4, 3, seed=0)
+    optimizer, loss = optim.Muon(layer.variables), lambda: pk.mean((layer(x) - y) ** 2)
+    assert [float(optimizer.step(loss)) for _ in range(1000)][-1] < 1e-4 * np.var(y)
 
 
 def test_kfac_coasts_on_noisy_batches_and_undoes_a_step_too_far(monkeypatch):

@@ -12,7 +12,7 @@ from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import flag, fraction, is_on, non_negative, two_decays
 
 
-def _normalised(direction: Tensor, scale: Tensor, eps: float) -> Tensor:
+def normalised(direction: Tensor, scale: Tensor, eps: float) -> Tensor:
     """`direction / (scale + eps)`. With no `eps`, an entry that never had a gradient stays put."""
     return direction / (scale + eps) if is_on(eps) else ops.where(scale > 0, direction / scale, 0)
 
@@ -93,7 +93,7 @@ class Adam(Optimizer):
         a, b = self.betas
         first = a * slots["first_moment"] + (1 - a) * gradient
         second = b * slots["second_moment"] + (1 - b) * gradient * gradient
-        direction = _normalised(first, ops.sqrt(second) * (1 - b**count) ** -0.5, self.eps)
+        direction = normalised(first, ops.sqrt(second) * (1 - b**count) ** -0.5, self.eps)
         value = value - rate / (1 - a**count) * direction
         return value, {"first_moment": first, "second_moment": second}
 
@@ -163,7 +163,7 @@ class RMSProp(Optimizer):
         if self.centered:
             new["first_moment"] = mean = decay * slots["first_moment"] + (1 - decay) * gradient
             spread = ops.maximum(spread - mean * mean, 0)  # Rounding can take it below zero.
-        direction = _normalised(gradient, ops.sqrt(spread), self.eps)
+        direction = normalised(gradient, ops.sqrt(spread), self.eps)
         if "velocity" in slots:
             new["velocity"] = direction = self.momentum * slots["velocity"] + direction
         return value - rate * direction, new
@@ -201,5 +201,5 @@ class Adagrad(Optimizer):
         self, value: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, count: Tensor
     ) -> tuple[Tensor, Slots]:
         total = slots["sum_of_squares"] + gradient * gradient
-        direction = _normalised(gradient, ops.sqrt(total), self.eps)
+        direction = normalised(gradient, ops.sqrt(total), self.eps)
         return value - rate * direction, {"sum_of_squares": total}

@@ -10,7 +10,7 @@ from probkit.core.options import as_count
 from probkit.core.tensor import Tensor
 from probkit.core.variable import Variables
 from probkit.optim.first_order.optimizer import Slots
-from probkit.optim.first_order.rules import Adam
+from probkit.optim.first_order.rules import Adam, normalised
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import flag, fraction
 
@@ -18,6 +18,10 @@ from probkit.optim.first_order.settings import flag, fraction
 # values from 0.002 to 1 into about 0.7 to 1.2.
 _QUINTIC = 3.4445, -4.7750, 2.0315
 _ADAM_STEP = 0.2  # The root mean square of Adam's steps, over its rate (Liu et al., 2025).
+# These two, and the default rate and momentum, did best over transformers of 32 to 128 features, a
+# residual network and an autoencoder, in runs of 200 to 2,000 steps.
+_TOWARDS_AVERAGE = 0.75  # How far the variables lie from the iterate towards its running average.
+_FULL_STEPS = 100  # After about so many, the rate falls as 1 / sqrt(steps).
 
 
 class Muon(Adam):
@@ -25,47 +29,77 @@ class Muon(Adam):
 
     A variable's last axis is its matrix's columns, and all the others are its rows. Its Nesterov
     `momentum` is made nearly orthogonal by `iterations` Newton-Schulz steps, and is then scaled to
-    the usual size of Adam's step, so one rate serves both. A group with `orthogonal=False` is left
-    to Adam, as is usual for embeddings. Other options are `Adam`'s.
+    the size of Adam's step, so one rate serves both. A group with `orthogonal=False` is left to
+    Adam, as is usual for embeddings. Other options are `Adam`'s.
+
+    With `anneal` it needs no schedule: a matrix's step shrinks with its gradient, the rate falls
+    slowly, and the variables stay near a running average (Defazio et al., 2024). Without, each
+    matrix's step has a root mean square of a fifth of the rate, which suits a schedule of your own.
 
     >>> w = pk.Variable([[1.0, 0.0], [0.0, 100.0]])
-    >>> loss = pk.optim.Muon([w], 1.0).step(lambda: pk.sum(w * w))
+    >>> loss = pk.optim.Muon([w], 1.0, anneal=False).step(lambda: pk.sum(w * w))
     >>> w.numpy().diagonal().round(1)
     array([ 0.8, 99.8])
     """
 
-    _checks: ClassVar = {"momentum": fraction, "iterations": as_count, "orthogonal": flag}
+    _checks: ClassVar = {
+        "momentum": fraction,
+        "iterations": as_count,
+        "orthogonal": flag,
+        "anneal": flag,
+    }
 
     def __init__(
         self,
         variables: Variables,
-        learning_rate: float | Schedule = 2e-2,
+        learning_rate: float | Schedule = 2.5e-2,
         *,
-        momentum: float = 0.9,
+        momentum: float = 0.75,
         iterations: int = 5,
         orthogonal: bool = True,
+        anneal: bool = True,
         **options: Any,
     ) -> None:
-        self.momentum, self.iterations, self.orthogonal = momentum, iterations, orthogonal
+        self.momentum, self.iterations = momentum, iterations
+        self.orthogonal, self.anneal = orthogonal, anneal
         super().__init__(variables, learning_rate, **options)
 
     def init(self, value: Tensor) -> Slots:
+        lead = {"lead": ops.zeros_like(value)} if self.anneal else {}
         if not self._is_matrix(value):
-            return super().init(value)
+            return super().init(value) | lead
         if self.lazy:
             raise ValueError("Muon mixes a matrix's rows; a lazy group needs orthogonal=False")
-        return {"velocity": ops.zeros_like(value)}
+        mean_square = ops.zeros((), dtype=value.dtype, device=value.device)
+        return {"velocity": ops.zeros_like(value), "mean_square": mean_square} | lead
 
     def update(
         self, value: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, count: Tensor
     ) -> tuple[Tensor, Slots]:
-        if not self._is_matrix(value):
-            return super().update(value, gradient, slots, rate, count)
-        velocity = self.momentum * slots["velocity"] + gradient
-        matrix = ops.reshape(gradient + self.momentum * velocity, (-1, value.shape[-1]))
-        direction = ops.reshape(_orthogonalised(matrix, self.iterations), value.shape)
-        size = _ADAM_STEP * math.sqrt(max(matrix.shape))
-        return value - rate * size * direction, {"velocity": velocity}
+        if self.anneal:
+            rate = rate * (1 + count / _FULL_STEPS) ** -0.5
+        if self._is_matrix(value):
+            direction, new = self._direction(gradient, slots, count)
+            step = -rate * direction
+        else:
+            step, new = super().update(ops.zeros_like(value), gradient, slots, rate, count)
+        if not self.anneal:
+            return value + step, new
+        # The iterate is `value + lead`, so assigning to a variable moves it and its average too.
+        # That average weighs each iterate by its number.
+        lead = (count - 1) / (count + 1) * (slots["lead"] + _TOWARDS_AVERAGE * step)
+        return value + (step + slots["lead"] - lead), new | {"lead": lead}
+
+    def _direction(self, gradient: Tensor, slots: Slots, count: Tensor) -> tuple[Tensor, Slots]:
+        velocity, decay = self.momentum * slots["velocity"] + gradient, self.betas[1]
+        square = decay * slots["mean_square"] + (1 - decay) * ops.mean(gradient * gradient)
+        matrix = ops.reshape(gradient + self.momentum * velocity, (-1, gradient.shape[-1]))
+        size: Any = _ADAM_STEP
+        if self.anneal:  # Adam's quotient, of whole matrices.
+            mean = (1 - self.momentum) * ops.sqrt(ops.mean(matrix * matrix))
+            size = normalised(mean, ops.sqrt(square / (1 - decay**count)), self.eps)
+        unit = math.sqrt(max(matrix.shape)) * _orthogonalised(matrix, self.iterations)
+        return size * unit.reshape(gradient.shape), {"velocity": velocity, "mean_square": square}
 
     def _is_matrix(self, value: Tensor) -> bool:
         return self.orthogonal and value.ndim > 1 and 1 < value.shape[-1] < value.size
