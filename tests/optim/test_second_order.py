@@ -279,8 +279,8 @@ def test_muon_steps_along_the_polar_factor_of_its_momentum(shape):
     optimizer.learning_rate = 1.0
     optimizer.apply_gradients([(h, w)])
     u, s, vh = np.linalg.svd((1.5 * h + 0.25 * g).reshape(-1, shape[-1]), full_matrices=False)
-    s /= np.linalg.norm(s)
-    for _ in range(5):
+    s /= np.linalg.norm(s / s[0], 8) * s[0]
+    for _ in range(4):
         s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
     size = 0.2 * np.sqrt(max(len(u), shape[-1]))
     np.testing.assert_allclose(w.numpy().ravel(), -size * (u * s @ vh).ravel())
@@ -292,7 +292,7 @@ def test_annealed_muon_is_schedule_free_averaging_of_its_steps():
     pattern = np.outer([0.6, 0.8], [1.0, 0.0, 0.0])
     w, sizes, polar = pk.Variable(np.zeros((2, 3))), RANDOM.normal(1, 1, 12), 1.0
     optimizer = optim.Muon([w], 0.1, momentum=0.5, betas=(0.9, 0.8), eps=0)
-    for _ in range(5):
+    for _ in range(4):
         polar = 3.4445 * polar - 4.775 * polar**3 + 2.0315 * polar**5
     velocity, square, iterates = 0.0, 0.0, [0.0]
     for t, g in enumerate(sizes, 1):

@@ -14,8 +14,8 @@ from probkit.optim.first_order.rules import Adam, normalised
 from probkit.optim.first_order.schedules import Schedule
 from probkit.optim.first_order.settings import flag, fraction
 
-# The odd polynomial of Jordan et al. (2024). It is steep at 0, and five turns of it take singular
-# values from 0.002 to 1 into about 0.7 to 1.2.
+# The odd polynomial of Jordan et al. (2024). It is steep at 0, and four turns of it take singular
+# values from 0.005 to 1 into about 0.7 to 1.2.
 _QUINTIC = 3.4445, -4.7750, 2.0315
 _ADAM_STEP = 0.2  # The root mean square of Adam's steps, over its rate (Liu et al., 2025).
 # These two, and the default rate and momentum, did best over transformers of 32 to 128 features, a
@@ -39,7 +39,7 @@ class Muon(Adam):
     >>> w = pk.Variable([[1.0, 0.0], [0.0, 100.0]])
     >>> loss = pk.optim.Muon([w], 1.0, anneal=False).step(lambda: pk.sum(w * w))
     >>> w.numpy().diagonal().round(1)
-    array([ 0.8, 99.8])
+    array([ 0.7, 99.7])
     """
 
     _checks: ClassVar = {
@@ -52,10 +52,10 @@ class Muon(Adam):
     def __init__(
         self,
         variables: Variables,
-        learning_rate: float | Schedule = 2.5e-2,
+        learning_rate: float | Schedule = 3e-2,
         *,
-        momentum: float = 0.75,
-        iterations: int = 5,
+        momentum: float = 0.7,
+        iterations: int = 4,
         orthogonal: bool = True,
         anneal: bool = True,
         **options: Any,
@@ -110,8 +110,12 @@ def _orthogonalised(x: Tensor, iterations: int) -> Tensor:
     x = x / ops.where(peak > 0, peak, 1)  # First, so that no square underflows.
     x = x / ops.sqrt(ops.maximum(ops.sum(x * x), 1))
     (a, b, c), wide = _QUINTIC, x.shape[0] <= x.shape[1]
-    for _ in range(iterations):
+    for turn in range(iterations):
         gram = x @ x.mT if wide else x.mT @ x
-        factor = b * gram + c * (gram @ gram)
-        x = a * x + (factor @ x if wide else x @ factor)
+        square, scale = gram @ gram, 1.0
+        if not turn:  # The Schatten 8-norm is at hand, and starts nearer to 1 than Frobenius's.
+            power = ops.sum(square * square)
+            scale = ops.where(power > 0, power, 1) ** -0.125
+        factor = b * scale**3 * gram + c * scale**5 * square
+        x = a * scale * x + (factor @ x if wide else x @ factor)
     return x
