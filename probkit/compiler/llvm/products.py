@@ -91,7 +91,7 @@ def multiply(writer: Writer, a: BufferView | Indirect, b: BufferView, c: BufferV
     ways = [(a, b, c)] + ([] if isinstance(a, Indirect) else [(flip(b), flip(a), flip(c))])
     choices = itertools.product(_tiles(c.dtype), ways)
     tile, (a, b, c) = min(choices, key=lambda choice: _cost(choice[0], *choice[1]))
-    (m, k), n, f = a.shape, b.shape[1], writer.f
+    (m, k), n = a.shape, b.shape[1]
 
     wanted = min(_MOST_CHUNKS, max(1, m * n * k // _WORK_PER_CHUNK))
     depth = min(_DEPTH, _PANEL_BYTES // (tile.columns * c.dtype.itemsize))
@@ -111,15 +111,8 @@ def multiply(writer: Writer, a: BufferView | Indirect, b: BufferView, c: BufferV
     pointers = lambda *views: [("ptr", writer.address(view)) for view in views]
     numbers = lambda values: [("i64", str(value)) for value in values]
     left = pointers(*a) if isinstance(a, Indirect) else pointers(a) + numbers(a.strides)
-    table = writer.table(left + pointers(b, partial) + numbers(job))
-    name = f.module.use(_routine(tile, isinstance(a, Indirect)))
-    chunks = chunks_m * chunks_n * chunks_k
-    if chunks == 1:
-        f.call(name, "void", f"ptr {table}", "i64 0")
-        return
-    f.module.declarations[name] = f"declare void @{name}(ptr, i64) nounwind"
-    f.call("pool.run", "void", f"ptr @{name}", f"ptr {table}", f"i64 {chunks}")
-    writer.rendering.threaded = True
+    words = left + pointers(b, partial) + numbers(job)
+    writer.in_chunks(_routine(tile, isinstance(a, Indirect)), words, chunks_m * chunks_n * chunks_k)
     if chunks_k > 1:
         writer.copy(partial._replace(shape=(m, n), strides=(n, 1)), c)
         rest = partial._replace(shape=(chunks_k - 1, m, n), start=Index(m * n))

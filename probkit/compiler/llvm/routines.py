@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from probkit.compiler.llvm import blas, sliding, sorting
+from probkit.compiler.llvm import blas, cross, sliding, sorting
 from probkit.compiler.llvm.linalg import elimination, orthogonal
 from probkit.compiler.llvm.steps import Routines, Writer
 from probkit.compiler.loops.ir import External
+from probkit.core.linalg.cross import cross_p
 from probkit.core.linalg.elimination import lu_p
 from probkit.core.linalg.orthogonal import qr_p, svd_p
 from probkit.core.linalg.spectral import eigh_p
@@ -39,6 +40,7 @@ ROUTINES: Routines = {
     matmul_p: blas.matmul,
     slide_p: sliding.product,
     weigh_windows_p: sliding.product,
+    cross_p: cross.cross_products,
     argsort_p: sorting.argsort,
     cholesky_p: partial(_over_stack, elimination.cholesky),
     lu_p: partial(_over_stack, elimination.lu),

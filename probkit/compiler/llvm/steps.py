@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from probkit.compiler.llvm.builder import IRModule, IRValue
+from probkit.compiler.llvm.builder import IRModule, IRValue, SharedFunction
 from probkit.compiler.llvm.context import ARENA, BUDGET, CONSTANTS, STACKS, Stack, call_python
 from probkit.compiler.llvm.kernels import KernelWriter, address
 from probkit.compiler.llvm.symbols import c_function
@@ -269,6 +269,25 @@ class Writer:
         for i, (kind, text) in enumerate(words):
             self.f.do(f"store {kind} {text}, ptr {self.f.offset(table, 'i64', i)}")
         return table
+
+    def in_chunks(
+        self, routine: SharedFunction, words: Sequence[tuple[str, str]], chunks: int
+    ) -> None:
+        """Call `routine` with a table of `words`, and each chunk's number, on the threads."""
+        f, table, name = self.f, self.table(words), self.f.module.use(routine)
+        if chunks == 1:
+            f.call(name, "void", f"ptr {table}", "i64 0")
+            return
+        f.module.declarations[name] = f"declare void @{name}(ptr, i64) nounwind"
+        f.call("pool.run", "void", f"ptr @{name}", f"ptr {table}", f"i64 {chunks}")
+        self.rendering.threaded = True
+
+    def clear(self, view: BufferView) -> None:
+        """Fill a contiguous view with zeros."""
+        size = f"i64 {view.size * view.dtype.itemsize}"
+        self.f.call(
+            "llvm.memset.p0.i64", "void", f"ptr {self.address(view)}", "i8 0", size, "i1 false"
+        )
 
     def _external(self, step: External) -> None:
         self._scratch = 0

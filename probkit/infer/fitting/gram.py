@@ -9,14 +9,13 @@ import numpy as np
 
 from probkit.core.derivatives import grad
 from probkit.core.tensor import Tensor
+from probkit.infer.data.tall import cross_products
 from probkit.infer.graph.evaluation import along
 from probkit.infer.graph.linear import LinearPredictor, LinearPredictors
 from probkit.infer.graph.programs import Function, ModelProgram
 from probkit.infer.graph.sites import total
 
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, columns and values. Repeats add up.
-_BLOCK_CELLS = 2**16  # Of a block of a design, which then stays in the cache while it is scaled.
-_FEWEST_BLOCK_ROWS = 512  # With fewer, adding up the blocks' products costs more than making them.
 _MOST_PREDICTORS = 12  # Each pair of them has a weight for each row.
 
 
@@ -43,7 +42,7 @@ class Gram:
     ) -> Entries:
         """The Hessian at `x`. `products` multiplies the columns of its argument by it, into rows.
 
-        Dense designs are read at every `stride`th block of rows, which stands for the others.
+        Dense designs may be read at every `stride`th block of rows, which stands for the others.
         """
         direct, found = self._predictors.direct, list(self._of_rows(x, stride))
         if (own := self._predictors.elsewhere & ~direct).any():
@@ -70,7 +69,7 @@ class Gram:
                     dense, coded = (other, one) if one.matrix is None else (one, other)
                     entries = _mixed(dense, coded, w)
                 else:
-                    product = _weighted_product(one.matrix, other.matrix, w, stride)
+                    product = cross_products(one.matrix, other.matrix, w, stride)
                     entries = _spread(one.places, other.places, product)
                 yield entries
                 if a != b:
@@ -91,20 +90,6 @@ def _mixed(dense: LinearPredictor, coded: LinearPredictor, weights: np.ndarray) 
     used = np.flatnonzero(np.bincount(codes))
     sums = [np.bincount(codes, weights * column)[used] for column in np.asarray(dense.matrix).T]
     return _spread(dense.places, used - 1, np.array(sums))
-
-
-def _weighted_product(a: np.ndarray, b: np.ndarray, weights: np.ndarray, stride: int) -> np.ndarray:
-    step = max(_BLOCK_CELLS // a.shape[1], _FEWEST_BLOCK_ROWS)
-    product, count = np.zeros((a.shape[1], b.shape[1])), 0
-    for start in range(0, len(a), step * stride):
-        some, w = slice(start, start + step), weights[start : start + step]
-        if a is b and (w >= 0).all():  # BLAS then does half the work.
-            root = a[some].T * np.sqrt(w)
-            product += root @ root.T
-        else:
-            product += (a[some].T * w) @ b[some]
-        count += len(w)
-    return product * (len(a) / count)
 
 
 def _spread(rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> Entries:

@@ -12,6 +12,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Rows
+from probkit.infer.data.tall import cross_products, is_tall, over_rows
 from probkit.infer.formulas.factors import FormulaFactor
 from probkit.infer.formulas.hypotheses import type_three
 from probkit.infer.formulas.matrices import BLOCK_ROWS, ColumnBlock, design_matrix
@@ -19,6 +20,7 @@ from probkit.infer.formulas.matrices import BLOCK_ROWS, ColumnBlock, design_matr
 _ALIASED = 1e12  # How much must cancel in a combination of columns, for it to count as zero.
 _ROUNDING = 1e-9  # Beside 1, in the aliases of a design.
 _INFLATION = 1e5  # Below this variance inflation, the columns' cross-products keep enough digits.
+_ONE_THREAD = 2**19 - 1  # The most multiplications that OpenBLAS does on the caller's thread.
 
 
 @dataclass
@@ -65,7 +67,7 @@ class Design:
 
     def projected(self, arrays: Mapping[str, np.ndarray], values: np.ndarray) -> np.ndarray:
         """The coordinates that fit `values` best, on the fitted rows' arrays."""
-        return values @ arrays["x"] / len(values)
+        return cross_products(arrays["x"], values[:, None])[:, 0] / len(values)
 
     @cached_property
     def every_name(self) -> list[str]:
@@ -85,7 +87,7 @@ class Design:
 
         `sizes` are the columns' root mean squares before anything was taken off them.
         """
-        width, products = matrix.shape[1], matrix.T @ matrix / len(matrix)
+        width, products = matrix.shape[1], cross_products(matrix, matrix) / len(matrix)
         sizes = np.sqrt(products.diagonal()) if sizes is None else sizes
         with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
             design = cls(
@@ -143,9 +145,15 @@ class Design:
         width = len(self.kept)
         rotation = np.zeros((width, matrix.shape[1]))
         rotation[:, self.kept] = self.rotation.T
-        for start in range(0, len(matrix), BLOCK_ROWS):
-            block = matrix[start : start + BLOCK_ROWS].T
-            block[:width] = rotation @ block
+
+        def rotate(some: slice) -> None:
+            matrix[some, :width] = (rotation @ matrix[some].T).T
+
+        over_rows(
+            rotate,
+            matrix,
+            _ONE_THREAD // rotation.size if width and is_tall(matrix) else BLOCK_ROWS,
+        )
         return matrix[:, :width]
 
 

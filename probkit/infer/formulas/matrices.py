@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data.columns import Rows, refuse_infinite
+from probkit.infer.data.tall import is_tall, over_rows
 from probkit.infer.formulas.contrasts import Categories, Coding
 from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame
 from probkit.infer.formulas.splines import row_products
@@ -18,6 +19,7 @@ from probkit.infer.formulas.terms import MOST_COLUMNS, Term, term_name
 from probkit.infer.messages import warn
 
 BLOCK_ROWS = 4096  # A table that is stored by rows is read once, a block at a time.
+_THREADED_ROWS = 2**15  # In smaller blocks, threads spend their time waiting for the GIL.
 # A factor labels its rows if it has this many levels, and this share of the rows has one each.
 # Saturated models of tables of counts have fewer, and panels have two rows a level or more.
 _ID_LEVELS, _ID_SHARE = 500, 0.9
@@ -90,13 +92,16 @@ def design_matrix(
         raise _too_wide(
             widest, f"{length:,} rows of {ends[-1]:,} columns do not fit in memory"
         ) from None
-    with np.errstate(all="ignore"):
-        for start in range(0, length, BLOCK_ROWS):
-            some = slice(start, start + BLOCK_ROWS)
+
+    def fill(some: slice) -> bool:
+        with np.errstate(all="ignore"):
             for block, first, last in zip(blocks, ends, ends[1:]):
                 matrix[some, first:last] = block.columns(values, some)
-    for name, column in zip([name for block in blocks for name in block.names], matrix.T):
-        refuse_infinite(name, column, rows)
+        return bool(np.isfinite(matrix[some]).all())
+
+    if not all(over_rows(fill, matrix, _THREADED_ROWS if is_tall(matrix) else BLOCK_ROWS)):
+        for name, column in zip([name for block in blocks for name in block.names], matrix.T):
+            refuse_infinite(name, column, rows)
     return matrix
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,11 +34,18 @@ def tally(model: ModelGraph) -> Tally:
     sites = model.sites.observations.values()
     count, weight = 0, 0.0
     for site, weights in zip(sites, model.settled(site.weights for site in sites)):
-        weights = np.broadcast_to(1 if weights is None else weights, _counted_shape(site))
-        count, weight = count + int(np.count_nonzero(weights)), weight + float(weights.sum())
+        own = np.asarray(1 if weights is None else weights)
+        repeats = math.prod(_counted_shape(site)) // max(own.size, 1)
+        count += repeats * int(np.count_nonzero(own))
+        weight += repeats * float(own.sum())
     values = [x for x in model.settled(site.value for site in sites) if x is not None]
     count = count or max([model.data.length, *[x.size for x in model.sites.factors.values()]])
-    return Tally(count, weight or count, float(sum(np.nansum(abs(x)) for x in values)))
+    return Tally(count, weight or count, sum(map(_magnitude, values), 0.0))
+
+
+def _magnitude(x: np.ndarray) -> float:
+    total = abs(x).sum()
+    return float(np.nansum(abs(x)) if np.isnan(total) else total)  # `nansum` makes two copies.
 
 
 def flag_counts(model: ModelGraph) -> dict[str, float]:

@@ -112,7 +112,8 @@ def _orthogonalised(x: Tensor, iterations: int) -> Tensor:
     (a, b, c), wide = _QUINTIC, x.shape[0] <= x.shape[1]
     for turn in range(iterations):
         gram = x @ x.mT if wide else x.mT @ x
-        square, scale = gram @ gram, 1.0
+        square = gram @ gram
+        scale: Any = 1.0
         if not turn:  # The Schatten 8-norm is at hand, and starts nearer to 1 than Frobenius's.
             power = ops.sum(square * square)
             scale = ops.where(power > 0, power, 1) ** -0.125
