@@ -157,9 +157,11 @@ def solve(
 
 
 def _at_blocks(array: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    """`array[blocks]` with its order in memory, and with no copy where they are all one."""
+    """`array[blocks]` with its order in memory, and with no copy if they are all one, or a run."""
     if len(array) == 1:
         return np.broadcast_to(array, (len(blocks), *array.shape[1:]))
+    if (np.diff(blocks) == 1).all():
+        return array[blocks[0] : blocks[-1] + 1]
     order = np.argsort(array.strides[1:], kind="stable")[::-1] + 1
     return array.transpose(0, *order)[blocks].transpose(0, *np.argsort(order) + 1)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -15,6 +17,7 @@ from probkit.infer.data.columns import read_groups
 from probkit.infer.fitting import many
 from probkit.infer.fitting.blocks import padded
 from probkit.infer.fitting.guesses import has_components
+from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
@@ -27,6 +30,7 @@ from probkit.infer.results.fit import Fit
 from probkit.infer.results.jobs import each
 
 _FEWEST_TOGETHER = 16  # Fewer groups are fitted sooner one by one than their kernel compiles.
+_POOLED_ROWS = 8192  # Over a hundred for each of the most parameters that are fitted together.
 _TOLERANCE = 1e-15  # As for a single fit.
 
 
@@ -55,19 +59,20 @@ class GroupFits(Mapping[Any, Fit]):
         It has each parameter's and derived value's estimate under its label, and its standard error
         under "stderr " and the label; then "observations", "log_likelihood" and "converged".
         """
-        pandas, rows = optional("pandas", "to_frame"), []
-        known: dict[Any, Any] = {}
-        for fit in self._fits.values():
-            if id(fit.quantities) not in known:
-                at = fit.entries(None, "param", "derived")
-                labels = [fit.labels[i] for i in at]
-                known[id(fit.quantities)] = at, [*labels, *[f"stderr {x}" for x in labels]]
-            at, names = known[id(fit.quantities)]
-            row = dict(zip(names, [*fit.estimates[at].tolist(), *fit.errors[at].tolist()]))
-            facts = ("observations", "log_likelihood", "converged")
-            rows.append({name: getattr(fit, name) for name in facts} | row)
-        frame = pandas.DataFrame(rows, index=pandas.Index(list(self), name=self._column))
-        return frame[[*frame.columns[3:], *frame.columns[:3]]]
+        pandas, fits = optional("pandas", "to_frame"), list(self._fits.values())
+        alike: dict[int, list[int]] = {}
+        for row, fit in enumerate(fits):
+            alike.setdefault(id(fit.quantities), []).append(row)
+        columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(fits), np.nan))
+        for rows in alike.values():
+            at, labels = fits[rows[0]].entries(None, "param", "derived"), fits[rows[0]].labels
+            for prefix, field in ("", "estimates"), ("stderr ", "errors"):
+                values = np.array([getattr(fits[row], field) for row in rows])
+                for i in at:
+                    columns[prefix + labels[i]][rows] = values[:, i]
+        for name in "observations", "log_likelihood", "converged":
+            columns.setdefault(name, np.array([getattr(fit, name) for fit in fits]))
+        return pandas.DataFrame(dict(columns), pandas.Index(list(self), name=self._column))
 
 
 def fit_by(
@@ -86,7 +91,7 @@ def fit_by(
         raise ValueError("fit_by needs columns that all run over the rows of one table")
     found = read_groups(column, model.data.rows, lengths.pop())
     order, ends = np.argsort(found.values, kind="stable"), np.cumsum(np.bincount(found.values))
-    groups = np.split(order, ends[:-1])
+    groups = [order[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])]
     with progress_bar(len(groups), "fitting groups", progress) as bar:
         fits = {} if executor else _together(source, groups)
         bar.update(len(fits))
@@ -114,6 +119,15 @@ def _alone(source: RowSource, rows: np.ndarray) -> Fit:
         return failure(source.graph, len(rows), f"It could not be fitted: {error}.")
 
 
+def _pooled(source: RowSource, rows: int) -> Optimum:
+    """A start for every group, for which evenly spaced rows will do if they determine it."""
+    if (stride := rows // _POOLED_ROWS) > 1:
+        some = _of_rows(source, np.arange(0, rows, stride))
+        if some.graph.layout == source.graph.layout and (found := some.find_optimum(None)).proper:
+            return found
+    return source.find_optimum(None)
+
+
 def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
     """Those fits that converge from the pooled one, if a group's model is part of the whole."""
     model, sizes = source.graph, np.array([len(rows) for rows in groups])
@@ -130,7 +144,7 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
         largest = _of_rows(source, groups[sizes.argmax()]).graph
         if not model.definition.fixed and variants.forms(largest) != variants.forms(model):
             return {}
-        pooled = source.find_optimum(None)
+        pooled = _pooled(source, sizes.sum())
     except (ValueError, IndexError):
         return {}
     if not pooled.proper or largest.layout != model.layout:
@@ -148,7 +162,7 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
     moves, quantities = slopes @ bases, model.layout.quantities
     shown = np.repeat([q.kind == "param" for q in quantities], [q.size for q in quantities])
     errors, bounds = np.sqrt(np.sum(moves**2, axis=2)), np.stack([low, high], axis=1)
-    counts, totals = tallies(model, groups)
+    (counts, totals), roots = tallies(model, groups), moves[:, shown]
     inside = ((values >= low) & (values <= high)).all(axis=1)
     return {
         i: Fit(
@@ -157,13 +171,13 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
             estimates=values[k],
             errors=errors[k],
             bounds=bounds[k],
-            root=moves[k, shown],
+            root=roots[k],
             vector=x[k],
             basis=bases[k],
             doubtful=pooled.doubtful,
             log_likelihood=float(found.log_likelihood[i]),
             log_prior=float(-found.value[i] - found.log_likelihood[i]),
-            parameter_count=model.layout.size,
+            parameter_count=x.shape[1],
             observations=int(counts[i]),
             observed_total=float(totals[i]),
             converged=True,
