@@ -239,3 +239,15 @@ def test_a_fit_without_its_model(linear):
 def test_draws_from_the_normal_approximation(counts):
     draws = counts.sample(seed=0).draws["x"]
     assert_allclose([draws.mean(), draws.std()], [counts.params["x"], counts.stderr["x"]], 0.05)
+
+
+@pytest.mark.parametrize("columns", [7, 8, 29, 30])
+def test_prediction_intervals_whatever_the_number_of_parameters(columns, tmp_path):
+    rng = np.random.default_rng(0)
+    table = {f"x{i}": rng.normal(size=2000) for i in range(columns)}
+    fit = pk.regression("y ~ .", table | {"y": rng.poisson(50, 2000)}, family="poisson").fit()
+    centre = {key: [0.0] for key in table}
+    pk.save(tmp_path / "fit.pk", fit)
+    for each in (fit, pk.load(tmp_path / "fit.pk")):
+        found = each.predict(centre, interval="prediction")["y"]
+        assert_allclose([found.low[0], found.high[0]], stats.poisson(50).interval(0.95), atol=1.5)

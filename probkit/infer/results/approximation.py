@@ -80,7 +80,8 @@ class Approximation:
 def _resampled(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """Antithetic draws from a wider normal, resampled with truncated weights (Ionides, 2008)."""
     width = basis.shape[1]
-    normals = _even_normals(width) if width <= _MOST_EVEN else random.normal((DRAWS, width), seed=0)
+    few = width <= _MOST_EVEN
+    normals = _even_normals(width) if few else random.normal((DRAWS, width), seed=0).numpy()
     normals = np.concatenate([normals, np.negative(normals)])
     scores = ((1 + 0.5 / math.sqrt(width)) * normals).astype(np.float32)  # As a file keeps them.
     logs = np.sum(normals**2, axis=1) / 2 - [*map(objective.value, x + scores @ basis.T)]
