@@ -290,7 +290,7 @@ def test_muon_steps_along_the_polar_factor_of_its_momentum(shape):
 def test_annealed_muon_is_schedule_free_averaging_of_its_steps():
     """Defazio et al.'s three sequences, written out, for a matrix with one singular value."""
     pattern = np.outer([0.6, 0.8], [1.0, 0.0, 0.0])
-    w, sizes, polar = pk.Variable(np.zeros((2, 3))), RANDOM.normal(1, 1, 12), 1.0
+    w, sizes, polar = pk.Variable(np.zeros((2, 3))), np.cos(np.arange(12)) + 0.5, 1.0
     optimizer = optim.Muon([w], 0.1, momentum=0.5, betas=(0.9, 0.8), eps=0)
     for _ in range(4):
         polar = 3.4445 * polar - 4.775 * polar**3 + 2.0315 * polar**5
@@ -299,6 +299,7 @@ def test_annealed_muon_is_schedule_free_averaging_of_its_steps():
         optimizer.apply_gradients([(g * pattern, w)])
         velocity, square = 0.5 * velocity + g, 0.8 * square + 0.2 * g**2
         quotient = 0.5 * (g + 0.5 * velocity) / np.sqrt(square / (1 - 0.8**t))
+        quotient = np.clip(quotient, -1, 1)
         iterates.append(iterates[-1] - 0.1 / np.sqrt(1 + t / 100) * quotient * polar * 3**0.5)
     average = np.average(iterates, weights=np.arange(len(iterates)))
     np.testing.assert_allclose(w.numpy(), (0.75 * average + 0.25 * iterates[-1]) * pattern)
@@ -309,6 +310,18 @@ def test_muon_at_its_defaults_settles_with_no_schedule():
     y, layer = x @ RANDOM.normal(size=(4, 3)).astype("float32") + 0.5, pk.nn.Dense(4, 3, seed=0)
     optimizer, loss = optim.Muon(layer.variables), lambda: pk.mean((layer(x) - y) ** 2)
     assert [float(optimizer.step(loss)) for _ in range(1000)][-1] < 1e-4 * np.var(y)
+
+
+@pytest.mark.parametrize("spike", [1e6, 1e30])
+def test_muon_recovers_from_a_spike_and_rests_at_a_rate_of_zero(spike):
+    w = pk.Variable(np.zeros((4, 3), "float32"))
+    optimizer, loss = optim.Muon([w]), lambda scale: scale * pk.sum((w - 1) ** 2)
+    for step in range(300):
+        optimizer.step(loss, np.float32(spike if step == 5 else 1))
+    assert float(loss(1)) < 0.01
+    optimizer.learning_rate, before = 0.0, w.numpy()
+    optimizer.step(loss, np.float32(1))
+    np.testing.assert_array_equal(w.numpy(), before)
 
 
 def test_kfac_coasts_on_noisy_batches_and_undoes_a_step_too_far(monkeypatch):

@@ -22,6 +22,7 @@ _ADAM_STEP = 0.2  # The root mean square of Adam's steps, over its rate (Liu et 
 # residual network and an autoencoder, in runs of 200 to 2,000 steps.
 _TOWARDS_AVERAGE = 0.75  # How far the variables lie from the iterate towards its running average.
 _FULL_STEPS = 100  # After about so many, the rate falls as 1 / sqrt(steps).
+_SPIKE = 10  # A gradient is clipped at so many usual ones, or one spike would stall later steps.
 
 
 class Muon(Adam):
@@ -70,8 +71,8 @@ class Muon(Adam):
             return super().init(value) | lead
         if self.lazy:
             raise ValueError("Muon mixes a matrix's rows; a lazy group needs orthogonal=False")
-        mean_square = ops.zeros((), dtype=value.dtype, device=value.device)
-        return {"velocity": ops.zeros_like(value), "mean_square": mean_square} | lead
+        zero = ops.zeros((), dtype=value.dtype, device=value.device)
+        return {"velocity": ops.zeros_like(value)} | (lead | {"usual_norm": zero} if lead else {})
 
     def update(
         self, value: Tensor, gradient: Tensor, slots: Slots, rate: Tensor, count: Tensor
@@ -86,29 +87,42 @@ class Muon(Adam):
         if not self.anneal:
             return value + step, new
         # The iterate is `value + lead`, so assigning to a variable moves it and its average too.
-        # That average weighs each iterate by its number.
-        lead = (count - 1) / (count + 1) * (slots["lead"] + _TOWARDS_AVERAGE * step)
+        # That average weighs each iterate by its number, and rests while the rate is zero.
+        kept = ops.where(rate > 0, (count - 1) / (count + 1), 1)
+        lead = kept * (slots["lead"] + _TOWARDS_AVERAGE * step)
         return value + (step + slots["lead"] - lead), new | {"lead": lead}
 
     def _direction(self, gradient: Tensor, slots: Slots, count: Tensor) -> tuple[Tensor, Slots]:
-        velocity, decay = self.momentum * slots["velocity"] + gradient, self.betas[1]
-        square = decay * slots["mean_square"] + (1 - decay) * ops.mean(gradient * gradient)
-        matrix = ops.reshape(gradient + self.momentum * velocity, (-1, gradient.shape[-1]))
+        new: Slots = {}
+        if self.anneal:  # Norms are kept, since their squares could overflow.
+            usual, (unit, norm) = slots["usual_norm"], _scaled_to_unit(gradient)
+            norm = ops.where(usual > 0, ops.minimum(norm, _SPIKE * usual), norm)
+            gradient, share = norm * unit, (1 - self.betas[1]) / (1 - self.betas[1] ** count)
+            new["usual_norm"] = ops.hypot(ops.sqrt(1 - share) * usual, ops.sqrt(share) * norm)
+        new["velocity"] = self.momentum * slots["velocity"] + gradient
+        matrix = ops.reshape(gradient + self.momentum * new["velocity"], (-1, gradient.shape[-1]))
+        matrix, length = _scaled_to_unit(matrix)
         size: Any = _ADAM_STEP
         if self.anneal:  # Adam's quotient, of whole matrices.
-            mean = (1 - self.momentum) * ops.sqrt(ops.mean(matrix * matrix))
-            size = normalised(mean, ops.sqrt(square / (1 - decay**count)), self.eps)
-        unit = math.sqrt(max(matrix.shape)) * _orthogonalised(matrix, self.iterations)
-        return size * unit.reshape(gradient.shape), {"velocity": velocity, "mean_square": square}
+            mean, eps = (1 - self.momentum) * length, self.eps * math.sqrt(matrix.size)
+            size = ops.minimum(normalised(mean, new["usual_norm"], eps), 1)
+        polar = _orthogonalised(matrix, self.iterations).reshape(gradient.shape)
+        return size * math.sqrt(max(matrix.shape)) * polar, new
 
     def _is_matrix(self, value: Tensor) -> bool:
         return self.orthogonal and value.ndim > 1 and 1 < value.shape[-1] < value.size
 
 
-def _orthogonalised(x: Tensor, iterations: int) -> Tensor:
+def _scaled_to_unit(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` over its Frobenius norm, and that norm."""
     peak = ops.max(ops.abs(x))
-    x = x / ops.where(peak > 0, peak, 1)  # First, so that no square underflows.
-    x = x / ops.sqrt(ops.maximum(ops.sum(x * x), 1))
+    x = x / ops.where(peak > 0, peak, 1)  # First, so that no square underflows or overflows.
+    rest = ops.sqrt(ops.maximum(ops.sum(x * x), 1))
+    return x / rest, peak * rest
+
+
+def _orthogonalised(x: Tensor, iterations: int) -> Tensor:
+    """`x` has a norm of 1, or is zero."""
     (a, b, c), wide = _QUINTIC, x.shape[0] <= x.shape[1]
     for turn in range(iterations):
         gram = x @ x.mT if wide else x.mT @ x
