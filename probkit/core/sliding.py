@@ -1,7 +1,7 @@
 """Convolutions as products with the matrix of patches, which has a row for each window.
 
-Compiled for a CPU, that matrix is never formed. One primitive multiplies by it and the other by its
-transpose, and each one's derivatives are written in the two.
+One primitive multiplies by it and the other by its transpose, and each one's derivatives are
+written in the two. Native code reads the patches where they lie.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from probkit.core import ops
 from probkit.core.autodiff import Maybe
@@ -20,6 +22,10 @@ from probkit.core.ops.products import matmul_p
 from probkit.core.primitive import Node, Primitive
 from probkit.core.tensor import Tensor
 from probkit.core.windows import Windows, overlap_p, patches_p
+
+_MOST_OUTPUTS = 128  # With more, copying the patches is cheap beside the product, and BLAS wins.
+_FEWEST_CHANNELS = 8  # With fewer, a convolution back to them would leave its vectors half empty.
+_PATCH_CELLS = 2**20  # Copied at a time when it runs eagerly, so that they stay in the cache.
 
 
 def patch_matrix(x: Any, windows: Windows) -> tuple[int, int]:
@@ -47,11 +53,12 @@ def _spread(g: Tensor, filters: Tensor, windows: Windows) -> Tensor:
     """The transpose of `slide_p` in its images: (..., rows, columns, outputs) back to pixels."""
     reach = [(k - 1) * d for k, d in zip(windows.size, windows.dilation)]
     margins = tuple((r - before, r - after) for r, (before, after) in zip(reach, windows.margins))
-    if windows.strides == (1, 1) and min(map(min, margins)) >= 0:
+    wide = len(filters) >= _FEWEST_CHANNELS * math.prod(windows.size)
+    if wide and windows.strides == (1, 1) and min(map(min, margins)) >= 0:
         turned = ops.reshape(filters, (*windows.size, -1, g.shape[-1]))[::-1, ::-1].mT
         back = windows._replace(image=windows.counts, margins=margins)
         return slide_p(g, ops.reshape(turned, (-1, turned.shape[-1])), windows=back, masked=0)
-    # Few windows reach each pixel, so as a convolution most of this would be products with zero.
+    # With a stride, few windows reach each pixel: a convolution would mostly multiply zeros.
     patches = matmul_p(ops.reshape(g, (-1, g.shape[-1])), filters.T, masked=0)
     return overlap_p(ops.reshape(patches, (*g.shape[:-1], *windows.size, -1)), windows=windows)
 
@@ -89,11 +96,20 @@ def _product(name: str, back: bool, vjp: Callable[..., Any]) -> Primitive:
         return _shape(back, x, b, windows), x.dtype
 
     def evaluate(x: Array, b: Array, windows: Windows, masked: int | None) -> Array:
-        a = patches_p.evaluate(x, windows).reshape(patch_matrix(x, windows))
-        return matmul_p.evaluate(a.T if back else a, b, masked).reshape(_shape(back, x, b, windows))
+        images = x.reshape(-1, *x.shape[-3:])
+        rows, depth = patch_matrix(images[0], windows)
+        step = max(_PATCH_CELLS // (rows * depth), 1) if type(x) is np.ndarray else len(images)
+        parts = []
+        for i in range(0, len(images), step):
+            a = patches_p.evaluate(images[i : i + step], windows).reshape(-1, depth)
+            pair = (a.T, b[i * rows : (i + step) * rows]) if back else (a, b)
+            parts.append(matmul_p.evaluate(*pair, masked))
+            if back:
+                parts = [sum(parts[1:], parts[0])]
+        return np.concatenate(parts).reshape(_shape(back, x, b, windows))
 
     def expand(x: Tensor, b: Tensor, windows: Windows, masked: int | None) -> Any:
-        if x.device != CPU:
+        if x.device != CPU or windows.size == (1, 1) or b.shape[1] > _MOST_OUTPUTS:
             return _copying(back, x, b, windows, masked)
         if windows.padded == windows.image:
             return NotImplemented

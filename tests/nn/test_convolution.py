@@ -134,7 +134,7 @@ def test_bad_input():
     ],
 )
 def test_windows_read_in_place_agree_with_patches(options, layout, rng):
-    x, w = rng.normal(size=(2, 3, 6, 7, 6)), rng.normal(size=(3, 2, 6, 19))
+    x, w = rng.normal(size=(2, 2, 8, 7, 8)), rng.normal(size=(3, 2, 8, 19))
     options = options | {"data_format": layout}
 
     def copied(x, w):
@@ -152,7 +152,7 @@ def test_windows_read_in_place_agree_with_patches(options, layout, rng):
 
 
 def test_a_convolution_that_threads_share(rng):
-    x, w = (rng.normal(size=s).astype("float32") for s in [(9, 21, 19, 33), (3, 3, 33, 17)])
+    x, w = (rng.normal(size=s).astype("float32") for s in [(19, 21, 19, 33), (3, 3, 33, 17)])
     both = pk.value_and_grad(lambda x, w: pk.sum(pk.sin(nn.conv2d(x, w) / 20)), (0, 1))
     for ours, theirs in zip(pk.jit(both)(x, w)[1], both(x.astype(float), w.astype(float))[1]):
         assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
@@ -160,8 +160,8 @@ def test_a_convolution_that_threads_share(rng):
 
 def test_a_compiled_convolution_copies_no_patches():
     gradient = pk.jit(pk.grad(lambda x, w: nn.l2_loss(nn.conv2d(x, w)), (0, 1)))
-    graph = simplify(gradient.trace(np.ones((2, 30, 30, 4)), np.ones((5, 5, 4, 4))).staged.graph)
-    assert max(y.size for node in graph.nodes for y in node.outputs) == 2 * 34 * 34 * 4
+    graph = simplify(gradient.trace(np.ones((2, 30, 30, 8)), np.ones((5, 5, 8, 8))).staged.graph)
+    assert max(y.size for node in graph.nodes for y in node.outputs) == 2 * 34 * 34 * 8
 
 
 def test_a_masked_image_does_not_spoil_the_filters_gradient(rng, maybe_jit):
