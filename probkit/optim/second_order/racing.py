@@ -71,9 +71,9 @@ def race(
 
     Args:
         seeds: How many runs each gets, on different orders of the batches.
-        trials: How many runs each first gets for tuning, or a number for some of the names. They
-            walk from its own rate to the one with the least last loss, under a cosine schedule
-            that follows the clock; one of them tries a constant rate.
+        trials: How many runs each first gets for tuning, or a number for some of the names. The
+            first keeps its own rate. The others walk from there to the least last loss, under a
+            cosine schedule that follows the clock, or at last a constant rate if that leads.
         held_out: Rows `(x, y)` on which the loss is measured too. Tuning does not see them.
         restart: Called with each run's number, to give the variables other starting values.
 
@@ -172,19 +172,24 @@ class _Entrant:
         """The last loss of each pace tried, best first. Run `number` is none of the race's own."""
         own = self.optimizer.learning_rate
         losses: dict[tuple[int, str], float] = {}
-        if self.optimizer.schedule or self.optimizer.groups or not own:
+        if any(group.has_own_rate for group in self.optimizer.groups):
+            raise ValueError("to be tuned, an optimiser can have no group with a rate of its own")
+        if self.optimizer.schedule or not own:
             raise ValueError("to be tuned, an optimiser needs one number above zero as its rate")
         for trial in range(trials):
-            best = min(losses, key=losses.__getitem__, default=(0, ""))[0]
+            ranked = sorted(losses, key=losses.__getitem__)
+            best = next((power for power, shape in ranked if shape == "cosine"), 0)
             untried = [(k, "cosine") for k in range(-trials, trials) if (k, "cosine") not in losses]
             # The nearest to the best so far, upwards first.
             power, shape = min(untried, key=lambda pace: abs(pace[0] - best - 0.1))
-            if trial == trials - 1 > 0:
-                power, shape = best - 1, "constant"  # A rate that never falls must be lower.
+            if not trial:
+                power, shape = 0, "constant"  # As it was given, so that tuning cannot harm it.
+            elif trial == trials - 1 > 1 and ranked[0][1] == "constant":
+                power, shape = 1 if best > 0 else -1, "constant"
             last = self.run(number, (own * _RATE_FACTOR**power, shape), True)[0].losses[-1]
             losses[power, shape] = last if math.isfinite(last) else math.inf
-        ranked = sorted(losses.items(), key=lambda item: item[1])
-        return {(own * _RATE_FACTOR**power, shape): float(loss) for (power, shape), loss in ranked}
+        items = sorted(losses.items(), key=lambda item: item[1])
+        return {(own * _RATE_FACTOR**power, shape): float(loss) for (power, shape), loss in items}
 
     def run(self, number: int, pace: tuple[float, str] | None, trial: bool = False) -> list[Curve]:
         """A curve on the training rows, and one on any held out. A `trial`'s has only its ends."""

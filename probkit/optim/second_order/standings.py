@@ -62,9 +62,7 @@ class Race:
         rows = [["optimiser", "steps", "seconds", "compiling", "loss", "held out", ""]]
         for name, runs in self.runs.items():
             last = lambda runs, field: np.median([getattr(curve, field)[-1] for curve in runs])
-            notes = [
-                f"rate {rate:.3g}, {shape}" for rate, shape in [*self.trials.get(name, ())][:1]
-            ]
+            notes = [_tuned(list(self.trials[name]))] if name in self.trials else []
             notes += [f"stopped: {curve.error}" for curve in runs if curve.error][:1]
             held_out = f"{last(self.held_out[name], 'losses'):.5g}" if self.held_out else "-"
             times = [f"{x:.2f}" for x in (last(runs, "seconds"), self.compiling[name])]
@@ -101,3 +99,10 @@ class Race:
         if held_out and not self.held_out:
             raise ValueError("this race had no held-out rows; run it with held_out=(x, y)")
         return self.held_out if held_out else self.runs
+
+
+def _tuned(paces: list[tuple[float, str]]) -> str:
+    """The best of the paces, and whether a better rate may lie beyond those tried."""
+    (rate, shape), rates = paces[0], {rate for rate, _ in paces}
+    ends = {min(rates): " (the least tried)", max(rates): " (the most tried)"}
+    return f"rate {rate:.3g}{ends.get(rate, '') if len(rates) > 1 else ''}, {shape}"
