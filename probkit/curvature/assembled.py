@@ -69,6 +69,9 @@ class _Derived(Factor):
     def total(self) -> Tensor:  # type: ignore[override]
         return self._compute()
 
+    def _averaged(self, total: Tensor) -> Tensor:
+        return total
+
 
 def _stand_in(shape: tuple[int, ...], device: str) -> Variable:
     with eagerly():

@@ -65,6 +65,7 @@ class OnData(Operator):
         self.rows = sum(count_rows(x) for x, _, _ in self._batches)
 
     def _split(self, x: Any, y: Any, weights: Any, usual: int) -> list[Batch]:
+        self._weighs_within_rows = weights is not None and as_tensor(weights).ndim > 1
         x, y = as_rows(x, "x"), None if y is None else as_rows(as_tensor(y), "y")
         check_pairing(x, y)
         for name, data in (("x", x), ("y", y if weights is None else None)):

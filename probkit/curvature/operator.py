@@ -15,6 +15,7 @@ from probkit.core.options import host_generator
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.core.variable import Variables
 from probkit.curvature import estimation, rescaling
+from probkit.curvature.ends import lanczos_ends
 from probkit.curvature.estimation import Density, Estimate, EstimatedVector
 from probkit.curvature.vectors import Space, constant
 
@@ -109,40 +110,19 @@ class Operator:
         if size <= _DIRECT_LIMIT or top + bottom > size // 4:
             values, vectors = np.linalg.eigh(self._dense())
         else:
-            first = host_generator(seed).normal(size=size)
+            noise = host_generator(seed)
+            first = noise.normal(size=size)
             if not self._times(first).any():
                 count = top + bottom
                 return EigResult(self._tensor(np.zeros(count)), self._tensor(np.eye(size, count)))
             if start is not None:  # A little noise stays, lest it miss a new eigenvector.
                 given = self._flat(start).reshape(size, -1).sum(axis=1)
-                first = given + 1e-4 * (np.linalg.norm(given) or 1.0) * first / np.linalg.norm(
-                    first
-                )
-            values, vectors = self._ends(
-                top, bottom, tol or 100 * float(np.finfo(self.dtype).eps), first
-            )
+                small = 1e-4 * (np.linalg.norm(given) or 1.0) / np.linalg.norm(first)
+                first = given + small * first
+            tol = tol or 100 * float(np.finfo(self.dtype).eps)
+            values, vectors = lanczos_ends(self._times, top, bottom, tol, first, noise)
         order = both_ends(values, top, bottom)
         return EigResult(self._tensor(values[order]), self._tensor(vectors[:, order]))
-
-    def _ends(self, top: int, bottom: int, tol: float, start: np.ndarray) -> tuple[Any, Any]:
-        """Eigenpairs at both ends, by ARPACK's Lanczos method."""
-        from scipy.sparse.linalg import LinearOperator, eigsh
-
-        found = (
-            [eigsh(self.to_scipy(dtype=float), top, which="LA", v0=start, tol=tol)] if top else []
-        )
-        if bottom:
-            # Its tolerance is relative to each eigenvalue, so one near zero would never converge.
-            shift = (
-                2
-                * np.abs(
-                    estimation.quadrature(*estimation.lanczos(self._times, start, 10))[0]
-                ).max()
-            )
-            flipped = LinearOperator(self.shape, lambda v: shift * v - self._times(v), dtype=float)
-            values, vectors = eigsh(flipped, bottom, which="LA", v0=start, tol=tol)
-            found.append((shift - values, vectors))
-        return np.concatenate([values for values, _ in found]), np.hstack([v for _, v in found])
 
     def _flat(self, v: Any) -> np.ndarray:
         space = self.space

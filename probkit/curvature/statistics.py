@@ -138,22 +138,26 @@ class _Probe:
     def _shares(self, y: Weighted, key: Tensor) -> dict[Use, Tensor]:
         """How much each of each layer's positions counts in its input factor.
 
-        That is how much the weights scale the squared gradient there. So it is a row's own weight
-        if the rows have one each, and zero at padding, however the model lays its positions out.
+        That goes as the mean weight of the unmasked losses whose gradients reach it. So it is a
+        row's own weight if the rows have one each, and zero at padding, however the model lays its
+        positions out. The weights' overall size is left to the output factor.
         """
-        roots = [
-            self._root(y._replace(weights=w), key) for w in (y.relative, (y.relative > -1) * 1.0)
-        ]
+        kinds = y.relative, (y.relative > 0) * 1.0, ops.ones_like(y.relative)
+        roots, usual = [self._root(y._replace(weights=w), key) for w in kinds], ops.mean(y.relative)
         device, dtype = self.collector.variables[0].device, self.collector.dtype
-        noise = random.normal((self.prediction.rows, roots[0].width), dtype=dtype, seed=key).to(
-            device
-        )
-        found, shares = [self._pulled(root, noise) for root in roots], {}
+        noise = random.normal((self.prediction.rows, roots[0].width), dtype=dtype, seed=key)
+        found, shares = [self._pulled(root, noise.to(device)) for root in roots], {}
         for use in self.uses:
             gradients = [use.by_position(self.inputs[use], pulled[use])[1] for pulled in found]
-            weighted, plain = (ops.sum(ops.reshape(g * g, (len(g), -1)), axis=1) for g in gradients)
-            ratio = ops.minimum(weighted / plain, ops.max(y.relative))
-            shares[use] = ops.astype(ops.where(plain > 0, ratio, ops.mean(y.relative)), dtype)
+            weighted, unmasked, plain = (ops.sum(g.reshape(len(g), -1) ** 2, 1) for g in gradients)
+            ratio = ops.where(
+                unmasked > 0, ops.minimum(weighted / unmasked, ops.max(y.relative)), 0
+            )
+            # What no loss reaches is no padding, and counts as much as the others do.
+            others = ops.sum(ratio) / ops.sum(unmasked > 0)
+            ratio = ops.where(plain > 0, ratio, ops.where(others > 0, others, usual))
+            mean = ops.mean(ratio)
+            shares[use] = ops.astype(ratio * usual / ops.where(mean > 0, mean, 1), dtype)
         return shares
 
     def observe(self, weights: Tensor) -> list[tuple[Any, ...]]:

@@ -170,3 +170,36 @@ def test_a_convolution_read_in_place_is_still_a_layer():
     op = KFAC(lambda x: dist.Normal(layer(x)), layer.variables, x)
     assert "convolution" in op.explain()
     close(op.to_dense(), normal_fisher(layer, layer.variables, x))
+
+
+def test_padding_stays_out_of_the_factors_behind_attention():
+    block, x = nn.TransformerBlock(4, 2, causal=True, dtype="float64", seed=0), normal(5, 4, 4)
+    predict, real = lambda x: dist.Normal(block(x)), np.tile(np.arange(4) < 2, (5, 1))
+    padded = KFAC(predict, block.variables, x, weights=real, estimator="exact")
+    close(padded.to_dense(), KFAC(predict, block.variables, x[:, :2], estimator="exact").to_dense())
+
+
+def test_a_mask_on_the_outputs_leaves_a_layer_exact():
+    (w,), mask = variables((4, 3)), np.tile([1.0, 1.0, 0.0], (6, 1))
+    found = KFAC(lambda x: dist.Normal(x @ w), [w], X, weights=mask, estimator="exact")
+    close(found.to_dense(), np.kron(X.T @ X / 6, np.diag(mask[0])))
+
+
+def test_repeated_eigenvalues_are_all_found():
+    (w,), x = variables((30, 10)), normal(25, 30)
+    values, vectors = curvature.Fisher(lambda x: dist.Normal(x @ w), [w], x).eigh(12, bottom=5)
+    dense = np.kron(x.T @ x / 25, np.eye(10))
+    close(values, np.linalg.eigvalsh(dense)[np.r_[-1:-13:-1, 4:-1:-1]])
+    close(vectors.T @ vectors, np.eye(17), 1e-6)
+    close(dense @ vectors, vectors * values, 1e-6)
+
+
+def test_influence_under_a_mask():
+    (w,), mask = variables((4, 3)), np.tile([1.0, 1.0, 0.0], (6, 1))
+    masked = curvature.Hessian(lambda x: dist.Normal(x @ w), [w], X, Y, weights=mask)
+    cut = curvature.Hessian(lambda x: dist.Normal((x @ w)[:, :2]), [w], X, Y[:, :2])
+    rows = X, np.where(mask, Y, np.nan), mask
+    expected = curvature.influence(cut, (X, Y[:, :2]), (X, Y[:, :2]), damping=0.1)
+    close(curvature.influence(masked, rows, rows, damping=0.1), expected)
+    with pytest.raises(ValueError, match=r"\(x, y, weights\)"):
+        curvature.influence(masked, (X, Y), rows)
