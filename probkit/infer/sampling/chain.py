@@ -31,6 +31,7 @@ _FEWEST_FOR_MIXING = 90  # Draws, which give an autocorrelation to about 0.1.
 _TARGETS = (0.8, 0.9, 0.95, 0.98)  # Acceptance rates: each near-divergent window moves on one.
 _TURN = (3.2, 4.0)  # Times. Trajectories of these lengths gave the most ESS for each gradient.
 _SHORT_STEP = 0.96  # Three longer steps nearly always make a U-turn.
+_OTHER_UNITS = 3.0  # A change in the metric's size that late tuning would be slow to follow.
 _LONGEST_STRIDE = 3  # Steps. Shorter ones come with curvature, where strides gain nothing.
 
 
@@ -240,11 +241,14 @@ def _adapt(kernel: Sampler, chain: ChainState, since: int, settings: Settings) -
         # Near-divergences are rare, so their absence has to be seen for long enough.
         proven = smooth and kept >= max(_FEWEST_FOR_MIXING, settings.warmup / 12)
         return chain._replace(seen=seen, coasting=np.array(proven and now < before))
-    chain, plain = _recentred(kernel, chain._replace(seen=seen)), easy and not chain.metric.rank
+    used, plain = chain.metric, easy and not chain.metric.rank
+    chain = _recentred(kernel, chain._replace(seen=seen))
     seen = chain.seen
     metric = learn(seen.positions, seen.gradients, chain.metric, 0.25 if now > 300 else 0.5, plain)
     if metric is not chain.metric and not settled:
         step_size = min(max(step_size, _usual_step(len(metric.scale))), 2.0)
+    elif abs(shrunk := np.median(np.log(used.scale / metric.scale))) > math.log(_OTHER_UNITS):
+        step_size *= math.exp(shrunk)  # It had made up for a metric of the wrong size.
 
     errors = seen.report.max_energy_error[since - now :][10:]  # The step size needs those ten.
     if settled and settings.target_accept is None and np.any(errors > _NEAR_DIVERGENCE):

@@ -158,3 +158,9 @@ def test_pathfinder_corrects_a_skew_and_warns_of_a_funnel():
         pk.Model(funnel, {}).variational(family="pathfinder", seed=0)
     with pytest.raises(ValueError, match="batch_size"):
         skewed.variational(family="pathfinder", batch_size=5)
+
+
+def test_a_round_posterior_entered_at_its_mode_takes_short_trajectories():
+    x, noise = np.random.default_rng(0).normal(size=(2, 5000))
+    posterior = pk.regression("y ~ x", {"x": x, "y": 0.3 * x + noise}).sample(seed=0, chains=2)
+    assert posterior.stats["n_steps"].mean() < 8
