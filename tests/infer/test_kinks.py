@@ -45,3 +45,29 @@ def test_kinks_do_not_hide_a_ridge(mean, first):
     with pytest.warns(pk.FitWarning, match="not identified"):
         fit = pk.Model(model, {"y": Y[first : first + 201]}).fit()
     assert np.isnan([fit.stderr["a"], fit.stderr["b"]]).all()
+
+
+def test_laplace_errors_with_a_coefficient_for_each_of_many_levels():
+    def model(m, x, g, y):
+        mean = m.param("b") * x + m.param("e", by="g")[g]
+        m.observe("y", dist.Laplace(mean, m.param("s", support=dist.positive)), y)
+
+    rng = np.random.default_rng(0)
+    x, g = rng.normal(size=(2000, 40))[:, 0], np.arange(2000) % 40
+    fit = pk.Model(model, {"x": x, "g": g, "y": x + rng.laplace(size=2000)}).fit()
+    assert fit.converged
+    np.testing.assert_allclose(fit.stderr["b"], 2000**-0.5, rtol=0.2)
+    np.testing.assert_allclose(np.median(fit.stderr["e"]), 50**-0.5, rtol=0.2)
+
+
+def test_a_kink_is_found_where_hessians_are_costly(monkeypatch):
+    def model(m, x, y):
+        m.observe("y", dist.Laplace(x @ m.param("b", shape=3), 1.0), y)
+
+    rng = np.random.default_rng(0)
+    table = {"x": rng.normal(size=(501, 3)), "y": rng.laplace(size=501)}
+    expected = pk.Model(model, table).fit()
+    monkeypatch.setattr("probkit.infer.fitting.objective.CELLS", 1000)
+    found = pk.Model(model, table).fit()
+    assert found.converged
+    np.testing.assert_allclose(found.estimates, expected.estimates, atol=1e-6)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from probkit.core.batching import vmap
 from probkit.core.context import eagerly
 from probkit.core.derivatives import hvp, value_and_grad
 from probkit.core.devices import CPU
+from probkit.core.ops.arithmetic import magnitude
+from probkit.core.ops.logic import select
+from probkit.core.ops.reduction import max_p, min_p
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import read_groups
 from probkit.infer.fitting.blocks import Blocks, likelihood_program
@@ -33,6 +37,7 @@ _ROUGH_ROWS = 4000  # For each parameter, which gives such a Hessian to 3%.
 _MOST_CANCELLED = 1e6  # In turning X'WX to a basis, which leaves ten digits.
 _FEWEST_SPARSE = 150  # Parameters. With fewer, a dense Hessian's eigenvalues take under 5 ms.
 _MANY_PARAMETERS = 300  # Beyond this, factorising a Hessian costs more than several gradients.
+_KINKED = (magnitude, ops.maximum, ops.minimum, select, max_p, min_p)
 
 
 class ScoreProducts(NamedTuple):
@@ -84,6 +89,10 @@ class Objective:
     def score_products(self, x: np.ndarray, basis: np.ndarray, groups: Any) -> ScoreProducts:
         """The outer products of the likelihood's gradients by row, or by group, summed."""
         raise NotImplementedError
+
+    def kinked(self) -> Objective | None:
+        """If it is `costly` and may peak at a kink: itself, to be searched as a cheap one is."""
+        return None
 
     def restart(self) -> None:
         """Forget whatever earlier searches have left behind."""
@@ -177,6 +186,14 @@ class Likelihood(OnePass):
 
     def first_order(self, x: np.ndarray) -> np.ndarray:
         return self._first([x], self._copies)
+
+    def kinked(self) -> Objective | None:
+        nodes = self._program.graph.walk()
+        if not (self.costly and any(node.primitive in _KINKED for node in nodes)):
+            return None
+        other = copy.copy(self)
+        other._large, other.costly = self._large, False
+        return other
 
     @cached_property
     def _gram(self) -> Gram | None:

@@ -181,8 +181,11 @@ def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Opt
         found = _judge(objective, hessian, x, curvature)
         if crawling and not found.settled:
             found.reason = _RIDGE
-        if found.proper or objective.costly or objective.size > kinks.MOST_UNKNOWNS:
+        if found.proper or objective.size > kinks.MOST_UNKNOWNS:
             return found
+        if objective.costly:  # Looking for kinks is dear, so it waits until this has failed.
+            kinked = None if smooth or found.settled else objective.kinked()
+            return descend(kinked, x) if kinked else found
         # Between two kinks, as for the median of an even number of rows, the Hessian is flat.
         if ending is Ending.KINK or (found.settled and not curvature.signs.all()):
             across = Optimum(x, value, *across_kinks(objective, x, found.scale), True)

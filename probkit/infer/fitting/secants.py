@@ -11,6 +11,7 @@ import numpy as np
 from probkit.infer.fitting.objective import Objective
 
 _WIDTH = 2.0  # In standard errors, each way. Wider averages more kinks, but meets more skew.
+_ASIDE = 0.5  # In standard errors, along every axis.
 _ROUNDS = 24  # Each at least halves the logarithm of a width's error,
 _MOST_STRETCH = 30.0  # but changes no width by more than this.
 _LONGEST = 1e7  # An axis this many times its coordinates' own errors is flat, up to rounding.
@@ -22,7 +23,11 @@ def across_kinks(
     """The `basis`, `doubtful` and `scale` of an `Optimum` at `x`, from a rough `scale`."""
     basis = np.diag(np.minimum(1 / scale, 1e-3 * np.where(x, abs(x), 1.0)))
     for _ in range(_ROUNDS):
-        values, vectors = np.linalg.eigh(_secants(objective, x, basis))
+        # The minimum lies on a kink for each unknown, which the least move along any axis would
+        # cross. So the differences are taken about points on either side of it.
+        aside = _ASIDE * basis @ (-1.0) ** np.arange(len(x))
+        matrix = (_secants(objective, x + aside, basis) + _secants(objective, x - aside, basis)) / 2
+        values, vectors = np.linalg.eigh(matrix)
         stretch = np.clip(abs(values) ** -0.5, 1 / _MOST_STRETCH, _MOST_STRETCH)
         basis = basis @ (vectors * stretch) @ vectors.T
         scale = np.linalg.norm(np.linalg.inv(basis), axis=0)
