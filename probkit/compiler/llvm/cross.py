@@ -17,7 +17,7 @@ from probkit.compiler.llvm.steps import Writer
 from probkit.compiler.loops.ir import External, muladd
 from probkit.core import ops
 from probkit.core.dtypes import float64
-from probkit.core.linalg.cross import ROW_MULTIPLE
+from probkit.core.linalg.weighted import ROW_MULTIPLE
 
 _DOWN, _ACROSS = 4, 3  # A tile's twelve sums and four operands fill AVX2's sixteen registers.
 _DEPTH = 256  # Rows at a time, which stay in the second-level cache while every tile reads them.

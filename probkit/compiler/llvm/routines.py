@@ -10,11 +10,11 @@ from probkit.compiler.llvm import blas, cross, sliding, sorting
 from probkit.compiler.llvm.linalg import elimination, orthogonal
 from probkit.compiler.llvm.steps import Routines, Writer
 from probkit.compiler.loops.ir import External
-from probkit.core.linalg.cross import cross_p
 from probkit.core.linalg.elimination import lu_p
 from probkit.core.linalg.orthogonal import qr_p, svd_p
 from probkit.core.linalg.spectral import eigh_p
 from probkit.core.linalg.triangular import cholesky_p, triangular_p
+from probkit.core.linalg.weighted import cross_p
 from probkit.core.ops.ordering import argsort_p
 from probkit.core.ops.products import matmul_p
 from probkit.core.sliding import slide_p, weigh_windows_p

@@ -12,7 +12,7 @@ import numpy as np
 
 from probkit.compiler import Jit
 from probkit.core.context import eagerly
-from probkit.core.linalg.cross import ROW_MULTIPLE, by_blocks, cross_p
+from probkit.core.linalg.weighted import ROW_MULTIPLE, by_blocks, cross_p
 from probkit.core.tensor import wrap
 
 T = TypeVar("T")
