@@ -188,3 +188,19 @@ def test_reported_effects_have_exact_errors_however_many_are_coupled():
     covariance = np.linalg.inv(design.T @ design + np.eye(2 * levels + 3))[:-3, :-3]
     mix = np.kron(np.eye(levels), root)
     assert_allclose(fit.stderr["effects"].ravel(), np.sqrt(np.diag(mix @ covariance @ mix.T)))
+
+
+@pytest.mark.parametrize(("cells", "rtol"), [(2**24, 0.005), (0, 0.2)])
+def test_errors_of_predictions_that_cross_many_effects(cells, rtol, monkeypatch):
+    monkeypatch.setattr("probkit.infer.fitting.effects._EXACT_CELLS", cells)
+    rng, u = np.random.default_rng(0), np.arange(4400) % 220
+    v = rng.integers(50, size=4400)
+    y = rng.normal(size=220)[u] + rng.normal(size=50)[v] + 0.5 * rng.normal(size=4400)
+    fit = pk.regression("y ~ 1 + (1 | u) + (1 | v)", {"u": u, "v": v, "y": y}).fit()
+    design = lambda u, v: np.c_[np.ones(len(u)), np.eye(220)[u], np.eye(50)[v]]
+    prior = np.repeat([0, *[fit.params[f"(sd Intercept | {g})"] ** -2 for g in "uv"]], [1, 220, 50])
+    precision = design(u, v).T @ design(u, v) / fit.params["(scale)"] ** 2 + np.diag(prior)
+    u, v = np.divmod(np.arange(220 * 50), 50)
+    exact = np.sqrt(np.sum(design(u, v) @ np.linalg.inv(precision) * design(u, v), axis=1))
+    _, low, high = fit.predict({"u": u, "v": v}, "confidence")["y"]
+    np.testing.assert_allclose((high - low) / 2 / 1.96, exact, rtol)

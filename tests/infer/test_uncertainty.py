@@ -251,3 +251,10 @@ def test_prediction_intervals_whatever_the_number_of_parameters(columns, tmp_pat
     for each in (fit, pk.load(tmp_path / "fit.pk")):
         found = each.predict(centre, interval="prediction")["y"]
         assert_allclose([found.low[0], found.high[0]], stats.poisson(50).interval(0.95), atol=1.5)
+
+
+@pytest.mark.parametrize("family", ["ordinal", "categorical"])
+def test_response_residuals_of_categories(family):
+    y = np.repeat([0, 1, 2], [5, 3, 2])
+    residuals = pk.regression("y ~ 1", {"y": y}, family=family).fit().residuals("response")["y"]
+    assert_allclose(residuals, np.eye(3)[y] - [0.5, 0.3, 0.2], atol=1e-7)

@@ -15,6 +15,7 @@ from probkit.core.tracing import stage
 from probkit.infer.graph.evaluation import along
 
 _ROOT_COLUMNS = 256  # Leaves a variance that is estimated from random signs within about 9%.
+_EXACT_CELLS = 2**24  # Effects times entries that are moved along each: under a second's work.
 _FEW = 8  # Effects in one entry. Their pairs then take a quarter of the room that a root does.
 
 
@@ -54,7 +55,7 @@ class Effects:
         if found is None or not found.counts.any():
             return np.zeros(size)
         if (few := self._few(found.matrix()) if found.counts.max() <= _FEW else None) is None:
-            return np.sum(along(function, vector, self.root(latent), size) ** 2, axis=0)
+            return np.sum(along(function, vector, self.root(latent, size), size) ** 2, axis=0)
         colours, places = few
         directions = np.zeros((len(latent), len(places)))
         directions[np.flatnonzero(latent), colours] = 1
@@ -81,23 +82,40 @@ class Effects:
         fits = np.sum(members >= 0) == reads.nnz and (self.keys[places] == keys)[used].all()
         return (colours, np.where(used, places, -1)) if fits else None
 
-    def root(self, latent: np.ndarray) -> np.ndarray:
+    def root(self, latent: np.ndarray, entries: int = 0) -> np.ndarray:
         """Columns whose outer products sum to the covariance, with zeros outside the mask `latent`.
 
-        It is exact for up to 256 effects. Beyond, effects share columns with random signs:
-        variances stay exact, as do the covariances within each connected set of up to 256.
+        It is exact if that is cheap for a result of so many `entries`. Otherwise it has 256
+        columns. Variances then stay exact, as do the covariances within each connected set of up
+        to 256 effects, and any other correlation is off by about 1/16.
         """
-        from scipy.sparse import coo_array, csgraph
-
         count, (rows, columns) = self.count, np.divmod(self.keys, self.count)
-        links = coo_array((np.ones(len(rows)), (rows, columns)))
-        sets = csgraph.connected_components(links, directed=False)[1]
-        width = min(count, _ROOT_COLUMNS)
-        signs = np.zeros((count, width))
-        chance = np.random.default_rng(0).choice([-1.0, 1.0], count)
-        signs[np.argsort(sets, kind="stable"), np.arange(count) % width] = chance
-        part = self.factor.root_times(signs)
-        part *= np.sqrt(self.factor.inverse()[rows == columns] / np.sum(part**2, axis=1))[:, None]
-        root = np.zeros((len(latent), width))
+        if count <= _ROOT_COLUMNS or count * (count + entries) <= _EXACT_CELLS:
+            part = self.factor.root_times(np.eye(count))
+        else:
+            part = self.factor.root_times(_sketch(rows, columns))
+            variances = self.factor.inverse()[rows == columns]
+            part *= np.sqrt(variances / np.sum(part**2, axis=1))[:, None]
+        root = np.zeros((len(latent), part.shape[1]))
         root[latent] = part
         return root
+
+
+def _sketch(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """A row of signs for each effect: orthogonal within a block, and random between blocks.
+
+    A block is a connected set of a Hessian with these entries, or 256 effects of a larger one.
+    """
+    from scipy.linalg import hadamard
+    from scipy.sparse import coo_array, csgraph
+
+    links = coo_array((np.ones(len(rows)), (rows, columns)))
+    sets = csgraph.connected_components(links, directed=False)[1]
+    order = np.argsort(sets, kind="stable")
+    ranks = (np.arange(len(sets)) - np.searchsorted(sets[order], sets[order])) % _ROOT_COLUMNS
+    blocks, back = np.cumsum(ranks == 0) - 1, np.argsort(order)
+    flips = np.random.default_rng(0).integers(
+        2, size=(blocks[-1] + 1, _ROOT_COLUMNS), dtype=np.int8
+    )
+    signs = hadamard(_ROOT_COLUMNS, np.int8)[ranks[back]] * (2 * flips[blocks[back]] - 1)
+    return signs / np.sqrt(_ROOT_COLUMNS)

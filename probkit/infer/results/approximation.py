@@ -51,11 +51,11 @@ class Approximation:
         """What `resample` gives."""
         return self.resample()
 
-    def root(self) -> np.ndarray:
-        """Columns whose outer products sum to the covariance."""
-        return (
-            np.hstack([self.moves, self.effects.root(self.latent)]) if self.effects else self.moves
-        )
+    def root(self, entries: int = 0) -> np.ndarray:
+        """Columns whose outer products sum to the covariance, as `Effects.root` gives them."""
+        if not self.effects:
+            return self.moves
+        return np.hstack([self.moves, self.effects.root(self.latent, entries)])
 
     def draws(self, count: int, seed: Seed) -> np.ndarray:
         """Vectors from the normal, as rows."""

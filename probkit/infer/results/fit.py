@@ -269,7 +269,8 @@ class Fit(PointEstimate):
         """Residuals by site: "quantile" (standard normal if the model is right), or "response".
 
         For a discrete or censored value, a quantile residual is drawn at random from its range.
-        A Cox regression's "response" residuals are its martingale residuals.
+        A Cox regression's "response" residuals are its martingale residuals, and a category's are
+        each level's indicator less its probability, along a last axis.
         """
         from probkit.infer.results.predictions import residuals
         from probkit.infer.results.survival import cox_residuals, is_cox

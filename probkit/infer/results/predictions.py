@@ -213,7 +213,8 @@ class _Intervals:
 
     def variances(self, function: Callable[[Tensor], dict[Any, Tensor]]) -> dict[Any, np.ndarray]:
         """By the delta method."""
-        root, size, total = self.normal.root(), self.predictor.length, dict[Any, Any]()
+        size, total = self.predictor.length, dict[Any, Any]()
+        root = self.normal.root(size)
         for part in np.array_split(root, math.ceil(max(root.shape[1] * size, 1) / (8 * CELLS)), 1):
             for name, moves in along(function, self.normal.vector, part, size).items():
                 total[name] = total.get(name, 0) + np.sum(moves**2, axis=0)
@@ -325,9 +326,12 @@ def residuals(fit: PointEstimate, kind: str, seed: Seed) -> dict[str, np.ndarray
     own, generator = Fitted(fit.fitted("residuals")), random.as_generator(seed)
 
     def of(site: Observation) -> Tensor:
-        return (
-            site.value - centre(site) if kind == "response" else _quantile_residual(site, generator)
-        )
+        if kind == "quantile":
+            return _quantile_residual(site, generator)
+        value, expected = ops.asarray(site.value), centre(site)
+        if isinstance(site.uncensored, dist.Categorical):
+            value = value[..., None] == ops.arange(expected.shape[-1], device=value.device)
+        return value - expected
 
     every = lambda vector: {name: of(o) for name, o in own.run(vector).observations.items()}
     return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}

@@ -98,7 +98,8 @@ def survival(
     total = evaluate(hazard, fit.vector)
     if interval is None:
         return np.exp(-total)
-    moves = along(hazard, fit.vector, fit.approximation.root(), total.size + model.data.length)
+    size = total.size + model.data.length
+    moves = along(hazard, fit.vector, fit.approximation.root(size), size)
     variance = np.sum(moves**2, axis=0)
     if is_cox(model):
         variance += evaluate(
