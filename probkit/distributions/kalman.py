@@ -18,6 +18,13 @@ from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, identity
 
 # Matrices and vectors, by the names of `LinearGaussianStateSpace`'s arguments.
 Arrays = dict[str, Tensor]
+_RESIDUE = 1e-8  # A sum this small beside its terms is rounding, grown by the steps before it.
+_MOST_NARROWING = 1e11  # Of a variance, which leaves it about five digits.
+_COLLINEAR = (
+    "the first observations tell the diffuse states apart too poorly for an exact diffuse start, "
+    "as with several harmonics of a long period; give a wide initial_covariance, such as 1e6 "
+    "times the data's variance"
+)
 
 
 class System(NamedTuple):
@@ -35,6 +42,8 @@ class Belief(NamedTuple):
     covariance: Tensor
     vague: Tensor  # (n, d)
     unknown: Tensor  # How many of the d directions no observation has yet reached.
+    widest: Tensor  # (n,): the largest deviations that reaching those directions has left.
+    sound: Tensor  # Whether rounding has left the observations' variances some digits.
 
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
@@ -45,6 +54,21 @@ def _symmetric(x: Tensor) -> Tensor:
     return (x + x.T) * 0.5 if len(x) > 1 else x
 
 
+def _cleaned(total: Tensor, bound: Tensor) -> Tensor:
+    """A sum, or zero where it has cancelled: a residue would pass for a diffuse direction."""
+    return overwrite(total, ops.where(abs(total) > _RESIDUE * bound, total, 0))
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return _cleaned(a @ b, abs(a) @ abs(b))
+
+
+def without_residues(transition: Tensor) -> Tensor:
+    """With zeros for entries such as `cos(pi / 2)`, which would reach diffuse directions too."""
+    largest = ops.max(abs(transition), axis=-1, keepdims=True)
+    return overwrite(transition, ops.where(abs(transition) <= 1e-15 * largest, 0, transition))
+
+
 def _observe(b: Belief, z: Tensor, noise: Tensor, y: Tensor, seen: Tensor) -> tuple[Belief, Tensor]:
     """The belief after seeing `y = z @ state + noise`, and the log density of its first column."""
     error, cross = y - z @ b.mean, b.covariance @ z
@@ -52,26 +76,26 @@ def _observe(b: Belief, z: Tensor, noise: Tensor, y: Tensor, seen: Tensor) -> tu
     # A value that the past has already fixed tells nothing, and must not be divided by.
     informative = ~(variance <= 1e-14 * (abs(z) @ abs(b.covariance) @ abs(z)))
     precision = ops.where(seen & informative, 1 / variance, 0)
-    gain, vague, unknown = cross * precision, b.vague, b.unknown
+    gain, (*_, vague, unknown, widest, sound) = cross * precision, b
     surprise = 0.5 * error[0] * error[0] * precision
     fixed = ops.where(abs(error[0]) > 1e-8 * (abs(y[0]) + abs(z) @ abs(b.mean[:, 0])), -math.inf, 0)
     size, constant = variance, HALF_LOG_TAU + surprise
     if vague.shape[1]:
-        w, bound = z @ vague, abs(z) @ abs(vague)
-        reaches = seen & (unknown > 0) & (w @ w > 1e-22 * (bound @ bound))
-        direction = ops.where(reaches, (vague @ w) / (w @ w), 0)
+        w = _product(z, vague)
+        reaches = seen & (unknown > 0) & (w @ w > 0)
+        direction = ops.where(reaches, _product(vague, w) / (w @ w), 0)
         gain = ops.where(reaches, direction, gain)
         unknown = ops.where(reaches, unknown - 1, unknown)
-        rest = vague - _outer(direction, w)
-        vague = overwrite(
-            rest, ops.where((unknown > 0) & (abs(rest) > 1e-14 * abs(vague)), rest, 0)
-        )
+        vague = _cleaned(vague - _outer(direction, w), ops.where(unknown > 0, abs(vague), math.inf))
+        narrowed = (abs(z) @ widest) ** 2 > _MOST_NARROWING * variance
+        sound = sound & ~(seen & ~reaches & (noise > 0) & narrowed)
+        widest = ops.maximum(widest, ops.stop_gradient(abs(direction) * ops.sqrt(abs(variance))))
         size, constant = ops.where(reaches, w @ w, size), ops.where(reaches, 0, constant)
         informative = informative | reaches
     log_density = ops.where(informative, -0.5 * ops.log(size) - constant, fixed)
     half = b.covariance - _outer(gain, cross)
     covariance = _symmetric(half + _outer(noise * gain - half @ z, gain))
-    belief = Belief(b.mean + _outer(gain, error), covariance, vague, unknown)
+    belief = Belief(b.mean + _outer(gain, error), covariance, vague, unknown, widest, sound)
     return belief, ops.where(seen, log_density, 0)
 
 
@@ -119,7 +143,10 @@ def _first(system: System) -> Belief:
     vague = (
         identity(len(mean), mean)[:, list(system.diffuse)] if system.diffuse else covariance[:, :0]
     )
-    return Belief(mean[:, None], covariance, vague, ops.asarray(float(len(system.diffuse))))
+    unknown = ops.asarray(float(len(system.diffuse)))
+    return Belief(
+        mean[:, None], covariance, vague, unknown, ops.zeros_like(mean), ops.asarray(True)
+    )
 
 
 def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
@@ -142,8 +169,8 @@ def run_filter(system: System, y: Tensor, *, keep: bool = True) -> tuple[Belief,
         b = Belief(
             _add(ops.where(first, b.mean, a @ b.mean), now, "state_shift"),
             _add(ops.where(first, b.covariance, moved), now, "state_noise"),
-            ops.where(first, b.vague, a @ b.vague) if system.diffuse else b.vague,
-            b.unknown,
+            ops.where(first, b.vague, _product(a, b.vague)) if system.diffuse else b.vague,
+            *b[3:],
         )
         y = y - now["observation_shift"] if "observation_shift" in now else y
         b, total = _condition(
@@ -155,7 +182,9 @@ def run_filter(system: System, y: Tensor, *, keep: bool = True) -> tuple[Belief,
             total = total + extra
         return b, (b if keep else None, total)
 
-    beliefs, totals = scan(step, _first(system), (y, _times(system, len(y))))[1]
+    last, (beliefs, totals) = scan(step, _first(system), (y, _times(system, len(y))))
+    if system.diffuse:
+        ops.check(last.sound, ValueError, _COLLINEAR)
     return beliefs, ops.sum(totals)
 
 

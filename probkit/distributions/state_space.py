@@ -300,6 +300,8 @@ class LinearGaussianStateSpace(Distribution):
         if "measurements" in arrays:
             arrays.setdefault("measurement_matrix", unit)
         diffuse = tuple(np.flatnonzero(self.diffuse).tolist())
+        if diffuse:
+            arrays["transition_matrix"] = kalman.without_residues(arrays["transition_matrix"])
         leaves, structure = tree.flatten((arrays, data))
         own = {name: len(_AXES[name]) + self._has_time(name) for name in arrays}
         cuts = [x.ndim - n for x, n in zip(leaves, tree.leaves((own, ndims)))]

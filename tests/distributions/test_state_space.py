@@ -210,3 +210,40 @@ def test_a_fit_with_missing_observations():
     assert_allclose(
         [fit.params["var_observation"], fit.params["var_level"]], theirs.params, rtol=1e-3
     )
+
+
+def harmonics(period, count):
+    turn = lambda w: [[np.cos(w), np.sin(w)], [-np.sin(w), np.cos(w)]]
+    blocks = [turn(2 * np.pi * j / period) for j in range(1, count + 1)]
+    noise = np.r_[0.1, 0.01, np.full(2 * count, 0.001)]
+    return linalg.block_diag(TREND, *blocks), noise, np.tile([1.0, 0], count + 1)
+
+
+def seasons(period):
+    seasonal = np.vstack([-np.ones(period - 1), np.eye(period - 2, period - 1)])
+    noise, seen = np.zeros((2, period + 1))
+    noise[:3], seen[[0, 2]] = [0.1, 0.01, 0.05], 1
+    return linalg.block_diag(TREND, seasonal), noise, seen
+
+
+@pytest.mark.parametrize("seed", [2, 4])
+@pytest.mark.parametrize("make", [lambda: seasons(12), lambda: harmonics(12, 5)])
+def test_seasonal_models_with_gaps_against_least_squares(make, seed):
+    (transition, noise, seen), rng = make(), np.random.default_rng(seed)
+    y, n = rng.normal(size=60), len(noise)
+    y[rng.random(60) < 0.2] = np.nan
+    states = [np.eye(n, 60 * n)]  # In terms of the first state, and of unit shocks.
+    for t in range(1, 60):
+        states.append(transition @ states[-1] + np.sqrt(noise)[:, None] * np.eye(n, 60 * n, t * n))
+    design, known = (seen @ states)[y == y], y[y == y]
+    precision = design.T @ design + np.diag(np.arange(60 * n) >= n)
+    best = np.linalg.solve(precision, design.T @ known)
+    fit = np.linalg.slogdet(precision)[1] + known @ (known - design @ best)
+    d = StateSpace(60, transition, noise, seen, 1.0)
+    assert_allclose(d.log_prob(y), -(fit + (len(known) - n) * np.log(2 * np.pi)) / 2)
+    assert_allclose(d.smooth(y).mean, states @ best, atol=1e-8)
+
+
+def test_a_diffuse_start_that_has_no_digits_left_is_refused():
+    with pytest.raises(ValueError, match="wide initial_covariance"):
+        StateSpace(104, *harmonics(52, 5), 1.0).log_prob(np.zeros(104))
