@@ -300,8 +300,11 @@ class Operator:
                 return x
             steps = size // 2 if small else 5000
             unit = residual / before
-            step, _ = minres(matrix, unit, rtol=tol / 1e3, shift=-damping, maxiter=steps)
-            x = x + before * step
+            gain = np.linalg.norm(self._times(unit)) + damping or 1.0  # Its test has units.
+            step, _ = minres(
+                matrix / gain, unit, rtol=tol / 1e3, shift=-damping / gain, maxiter=steps
+            )
+            x = x + before / gain * step
             residual = b - self._times(x) - damping * x
             if not np.linalg.norm(residual) < before / 4:
                 break

@@ -163,3 +163,14 @@ def test_bad_input():
         curvature.Fisher(net, [w], X)
     with pytest.raises(ValueError, match="empirical"):
         curvature.Fisher(lambda x: dist.Uniform(x @ w, 100.0), [w], X)
+
+
+def test_a_large_solve_in_small_units():
+    values = (1e-6 * np.logspace(-2, 0, 2049)).astype("float32")
+
+    class Diagonal(curvature.Operator):
+        def product(self, flat):
+            return values * flat
+
+    found = Diagonal([pk.Variable(values)]).solve(np.ones_like(values))
+    np.testing.assert_allclose(found, 1 / values, rtol=1e-2)

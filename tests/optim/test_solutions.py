@@ -161,3 +161,17 @@ def test_what_has_no_derivative_raises():
         pk.grad(lambda a: minimize(lambda x: pk.cosh(x - a), 9.0, maxiter=1).x)(2.0)
     with pytest.raises(TypeError, match="jit=False"):
         pk.grad(lambda a: minimize(lambda x: (x - a) ** 2, 1.0, jit=False).x)(2.0)
+
+
+def test_a_flat_direction_among_many_unknowns_leaves_no_derivative():
+    x, y = RANDOM.normal(size=(600, 201)), RANDOM.normal(size=600)
+    x[:, 1] = x[:, 0] + 0.3 * x[:, 2]
+    first = lambda y: minimize(lambda b: pk.sum((x @ b - y) ** 2), np.zeros(201)).x[0]
+    with pytest.raises(ValueError, match="no derivative"):
+        pk.grad(first)(y)
+
+
+def test_a_large_search_that_runs_out_of_steps_says_so():
+    turn, weights = np.linalg.qr(RANDOM.normal(size=(201, 201)))[0], np.logspace(0, -12, 201)
+    loss = lambda x: 1e6 + pk.sum(weights * (turn @ (x - 1)) ** 2)
+    assert minimize(loss, np.zeros(201), maxiter=150).status == "maxiter"

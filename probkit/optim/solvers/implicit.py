@@ -12,12 +12,17 @@ from probkit.core.autodiff import Maybe, dense, pullback
 from probkit.core.control import while_loop
 from probkit.core.control.custom import attach_p
 from probkit.core.tensor import Tensor
+from probkit.optim.solvers.methods import DENSE_LIMIT
 
 Condition = Callable[
     ..., Tensor
 ]  # From a vector and the parameters to a vector, zero at a solution.
 _LARGEST_DENSE = 1000  # Beyond this, a symmetric system is solved by conjugate gradients.
 _RESIDUAL = 1e-11  # To which they are run, relative to the right-hand side.
+_NO_DERIVATIVE = (
+    "the solution has no derivative: the search did not converge, or its result is not unique, or "
+    "lies at a kink; see the result's .message"
+)
 
 
 def with_rule(value: Tensor, inputs: Sequence[Tensor], pull: Callable[..., list[Maybe]]) -> Tensor:
@@ -50,19 +55,24 @@ def solution(
     def pull(inputs: list[Tensor], g: Tensor) -> list[Maybe]:
         constant, regular, *parameters = inputs
         x = solution(condition, ops.stop_gradient(constant), regular, parameters, symmetric)
-        g = required(
-            regular,
-            g,
-            "the solution has no derivative: the search did not converge, or its result is not "
-            "unique, or lies at a kink; see the result's .message",
-        )
+        g = required(regular, g, _NO_DERIVATIVE)
         if symmetric and len(x) > _LARGEST_DENSE:
             u = _solve_by_products(condition, g, [x, *parameters])
         else:
-            u = linalg.solve(derivatives.jacobian(condition)(x, *parameters).mT, g)
+            jacobian = derivatives.jacobian(condition)(x, *parameters)
+            if symmetric and len(x) > DENSE_LIMIT:  # The search has not seen the whole Hessian.
+                g = required(_is_definite(ops.stop_gradient(jacobian)), g, _NO_DERIVATIVE)
+            u = linalg.solve(jacobian.mT, g)
         return [None, None, *through(condition, [x, *parameters], 1, -u)]
 
     return with_rule(x, [x, regular, *parameters], pull)
+
+
+def _is_definite(hessian: Tensor) -> Tensor:
+    """Whether it is positive definite beyond rounding, whatever the units of its unknowns."""
+    scale = ops.sqrt(ops.maximum(ops.abs(ops.diagonal(hessian)), 1e-300))
+    values = linalg.eigvalsh((hessian + hessian.mT) / 2 / scale / scale[:, None])
+    return values[0] > 16 * np.finfo(float).eps * values[-1]
 
 
 def _solve_by_products(condition: Condition, g: Tensor, at: list[Tensor]) -> Tensor:
@@ -75,6 +85,8 @@ def _solve_by_products(condition: Condition, g: Tensor, at: list[Tensor]) -> Ten
         return through(lambda x: condition(x, *parameters), [x], 0, u)[0] - g
 
     b, *fixed = ops.stop_gradient([g, *at])
+    peak = ops.maximum(ops.max(ops.abs(b)), 1e-300)
+    b = b / peak  # So that its square neither underflows nor overflows.
     goal = _RESIDUAL**2 * (b @ b)
 
     def iterate(state: Any) -> Any:
@@ -89,4 +101,5 @@ def _solve_by_products(condition: Condition, g: Tensor, at: list[Tensor]) -> Ten
     _, u, residual, _ = while_loop(going, iterate, (0, ops.zeros_like(b), b, b))
     solved = residual @ residual <= goal
     u = required(solved, u, "the solution's derivative needs a system too ill-conditioned to solve")
+    u = u * peak
     return solution(excess, u, solved, [g, *at], True)

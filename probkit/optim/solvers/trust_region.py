@@ -66,7 +66,9 @@ def _round(direction: Direction, search: Search, radius: Array, scale: Array) ->
         search = search._replace(hessian=curvature.parts[0])
     near = stuck & termination.nearly_converged(problem, search, model)
     search = problem.end(search, Ending.STALLED, stuck & ~near)
-    search = problem.end(search, Ending.MAXITER, ~near & ~converged(region))
+    # A subspace's model is believed only after steps that have come to rest.
+    cut_short = ~problem.may_step(search) & (not direction.exact)
+    search = problem.end(search, Ending.MAXITER, cut_short | (~near & ~converged(region)))
     stale = model.null.any() & (curvature.scale > _STALE * curvature.own_scale).any()
     conclude = lambda: termination.conclude(problem, search, history, model)
     return xp.cond((search.ending == 0) & ~stale, conclude, lambda: search)
