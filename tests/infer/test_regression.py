@@ -156,3 +156,13 @@ def test_syntax():
 def test_mistakes_are_named(formula, options, message):
     with pytest.raises(ValueError, match=message):
         pk.regression(formula, TABLE, **options)
+
+
+@pytest.mark.parametrize("levels", [2, 80])
+def test_default_priors_leave_an_uncentred_interaction_to_the_data(levels):
+    rng, year = np.random.default_rng(0), np.tile(np.arange(1950, 2000, 2), levels)
+    g = np.repeat(np.arange(levels), 25)
+    y = (year - 1975) * (0.2 + 0.3 * (g == 1)) + rng.normal(size=len(g))
+    model, name = pk.regression("y ~ year * C(g)", {"y": y, "year": year, "g": g}), "year:C(g)[T.1]"
+    fit, draws = model.fit(), model.sample(seed=0, chains=2).draws
+    assert abs(draws[name].mean() - fit.params[name]) < 0.5 * fit.stderr[name]

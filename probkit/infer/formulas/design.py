@@ -48,6 +48,11 @@ class Design:
         return np.linalg.norm(self.triangle, axis=0)
 
     @cached_property
+    def reaches(self) -> np.ndarray:
+        """The most that each coefficient can be, in a predictor of root mean square 1."""
+        return np.linalg.norm(self.rotation, axis=1)
+
+    @cached_property
     def constant(self) -> np.ndarray:
         """If the first column is the intercept: the means of the orthogonal columns."""
         return np.eye(1, len(self.kept))[0]

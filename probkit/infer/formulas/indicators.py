@@ -60,6 +60,13 @@ class CodedDesign(Design):
         return np.sqrt(sizes)
 
     @cached_property
+    def reaches(self) -> np.ndarray:
+        squares = np.empty(len(self.kept))
+        squares[self._held] = 1 / self.shares + np.sum((self.means @ self.rotation) ** 2, axis=1)
+        squares[~self._held] = np.sum(self.rotation**2, axis=1)
+        return np.sqrt(squares)
+
+    @cached_property
     def constant(self) -> np.ndarray:
         rest = np.eye(1, len(self.triangle))[0] * max(1 - self.shares.sum(), 0) ** 0.5
         return np.r_[rest, self.shares]

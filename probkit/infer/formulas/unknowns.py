@@ -53,13 +53,14 @@ class Coefficients:
 
     def _default_prior(self, given: dict[int, Any]) -> _CoefficientPrior:
         design, loc = self.design, np.zeros(len(self.names))
+        # Nearly collinear columns, such as a year and its square, need large coefficients.
         if design.names[0] != "Intercept":
-            scale = _WIDTH * math.hypot(self.level, self.spread) / design.sizes
+            widths = np.maximum(_WIDTH / design.sizes, design.reaches)
+            scale = math.hypot(self.level, self.spread) * widths
             return _CoefficientPrior(design, given, (loc, scale))
-        loc[0], deviations = self.level, np.r_[1.0, design.moments[1][1:]]
-        return _CoefficientPrior(
-            design, given, (loc, _WIDTH * self.spread / deviations), 0 not in given
-        )
+        loc[0], widths = self.level, np.maximum(_WIDTH / design.moments[1][1:], design.reaches[1:])
+        scale = self.spread * np.r_[_WIDTH, widths]
+        return _CoefficientPrior(design, given, (loc, scale), 0 not in given)
 
 
 @dataclass
