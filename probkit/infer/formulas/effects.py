@@ -72,6 +72,7 @@ class GroupEffects:
         view = _Effects(tuple(f"({column} | {self.group})" for column in self.columns), factor)
         name = f"({' + '.join(self.columns)} | {self.group})"
         site = Site(name, dist.Normal(0.0, 1.0), dist.real, (count,), by, latent=True, view=view)
+        site.stretch = factor if self.correlation else ops.diagonal(factor)
         picked, z = m.declare(site)[columns[by]], columns[f"z{self.index}"]
         if count == 1:
             return z[:, 0] * picked[:, 0] * factor[0, 0]
@@ -101,6 +102,7 @@ class SmoothEffects:
         site = Site(
             self.name, dist.Normal(0.0, 1.0), dist.real, scales.shape, latent=True, view=view
         )
+        site.stretch = scales
         return columns[self.key] @ (scales * m.declare(site))
 
 

@@ -142,6 +142,8 @@ def _layers(model: ModelGraph) -> list[Layer]:
             continue
         if site.is_white:
             needs[name], alone[name] = parents, Layer([name], partial(_white, name))
+        elif site.stretch is not None:
+            needs[name], alone[name] = reads(site.stretch), Layer([name], partial(_stretched, name))
         elif parents and isinstance(law, LocationScale | dist.StudentT | dist.LogNormal):
             needs[name] = parents
         elif parents and isinstance(law, dist.MultivariateNormal):
@@ -241,11 +243,24 @@ def _correlated(name: str, model: ModelGraph, vector: Tensor, centring: Centring
 def _white(name: str, model: ModelGraph, vector: Tensor, centring: Centring) -> Guide:
     site = model.sites.sites[name]
     law, shape = model.substitute(site.prior, _At(model, vector)), site.free.shape
-    log_prior = lambda w: ops.sum(dist.Normal().log_prob(w))
     if law.basis:
-        return Weights(_filled(law.expansion()[1], shape, vector).ravel(), log_prior, centring)
+        return Weights(_filled(law.expansion()[1], shape, vector).ravel(), _unit_prior, centring)
     factor = _filled(law.factor(), (*shape, shape[-1]), vector)
-    return Whitened(_filled(law.loc, shape, vector), factor, log_prior, centring)
+    return Whitened(_filled(law.loc, shape, vector), factor, _unit_prior, centring)
+
+
+def _stretched(name: str, model: ModelGraph, vector: Tensor, centring: Centring) -> Guide:
+    site = model.sites.sites[name]
+    stretch = model.substitute(site.stretch, _At(model, vector))
+    shape = site.free.shape
+    if stretch.ndim == 2:
+        factor = _filled(stretch, (*shape, shape[-1]), vector)
+        return Whitened(ops.zeros_like(factor[..., 0]), factor, _unit_prior, centring)
+    return Weights(_filled(stretch, shape, vector).ravel(), _unit_prior, centring)
+
+
+def _unit_prior(w: Tensor) -> Tensor:
+    return ops.sum(dist.Normal().log_prob(w))
 
 
 def _outlined(name: str, model: ModelGraph, vector: Tensor, centring: Centring) -> Guide:

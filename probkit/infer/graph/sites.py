@@ -44,6 +44,7 @@ class Site:
     sampling_prior: Any = None  # Takes the place of `prior` everywhere but in `fit`.
     scales: tuple[str, ...] = ()  # For a correlations' factor, the sites that scale its rows.
     own_support: bool = False  # Whether its support is its prior's.
+    stretch: Any = None  # For unit normals that stand for effects, their scales, or a factor.
     free: Any = None
     value: Any = None
 

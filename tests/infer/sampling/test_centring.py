@@ -182,3 +182,15 @@ def test_a_reparameterised_model_is_calibrated():
         ranks.append(np.hstack([np.sum(x[0, ::5] < truth[k], axis=0) for k, x in draws.items()]))
     for column in np.transpose(ranks):
         assert stats.chisquare(np.bincount(column // 5, minlength=10)).pvalue > 0.001
+
+
+def test_a_formulas_well_measured_groups_are_centred():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(30), 10)
+    y = rng.poisson(1e4 * np.exp(rng.normal(size=30)[g]))
+    model = pk.regression("y ~ 1 + (1 | g)", {"y": y, "g": g}, family="poisson")
+    posterior, logs = model.sample(seed=0, chains=2), np.log(y.reshape(30, 10).mean(axis=1))
+    assert posterior.stats["n_steps"].mean() < 15 and not posterior.warnings
+    found = posterior.draws["Intercept"][..., None] + posterior.draws["(Intercept | g)"]
+    np.testing.assert_allclose(found.mean(axis=(0, 1)), logs, atol=1e-3)
+    spread = posterior.draws["(sd Intercept | g)"].mean()
+    np.testing.assert_allclose(spread, logs.std(ddof=1), rtol=0.06)
