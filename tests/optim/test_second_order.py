@@ -222,7 +222,7 @@ def test_a_race_deals_each_the_same_shuffled_batches_as_bare_arrays(monkeypatch)
     for x, y in seen:
         assert type(x) is type(y) is np.ndarray
         np.testing.assert_array_equal(x, X[y.astype(int)])
-    first, second = np.reshape([y for _, y in seen], (2, 5, 70))[:, 1:]  # After one to compile.
+    first, second = np.reshape([y for _, y in seen[2:]], (2, 4, 70))  # After one each to compile.
     np.testing.assert_array_equal(first, second)
     assert len(np.unique(first[:2])) == len(np.unique(first[2:])) == 140 < len(np.unique(first))
 

@@ -99,16 +99,19 @@ def race(
             points,
             restart,
         )
-        for name, optimizer in named.items():
-            entrant, pace = _Entrant(course, optimizer, bar), None
+        entrants = {name: _Entrant(course, optimizer, bar) for name, optimizer in named.items()}
+        for name, entrant in entrants.items():
             result.compiling[name] = entrant.compile()
             if trials.get(name):
                 result.trials[name] = entrant.tune(trials[name], seeds)
-                pace = next(iter(result.trials[name]))
-            curves = [entrant.run(number, pace) for number in range(seeds)]
-            result.runs[name], result.curves[name] = [c[0] for c in curves], curves[0][0]
-            if held_out is not None:
-                result.held_out[name] = [c[1] for c in curves]
+        paces = {name: next(iter(tried)) for name, tried in result.trials.items()}
+        # They take turns, so that a machine whose speed drifts favours none.
+        for number, (name, entrant) in itertools.product(range(seeds), entrants.items()):
+            for table, curve in zip(
+                (result.runs, result.held_out), entrant.run(number, paces.get(name))
+            ):
+                table.setdefault(name, []).append(curve)
+    result.curves = {name: curves[0] for name, curves in result.runs.items()}
     return result
 
 
