@@ -9,7 +9,7 @@ from probkit.core import ops
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.core.variable import Variable
 
-_NOISY_STEP = 1.5  # How many best steps a noisy gradient adds up to, over the life of the momentum.
+_NOISY_STEP = 1.8  # How many best steps a noisy gradient adds up to, over the life of the momentum.
 _SHORTEST_WINDOW = 40
 
 

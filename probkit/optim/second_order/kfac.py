@@ -42,13 +42,13 @@ _CURVATURE_ROWS = 64  # The quadratic model takes every fourth row, but at least
 # Where the factors are inexact, the damping tends to a multiple of their typical eigenvalue. Their
 # noise falls as the root of a batch's observations, and so does the multiple, down to the least.
 # With 100 labels a batch, 0.3 or less cost accuracy; on autoencoders, 0.03 to 0.3 did best.
-_LEAST_RELATIVE_DAMPING, _MOST_RELATIVE_DAMPING, _FEW_OBSERVATIONS = 0.1, 1.0, 100
+_LEAST_RELATIVE_DAMPING, _MOST_RELATIVE_DAMPING, _FEW_OBSERVATIONS = 0.2, 1.0, 100
 # A large model's first trust radius, as a share of its loss. Longer first steps saturate units,
 # which set an autoencoder back by hundreds of steps.
 _FIRST_RADIUS = 0.003
 _GOOD, _POOR = 0.25, 0.75  # Errors of the quadratic model, as in any trust region.
 _ASTRAY = 0.1  # A rise by this share of the first loss is more than a batch's noise.
-_CHECK_INTERVAL = 6  # While it coasts, one step in this many is measured.
+_CHECK_INTERVAL = 12  # While it coasts, one step in this many is measured.
 _ROW_GRADIENTS = 2**17  # The most entries of a row's gradient that are formed row by row.
 _LARGE = 2**22  # Multiplications in a batch's layers, up to which no pass is worth sparing.
 
