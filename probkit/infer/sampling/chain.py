@@ -247,8 +247,10 @@ def _adapt(kernel: Sampler, chain: ChainState, since: int, settings: Settings) -
     metric = learn(seen.positions, seen.gradients, chain.metric, 0.25 if now > 300 else 0.5, plain)
     if metric is not chain.metric and not settled:
         step_size = min(max(step_size, _usual_step(len(metric.scale))), 2.0)
-    elif abs(shrunk := np.median(np.log(used.scale / metric.scale))) > math.log(_OTHER_UNITS):
-        step_size *= math.exp(shrunk)  # It had made up for a metric of the wrong size.
+    else:
+        shrunk = np.sort(used.scale / metric.scale)[kernel.size // 2]  # `median` imports numpy.ma.
+        if not 1 / _OTHER_UNITS < shrunk < _OTHER_UNITS:
+            step_size *= float(shrunk)  # It had made up for a metric of the wrong size.
 
     errors = seen.report.max_energy_error[since - now :][10:]  # The step size needs those ten.
     if settled and settings.target_accept is None and np.any(errors > _NEAR_DIVERGENCE):
