@@ -1,7 +1,7 @@
 """Second-order optimisers against tuned Adam, and the cost of curvature against that of a gradient.
 
 Each race is `optim.race` for 4.5 s on three seeds, with their own starting weights and batches.
-probkit's Adam first gets four runs to tune its rate and schedule. The goal is the median of the
+probkit's Adam first gets five runs to tune its rate and schedule. The goal is the median of the
 training losses that its three runs end with, and each optimiser is timed to its first crossing of
 that: the median over the seeds, with compiling on a warm cache counted. The others run at their
 defaults. The networks suite compares that Adam's step with PyTorch's and JAX's. Held-out losses are
@@ -25,7 +25,7 @@ from benchmarks.harness import Comparison, race
 from probkit import curvature, nn, optim
 from probkit import distributions as dist
 
-SECONDS, SEEDS, TRIALS = 4.5, 3, 4
+SECONDS, SEEDS, TRIALS = 4.5, 3, 5
 
 
 def batches(rows, size, seed=0):
