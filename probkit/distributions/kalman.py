@@ -63,6 +63,18 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return _cleaned(a @ b, abs(a) @ abs(b))
 
 
+def _beside(vague: Tensor, w: Tensor) -> Tensor:
+    """The directions that an observation which sees `w` of them leaves unknown.
+
+    A reflection turns the one that it sees into a column, which is dropped. A projection would
+    cancel where a regressor is far larger than the others.
+    """
+    pivot = ops.arange(len(w), device=w.device) == ops.argmax(abs(w))
+    normal = w + ops.where(pivot, ops.sign(w) * ops.sqrt(w @ w), 0)
+    turned = vague - _outer(_product(vague, normal), 2 * w / (normal @ normal))
+    return ops.where(pivot, 0, _cleaned(turned, abs(vague)))
+
+
 def without_residues(transition: Tensor) -> Tensor:
     """With zeros for entries such as `cos(pi / 2)`, which would reach diffuse directions too."""
     largest = ops.max(abs(transition), axis=-1, keepdims=True)
@@ -86,7 +98,7 @@ def _observe(b: Belief, z: Tensor, noise: Tensor, y: Tensor, seen: Tensor) -> tu
         direction = ops.where(reaches, _product(vague, w) / (w @ w), 0)
         gain = ops.where(reaches, direction, gain)
         unknown = ops.where(reaches, unknown - 1, unknown)
-        vague = _cleaned(vague - _outer(direction, w), ops.where(unknown > 0, abs(vague), math.inf))
+        vague = ops.where(reaches, _beside(vague, w), vague)
         narrowed = (abs(z) @ widest) ** 2 > _MOST_NARROWING * variance
         sound = sound & ~(seen & ~reaches & (noise > 0) & narrowed)
         widest = ops.maximum(widest, ops.stop_gradient(abs(direction) * ops.sqrt(abs(variance))))

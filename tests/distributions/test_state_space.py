@@ -247,3 +247,13 @@ def test_seasonal_models_with_gaps_against_least_squares(make, seed):
 def test_a_diffuse_start_that_has_no_digits_left_is_refused():
     with pytest.raises(ValueError, match="wide initial_covariance"):
         StateSpace(104, *harmonics(52, 5), 1.0).log_prob(np.zeros(104))
+
+
+@pytest.mark.parametrize("units", [1e5, 1e9])
+def test_a_large_regressor_that_repeats_at_the_start(units):
+    rng = np.random.default_rng(0)
+    design, y = np.c_[np.ones(30), np.r_[[1.37] * 3, 1 + rng.random(27)]], rng.normal(size=30)
+    seen = design * [1, units]
+    d = StateSpace(30, np.eye(2), 0.0, seen, 1.0, time_varying=["observation_matrix"])
+    fit = np.linalg.slogdet(design.T @ design)[1] + np.linalg.lstsq(design, y)[1][0]
+    assert_allclose(d.log_prob(y), -(fit + 28 * np.log(2 * np.pi)) / 2 - np.log(units))
