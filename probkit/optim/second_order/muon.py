@@ -18,8 +18,8 @@ from probkit.optim.first_order.settings import flag, fraction
 # values from 0.005 to 1 into about 0.7 to 1.2.
 _QUINTIC = 3.4445, -4.7750, 2.0315
 _ADAM_STEP = 0.2  # The root mean square of Adam's steps, over its rate (Liu et al., 2025).
-# These two, and the default rate and momentum, did best over transformers of 32 to 128 features, a
-# residual network and an autoencoder, in runs of 200 to 2,000 steps.
+# These two, and the default rate and momentum, were chosen on transformers of 32 to 128 features,
+# a residual network and an autoencoder, in runs of 200 to 2,000 steps.
 _TOWARDS_AVERAGE = 0.75  # How far the variables lie from the iterate towards its running average.
 _FULL_STEPS = 100  # After about so many, the rate falls as 1 / sqrt(steps).
 _SPIKE = 10  # A gradient is clipped at so many usual ones, or one spike would stall later steps.

@@ -10,7 +10,7 @@ import numpy as np
 from probkit.core import derivatives, ops
 from probkit.optim.solvers import methods
 from probkit.optim.solvers.flat import Flattening
-from probkit.optim.solvers.problem import Ending, Problem, Search
+from probkit.optim.solvers.problem import DENSE_LIMIT, Ending, Problem, Search
 from probkit.optim.solvers.results import MinimizeResult, account
 from probkit.optim.solvers.running import SolverCall
 
@@ -66,7 +66,7 @@ def minimize(
     both, second = run.derived(_value_and_grad), run.derived(derivatives.hessian)
 
     def solve(problem: Problem, search: Search) -> Search:
-        if run.parameters is None and (method == "newton" or flat.size <= methods.DENSE_LIMIT):
+        if run.parameters is None and (method == "newton" or flat.size <= DENSE_LIMIT):
             search = search._replace(hessian=np.full((flat.size, flat.size), np.nan))
         if method == "lbfgs":
             return methods.lbfgs(problem, search, product=_product(run, search.here.x))

@@ -12,7 +12,7 @@ from probkit.core.autodiff import Maybe, dense, pullback
 from probkit.core.control import while_loop
 from probkit.core.control.custom import attach_p
 from probkit.core.tensor import Tensor
-from probkit.optim.solvers.methods import DENSE_LIMIT
+from probkit.optim.solvers.problem import DENSE_LIMIT
 
 Condition = Callable[
     ..., Tensor

@@ -11,11 +11,20 @@ import numpy as np
 from probkit.optim.solvers import directions, kinks
 from probkit.optim.solvers.backends import Array
 from probkit.optim.solvers.directions import DenseNewton, GaussNewton, KrylovNewton, Product
-from probkit.optim.solvers.problem import NO, NONE, YES, Ending, Problem, Search, norm, scattered
+from probkit.optim.solvers.problem import (
+    DENSE_LIMIT,
+    NO,
+    NONE,
+    YES,
+    Ending,
+    Problem,
+    Search,
+    norm,
+    scattered,
+)
 from probkit.optim.solvers.quasi_newton import descend
 from probkit.optim.solvers.trust_region import Direction, trust_region
 
-DENSE_LIMIT = 200  # Up to this many unknowns, L-BFGS is finished on the whole Hessian.
 NEWTON_STEPS = 1000  # More than this many show that Newton's method is not converging.
 _FIRST_RESTART = 200  # Steps of L-BFGS before the unknowns are first rescaled.
 _PROBES = np.array([2, 2, 2, 2, 2, 4, 16])  # Rough rescalings fix wild units; the last is fine.

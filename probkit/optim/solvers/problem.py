@@ -22,6 +22,7 @@ EPS = float(np.finfo(float).eps)
 YES, NO, ZERO, INFINITY = np.True_, np.False_, np.float64(0), np.float64(np.inf)
 NONE = np.int64(0)  # A count. NumPy's scalars, unlike Python's, negate and divide as arrays do.
 _OVERFLOW = 1e150  # Beyond this, squares are infinite.
+DENSE_LIMIT = 200  # Up to this many unknowns, L-BFGS is finished on the whole Hessian.
 
 
 class Ending(enum.IntEnum):
