@@ -32,8 +32,17 @@ from probkit.core.tensor import Tensor, wrap
 
 _THREADS = 256
 _C_TYPES = {float32: "float", float64: "double"}
-KERNELS = r"""typedef long long int64;
-#define EACH(i, n) for (int64 i = (int64)blockIdx.x * blockDim.x + threadIdx.x; i < n; \
+WITHOUT_ZEROS = r"""// A dot product, but for the terms that have a zero factor.
+template <class T>
+__device__ __noinline__ T without_zeros(const T* a, int64 da, const T* b, int64 db, int64 n) {
+  T total = 0;
+  for (int64 k = 0; k < n; ++k)
+    if (a[k * da] != 0 && b[k * db] != 0) total += a[k * da] * b[k * db];
+  return total;
+}
+"""
+KERNELS = "typedef long long int64;\n" + WITHOUT_ZEROS
+KERNELS += r"""#define EACH(i, n) for (int64 i = (int64)blockIdx.x * blockDim.x + threadIdx.x; i < n; \
                         i += (int64)gridDim.x * blockDim.x)
 
 extern "C" __global__ void fused(T* a, T* b, T* c, int64 da, int64 db, int64 dc, T* out, int64 n) {
@@ -46,10 +55,7 @@ extern "C" __global__ void mend(T* a, int64 a0, int64 a1, int64 a2, T* b, int64 
   EACH(i, n) if (out[i] != out[i]) {
     T* row = a + i / (rows * columns) * a0 + i / columns % rows * a1;
     T* column = b + i / (rows * columns) * b0 + i % columns * b2;
-    T total = 0;
-    for (int64 k = 0; k < inner; ++k)
-      if (row[k * a2] != 0 && column[k * b1] != 0) total += row[k * a2] * column[k * b1];
-    out[i] = total;
+    out[i] = without_zeros(row, a2, column, b1, inner);
   }
 }
 """

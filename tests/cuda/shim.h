@@ -2,6 +2,8 @@
 #define __device__ static
 #define __global__
 #define __shared__ static
+#define __noinline__
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(threads)
 
 extern "C" {

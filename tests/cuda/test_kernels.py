@@ -67,6 +67,25 @@ def test_half_precision(device):
     agrees(lambda h: (pk.sum(h * h), pk.exp(h), h.T @ h), normal(90, 3).astype("e"), device=device)
 
 
+@pytest.mark.parametrize("dtype", ["f", "d"])
+@pytest.mark.parametrize("sizes", [(17, 19, 23), (70, 130, 33), (32, 64, 64), (300, 3, 90)])
+def test_products_in_tiles(sizes, dtype, device):
+    def f(a, b, stack):
+        turned = pk.matrix_transpose(b) @ pk.matrix_transpose(a)
+        return a @ b, turned, a[::-1] @ b[:, ::2], stack[:, None] @ pk.stack([b, -b, 2 * b])
+
+    rows, depth, columns = sizes
+    shapes = (rows, depth), (depth, columns), (2, rows, depth)
+    args = [np.rint(3 * normal(*shape)).astype(dtype) for shape in shapes]  # Sums are exact.
+    assert "tile<" in pk.jit(f).trace(*args).source("cuda")
+    agrees(f, *args, device=device)
+
+
+def test_only_the_largest_products_are_left_to_cublas(device):
+    assert "tile<" not in pk.jit(pk.matmul).trace(*np.ones((2, 999, 999))).source("cuda")
+    agrees(lambda x: x.T @ x, normal(5000, 9), device=device)
+
+
 def test_a_zero_beats_nan_in_a_large_products_gradient(device):
     x, keep = normal(3, 70, 60), np.arange(70)[:, None] > 0
     x[:, 0, 0] = np.nan, np.inf, 1

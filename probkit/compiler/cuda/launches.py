@@ -19,6 +19,7 @@ from probkit.compiler.cuda.phases import (
     fits_a_block,
     is_scattered,
 )
+from probkit.compiler.cuda.products import TILE, Product
 from probkit.compiler.loops import ir
 from probkit.compiler.loops.ir import (
     Buffer,
@@ -32,6 +33,8 @@ from probkit.compiler.loops.ir import (
 )
 from probkit.compiler.loops.planning import pack
 from probkit.core import ops
+from probkit.core.gpu import WITHOUT_ZEROS
+from probkit.core.ops.checks import check_p
 
 _MOST_ARGUMENTS = 400  # A launch's arguments may take 4 KiB.
 # A block has 48 KiB of shared memory, and these take up to 16 KiB each.
@@ -92,18 +95,20 @@ class CudaSource:
         self.functions = DeviceFunctions()
         kernels = [self._function(launch) for launch in self.kernels]
         atomics = [ATOMICS] if any("atomic_" in text for text in kernels) else []
-        self.source = "\n".join([PRELUDE, *atomics, *self.functions.texts, *kernels, ""])
+        tiles = [WITHOUT_ZEROS, TILE] if any("PANELS;" in text for text in kernels) else []
+        self.source = "\n".join([PRELUDE, *atomics, *tiles, *self.functions.texts, *kernels, ""])
 
     def _group(self, steps: Sequence[Step], counters: list[Expr]) -> None:
         launch = None
         for step in steps:
-            if not isinstance(step, Phase | Spread) and not fits_a_block(step, _has_one_block):
+            on_grid = isinstance(step, Phase | Product | Spread)
+            if not on_grid and not fits_a_block(step, _has_one_block):
                 launch = None
                 inside = [*counters, step.counter] if isinstance(step, ir.Repeat) else counters
                 for block in ir.blocks(step):
                     self._group(block, inside)
                 continue
-            blocks = step.blocks if isinstance(step, Phase) else 1
+            blocks = step.blocks if isinstance(step, Phase | Product) else 1
             if isinstance(step, Spread):
                 launch, blocks = None, self._make_room(step)
             if not (launch and launch.blocks == blocks == 1):
@@ -147,6 +152,8 @@ class CudaSource:
         if sums:
             most = min(max(sums), _MOST_EXCHANGED)
             lines.append(f"__shared__ uint64 exchange[{most}][{BLOCK // WARP}];")
+        if any(isinstance(step, Product) for step in ir.walk(launch.steps)):
+            lines.append("PANELS;")
         if launch.checks:
             row = (
                 f"(int64*)(arena + {self.status_offset}ll) + blockIdx.x * {launch.status_shape[1]}"
@@ -166,6 +173,8 @@ class CudaSource:
     def _step(self, launch: Launch, step: Step, names: Names) -> list[str]:
         if isinstance(step, Phase):
             return _PhaseWriter(step, dict(names), self.functions).lines()
+        if isinstance(step, Product):
+            return _tiles(step, dict(names))
         if isinstance(step, ir.Repeat):
             t = f"t{len(names)}"
             body = self._steps(launch, step.body, names | {step.counter: t})
@@ -185,8 +194,29 @@ class CudaSource:
         return _braces(f"if (!{_holds(step.inputs[0], names)})", [*report, "return;"])
 
 
-def _has_one_block(kernel: ir.LoopKernel) -> bool:
-    return isinstance(kernel, Phase) and kernel.blocks == 1
+def _has_one_block(kernel: ir.LoopKernel | Product) -> bool:
+    return isinstance(kernel, Phase | Product) and kernel.blocks == 1
+
+
+def _tiles(product: Product, names: Names) -> list[str]:
+    loops, corners = product.corners()
+    lines, views = _unravel("item", loops, names), product.inputs + product.outputs
+    pointers = [f"{names[x.buffer]} + {_index(at, names)}" for x, at in zip(views, corners)]
+    lines.append(product.call(pointers, *[names[variable] for variable, _ in loops[-2:]]))
+    first, stride = ("0", "1") if product.confined else ("blockIdx.x", "gridDim.x")
+    count = math.prod(product.grid)
+    return _braces(f"for (int64 item = {first}; item < {count}; item += {stride})", lines)
+
+
+def _unravel(flat: str, nest: Loops, names: Names) -> list[str]:
+    """Name the loops' variables, and give the lines that find them from their flat index."""
+    lines = []
+    strides = ir.contiguous_strides(tuple(length for _, length in nest))
+    for i, ((variable, length), stride) in enumerate(zip(nest, strides)):
+        names[variable] = f"{flat}{i}"
+        value = flat + f" / {stride}ll" * (stride > 1) + f" % {length}ll" * (i > 0)
+        lines.append(f"int64 {flat}{i} = {value};")
+    return lines
 
 
 def _private_temporaries(main: LoopProgram) -> dict[Spread, set[Buffer]]:
@@ -210,7 +240,7 @@ def _checks(steps: Sequence[Step], counters: list[Expr]) -> list[tuple[ir.Extern
     """The checks among the steps, each with the counters of the loops around it."""
     found = []
     for step in steps:
-        if isinstance(step, ir.External):
+        if isinstance(step, ir.External) and step.primitive is check_p:
             found.append((step, counters))
         inside = [*counters, step.counter] if isinstance(step, ir.Repeat) else counters
         for block in ir.blocks(step):
@@ -283,8 +313,8 @@ class _PhaseWriter:
         chunked = [(phase.chunk, phase.chunks)] if phase.chunk else []
         variables = {variable for variable, _ in phase.loops}
         expressions = [x for x in phase.expressions() if x.op != "counter"]
-        item = self._unravel("item", chunked + outer)
-        term = self._unravel("term", inner)
+        item = _unravel("item", chunked + outer, self.names)
+        term = _unravel("term", inner, self.names)
         invariant = [self._define(x) for x in expressions if variables.isdisjoint(x.counters)]
         term += [self._define(x) for x in expressions if not variables.isdisjoint(x.counters)]
         term += [self._store(store) for store in phase.stores]
@@ -313,15 +343,6 @@ class _PhaseWriter:
         return _braces(
             f"if ({start} < {phase.items}ll)", [*filter(None, invariant), *filter(str.strip, loop)]
         )
-
-    def _unravel(self, flat: str, nest: Loops) -> list[str]:
-        lines = []
-        strides = ir.contiguous_strides(tuple(length for _, length in nest))
-        for i, ((variable, length), stride) in enumerate(zip(nest, strides)):
-            self.names[variable] = f"{flat}{i}"
-            value = flat + f" / {stride}ll" * (stride > 1) + f" % {length}ll" * (i > 0)
-            lines.append(f"int64 {flat}{i} = {value};")
-        return lines
 
     def _element(self, item: Expr | Store) -> str:
         return f"{self.names[item.buffer]}[{_index(item.index, self.names)}]"

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from probkit.compiler.cuda.products import Product
 from probkit.compiler.loops import ir
 from probkit.compiler.loops.expressions import apply, number
 from probkit.compiler.loops.ir import (
@@ -76,10 +77,12 @@ class Spread(ir.Repeat):
     """Independent trips that run side by side, each within one block."""
 
 
-def fits_a_block(step: Step, fits: Callable[[LoopKernel], bool]) -> bool:
+def fits_a_block(step: Step, fits: Callable[[LoopKernel | Product], bool]) -> bool:
     """Whether a block can do a whole step with no help from the host, given which kernels fit."""
     if isinstance(step, LoopKernel):
         return fits(step)
+    if product := step if isinstance(step, Product) else Product.of(step):
+        return fits(product)
     if isinstance(step, ir.External | ir.Subroutine):
         return isinstance(step, ir.External) and step.primitive is check_p
     if isinstance(step, ir.While) and step.saved:  # Its stack grows, and only the host allocates.
@@ -114,14 +117,20 @@ def _flat(nest: Loops) -> Index:
 
 
 def into_phases(steps: list[Step], confined: bool = False) -> None:
-    """Replace each kernel by phases, and spread the scans that gain by it over blocks."""
+    """Make kernels into phases and products into tiles, and spread the scans that gain by it."""
     result: list[Step] = []
     for step in steps:
         if not confined and isinstance(step, ir.Repeat) and _is_worth_spreading(step):
             step = Spread(step.counter, step.length, step.reverse, step.body, True)
         for block in ir.blocks(step):
             into_phases(block, confined or isinstance(step, Spread))
-        result += _phases(step, confined) if isinstance(step, LoopKernel) else [step]
+        if isinstance(step, LoopKernel):
+            result += _phases(step, confined)
+        elif product := Product.of(step):
+            product.confined = confined or product.trips <= _LARGEST_IN_ONE_BLOCK
+            result.append(product)
+        else:
+            result.append(step)
     steps[:] = result
 
 
