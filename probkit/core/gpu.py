@@ -42,7 +42,8 @@ __device__ __noinline__ T without_zeros(const T* a, int64 da, const T* b, int64 
 }
 """
 KERNELS = "typedef long long int64;\n" + WITHOUT_ZEROS
-KERNELS += r"""#define EACH(i, n) for (int64 i = (int64)blockIdx.x * blockDim.x + threadIdx.x; i < n; \
+KERNELS += r"""
+#define EACH(i, n) for (int64 i = (int64)blockIdx.x * blockDim.x + threadIdx.x; i < n; \
                         i += (int64)gridDim.x * blockDim.x)
 
 extern "C" __global__ void fused(T* a, T* b, T* c, int64 da, int64 db, int64 dc, T* out, int64 n) {

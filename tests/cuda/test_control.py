@@ -102,14 +102,36 @@ def test_large_scatters_and_nested_scans_in_a_block(device):
     assert 2 in grids(f, *args)
 
 
-def test_a_product_keeps_the_loop_on_the_host(activity):
+@pytest.mark.parametrize(("depth", "blocks"), [(30, 3), (5000, 1)])
+def test_only_a_large_product_keeps_the_loop_on_the_host(depth, blocks, activity):
     def f(rows, w):
         return pk.scan(lambda _, x: (None, workloads.growth((x @ w)[0])), None, rows)[1]
 
-    args = normal(3, 20, 30), normal(30, 30)
+    args = normal(3, 20, depth), normal(depth, 40)
     agrees(f, *args, device=GPU, eager=False)
-    assert set(grids(f, *args)) == {1}
+    assert set(grids(f, *args)) == {blocks}
     assert counts(activity, f, *args)[1] == 0
+
+
+def lookups(x, places):
+    """A loop on the host, with a check in each trip."""
+    return pk.scan(lambda x, i: (x[::-1] + x[i], None), x, places)[0]
+
+
+def test_a_host_loop_waits_once_for_all_its_checks(activity):
+    agrees(lookups, normal(9000), np.arange(5), device=GPU, eager=False)
+    assert counts(activity, lookups, normal(9000), np.arange(5))[1] == 1
+
+
+def test_no_launch_runs_after_a_failed_check(device):
+    x = pk.Variable(np.ones(9000), device=device)
+    f = pk.jit(lambda places: x.assign(lookups(x, places)))
+    for _ in range(3):  # The last is replayed from a graph.
+        with pytest.raises(IndexError, match="index 9001 is"):
+            f(to(device, np.array([0, 9001, 2, 9002])))
+    assert (x.numpy() == 1).all()
+    f(to(device, np.arange(4)))
+    assert (x.numpy() == 16).all()
 
 
 @pytest.mark.parametrize("reverse", [False, True])

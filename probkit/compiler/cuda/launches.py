@@ -37,9 +37,11 @@ from probkit.core.gpu import WITHOUT_ZEROS
 from probkit.core.ops.checks import check_p
 
 _MOST_ARGUMENTS = 400  # A launch's arguments may take 4 KiB.
-# A block has 48 KiB of shared memory, and these take up to 16 KiB each.
+# A block has 48 KiB of shared memory. These take up to 16 KiB each. A launch with no bins may
+# have a product's panels, of 18 KiB, and temporaries.
 _MOST_EXCHANGED = 256
 _MOST_BIN_BYTES = 1 << 14
+_MOST_NEAR_BYTES, _LARGEST_NEAR = 14 << 10, 1 << 10  # Of all those temporaries, and of one.
 _MOST_PRIVATE_BYTES = 1 << 30  # For all blocks' own temporaries: a share that any GPU can spare.
 _COMBINERS = {"add": ops.add, "max": ops.maximum, "min": ops.minimum}
 Names = dict[Buffer | Expr, str]
@@ -47,12 +49,14 @@ Names = dict[Buffer | Expr, str]
 
 @dataclass(eq=False)
 class Launch:
-    """One function, which takes the arena, the addresses of `buffers`, then `counters`.
+    """One function. It takes the arena, the addresses of `buffers`, `counters`, and `unsettled`.
 
     Its `steps` are one phase, one `Spread`, or any number of steps that one block can do.
 
     A block stops at a check that fails. Its row of the status then holds that check's place among
-    `checks`, counted from 1, and the values of the counters listed with it. Otherwise it holds 0.
+    the source's `checks`, counted from 1, and the values of the counters listed with it. Otherwise
+    it holds 0. `unsettled` says that the host has yet to read the status of an earlier launch of
+    one block. If that has failed, this one does nothing.
     """
 
     name: str
@@ -60,12 +64,7 @@ class Launch:
     counters: list[Expr]
     steps: list[Step] = field(default_factory=list)
     buffers: list[Buffer] = field(default_factory=list)
-    checks: list[tuple[ir.External, list[Expr]]] = field(default_factory=list)
-
-    @property
-    def status_shape(self) -> tuple[int, int]:
-        """Of the int64 array in which blocks report on their checks."""
-        return self.blocks, 1 + max(len(counters) for _, counters in self.checks)
+    checks: bool = False
 
     @property
     def by_table(self) -> bool:
@@ -81,7 +80,10 @@ class CudaSource:
     """
 
     def __init__(self, main: LoopProgram) -> None:
-        self._private = _private_temporaries(main)
+        steps = [step for program in ir.programs(main) for step in program.steps]
+        self._uses, self.checks = _uses(steps), dict(_checks(steps, []))
+        self.status_width = 1 + max(map(len, self.checks.values()), default=0)
+        self._private = {x: self._only_in(x.body) for x in ir.walk(steps) if isinstance(x, Spread)}
         private = set().union(*self._private.values())
         self.offsets, self._shared_bytes = pack(ir.programs(main), lambda b: b not in private)
         self.spacing: dict[Buffer, int] = {}
@@ -90,7 +92,7 @@ class CudaSource:
         self.kernels: list[Launch] = []
         for program in ir.programs(main):
             self._group(program.steps, [])
-        statuses = [8 * math.prod(x.status_shape) for x in self.kernels if x.checks]
+        statuses = [8 * x.blocks * self.status_width for x in self.kernels if x.checks]
         self.arena_bytes = self.status_offset + max(statuses, default=0)
         self.functions = DeviceFunctions()
         kernels = [self._function(launch) for launch in self.kernels]
@@ -116,11 +118,27 @@ class CudaSource:
                 self.kernels.append(launch)
             self.launches[step] = launch
             launch.steps.append(step)
-            launch.checks += _checks([step], [])
+            launch.checks |= bool(_checks([step], []))
             used = [b for b in _buffers([step]) if b not in self.offsets]
             launch.buffers = list(dict.fromkeys(launch.buffers + used))
             if isinstance(step, Spread):
                 launch = None
+
+    def _only_in(self, steps: Sequence[Step]) -> set[Buffer]:
+        """The temporaries that nothing outside these steps touches."""
+        return {b for b, n in _uses(steps).items() if b.kind == "temporary" and n == self._uses[b]}
+
+    def _near(self, launch: Launch) -> dict[Buffer, int]:
+        """The offsets of the temporaries that live in shared memory, which is quicker to read back.
+
+        Those of checks do not, since the host reads them after a failure.
+        """
+        if launch.blocks > 1 and not isinstance(launch.steps[0], Spread):
+            return {}
+        own = self._only_in(launch.steps) - {x.buffer for step in self.checks for x in step.inputs}
+        wanted = lambda buffer: buffer in own and 0 < buffer.nbytes <= _LARGEST_NEAR
+        offsets = pack([LoopProgram([], [], launch.steps)], wanted)[0]
+        return {b: at for b, at in offsets.items() if at + b.nbytes <= _MOST_NEAR_BYTES}
 
     def _make_room(self, step: Spread) -> int:
         """Give each block its own temporaries, and say how many blocks there is room for."""
@@ -139,13 +157,18 @@ class CudaSource:
         if launch.by_table:
             parameters = ["uint64* table"]
             addresses = {b: f"table[{i}]" for i, b in enumerate(launch.buffers)}
-        parameters = ["char* arena", *parameters, *[f"int64 {names[t]}" for t in launch.counters]]
+        numbers = [*[names[variable] for variable in launch.counters], "unsettled"]
+        parameters = ["char* arena", *parameters, *[f"int64 {name}" for name in numbers]]
+        near = self._near(launch)
         for buffer in _buffers(launch.steps):
             if buffer not in names:
                 names[buffer] = f"p{len(names)}"
                 own = f" + blockIdx.x * {self.spacing[buffer]}ll" if buffer in self.spacing else ""
                 addresses[buffer] = f"(arena + {self.offsets[buffer]}ll{own})"
-        lines = [f"{b.dtype}* {names[b]} = ({b.dtype}*){at};" for b, at in addresses.items()]
+        addresses |= {buffer: f"(near + {at})" for buffer, at in near.items()}
+        ends = [at + buffer.nbytes for buffer, at in near.items()]
+        lines = [f"__shared__ __align__(16) char near[{max(ends)}];"] if near else []
+        lines += [f"{b.dtype}* {names[b]} = ({b.dtype}*){at};" for b, at in addresses.items()]
         sums = [
             len(x.stores) for x in ir.walk(launch.steps) if isinstance(x, Phase) and x.team == BLOCK
         ]
@@ -154,40 +177,40 @@ class CudaSource:
             lines.append(f"__shared__ uint64 exchange[{most}][{BLOCK // WARP}];")
         if any(isinstance(step, Product) for step in ir.walk(launch.steps)):
             lines.append("PANELS;")
+        if self.checks:
+            lines.append(f"int64* status = (int64*)(arena + {self.status_offset}ll);")
+            lines.append("if (unsettled && *status) return;")
         if launch.checks:
-            row = (
-                f"(int64*)(arena + {self.status_offset}ll) + blockIdx.x * {launch.status_shape[1]}"
-            )
-            lines += [f"int64* status = {row};", "if (threadIdx.x == 0) status[0] = 0;"]
-        lines += self._steps(launch, launch.steps, names)
+            lines.append(f"status += blockIdx.x * {self.status_width};")
+            lines.append("if (!unsettled && threadIdx.x == 0) *status = 0;")
+        lines += self._steps(launch.steps, names)
         head = f'extern "C" __global__ void __launch_bounds__({BLOCK}) {launch.name}'
         return "\n".join(_braces(f"{head}({', '.join(parameters)})", lines))
 
-    def _steps(self, launch: Launch, steps: Sequence[Step], names: Names) -> list[str]:
+    def _steps(self, steps: Sequence[Step], names: Names) -> list[str]:
         """Every thread of the block passes through every step, so all reach each barrier."""
         lines = []
         for i, step in enumerate(steps):
-            lines += ["__syncthreads();"] * (i > 0) + self._step(launch, step, names)
+            lines += ["__syncthreads();"] * (i > 0) + self._step(step, names)
         return lines
 
-    def _step(self, launch: Launch, step: Step, names: Names) -> list[str]:
+    def _step(self, step: Step, names: Names) -> list[str]:
         if isinstance(step, Phase):
             return _PhaseWriter(step, dict(names), self.functions).lines()
         if isinstance(step, Product):
             return _tiles(step, dict(names))
         if isinstance(step, ir.Repeat):
             t = f"t{len(names)}"
-            body = self._steps(launch, step.body, names | {step.counter: t})
+            body = self._steps(step.body, names | {step.counter: t})
             return _braces(f"for (int64 {_trips(step, t)})", [*body, "__syncthreads();"])
         if isinstance(step, ir.While):
-            body = self._steps(launch, step.body, names)
+            body = self._steps(step.body, names)
             return _braces(f"while ({_holds(step.condition, names)})", [*body, "__syncthreads();"])
         if isinstance(step, ir.Branch):
-            yes, no = (self._steps(launch, block, names) for block in ir.blocks(step))
+            yes, no = (self._steps(block, names) for block in ir.blocks(step))
             return _braces(f"if ({_holds(step.condition, names)})", yes) + _braces("else", no)
         assert isinstance(step, ir.External)
-        place = [check for check, _ in launch.checks].index(step)
-        words = [place + 1, *[names[counter] for counter in launch.checks[place][1]]]
+        words = [[*self.checks].index(step) + 1, *[names[counter] for counter in self.checks[step]]]
         report = _braces(
             "if (threadIdx.x == 0)", [f"status[{i}] = {x};" for i, x in enumerate(words)]
         )
@@ -217,19 +240,6 @@ def _unravel(flat: str, nest: Loops, names: Names) -> list[str]:
         value = flat + f" / {stride}ll" * (stride > 1) + f" % {length}ll" * (i > 0)
         lines.append(f"int64 {flat}{i} = {value};")
     return lines
-
-
-def _private_temporaries(main: LoopProgram) -> dict[Spread, set[Buffer]]:
-    """For each `Spread`, the temporaries that nothing outside it touches."""
-    steps = [step for program in ir.programs(main) for step in program.steps]
-    everywhere = _uses(steps)
-    return {
-        step: {
-            b for b, n in _uses(step.body).items() if b.kind == "temporary" and n == everywhere[b]
-        }
-        for step in ir.walk(steps)
-        if isinstance(step, Spread)
-    }
 
 
 def _uses(steps: Sequence[Step]) -> Counter[Buffer]:

@@ -25,14 +25,14 @@ class KernelCall(NamedTuple):
     kernel: Any
     blocks: int
     memory: list[Any]
-    counters: list[int]
+    numbers: list[int]
 
     def launch(self) -> None:
         # A raw kernel checks nothing, so each argument is given at exactly its width.
-        self.kernel((self.blocks,), (BLOCK,), (*self.memory, *map(np.int64, self.counters)))
+        self.kernel((self.blocks,), (BLOCK,), (*self.memory, *map(np.int64, self.numbers)))
 
     def key(self) -> Hashable:
-        return id(self.kernel), self.blocks, *[x.ptr for x in self.memory], *self.counters
+        return id(self.kernel), self.blocks, *[x.ptr for x in self.memory], *self.numbers
 
 
 class Replays:

@@ -12,7 +12,7 @@ from probkit.compiler.cuda.phases import Spread, into_phases
 from probkit.compiler.cuda.replays import KernelCall, Replays
 from probkit.compiler.loops import definitions, ir
 from probkit.compiler.loops.ir import Buffer, BufferView, Expr, LoopProgram, Step
-from probkit.compiler.loops.planning import largest_allocation, remove_copies
+from probkit.compiler.loops.planning import ALIGNMENT, largest_allocation, remove_copies
 from probkit.core.devices import Array, array_module, is_device_array, move, selected, span
 from probkit.core.dtypes import int64, uint8, uint64
 from probkit.core.memory import out_of_memory
@@ -22,6 +22,7 @@ from probkit.core.tensor import wrap
 
 Memory = Any  # A cupy.cuda.MemoryPointer, which keeps its allocation alive.
 _MOST_QUEUED = 64  # Launches that are held back to go as one graph, while the GPU may be idle.
+_LARGEST_PACKED = 1 << 16  # Bytes. Copying a host array this size costs less than its own upload.
 
 
 def computes(node: Node) -> bool:
@@ -52,11 +53,26 @@ class GpuCode:
         with selected(device):
             module = self.cupy.RawModule(code=self.rendering.source)
             self.kernels = {x: module.get_function(x.name) for x in self.rendering.kernels}
-            self.constants = {b: self._upload(b.data) for b in read if b.kind == "constant"}
+            constants = [buffer for buffer in read if buffer.kind == "constant"]
+            self.constants = dict(zip(constants, self._uploads([b.data for b in constants])))
+
+    def _uploads(self, arrays: Sequence[Array]) -> list[Memory]:
+        """Each array's `_upload`. Small ones go together."""
+        packed, places = bytearray(), {}
+        for i, x in enumerate(arrays):
+            if type(x) is np.ndarray and 0 < x.nbytes <= _LARGEST_PACKED and x.flags.c_contiguous:
+                places[i] = len(packed)
+                packed += x.tobytes() + bytes(-x.nbytes % ALIGNMENT)
+        memory = self.cupy.asarray(np.frombuffer(packed, uint8)).data if packed else None
+        return [
+            memory + places[i] if i in places else self._upload(x) for i, x in enumerate(arrays)
+        ]
 
     def _upload(self, array: Array) -> Memory:
         """Device memory in which the array has the strides that it has now."""
-        if is_device_array(array) or not array.size or array.flags.c_contiguous:
+        if is_device_array(array):
+            return array.data
+        if not array.size or array.flags.c_contiguous:
             return move(array, self.device).data
         memory, first = span(array)
         return move(memory, self.device).data + array.itemsize * first
@@ -70,15 +86,16 @@ class GpuCode:
             except (MemoryError, ValueError, OverflowError):
                 largest = largest_allocation(self.main.outputs, self.rendering.offsets)
                 raise out_of_memory(*largest) from None
-            given = [self._upload(array) for array in (*arrays, *outputs)]
+            given = self._uploads([*arrays, *outputs])
             _Run(self, arena.data, self.main, given).finish()
         return outputs
 
 
 class _Run:
-    """One program's turn. It waits for the device only to read a condition or a check.
+    """One program's turn. It waits for the device only to read a condition or the checks.
 
-    Launches are queued until the host touches the device's memory, which it does through `array`.
+    Launches are queued, and their checks left unread, until the host touches the device's memory,
+    which it does through `array`.
     """
 
     def __init__(
@@ -88,11 +105,18 @@ class _Run:
         self.queued: list[KernelCall] = []
         self.given = {view.buffer: x for view, x in zip(program.inputs + program.outputs, given)}
         self.counters: dict[Expr, int] = {}
+        self.unsettled: Launch | None = None  # The latest, if any has checks that are still unread.
         self.block = 0  # Whose private temporaries the host reads.
 
     def finish(self) -> None:
         self.steps(self.program.steps)
+        self.settle()
+
+    def settle(self) -> None:
         self.flush()
+        launch, self.unsettled = self.unsettled, None
+        if launch:
+            self.raise_failure(launch)
 
     def flush(self) -> None:
         calls, self.queued = self.queued, []
@@ -114,7 +138,7 @@ class _Run:
         return self.memory(view.buffer) + offset * view.dtype.itemsize
 
     def array(self, view: BufferView) -> Array:
-        self.flush()
+        self.settle()
         cupy = self.executable.cupy
         if not view.size:
             return cupy.empty(view.shape, view.dtype)
@@ -140,7 +164,7 @@ class _Run:
             elif isinstance(step, ir.Branch):
                 self.steps(step.if_true if self.holds(step.condition) else step.if_false)
             elif isinstance(step, ir.Subroutine):
-                self.flush()
+                self.settle()
                 given = [self.start(view) for view in step.inputs + step.outputs]
                 _Run(self.executable, self.arena, step.program, given).finish()
 
@@ -149,26 +173,32 @@ class _Run:
         if launch.by_table:
             table = np.array([x.ptr for x in pointers], uint64)
             pointers = [move(table, self.executable.device).data]
-        counters = [self.counters[variable] for variable in launch.counters]
+        alone = launch.checks and isinstance(launch.steps[0], Spread)  # Its status has many rows.
+        if alone and self.unsettled:
+            self.settle()
+        numbers = [*[self.counters[t] for t in launch.counters], self.unsettled is not None]
         kernel = self.executable.kernels[launch]
-        self.queued.append(KernelCall(kernel, launch.blocks, [self.arena, *pointers], counters))
-        if launch.checks or len(self.queued) >= _MOST_QUEUED:
-            self.flush()
+        self.queued.append(KernelCall(kernel, launch.blocks, [self.arena, *pointers], numbers))
         if launch.checks:
-            self.raise_failure(launch)
+            self.unsettled = launch
+        if alone:
+            self.settle()
+        elif len(self.queued) >= _MOST_QUEUED:
+            self.flush()
 
     def raise_failure(self, launch: Launch) -> None:
         """A block that stopped at a check has left its memory as it was, so the host repeats it."""
-        shape, start = launch.status_shape, self.arena + self.executable.rendering.status_offset
+        rendering = self.executable.rendering
+        shape, start = (launch.blocks, rendering.status_width), self.arena + rendering.status_offset
         status = self.executable.cupy.ndarray(shape, int64, start, (8 * shape[1], 8)).get()
-        failed = np.flatnonzero(status[:, 0]).tolist()
+        failed = status[:, 0].nonzero()[0].tolist()
         if not failed:
             return
         if isinstance(step := launch.steps[0], Spread):  # The trip that a loop would reach first.
-            failed.sort(key=lambda block: status[block, 1], reverse=step.reverse)
+            failed.sort(key=lambda b: status[b, 1 + len(launch.counters)], reverse=step.reverse)
         self.block = failed[0]
         place, *values = status[self.block].tolist()
-        check, counters = launch.checks[place - 1]
+        check, counters = [*rendering.checks.items()][place - 1]
         self.counters.update(zip(counters, values))
         self.external(check)
 

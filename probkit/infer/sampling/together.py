@@ -19,7 +19,8 @@ import numpy as np
 from probkit.compiler import Jit
 from probkit.core import ops, tree
 from probkit.core.control import scan
-from probkit.core.tensor import Tensor, wrap
+from probkit.core.tensor import Tensor, peek, wrap
+from probkit.infer.sampling import nuts
 from probkit.infer.sampling.chain import (
     ChainState,
     Sampler,
@@ -72,15 +73,15 @@ class _Batch:
     def __init__(self, run: Callable[..., Any], width: int) -> None:
         self._run, self._width = run, width
         self._code = Jit(self._scanned, guarded=False)
-        self._results: Any = None
 
     def _scanned(self, structure: Any, shared: list[Any], stacked: list[Any]) -> Tensor:
         def one(_: None, own: list[Any]) -> tuple[None, Tensor]:
             leaves = [mine if x is None else x for x, mine in zip(shared, own)]
-            results, form = tree.flatten(self._run(*structure.unflatten(leaves)))
-            self._results = form, [(x.shape, x.dtype) for x in results]
-            # One table comes back in one copy.
-            return None, ops.concat([ops.astype(x, float).ravel() for x in results])
+            made, step_size, record = self._run(*structure.unflatten(leaves))
+            # One table comes back in one copy. Its first row has the two numbers.
+            rows = ops.concat(record, axis=1)
+            first = ops.where(ops.arange(rows.shape[1], device=made.device), step_size, made)
+            return None, ops.concat([first[None], rows])
 
         return scan(one, None, stacked)[1]
 
@@ -93,19 +94,19 @@ class _Batch:
             self._padded(column) if x is None else None
             for x, *column in zip(shared, *[leaves for leaves, _ in flat])
         ]
-        table = self._code(structure, shared, stacked).numpy()
-        form, kinds = self._results
-        ends = np.cumsum([np.prod(shape, dtype=int) for shape, _ in kinds])
-        columns = [
-            part.reshape(-1, *shape).astype(dtype, copy=False)
-            for part, (shape, dtype) in zip(np.split(table, ends[:-1], axis=1), kinds)
+        most = max(int(nuts.Stretch(*orders).count) for *_, orders in calls)
+        tables = peek(self._code(structure, shared, stacked)[: len(calls), : 1 + most])
+        size = (tables.shape[2] - len(nuts.Report._fields)) // 2
+        records = zip(*np.split(tables[:, 1:], [size, 2 * size], axis=2))
+        return [
+            (np.int64(made), step_size, [*map(wrap, record)])
+            for (made, step_size), record in zip(tables[:, 0, :2], records)
         ]
-        return [form.unflatten([wrap(x[i, ...]) for x in columns]) for i in range(len(calls))]
 
     def _padded(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """The places of absent chains hold zeros, which are orders for no transitions."""
         out = np.zeros((self._width, *arrays[0].shape), arrays[0].dtype)
-        np.stack(arrays, out=out[: len(arrays)])
+        out[: len(arrays)] = arrays
         return out
 
 
