@@ -21,16 +21,28 @@ def by_columns(rng, rows, columns):
 def test_cross_products(rows, p, q, any_is_tall):
     rng = np.random.default_rng(0)
     a, b, w = by_columns(rng, rows, p), by_columns(rng, rows, q), rng.normal(size=rows)
+    assert_allclose(tall.cross_products([*a.T]), a.T @ a, atol=1e-9)
+    assert_allclose(tall.cross_products(a.T, weights=w), a.T * w @ a, atol=1e-9)
     for right in (a, b, np.ascontiguousarray(b)):
-        assert_allclose(tall.cross_products(a, right), a.T @ right, atol=1e-9)
-        assert_allclose(tall.cross_products(a, right, w), a.T * w @ right, atol=1e-9)
+        assert_allclose(tall.cross_products(a.T, right.T), a.T @ right, atol=1e-9)
+        assert_allclose(tall.cross_products(a.T, right.T, w), a.T * w @ right, atol=1e-9)
+
+
+@pytest.mark.parametrize(("rows", "p", "k"), [(5, 1, 1), (9003, 21, 21), (4224, 9, 6), (777, 5, 4)])
+def test_columns_are_combined_in_place(rows, p, k, any_is_tall):
+    rng = np.random.default_rng(0)
+    x, mixes = rng.normal(size=(p, rows)), np.tril(rng.normal(size=(k, p)), p - k)
+    own = x.copy()
+    own[1::2] = np.nan
+    tall.combine(mixes, [(x if j % 2 else own)[j] for j in range(p)], own[:k])
+    assert_allclose(own[:k], mixes @ x, atol=1e-12)
 
 
 @pytest.mark.parametrize("fewest", [1, 10**9])
 def test_a_share_of_the_rows_stands_for_all(fewest, monkeypatch):
     monkeypatch.setattr(tall, "_FEWEST_CELLS", fewest)
     a, w = by_columns(np.random.default_rng(0), 200_000, 20), np.linspace(0, 2, 200_000)
-    assert_allclose(tall.cross_products(a, a, w, stride=4) / len(a), np.eye(20), atol=0.06)
+    assert_allclose(tall.cross_products(a.T, None, w, stride=4) / len(a), np.eye(20), atol=0.06)
 
 
 def test_a_tall_design_gives_the_same_fit(monkeypatch):

@@ -63,7 +63,7 @@ class GpuCode:
             if type(x) is np.ndarray and 0 < x.nbytes <= _LARGEST_PACKED and x.flags.c_contiguous:
                 places[i] = len(packed)
                 packed += x.tobytes() + bytes(-x.nbytes % ALIGNMENT)
-        memory = self.cupy.asarray(np.frombuffer(packed, uint8)).data if packed else None
+        memory: Memory = packed and self.cupy.asarray(np.frombuffer(packed, uint8)).data
         return [
             memory + places[i] if i in places else self._upload(x) for i, x in enumerate(arrays)
         ]

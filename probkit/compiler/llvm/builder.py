@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,6 +162,30 @@ class Function:
         if index == 0:
             return pointer
         return self.emit(f"getelementptr {type}, ptr {pointer}, i64 {index}", first=first)
+
+    def integer(self, name: str, x: object, y: object) -> str:
+        """An instruction, or "min", of two i64s."""
+        if name == "min":
+            return self.call("llvm.smin.i64", "i64", f"i64 {x}", f"i64 {y}")
+        return self.emit(f"{name} i64 {x}, {y}")
+
+    def words(self, table: str, types: Mapping[str, str]) -> SimpleNamespace:
+        """The entries of a table, one to each 8 bytes, by their names in `types`."""
+        places = {name: self.offset(table, "i64", i) for i, name in enumerate(types)}
+        return SimpleNamespace(**{x: self.emit(f"load {types[x]}, ptr {places[x]}") for x in types})
+
+    def clear(self, pointer: str, size: object) -> None:
+        """Fill some bytes with zeros."""
+        self.call("llvm.memset.p0.i64", "void", f"ptr {pointer}", "i8 0", f"i64 {size}", "i1 false")
+
+    def prefetch(self, pointer: str) -> None:
+        """Start to read a cache line. The address need not be valid."""
+        self.call("llvm.prefetch.p0", "void", f"ptr {pointer}", "i32 0", "i32 3", "i32 1")
+
+    def move(self, target: str, source: str, size: object) -> None:
+        """Copy some bytes."""
+        pointers = f"ptr {target}", f"ptr {source}"
+        self.call("llvm.memmove.p0.p0.i64", "void", *pointers, f"i64 {size}", "i1 false")
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")

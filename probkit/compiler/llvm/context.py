@@ -94,13 +94,5 @@ class Stack:
         place = f.offset(f.emit(f"load ptr, ptr {self.memory}"), "i8", offset)
         for view in self.views:
             size, pair = view.size * view.dtype.itemsize, (place, self.address(view))
-            target, source = pair if saving else pair[::-1]
-            f.call(
-                "llvm.memcpy.p0.p0.i64",
-                "void",
-                f"ptr {target}",
-                f"ptr {source}",
-                f"i64 {size}",
-                "i1 false",
-            )
+            f.move(*(pair if saving else pair[::-1]), size)
             place = f.offset(place, "i8", size)

@@ -168,7 +168,7 @@ class KernelWriter:
             skipped = f.emit(f"mul i64 {self.scalars[variable].text}, {size}")
             start = f.emit(f"add i64 {start}, {skipped}")
             end = f.emit(f"add i64 {start}, {size}")
-            stop = f.call("llvm.smin.i64", "i64", f"i64 {end}", f"i64 {stop}")
+            stop = f.integer("min", end, stop)
         return (start, stop) if parts else (0, length)
 
     def _vector_loop(self, start: Any, stop: Any, length: int) -> None:

@@ -12,7 +12,6 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from probkit.compiler.llvm import machine
@@ -156,22 +155,13 @@ class _Routine:
         self.f, self.tile, self.type, self.indirect = f, tile, scalar_type(tile.dtype), indirect
         kinds = {"a": "ptr"} | dict.fromkeys(["a_down", "a_across"], "ptr" if indirect else "i64")
         kinds |= dict.fromkeys("bc", "ptr") | dict.fromkeys(Gemm._fields, "i64")
-        words = {
-            name: f.emit(f"load {kind}, ptr {f.offset('%table', 'i64', i)}")
-            for i, (name, kind) in enumerate(kinds.items())
-        }
-        self.job = SimpleNamespace(**words)
+        self.job, self.op = f.words("%table", kinds), f.integer
         self.panel = f.slot(f"[{min(_PANEL_BYTES, _DEPTH * self._row_bytes)} x i8], align 64")
         self.spill = f.slot(f"[{tile.rows * self._row_bytes} x i8], align 64")
 
     @property
     def _row_bytes(self) -> int:
         return self.tile.columns * self.tile.dtype.itemsize
-
-    def op(self, name: str, x: object, y: object) -> str:
-        if name == "min":
-            return self.f.call("llvm.smin.i64", "i64", f"i64 {x}", f"i64 {y}")
-        return self.f.emit(f"{name} i64 {x}, {y}")
 
     def at(self, pointer: str, *terms: tuple[object, object]) -> str:
         """`pointer` moved by each (count, stride)."""

@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from probkit.compiler.llvm import blas, cross, sliding, sorting
+from probkit.compiler.llvm import blas, sliding, sorting, tall
 from probkit.compiler.llvm.linalg import elimination, orthogonal
 from probkit.compiler.llvm.steps import Routines, Writer
 from probkit.compiler.loops.ir import External
 from probkit.core.linalg.elimination import lu_p
 from probkit.core.linalg.orthogonal import qr_p, svd_p
 from probkit.core.linalg.spectral import eigh_p
+from probkit.core.linalg.tall import combine_p, cross_p
 from probkit.core.linalg.triangular import cholesky_p, triangular_p
-from probkit.core.linalg.weighted import cross_p
 from probkit.core.ops.ordering import argsort_p
 from probkit.core.ops.products import matmul_p
 from probkit.core.sliding import slide_p, weigh_windows_p
@@ -40,7 +40,8 @@ ROUTINES: Routines = {
     matmul_p: blas.matmul,
     slide_p: sliding.product,
     weigh_windows_p: sliding.product,
-    cross_p: cross.cross_products,
+    cross_p: tall.cross_products,
+    combine_p: tall.combined_columns,
     argsort_p: sorting.argsort,
     cholesky_p: partial(_over_stack, elimination.cholesky),
     lu_p: partial(_over_stack, elimination.lu),

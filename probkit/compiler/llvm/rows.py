@@ -43,7 +43,7 @@ class Dot(NamedTuple):
             ahead = _ROWS_AHEAD * (first.index.stride(inner) or 0)
             for lane in range(count if ahead else 0):
                 later = f.offset(address(first, lane), memory_type(first.dtype), ahead)
-                f.call("llvm.prefetch.p0", "void", f"ptr {later}", "i32 0", "i32 3", "i32 1")
+                f.prefetch(later)
 
     def emit(
         self,

@@ -251,14 +251,14 @@ class Writer:
         ((trip, length),), (store,) = kernel.loops, kernel.stores
         value, first = store.value, self.counters | {trip: IRValue("0", int64)}
         runs = lambda x: x.index.stride(trip) == 1 and {*dict(x.index.terms)} <= first.keys()
-        start = lambda x: f"ptr {address(self.f, self.pointer(x.buffer), x.buffer, x.index, first)}"
+        start = lambda x: address(self.f, self.pointer(x.buffer), x.buffer, x.index, first)
         if store.combine != "set" or not runs(store):
             return False
-        rest = f"i64 {length * value.dtype.itemsize}", "i1 false"
+        size = length * value.dtype.itemsize
         if value.op == "constant" and not any(value.value.tobytes()):
-            self.f.call("llvm.memset.p0.i64", "void", start(store), "i8 0", *rest)
+            self.f.clear(start(store), size)
         elif value.op == "load" and runs(value) and value.buffer is not store.buffer:
-            self.f.call("llvm.memmove.p0.p0.i64", "void", start(store), start(value), *rest)
+            self.f.move(start(store), start(value), size)
         else:
             return False
         return True
@@ -284,10 +284,7 @@ class Writer:
 
     def clear(self, view: BufferView) -> None:
         """Fill a contiguous view with zeros."""
-        size = f"i64 {view.size * view.dtype.itemsize}"
-        self.f.call(
-            "llvm.memset.p0.i64", "void", f"ptr {self.address(view)}", "i8 0", size, "i1 false"
-        )
+        self.f.clear(self.address(view), view.size * view.dtype.itemsize)
 
     def _external(self, step: External) -> None:
         self._scratch = 0

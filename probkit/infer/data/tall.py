@@ -5,55 +5,82 @@ It uses one core for such products, or leaves its threads spinning against the p
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from probkit.compiler import Jit
 from probkit.core.context import eagerly
-from probkit.core.linalg.weighted import ROW_MULTIPLE, by_blocks, cross_p
+from probkit.core.linalg.tall import Columns, at_rows, by_blocks, combine_p, cross_p
 from probkit.core.tensor import wrap
+from probkit.core.tracing import Spec, stage
 
 T = TypeVar("T")
+BLOCK_ROWS = 4096  # A table that is stored by rows is read once, a block at a time.
+_THREADED_ROWS = 2**15  # In smaller blocks, threads spend their time waiting for the GIL.
 _FEWEST_CELLS = 2**23  # With fewer, compiling and starting threads take longer than they save.
 _WIDEST = 64  # Columns. With more, BLAS does as well.
 _MOST_THREADS = 4  # Copying soon takes all the memory's bandwidth.
 
-_cross = Jit(lambda stride, *xs: cross_p(*xs, stride=stride), False, "cross_products")
+_cross = Jit(cross_p, False, "cross_products")
 
 
-def is_tall(matrix: np.ndarray) -> bool:
-    """Whether it is such a matrix, and is stored by columns."""
-    return matrix.size >= _FEWEST_CELLS and matrix.shape[1] <= _WIDEST and _runs_down(matrix)
+def is_tall(columns: Columns) -> bool:
+    """Whether they make such a matrix, and each lies in one piece."""
+    return _are_few(columns) and len(columns) * len(columns[0]) >= _FEWEST_CELLS
 
 
-def _runs_down(array: np.ndarray) -> bool:
-    return array.dtype == np.float64 and array.strides[0] == array.itemsize
+def _are_few(columns: Columns) -> bool:
+    return 0 < len(columns) <= _WIDEST and all(map(is_plain, columns))
+
+
+def is_plain(column: np.ndarray) -> bool:
+    """Whether native code can read a column where it lies."""
+    return column.dtype == np.float64 and column.strides == (column.itemsize,)
 
 
 def cross_products(
-    a: np.ndarray, b: np.ndarray, weights: np.ndarray | None = None, stride: int = 1
+    a: Columns, b: Columns | None = None, weights: np.ndarray | None = None, stride: int = 1
 ) -> np.ndarray:
-    """`a.T @ diag(weights) @ b`. With a `stride`, it is estimated from that share of the rows."""
-    native = is_tall(a) and b.shape[1] <= _WIDEST and _runs_down(b)
+    """A'WB, or A'WA. With a `stride`, it is estimated from that share of the rows."""
+    native = is_tall(a) and (b is None or _are_few(b))
     if weights is None and not native:
-        return a.T @ b
-    w = np.broadcast_to(1.0, len(a)) if weights is None else np.ascontiguousarray(weights, float)
-    operands = [w, a] if a is b else [w, a, b]
+        return np.asarray(a) @ np.transpose(a if b is None else b)
+    w = np.broadcast_to(1.0, len(a[0])) if weights is None else np.ascontiguousarray(weights, float)
     if not native:
-        return stride * by_blocks(*operands, stride=stride)
-    spare = len(a) % ROW_MULTIPLE
+        return stride * by_blocks(w, a, b, stride)
     with eagerly():
-        product = _cross(stride, *[wrap(x[spare:]) for x in operands]).numpy()
-    product = stride * product + by_blocks(*[x[:spare] for x in operands])
-    return np.tril(product) + np.tril(product, -1).T if a is b else product
+        operands = map(wrap, [w, *a, *(() if b is None else b)])
+        product = stride * _cross(*operands, p=len(a), stride=stride).numpy()
+    return np.tril(product) + np.tril(product, -1).T if b is None else product
 
 
-def over_rows(function: Callable[[slice], T], matrix: np.ndarray, step: int) -> list[T]:
-    """`function` of each block of `step` rows of a matrix; on several threads, if it is tall."""
+def combine(mixes: np.ndarray, columns: Columns, out: np.ndarray) -> None:
+    """Set `out` to `combine_p` of the others. Column i of those may be row i of it."""
+    if out.size and is_tall(columns) and out.flags.c_contiguous:
+        _combining(*mixes.shape, out.shape[1])(out, np.ascontiguousarray(mixes), *columns)
+        return
+    for start in range(0, out.shape[1], BLOCK_ROWS):
+        some = slice(start, start + BLOCK_ROWS)
+        out[:, some] = mixes @ at_rows(columns, some)
+
+
+@functools.lru_cache(4)
+def _combining(count: int, width: int, rows: int) -> Callable[..., Any]:
+    from probkit.compiler.calling.compiled import Compiled
+
+    shapes = [(count, rows), (count, width), *[(rows,)] * width]
+    specs = [Spec(shape, np.dtype(float), "cpu") for shape in shapes]
+    return Compiled(stage(lambda _, *xs: combine_p(*xs), specs, "a design").graph, state={0: 0})
+
+
+def over_rows(function: Callable[[slice], T], matrix: np.ndarray) -> list[T]:
+    """`function` of each block of a matrix's rows; on several threads, if it is tall."""
+    step = _THREADED_ROWS if (tall := is_tall(matrix.T)) else BLOCK_ROWS
     blocks = [slice(start, start + step) for start in range(0, len(matrix), step)]
-    if not is_tall(matrix):
+    if not tall:
         return [*map(function, blocks)]
     from concurrent.futures import ThreadPoolExecutor
 

@@ -69,7 +69,8 @@ class Gram:
                     dense, coded = (other, one) if one.matrix is None else (one, other)
                     entries = _mixed(dense, coded, w)
                 else:
-                    product = cross_products(one.matrix, other.matrix, w, stride)
+                    right = None if other.matrix is one.matrix else other.matrix.T
+                    product = cross_products(one.matrix.T, right, w, stride)
                     entries = _spread(one.places, other.places, product)
                 yield entries
                 if a != b:

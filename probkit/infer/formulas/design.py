@@ -10,17 +10,22 @@ from functools import cached_property
 import numpy as np
 
 from probkit.core import ops
+from probkit.core.linalg.tall import Columns, at_rows
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Rows
-from probkit.infer.data.tall import cross_products, is_tall, over_rows
+from probkit.infer.data.tall import BLOCK_ROWS, combine, cross_products
 from probkit.infer.formulas.factors import FormulaFactor
 from probkit.infer.formulas.hypotheses import type_three
-from probkit.infer.formulas.matrices import BLOCK_ROWS, ColumnBlock, design_matrix
+from probkit.infer.formulas.matrices import (
+    ColumnBlock,
+    design_columns,
+    design_matrix,
+    refuse_infinite_columns,
+)
 
 _ALIASED = 1e12  # How much must cancel in a combination of columns, for it to count as zero.
 _ROUNDING = 1e-9  # Beside 1, in the aliases of a design.
 _INFLATION = 1e5  # Below this variance inflation, the columns' cross-products keep enough digits.
-_ONE_THREAD = 2**19 - 1  # The most multiplications that OpenBLAS does on the caller's thread.
 
 
 @dataclass
@@ -72,7 +77,7 @@ class Design:
 
     def projected(self, arrays: Mapping[str, np.ndarray], values: np.ndarray) -> np.ndarray:
         """The coordinates that fit `values` best, on the fitted rows' arrays."""
-        return cross_products(arrays["x"], values[:, None])[:, 0] / len(values)
+        return cross_products(arrays["x"].T, values[None])[:, 0] / len(values)
 
     @cached_property
     def every_name(self) -> list[str]:
@@ -84,15 +89,37 @@ class Design:
         """The names of the columns that were kept."""
         return [self.every_name[j] for j in self.kept]
 
+    @staticmethod
+    def from_table(
+        key: str,
+        blocks: list[ColumnBlock],
+        values: Mapping[FormulaFactor, np.ndarray],
+        length: int,
+        rows: Rows,
+    ) -> tuple[Design, dict[str, np.ndarray]]:
+        """The design of the rows to be fitted, and what a model computes with on them."""
+        matrix, columns = design_columns(blocks, values, length, lend=not is_random(key))
+        with np.errstate(all="ignore"):
+            products = cross_products(columns) / length
+        if not np.isfinite(products).all():
+            refuse_infinite_columns(blocks, columns, rows)
+        design = Design.of(blocks, columns, products)
+        return design, {key: design.shaped(key, matrix, columns)}
+
     @classmethod
     def of(
-        cls, blocks: list[ColumnBlock], matrix: np.ndarray, sizes: np.ndarray | None = None
+        cls,
+        blocks: list[ColumnBlock],
+        columns: Columns,
+        products: np.ndarray,
+        sizes: np.ndarray | None = None,
     ) -> Design:
         """Leave out each column that earlier ones determine.
 
-        `sizes` are the columns' root mean squares before anything was taken off them.
+        `products` are the columns' mean cross products, and `sizes` their root mean squares before
+        anything was taken off them.
         """
-        width, products = matrix.shape[1], cross_products(matrix, matrix) / len(matrix)
+        width = len(columns)
         sizes = np.sqrt(products.diagonal()) if sizes is None else sizes
         with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
             design = cls(
@@ -101,9 +128,10 @@ class Design:
             if np.sum((design.rotation * sizes[:, None]) ** 2, axis=1).max(initial=0) < _INFLATION:
                 return design
         triangle, step = np.zeros((width, width)), max(BLOCK_ROWS, 2 * width)
-        for start in range(0, len(matrix), step):
-            triangle = upper_factor(np.vstack([matrix[start : start + step], triangle]))
-        triangle /= np.sqrt(len(matrix))
+        for start in range(0, length := len(columns[0]), step):
+            some = at_rows(columns, slice(start, start + step))
+            triangle = upper_factor(np.vstack([some.T, triangle]))
+        triangle /= np.sqrt(length)
         kept = _independent(triangle, sizes)
         own = upper_factor(triangle[:, kept])
         own *= np.sign(own.diagonal())[:, None]
@@ -141,24 +169,16 @@ class Design:
         """What a model computes with on some rows, and `X @ aliases` there."""
         matrix = design_matrix(self.blocks, values, length, rows)
         slack = matrix @ self.aliases
-        return {key: self.shaped(key, matrix)}, slack
+        return {key: self.shaped(key, matrix, matrix.T)}, slack
 
-    def shaped(self, key: str, matrix: np.ndarray) -> np.ndarray:
-        """X made orthogonal in place; but not a random effect's, whose covariance names columns."""
+    def shaped(self, key: str, matrix: np.ndarray, columns: Columns) -> np.ndarray:
+        """The columns, made orthogonal in `matrix` unless their covariance is a random effect's."""
         if is_random(key):
             return matrix[:, self.kept]
         width = len(self.kept)
         rotation = np.zeros((width, matrix.shape[1]))
         rotation[:, self.kept] = self.rotation.T
-
-        def rotate(some: slice) -> None:
-            matrix[some, :width] = (rotation @ matrix[some].T).T
-
-        over_rows(
-            rotate,
-            matrix,
-            _ONE_THREAD // rotation.size if width and is_tall(matrix) else BLOCK_ROWS,
-        )
+        combine(rotation, columns, matrix.T[:width])
         return matrix[:, :width]
 
 

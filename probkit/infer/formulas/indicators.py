@@ -13,6 +13,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Rows
+from probkit.infer.data.tall import cross_products
 from probkit.infer.formulas.design import Design, normalised_aliases, on
 from probkit.infer.formulas.factors import FormulaFactor
 from probkit.infer.formulas.matrices import ColumnBlock, design_matrix
@@ -178,7 +179,9 @@ def _absorbed(
     for _ in range(2):  # The second pass takes off the rounding of the first.
         for own, column in zip(means.T, _within(matrix, codes, means).T):
             own += np.bincount(codes, column, count)[:count] / np.maximum(counts, 1)
-    return counts / len(codes), means, Design.of([], _within(matrix, codes, means), _sizes(matrix))
+    left = _within(matrix, codes, means).T
+    inner = Design.of([], left, cross_products(left) / len(codes), _sizes(matrix))
+    return counts / len(codes), means, inner
 
 
 def _last_columns(aliases: np.ndarray, sizes: np.ndarray) -> tuple[list[int], np.ndarray]:

@@ -13,7 +13,7 @@ from probkit.infer.formulas.design import Design
 from probkit.infer.formulas.factors import Expected, FormulaFactor, Frame
 from probkit.infer.formulas.families import FAMILIES
 from probkit.infer.formulas.indicators import CodedDesign, widest_indicators
-from probkit.infer.formulas.matrices import ColumnBlock, code_terms, design_matrix, read_terms
+from probkit.infer.formulas.matrices import ColumnBlock, code_terms, read_terms
 from probkit.infer.formulas.nodes import Apply, Read
 from probkit.infer.formulas.series import NEVER, SPARE, TimeIndex, cell_keys
 from probkit.infer.formulas.smooths import learn_smooths, read_smooth
@@ -166,8 +166,7 @@ def _learn_design(
 ) -> dict[str, np.ndarray]:
     """Gives its arrays. The block at `place` is held as codes."""
     if place is None:
-        design = Design.of(blocks, matrix := design_matrix(blocks, *table))
-        arrays = {key: design.shaped(key, matrix)}
+        design, arrays = Design.from_table(key, blocks, *table)
     else:
         design, arrays = CodedDesign.learn(key, blocks, place, *table)
     recipe.designs[key] = design

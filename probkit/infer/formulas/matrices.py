@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from probkit.core.linalg.tall import Columns
 from probkit.infer.data.columns import Rows, refuse_infinite
-from probkit.infer.data.tall import is_tall, over_rows
+from probkit.infer.data.tall import is_plain, is_tall, over_rows
 from probkit.infer.formulas.contrasts import Categories, Coding
 from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame
 from probkit.infer.formulas.splines import row_products
 from probkit.infer.formulas.terms import MOST_COLUMNS, Term, term_name
 from probkit.infer.messages import warn
 
-BLOCK_ROWS = 4096  # A table that is stored by rows is read once, a block at a time.
-_THREADED_ROWS = 2**15  # In smaller blocks, threads spend their time waiting for the GIL.
 # A factor labels its rows if it has this many levels, and this share of the rows has one each.
 # Saturated models of tables of counts have fewer, and panels have two rows a level or more.
 _ID_LEVELS, _ID_SHARE = 500, 0.9
@@ -64,6 +63,12 @@ class ColumnBlock:
             codes = codes * len(coding.table) + places[values[factor]]
         return np.minimum(codes, self.width)
 
+    def lent(self, values: Mapping[FormulaFactor, np.ndarray]) -> np.ndarray | None:
+        """The table's own column, if that is all that it has."""
+        if len(self.factors) != 1 or self.factors[0].levels is not None or self.scale != 1:
+            return None
+        return x if is_plain(x := values[self.factors[0]]) else None
+
     def columns(self, values: Mapping[FormulaFactor, np.ndarray], rows: slice) -> Any:
         """Those columns at some rows, in a shape that broadcasts."""
         parts = []
@@ -84,6 +89,23 @@ def design_matrix(
     rows: Rows,
 ) -> np.ndarray:
     """A new column-major matrix."""
+    matrix = design_columns(blocks, values, length, lend=False)[0]
+    if not all(over_rows(lambda some: np.isfinite(matrix[some]).all(), matrix)):
+        refuse_infinite_columns(blocks, matrix.T, rows)
+    return matrix
+
+
+def design_columns(
+    blocks: Sequence[ColumnBlock],
+    values: Mapping[FormulaFactor, np.ndarray],
+    length: int,
+    *,
+    lend: bool,
+) -> tuple[np.ndarray, Columns]:
+    """A new column-major matrix, and the design's columns, which may not be finite.
+
+    They are the matrix's. But if it is tall the table may `lend` its own, and leave those unset.
+    """
     ends = [0, *itertools.accumulate(block.width for block in blocks)]
     try:
         matrix = np.empty((length, ends[-1]), order="F")
@@ -93,16 +115,23 @@ def design_matrix(
             widest, f"{length:,} rows of {ends[-1]:,} columns do not fit in memory"
         ) from None
 
-    def fill(some: slice) -> bool:
+    offered = zip(ends, [block.lent(values) for block in blocks])
+    lent = {j: x for j, x in offered if x is not None} if lend and is_tall(matrix.T) else {}
+
+    def fill(some: slice) -> None:
         with np.errstate(all="ignore"):
             for block, first, last in zip(blocks, ends, ends[1:]):
-                matrix[some, first:last] = block.columns(values, some)
-        return bool(np.isfinite(matrix[some]).all())
+                if first not in lent:
+                    matrix[some, first:last] = block.columns(values, some)
 
-    if not all(over_rows(fill, matrix, _THREADED_ROWS if is_tall(matrix) else BLOCK_ROWS)):
-        for name, column in zip([name for block in blocks for name in block.names], matrix.T):
-            refuse_infinite(name, column, rows)
-    return matrix
+    over_rows(fill, matrix)
+    return matrix, [lent.get(j, own) for j, own in enumerate(matrix.T)] if lent else matrix.T
+
+
+def refuse_infinite_columns(blocks: Sequence[ColumnBlock], columns: Columns, rows: Rows) -> None:
+    """Raise for the first of a design's columns that is not finite, if there is one."""
+    for name, column in zip([name for block in blocks for name in block.names], columns):
+        refuse_infinite(name, column, rows)
 
 
 def read_terms(terms: Sequence[Term], frame: Frame) -> dict[Term, list[FormulaFactor]]:

@@ -1,0 +1,208 @@
+"""Products of a few long columns, whose vectors run down the rows.
+
+A tile of `products.py` has vectors across the result, for which these columns would have to be
+transposed. That takes as long as the arithmetic.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from probkit.compiler.llvm import machine
+from probkit.compiler.llvm.builder import Function, IRValue, SharedFunction, constant
+from probkit.compiler.llvm.instructions import INSTRUCTIONS, add
+from probkit.compiler.llvm.steps import Writer
+from probkit.compiler.loops.ir import BufferView, External, muladd
+from probkit.core import ops
+from probkit.core.dtypes import float64
+
+_DOWN, _ACROSS = 4, 3  # A tile's twelve sums and four operands fill AVX2's sixteen registers.
+# Rows in a panel, which stays in the second-level cache while every tile reads it. It is a multiple
+# of three of any vector, and no power of two, which would put all its columns in one cache set.
+_DEPTH = 264
+_CHUNKS = 16
+_WORDS = dict.fromkeys(["given", "out", "columns", "panels"], "ptr")
+_WORDS |= dict.fromkeys(["count", "rows", "chunk_rows", "step", "p"], "i64")
+
+
+def cross_products(writer: Writer, step: External) -> bool:
+    """Write `cross_p`. Each chunk of the rows keeps a vector of partial sums for each entry."""
+    (weights, *columns), (out,) = step.inputs, step.outputs
+    if {x.strides[0] for x in columns} | {weights.strides[0] or 1} != {1}:
+        return False
+    p, q = out.shape
+    sums = writer.scratch((_CHUNKS, p, q, _lanes()), float64)
+    writer.clear(sums)
+    routine = _routine(_cross, _lanes(), len(columns) == p, bool(weights.strides[0]))
+    _call(writer, routine, weights, sums, columns, p, step.params["stride"])
+    writer.clear(out)
+    writer.copy(sums, out._replace(shape=sums.shape, strides=(0, q, 1, 0)), "add")
+    return True
+
+
+def combined_columns(writer: Writer, step: External) -> bool:
+    """Write `combine_p`."""
+    (mixes, *columns), (out,) = step.inputs, step.outputs
+    if not all(view.is_contiguous for view in step.inputs):
+        return False
+    _call(writer, _routine(_combine, _lanes()), mixes, out, columns, out.shape[0])
+    return True
+
+
+def _lanes() -> int:
+    return machine.host().vector_bytes // float64.itemsize
+
+
+def _call(
+    writer: Writer,
+    routine: SharedFunction,
+    given: BufferView,
+    out: BufferView,
+    columns: Sequence[BufferView],
+    p: int,
+    stride: int = 1,
+) -> None:
+    (rows,), step = columns[0].shape, _DEPTH * stride
+    panels = writer.scratch((_CHUNKS, len(columns) + _DOWN, _DEPTH), float64)
+    table = writer.table([("ptr", writer.address(view)) for view in columns])
+    words: list[Any] = [writer.address(given), writer.address(out), table, writer.address(panels)]
+    words += [len(columns), rows, -(-rows // (_CHUNKS * step)) * step, step, p]
+    writer.in_chunks(routine, [*zip(_WORDS.values(), words)], _CHUNKS)
+
+
+@cache
+def _routine(write: Callable[..., None], lanes: int, *options: bool) -> SharedFunction:
+    def whole(f: Function) -> None:
+        write(_Chunk(f, lanes), *options)
+        f.do("ret void")
+
+    return SharedFunction("tall", "void", "ptr %table, i64 %chunk", whole)
+
+
+class _Chunk:
+    """What both routines write for a chunk of the rows. Its panel ends with `spare` columns."""
+
+    def __init__(self, f: Function, lanes: int) -> None:
+        self.f, self.lanes, self.job, op = f, lanes, f.words("%table", _WORDS), f.integer
+        self.panel = self.job.panels
+        self.panel = self.column(op("mul", "%chunk", op("add", self.job.count, _DOWN)))
+        self.spare = [self.column(op("add", self.job.count, i)) for i in range(_DOWN)]
+        self.zero = constant(0, float64, lanes)
+        places = itertools.product(range(_DOWN), range(_ACROSS))
+        self.sums = {place: f.slot(self.zero.type) for place in places}
+
+    def at(self, pointer: str, i: object) -> str:
+        return self.f.offset(pointer, "double", i)
+
+    def load(self, pointer: str, i: object = 0) -> IRValue:
+        return self.f.load(self.at(pointer, i), float64, self.lanes)
+
+    def spread(self, pointer: str, i: object = 0) -> IRValue:
+        return self.f.splat(self.f.load(self.at(pointer, i), float64), self.lanes)
+
+    def column(self, number: object) -> str:
+        return self.at(self.panel, self.f.integer("mul", number, _DEPTH))
+
+    def source(self, number: str, row: str) -> str:
+        """Where a row of a column lies outside the panel."""
+        place = self.f.offset(self.job.columns, "ptr", number)
+        return self.at(self.f.emit(f"load ptr, ptr {place}"), row)
+
+    def numbers(self, first: str, count: int, end: str) -> list[str]:
+        """Those from `first`, of which any that reach `end` repeat the one before it."""
+        op = self.f.integer
+        return [op("min", op("add", first, i), op("sub", end, 1)) for i in range(count)]
+
+    def copy(self, target: str, source: str, count: str) -> None:
+        self.f.move(target, source, self.f.integer("mul", count, float64.itemsize))
+
+    def fill(self, target: str, source: str, depth: str) -> None:
+        """Copy a column to the panel, with zeros after it."""
+        self.copy(target, source, depth)
+        with self.f.loop(depth, _DEPTH) as k:
+            self.f.store(self.at(target, k), constant(0, float64))
+
+    @contextmanager
+    def blocks(self) -> Iterator[tuple[str, str]]:
+        """Loop over blocks of rows, each put in the panel. Gives its first row and its length."""
+        f, job, op = self.f, self.job, self.f.integer
+        start = op("mul", "%chunk", job.chunk_rows)
+        stop = op("min", op("add", start, job.chunk_rows), job.rows)
+        with f.loop(start, stop, job.step) as top:
+            depth = op("min", _DEPTH, op("sub", stop, top))
+            with f.loop(0, job.count) as j:
+                self.fill(self.column(j), self.source(j, top), depth)
+            yield top, depth
+
+    def tile(self, stop: object, step: int, factors: Callable[[str], Any]) -> None:
+        """Sum outer products in a loop. `factors` gives a function for one side, and the other."""
+        f = self.f
+        for slot in self.sums.values():
+            f.store(slot, self.zero)
+        with f.loop(0, stop, step) as k:
+            left, right = factors(k)
+            for i in range(_DOWN):
+                x = left(i)
+                for j, y in enumerate(right):
+                    slot = self.sums[i, j]
+                    f.store(slot, INSTRUCTIONS[muladd](f, x, y, self.load(slot)))
+
+
+def _cross(c: _Chunk, lower: bool, varying: bool) -> None:
+    """If `lower`, B is A, and tiles above the diagonal are left out."""
+    f, job, op = c.f, c.job, c.f.integer
+    b, (weights, *scaled) = 0 if lower else job.p, c.spare
+    q, turns = op("sub", job.count, b), f.slot("i64")
+    f.do(f"store i64 0, ptr {turns}")
+    with c.blocks() as (top, depth):
+        if varying:
+            c.fill(weights, c.at(job.given, top), depth)
+        with f.loop(0, q, _ACROSS) as left:
+            sources = [*map(c.column, c.numbers(op("add", b, left), _ACROSS, job.count))]
+            with f.loop(0, _DEPTH, c.lanes) as k:
+                w = c.load(weights, k) if varying else c.spread(job.given)
+                for source, target in zip(sources, scaled):
+                    f.store(c.at(target, k), INSTRUCTIONS[ops.multiply](f, w, c.load(source, k)))
+            with f.loop(left if lower else 0, job.p, _DOWN) as first:
+                own = [*map(c.column, c.numbers(first, _DOWN, job.p))]
+                turn = f.emit(f"load i64, ptr {turns}")
+                f.do(f"store i64 {op('add', turn, 1)}, ptr {turns}")
+                # Each tile starts on a column of the next block, so that memory is never idle.
+                later = c.source(op("urem", turn, job.count), op("add", top, job.step))
+
+                def factors(k: str) -> Any:
+                    f.prefetch(c.at(later, k))
+                    return lambda i: c.load(own[i], k), [c.load(x, k) for x in scaled]
+
+                c.tile(_DEPTH, c.lanes, factors)
+                for (i, j), slot in c.sums.items():
+                    row, column = op("add", first, i), op("add", left, j)
+                    inside = op("icmp slt", row, job.p), op("icmp slt", column, q)
+                    with f.when(f.emit(f"and i1 {inside[0]}, {inside[1]}")):
+                        row = op("add", op("mul", "%chunk", job.p), row)
+                        entry = op("mul", op("add", op("mul", row, q), column), c.lanes)
+                        f.store(c.at(job.out, entry), add(f, c.load(job.out, entry), c.load(slot)))
+
+
+def _combine(c: _Chunk) -> None:
+    f, job, op = c.f, c.job, c.f.integer
+    with c.blocks() as (top, depth), f.loop(0, job.p, _DOWN) as first:
+        own = c.numbers(first, _DOWN, job.p)
+        mixes = [c.at(job.given, op("mul", i, job.count)) for i in own]
+        reach = op("add", op("add", own[-1], 1), op("sub", job.count, job.p))
+        outs = [c.at(job.out, op("add", op("mul", i, job.rows), top)) for i in own]
+        later = [c.source(i, op("add", top, _DEPTH)) for i in own]
+        with f.loop(0, _DEPTH, _ACROSS * c.lanes) as k:
+            for pointer, line in itertools.product(outs + later, range(0, _ACROSS * c.lanes, 8)):
+                f.prefetch(c.at(pointer, op("add", k, line)))
+            rows = [op("add", k, j * c.lanes) for j in range(_ACROSS)]
+            vectors = lambda j: [c.load(c.column(j), row) for row in rows]
+            c.tile(reach, 1, lambda j: (lambda i: c.spread(mixes[i], j), vectors(j)))
+            for (i, j), slot in c.sums.items():
+                f.store(c.at(c.spare[i], rows[j]), c.load(slot))
+        for out, result in zip(outs, c.spare):
+            c.copy(out, result, depth)
