@@ -1,8 +1,12 @@
 """Kalman filtering, smoothing and simulation of one series, in float64.
 
 One step does all the conditioning: on a single number at a time, in Joseph's form, which keeps a
-covariance positive. It also makes the diffuse start exact (Koopman and Durbin, 2000), skips what is
-missing, and smooths, by taking the next state as an observation of this one.
+covariance positive. It also skips what is missing, and smooths, by taking the next state as an
+observation of this one.
+
+A diffuse start is a regression (de Jong, 1991). The filter also carries the slopes of the mean in
+the diffuse elements, so its errors are linear in those, and least squares finds them from all the
+data at once.
 """
 
 from __future__ import annotations
@@ -10,20 +14,29 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from probkit.core import ops, tree
-from probkit.core.control import scan
+from probkit.core import linalg, ops, tree
+from probkit.core.control import cond, scan
+from probkit.core.linalg.orthogonal import svd_p
+from probkit.core.linalg.triangular import cholesky_p, substitute
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
-from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, identity
+from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matrix, identity
 
 # Matrices and vectors, by the names of `LinearGaussianStateSpace`'s arguments.
 Arrays = dict[str, Tensor]
-_RESIDUE = 1e-8  # A sum this small beside its terms is rounding, grown by the steps before it.
-_MOST_NARROWING = 1e11  # Of a variance, which leaves it about five digits.
+_ROUNDING = 1e-14  # A sum this small beside its terms has cancelled.
+_RESIDUE = 1e-8  # The same, where the terms carry the rounding of many steps.
+_FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
+_LEAST_SHARE = 1e-9  # Of a variance that has mostly cancelled, which leaves it about six digits.
+# Singular values of the regression, which in units of the head start are at most 1.
+_CLEAR = 1e-4  # Above this, their squares keep half the digits.
+_APART = 1e-6  # Above this, they are not a sequence that merely dwindles into the hidden ones.
+_REVEALED = 1e-9  # Above this, a direction keeps about six digits.
+_HIDDEN = 1e-12  # Below this, it is rounding, and the data say nothing of the direction.
+_RIDGE = 1e-14  # It keeps a QR decomposition differentiable, and reveals nothing.
 _COLLINEAR = (
-    "the first observations tell the diffuse states apart too poorly for an exact diffuse start, "
-    "as with several harmonics of a long period; give a wide initial_covariance, such as 1e6 "
-    "times the data's variance"
+    "the series tells the diffuse states apart too poorly for an exact diffuse start, as when it "
+    "covers little of a seasonal period; give an initial_covariance, or use fewer states"
 )
 
 
@@ -36,14 +49,31 @@ class System(NamedTuple):
 
 
 class Belief(NamedTuple):
-    """A normal state whose covariance is `covariance + infinity * vague @ vague.T`."""
+    """A normal state, given the d diffuse elements: its mean is `mean + slopes @ start`."""
 
-    mean: Tensor  # (n, c): the columns are updated alike, for c sets of observations.
+    mean: Tensor
+    slopes: Tensor  # (n, d)
     covariance: Tensor
-    vague: Tensor  # (n, d)
-    unknown: Tensor  # How many of the d directions no observation has yet reached.
-    widest: Tensor  # (n,): the largest deviations that reaching those directions has left.
-    sound: Tensor  # Whether rounding has left the observations' variances some digits.
+
+
+class Errors(NamedTuple):
+    """The errors of predicting observations, which are `value + slopes @ start`."""
+
+    value: Tensor
+    slopes: Tensor
+    variance: Tensor  # Infinite for an observation that tells nothing.
+    impossible: Tensor
+    sound: Tensor  # Whether rounding has left the variance some digits.
+
+
+class Start(NamedTuple):
+    """What the data say of the d diffuse elements. Columns that are not needed are zero."""
+
+    mean: Tensor
+    root: Tensor  # (d, d): a square root of the finite part of the covariance.
+    vague: Tensor  # (d, d): the directions that remain unknown.
+    log_density: Tensor  # The part that the prediction errors contribute.
+    sound: Tensor  # Whether each direction is clearly revealed or clearly hidden.
 
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
@@ -51,28 +81,13 @@ def _outer(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _symmetric(x: Tensor) -> Tensor:
-    return (x + x.T) * 0.5 if len(x) > 1 else x
-
-
-def _cleaned(total: Tensor, bound: Tensor) -> Tensor:
-    """A sum, or zero where it has cancelled: a residue would pass for a diffuse direction."""
-    return overwrite(total, ops.where(abs(total) > _RESIDUE * bound, total, 0))
+    return (x + x.mT) * 0.5 if x.shape[-1] > 1 else x
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    return _cleaned(a @ b, abs(a) @ abs(b))
-
-
-def _beside(vague: Tensor, w: Tensor) -> Tensor:
-    """The directions that an observation which sees `w` of them leaves unknown.
-
-    A reflection turns the one that it sees into a column, which is dropped. A projection would
-    cancel where a regressor is far larger than the others.
-    """
-    pivot = ops.arange(len(w), device=w.device) == ops.argmax(abs(w))
-    normal = w + ops.where(pivot, ops.sign(w) * ops.sqrt(w @ w), 0)
-    turned = vague - _outer(_product(vague, normal), 2 * w / (normal @ normal))
-    return ops.where(pivot, 0, _cleaned(turned, abs(vague)))
+    """`a @ b`, or zero where it has cancelled: a residue would pass for a diffuse direction."""
+    total = a @ b
+    return overwrite(total, ops.where(abs(total) <= _RESIDUE * (abs(a) @ abs(b)), 0, total))
 
 
 def without_residues(transition: Tensor) -> Tensor:
@@ -81,57 +96,53 @@ def without_residues(transition: Tensor) -> Tensor:
     return overwrite(transition, ops.where(abs(transition) <= 1e-15 * largest, 0, transition))
 
 
-def _observe(b: Belief, z: Tensor, noise: Tensor, y: Tensor, seen: Tensor) -> tuple[Belief, Tensor]:
-    """The belief after seeing `y = z @ state + noise`, and the log density of its first column."""
-    error, cross = y - z @ b.mean, b.covariance @ z
+def _observe(
+    b: Belief, z: Tensor, noise: Tensor, y: Tensor, y_slopes: Tensor, seen: Tensor, before: Tensor
+) -> tuple[Belief, Errors]:
+    """The belief after seeing `y + y_slopes @ start = z @ state + noise`."""
+    error, slopes, cross = y - z @ b.mean, y_slopes - z @ b.slopes, b.covariance @ z
     variance = z @ cross + noise
+    # Observations with no noise can cancel the variances that the states had `before`, and leave
+    # only their rounding.
+    cancelled = ops.where(noise == 0, (z * z) @ before, 0)
     # A value that the past has already fixed tells nothing, and must not be divided by.
-    informative = ~(variance <= 1e-14 * (abs(z) @ abs(b.covariance) @ abs(z)))
-    precision = ops.where(seen & informative, 1 / variance, 0)
-    gain, (*_, vague, unknown, widest, sound) = cross * precision, b
-    surprise = 0.5 * error[0] * error[0] * precision
-    fixed = ops.where(abs(error[0]) > 1e-8 * (abs(y[0]) + abs(z) @ abs(b.mean[:, 0])), -math.inf, 0)
-    size, constant = variance, HALF_LOG_TAU + surprise
-    if vague.shape[1]:
-        w = _product(z, vague)
-        reaches = seen & (unknown > 0) & (w @ w > 0)
-        direction = ops.where(reaches, _product(vague, w) / (w @ w), 0)
-        gain = ops.where(reaches, direction, gain)
-        unknown = ops.where(reaches, unknown - 1, unknown)
-        vague = ops.where(reaches, _beside(vague, w), vague)
-        narrowed = (abs(z) @ widest) ** 2 > _MOST_NARROWING * variance
-        sound = sound & ~(seen & ~reaches & (noise > 0) & narrowed)
-        widest = ops.maximum(widest, ops.stop_gradient(abs(direction) * ops.sqrt(abs(variance))))
-        size, constant = ops.where(reaches, w @ w, size), ops.where(reaches, 0, constant)
-        informative = informative | reaches
-    log_density = ops.where(informative, -0.5 * ops.log(size) - constant, fixed)
+    fixed = variance <= _ROUNDING * (abs(z) @ abs(b.covariance) @ abs(z) + cancelled)
+    used = seen & ~fixed
+    gain = cross * ops.where(used, 1 / variance, 0)
     half = b.covariance - _outer(gain, cross)
     covariance = _symmetric(half + _outer(noise * gain - half @ z, gain))
-    belief = Belief(b.mean + _outer(gain, error), covariance, vague, unknown, widest, sound)
-    return belief, ops.where(seen, log_density, 0)
+    impossible = seen & fixed & (abs(error) > _RESIDUE * (abs(y) + abs(z) @ abs(b.mean)))
+    sound = ~(used & (variance < _LEAST_SHARE * cancelled))
+    errors = Errors(error, slopes, ops.where(used, variance, math.inf), impossible, sound)
+    return Belief(b.mean + gain * error, b.slopes + _outer(gain, slopes), covariance), errors
 
 
 def _elimination(noise: Tensor, i: Any, scale: Tensor) -> Tensor:
     """The multiples of row `i` that free later rows' noise of it. A zero pivot has none."""
     later = ops.arange(len(noise), device=noise.device) > i
-    return ops.where(later & (noise[i, i] > 1e-14 * scale[i]), noise[i] / noise[i, i], 0)
+    return ops.where(later & (noise[i, i] > _ROUNDING * scale[i]), noise[i] / noise[i, i], 0)
 
 
-def _condition(b: Belief, matrix: Tensor, noise: Tensor, y: Tensor) -> tuple[Belief, Tensor]:
-    """The belief after seeing the rows of `y` (p, c) that are not NaN, and their log density."""
-    seen = y[:, 0] == y[:, 0]
-    y, scale = ops.where(seen[:, None], y, 0), diagonal(noise)
+def _condition(
+    b: Belief, matrix: Tensor, noise: Tensor, y: Tensor, y_slopes: Tensor, before: Tensor
+) -> tuple[Belief, Errors]:
+    """The belief after seeing the elements of `y` that are not NaN, and the errors of each."""
+    seen = y == y
+    y, scale = ops.where(seen, y, 0), diagonal(noise)
     if len(y) == 1:
-        return _observe(b, matrix[0], noise[0, 0], y[0], seen[0])
+        b, errors = _observe(b, matrix[0], noise[0, 0], y[0], y_slopes[0], seen[0], before)
+        return b, tree.map(lambda x: x[None], errors)
 
-    def step(state: tuple[Any, ...], i: Tensor) -> tuple[tuple[Any, ...], Tensor]:
-        b, matrix, noise, y = state
-        b, log_density = _observe(b, matrix[i], noise[i, i], y[i], seen[i])
+    def step(state: tuple[Any, ...], i: Tensor) -> tuple[tuple[Any, ...], Errors]:
+        b, y, matrix, noise, y_slopes = state
+        b, errors = _observe(b, matrix[i], noise[i, i], y[i], y_slopes[i], seen[i], before)
         multiples = ops.where(seen[i], _elimination(noise, i, scale), 0)
-        return (b, *[x - _outer(multiples, x[i]) for x in (matrix, noise, y)]), log_density
+        rest = [x - _outer(multiples, x[i]) for x in (matrix, noise, y_slopes)]
+        return (b, y - multiples * y[i], *rest), errors
 
-    (b, *_), log_densities = scan(step, (b, matrix, noise, y), ops.arange(len(y), device=y.device))
-    return b, ops.sum(log_densities)
+    rows = ops.arange(len(y), device=y.device)
+    (b, *_), errors = scan(step, (b, y, matrix, noise, y_slopes), rows)
+    return b, errors
 
 
 def _root(covariance: Tensor) -> Tensor:
@@ -150,15 +161,54 @@ def _add(x: Tensor, now: Arrays, name: str) -> Tensor:
     return x + ops.reshape(now[name], x.shape) if name in now else x
 
 
+def _least(x: Tensor, otherwise: Any) -> Tensor:
+    """The least positive number along the first axis."""
+    least = ops.min(ops.where(x > 0, x, math.inf), axis=0)
+    return ops.where(least < math.inf, least, otherwise)
+
+
+def _head_start(system: System) -> Tensor:
+    """A variance for each element: about that which its best single observation would leave.
+
+    Adding it to an infinite variance changes no result, but keeps the errors' variances positive
+    where observations have no noise. Only its order of magnitude matters.
+    """
+    given = tree.map(ops.stop_gradient, system.fixed | system.varying)
+    a, n = given["transition_matrix"], len(given["initial_mean"])
+    a = ops.mean(ops.reshape(a, (-1, n, n)), axis=0)
+    shocks = diagonal(given["transition_covariance"] + given.get("state_noise", 0))
+    shocks = diagonal_matrix(_least(ops.reshape(shocks, (-1, n)), 0))
+    views, noises = [], []
+    for kind in _kinds(given):
+        z, noise = given[f"{kind}_matrix"], diagonal(given[f"{kind}_covariance"])
+        noise = _least(ops.reshape(noise, (-1, noise.shape[-1])), 0)
+        views.append(ops.reshape(z, (-1, n)))
+        noises.append(ops.reshape(ops.broadcast_to(noise, z.shape[:-1]), (-1,)))
+    z, noise = ops.concat(views), ops.concat(noises)
+
+    def step(state: tuple[Tensor, Tensor], _: None) -> tuple[Any, Tensor]:
+        slopes, covariance = state
+        variance = ops.sum(z @ covariance * z, axis=1) + noise
+        variance = ops.where(variance > 0, variance, _least(variance, 1))
+        moved = _product(slopes, a), a @ covariance @ a.T + shocks
+        return moved, _least(variance[:, None] / slopes**2, 0)
+
+    # The shocks get a few steps to reach the observations, as those of a smooth trend need.
+    found = scan(step, (z, _accumulated(a, shocks, 2)[1]), length=n)[1]
+    return _least(found, _least(ops.reshape(found, (-1,)), 1))
+
+
+def _kinds(arrays: Arrays) -> list[str]:
+    return [kind for kind in ("observation", "measurement") if f"{kind}_matrix" in arrays]
+
+
 def _first(system: System) -> Belief:
     mean, covariance = system.fixed["initial_mean"], system.fixed["initial_covariance"]
-    vague = (
-        identity(len(mean), mean)[:, list(system.diffuse)] if system.diffuse else covariance[:, :0]
-    )
-    unknown = ops.asarray(float(len(system.diffuse)))
-    return Belief(
-        mean[:, None], covariance, vague, unknown, ops.zeros_like(mean), ops.asarray(True)
-    )
+    if not system.diffuse:
+        return Belief(mean, covariance[:, :0], covariance)
+    # The start is counted in deviations of the head start, so the states' units decide no rank.
+    slopes = diagonal_matrix(ops.sqrt(_head_start(system)))[:, list(system.diffuse)]
+    return Belief(mean, slopes, covariance + slopes @ slopes.T)
 
 
 def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
@@ -167,78 +217,166 @@ def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
     return system.varying, ops.arange(length, device=device) == 0
 
 
-def run_filter(system: System, y: Tensor, *, keep: bool = True) -> tuple[Belief, Tensor]:
-    """The beliefs after each row of `y` (time, p), if `keep`, and the log density of all of it.
-
-    That density includes the extra measurements.
-    """
+def _run(system: System, y: Tensor, first: Belief) -> tuple[Belief, Tensor, Tensor]:
+    """The beliefs after each row of `y` (time, p), the standardised errors (time, p + r, d + 1) of
+    it and of the extra measurements, and their log density at errors of zero."""
 
     def step(b: Belief, item: tuple[Any, ...]) -> tuple[Belief, Any]:
         y, (varying, first) = item
         now = system.fixed | varying
         a = now["transition_matrix"]
+        slopes = ops.where(first, b.slopes, a @ b.slopes)
         moved = _symmetric(a @ b.covariance @ a.T) + now["transition_covariance"]
         b = Belief(
             _add(ops.where(first, b.mean, a @ b.mean), now, "state_shift"),
+            ops.where((abs(slopes) < _FADED) & (slopes != 0), 0, slopes),
             _add(ops.where(first, b.covariance, moved), now, "state_noise"),
-            ops.where(first, b.vague, _product(a, b.vague)) if system.diffuse else b.vague,
-            *b[3:],
         )
         y = y - now["observation_shift"] if "observation_shift" in now else y
-        b, total = _condition(
-            b, now["observation_matrix"], now["observation_covariance"], y[:, None]
-        )
-        if "measurements" in now:
-            matrix, noise = now["measurement_matrix"], now["measurement_covariance"]
-            b, extra = _condition(b, matrix, noise, now["measurements"][:, None])
-            total = total + extra
-        return b, (b if keep else None, total)
+        found = []
+        for kind, values in zip(_kinds(now), (y, now.get("measurements"))):
+            matrix, noise = now[f"{kind}_matrix"], now[f"{kind}_covariance"]
+            flat = ops.zeros_like(matrix @ slopes)
+            b, errors = _condition(b, matrix, noise, values, flat, before)
+            found.append(errors)
+        return b, (b, tree.map(lambda *parts: ops.concat(parts), *found))
 
-    last, (beliefs, totals) = scan(step, _first(system), (y, _times(system, len(y))))
+    before = ops.sum(first.slopes**2, axis=1)
+    beliefs, errors = scan(step, first, (y, _times(system, len(y))))[1]
     if system.diffuse:
-        ops.check(last.sound, ValueError, _COLLINEAR)
-    return beliefs, ops.sum(totals)
+        ops.check(errors.sound, ValueError, _COLLINEAR)
+    peaks = -0.5 * ops.log(errors.variance) - HALF_LOG_TAU
+    peak = ops.sum(ops.where((errors.variance == math.inf) & ~errors.impossible, 0, peaks))
+    rows = ops.concat([errors.slopes, errors.value[..., None]], axis=-1)
+    return beliefs, rows * (1 / ops.sqrt(errors.variance))[..., None], peak
+
+
+def _spectrum(design: Tensor) -> tuple[Tensor, Tensor]:
+    """The singular values and right vectors: from the small Gram matrix, where that is accurate."""
+    _, squares, turn = svd_p(design.T @ design, vectors="reduced")
+    tall = lambda: ops.concat([design, ops.zeros_like(turn)])
+    return cond(
+        squares[-1] > _CLEAR**2,
+        lambda: (ops.sqrt(squares), turn),
+        lambda: tuple(svd_p(tall(), vectors="reduced")[1:]),
+    )
+
+
+def _regress(rows: Tensor, units: Tensor) -> Start:
+    """Least squares for the errors `rows @ [*start, 1]`.
+
+    An SVD finds the rank, and a basis in which the columns are orthonormal. That is held constant,
+    since an SVD has no derivative at ties. In it, the normal equations lose no digits.
+    """
+    error, design, unit = rows[:, -1], rows[:, :-1], identity(len(units), rows)
+    values, turn = _spectrum(ops.stop_gradient(design))
+    hidden = values < _REVEALED
+    sizes, spare = ops.where(hidden, 1, values), ops.where(hidden, unit, 0)
+    residue = hidden & (abs(turn.T) < ops.minimum(_HIDDEN / ops.min(sizes), _RESIDUE))
+    basis = ops.where(residue, 0, turn.T) / sizes
+    design = design @ basis
+    gram = ops.where(hidden[:, None], 0, design.T @ design)
+    factor = cholesky_p(ops.where(hidden, spare, gram))
+    inverse = ops.where(hidden, 0, substitute(factor, unit, lower=True))
+    best = -inverse.T @ (inverse @ (error @ design))
+    residual = error + design @ best
+    # The hidden directions are right as they are, but turn with the parameters.
+    vague = basis @ (spare - overwrite(inverse.T @ inverse @ gram @ spare, 0 * spare))
+    # The flat prior has density 1 in the states' own units, across the revealed directions.
+    across = linalg.qr(ops.concat([units[:, None] * vague, unit - spare])).R
+    volumes = diagonal(factor) * sizes / units * abs(diagonal(across))
+    peak = ops.sum(ops.where(hidden, 0, HALF_LOG_TAU) - ops.log(volumes))
+    sound = ~(ops.any(hidden) & ops.any((values > _HIDDEN) & (values < _APART)))
+    return Start(basis @ best, basis @ inverse.T, vague, peak - residual @ residual / 2, sound)
+
+
+def _start(first: Belief, errors: Tensor, *, running: bool = False) -> Start:
+    """The start given all the errors, or if `running`, given those up to each time."""
+    rows, units = ops.reshape(errors, (-1, errors.shape[-1])), ops.sum(first.slopes, axis=0)
+    if not len(units):
+        nothing = identity(0, rows)
+        return Start(units, nothing, nothing, -0.5 * ops.sum(rows * rows), ops.asarray(True))
+    if not running:
+        start = _regress(rows, units)
+        ops.check(start.sound, ValueError, _COLLINEAR)
+        return start
+
+    def step(triangle: Tensor, new: Tensor) -> tuple[Tensor, Start]:
+        triangle = linalg.qr(ops.concat([triangle, new])).R
+        root = substitute(triangle[:-1, :-1], identity(len(units), rows), lower=False)
+        # Once all is revealed, no SVD is needed. Nothing reads a running density.
+        plain = Start(-root @ triangle[:-1, -1], root, 0 * root, 0 * root[0, 0], ops.asarray(True))
+        revealed = ops.sum(root * root) < _REVEALED**-2
+        return triangle, cond(revealed, lambda: plain, lambda: _regress(triangle, units))
+
+    ridge = ops.concat([ops.full_like(units, _RIDGE), ops.ones_like(units[:1])])
+    return scan(step, diagonal_matrix(ridge), errors)[1]
+
+
+def _moments(system: System, first: Belief, b: Belief, start: Start) -> tuple[Tensor, ...]:
+    """Each state's mean, and the finite and infinite parts of its covariance."""
+    if not system.diffuse:
+        return b.mean, b.covariance, ops.zeros_like(b.covariance)
+
+    # No observation moves the hidden directions, so the transitions alone carry them, with none of
+    # the filter's rounding.
+    def step(slopes: Tensor, item: tuple[Arrays, Tensor]) -> tuple[Tensor, Tensor]:
+        a = (system.fixed | item[0])["transition_matrix"]
+        slopes = ops.where(item[1], slopes, _product(a, slopes))
+        return slopes, slopes
+
+    carried = scan(step, first.slopes, _times(system, len(b.mean)))[1]
+    vague = ops.stop_gradient(_product(carried, start.vague))
+    spread = b.slopes @ start.root
+    mean = b.mean + (b.slopes @ start.mean[..., None])[..., 0]
+    return mean, _symmetric(b.covariance + spread @ spread.mT), vague @ vague.mT
 
 
 def log_likelihood(system: System, y: Tensor) -> Tensor:
     """The log density of `y`, given the extra measurements."""
-    total = run_filter(system, y, keep=False)[1]
+    first = _first(system)
+
+    def joint(y: Tensor) -> Tensor:
+        _, errors, peak = _run(system, y, first)
+        return peak + _start(first, errors).log_density
+
     if "measurements" not in system.varying:
-        return total
-    return total - run_filter(system, ops.full_like(y, math.nan), keep=False)[1]
+        return joint(y)
+    return joint(y) - joint(ops.full_like(y, math.nan))
 
 
-def filtered(system: System, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each state's mean, and the finite and infinite parts of its covariance, given the past."""
-    b = run_filter(system, y)[0]
-    vague = b.vague @ b.vague.mT if system.diffuse else ops.zeros_like(b.covariance)
-    return b.mean[..., 0], b.covariance, vague
+def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor, ...]:
+    """Each state's moments, given the past. Unless `running`, they hold from the last value on."""
+    first = _first(system)
+    beliefs, errors, _ = _run(system, y, first)
+    return _moments(system, first, beliefs, _start(first, errors, running=running))
 
 
-def smoothed(system: System, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
     """The same, given the whole series."""
-    beliefs = run_filter(system, y)[0]
+    first, d = _first(system), len(system.diffuse)
+    beliefs, errors, _ = _run(system, y, first)
+    exact = ops.any(diagonal(_entry(system, "observation_covariance")) == 0)
+    cancelled = ops.where(exact, ops.sum(first.slopes**2, axis=1), 0)
 
-    def moments(b: Belief) -> tuple[Tensor, Tensor, Tensor]:
-        vague = b.vague @ b.vague.T if system.diffuse else ops.zeros_like(b.covariance)
-        return b.mean[:, 0], b.covariance, vague
-
-    def step(after: tuple[Tensor, ...], item: tuple[Belief, Arrays]) -> tuple[Any, Any]:
+    def step(after: Belief, item: tuple[Belief, Arrays]) -> tuple[Belief, Belief]:
         b, following = item[0], system.fixed | item[1]
-        target = after[0] - following["state_shift"] if "state_shift" in following else after[0]
+        target = after.mean - following["state_shift"] if "state_shift" in following else after.mean
         noise = _add(following["transition_covariance"], following, "state_noise")
-        # The further columns find how this state's mean depends on the next state.
-        b = b._replace(mean=ops.concat([b.mean, ops.zeros_like(noise)], axis=1))
-        targets = ops.concat([target[:, None], identity(len(noise), noise)], axis=1)
-        b = _condition(b, following["transition_matrix"], noise, targets)[0]
-        (mean, *spreads), gain = moments(b), b.mean[:, 1:]
-        now = mean, *[own + _symmetric(gain @ x @ gain.T) for own, x in zip(spreads, after[1:])]
+        # The further slopes find how this state's mean depends on the next state.
+        b = b._replace(slopes=ops.concat([b.slopes, ops.zeros_like(noise)], axis=1))
+        slopes = ops.concat([after.slopes, identity(len(noise), noise)], axis=1)
+        before = diagonal(b.covariance) + cancelled
+        b = _condition(b, following["transition_matrix"], noise, target, slopes, before)[0]
+        slopes, gain = b.slopes[:, :d], b.slopes[:, d:]
+        now = Belief(b.mean, slopes, b.covariance + _symmetric(gain @ after.covariance @ gain.T))
         return now, now
 
-    last = moments(tree.map(lambda x: x[-1], beliefs))
+    last = tree.map(lambda x: x[-1], beliefs)
     items = tree.map(lambda x: x[:-1], beliefs), tree.map(lambda x: x[1:], system.varying)
     earlier = scan(step, last, items, reverse=True)[1]
-    return tree.map(lambda x, end: ops.concat([x, end[None]]), earlier, last)
+    beliefs = tree.map(lambda x, end: ops.concat([x, end[None]]), earlier, last)
+    return _moments(system, first, beliefs, _start(first, errors))
 
 
 def _entry(system: System, name: str) -> Tensor:
@@ -278,8 +416,7 @@ def simulate(system: System, normals: Arrays) -> Tensor:
         moved = now["transition_matrix"] @ x + noise("transition_covariance")
         x = _add(ops.where(first, x, moved), now, "state_shift")
         x = x + noise("state_noise") if "state_noise" in now else x
-        kinds = [kind for kind in ("observation", "measurement") if f"{kind}_matrix" in now]
-        return x, {k: now[f"{k}_matrix"] @ x + noise(f"{k}_covariance") for k in kinds}
+        return x, {k: now[f"{k}_matrix"] @ x + noise(f"{k}_covariance") for k in _kinds(now)}
 
     normals = dict(normals)
     start = system.fixed["initial_mean"] + roots["initial_covariance"] @ normals.pop("initial")
@@ -296,13 +433,18 @@ def simulate(system: System, normals: Arrays) -> Tensor:
     return y + observed(centred, smoothed(centred, ops.full_like(y, math.nan)))[0]
 
 
-def stationary_covariance(transition: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The limit of a state's covariance, by doubling the time, and whether there is one."""
+def _accumulated(transition: Tensor, noise: Tensor, doublings: int) -> tuple[Tensor, Tensor]:
+    """The transition over `2**doublings` steps, and the covariance of their shocks."""
 
     def double(state: tuple[Tensor, Tensor], _: Tensor) -> tuple[tuple[Tensor, Tensor], None]:
         power, total = state
         return (power @ power, total + power @ total @ power.mT), None
 
     state = tuple(ops.broadcast_arrays(transition, noise))
-    power, total = scan(double, state, ops.arange(44, device=noise.device))[0]
+    return scan(double, state, ops.arange(doublings, device=noise.device))[0]
+
+
+def stationary_covariance(transition: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The limit of a state's covariance, and whether there is one."""
+    power, total = _accumulated(transition, noise, 44)
     return (total + total.mT) / 2, ops.all(abs(power) < 1e-10, axis=(-2, -1))

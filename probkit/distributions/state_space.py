@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -332,14 +333,15 @@ class LinearGaussianStateSpace(Distribution):
 
     def _predicted(self, y: Tensor | None = None) -> tuple[Tensor, ...]:
         """The moments of new observations, where the series is missing from then on."""
-        states = kalman.smoothed if "measurements" in self._given else kalman.filtered
+        ahead = partial(kalman.filtered, running=False)
+        states = kalman.smoothed if "measurements" in self._given else ahead
         if y is None:
             y = ops.full((self.num_timesteps, self._sizes[1]), math.nan, device=self._device)
         return self._each(lambda system, y: kalman.observed(system, states(system, y)), y)
 
     def _moments(self, parts: Sequence[Tensor], dtype: DType) -> Moments:
         mean, covariance, vague = parts
-        unknown, size = diagonal(vague) > 1e-24, mean.shape[-1]
+        unknown, size = diagonal(vague) > 0, mean.shape[-1]
         on_diagonal = identity(size, mean) > 0
         # Rounding each entry could make the matrix indefinite, but not after this.
         margin = 1 + (size - 1) * float(np.finfo(dtype).eps)
@@ -378,7 +380,7 @@ class LinearGaussianStateSpace(Distribution):
 
     def _mean(self) -> Tensor:
         mean, _, vague = self._predicted()
-        known = ~(diagonal(vague) > 1e-24)
+        known = ~(diagonal(vague) > 0)
         return self._value(self._defined(known, mean, "mean is undefined after a diffuse start"))
 
     def _mode(self) -> Tensor:

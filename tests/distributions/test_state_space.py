@@ -226,27 +226,120 @@ def seasons(period):
     return linalg.block_diag(TREND, seasonal), noise, seen
 
 
-@pytest.mark.parametrize("seed", [2, 4])
-@pytest.mark.parametrize("make", [lambda: seasons(12), lambda: harmonics(12, 5)])
-def test_seasonal_models_with_gaps_against_least_squares(make, seed):
-    (transition, noise, seen), rng = make(), np.random.default_rng(seed)
-    y, n = rng.normal(size=60), len(noise)
-    y[rng.random(60) < 0.2] = np.nan
-    states = [np.eye(n, 60 * n)]  # In terms of the first state, and of unit shocks.
-    for t in range(1, 60):
-        states.append(transition @ states[-1] + np.sqrt(noise)[:, None] * np.eye(n, 60 * n, t * n))
-    design, known = (seen @ states)[y == y], y[y == y]
-    precision = design.T @ design + np.diag(np.arange(60 * n) >= n)
-    best = np.linalg.solve(precision, design.T @ known)
-    fit = np.linalg.slogdet(precision)[1] + known @ (known - design @ best)
-    d = StateSpace(60, transition, noise, seen, 1.0)
-    assert_allclose(d.log_prob(y), -(fit + (len(known) - n) * np.log(2 * np.pi)) / 2)
-    assert_allclose(d.smooth(y).mean, states @ best, atol=1e-8)
+def least_squares(transition, noise, seen, scatter, y):
+    """The log density, and the states' means and variances, by dense generalised least squares."""
+    n, size, known = len(noise), len(y), y == y
+    states = [np.eye(n, size * n)]  # In terms of the first state, and of unit shocks.
+    for t in range(1, size):
+        shocks = np.sqrt(noise)[:, None] * np.eye(n, size * n, t * n)
+        states.append(transition @ states[-1] + shocks)
+    first, shocks = np.split(np.array(states), [n], axis=2)
+    moved = (seen @ shocks)[known]
+    root = np.linalg.cholesky(moved @ moved.T + scatter * np.eye(len(moved)))
+    design, moved, y = (np.linalg.solve(root, x) for x in ((seen @ first)[known], moved, y[known]))
+    left, values, right = np.linalg.svd(design, full_matrices=False)
+    rank = np.sum(values > 1e-12)
+    left, inverse = left[:, :rank], right[:rank].T / values[:rank]
+    residual, gain = y - left @ (left.T @ y), shocks @ moved.T
+    volume = np.log(np.diag(root)).sum() + np.log(values[:rank]).sum()
+    log_prob = -volume - (residual @ residual + (len(y) - rank) * np.log(2 * np.pi)) / 2
+    spread = (first - gain @ design) @ inverse
+    variance = np.sum(shocks**2, 2) - np.sum(gain**2, 2) + np.sum(spread**2, 2)
+    return log_prob, gain @ y + spread @ (left.T @ y), variance
 
 
-def test_a_diffuse_start_that_has_no_digits_left_is_refused():
-    with pytest.raises(ValueError, match="wide initial_covariance"):
-        StateSpace(104, *harmonics(52, 5), 1.0).log_prob(np.zeros(104))
+def with_gaps(size, seed=2):
+    rng = np.random.default_rng(seed)
+    return np.where(rng.random(size) < 0.2, np.nan, rng.normal(size=size))
+
+
+@pytest.mark.parametrize(
+    ("model", "scatter", "size"),
+    [
+        (seasons(12), 1.0, 60),
+        (harmonics(12, 5), 1.0, 60),
+        (harmonics(52, 3), 1.0, 104),
+        (harmonics(52, 10), 1.0, 104),
+        (harmonics(52, 4), 0.0, 104),
+        (harmonics(365, 2), 1.0, 200),
+    ],
+)
+def test_seasonal_models_with_gaps_against_least_squares(model, scatter, size):
+    y, d = np.r_[np.nan, with_gaps(size - 1)], StateSpace(size, *model, scatter)
+    log_prob, mean, variance = least_squares(*model, scatter, y)
+    assert_allclose(d.log_prob(y), log_prob, rtol=1e-9)
+    assert_allclose(d.smooth(y).mean, mean, rtol=1e-7, atol=1e-7)
+    assert_allclose(d.smooth(y).stddev ** 2, variance, rtol=1e-6)
+    _, mean, variance = least_squares(*model, scatter, np.r_[y[:-20], np.full(20, np.nan)])
+    assert_allclose(d.filter(y).mean[-21], mean[-21], rtol=1e-6, atol=1e-7)
+    assert_allclose(d.filter(y).stddev[-21] ** 2, variance[-21], rtol=1e-6)
+    assert_allclose(d.forecast(y[:-20], 20).mean, mean[-20:] @ model[2], rtol=1e-6, atol=1e-7)
+
+
+def test_derivatives_and_batches_of_a_weekly_model(maybe_jit):
+    (transition, noise, seen), y = harmonics(52, 3), with_gaps(70)
+
+    def f(scales):
+        noises = scales[..., :1, None] * np.diag(noise), scales[..., 1:, None]
+        return StateSpace(70, transition, noises[0], seen, noises[1]).log_prob(y)
+
+    scales = np.array([[1.0, 0.5], [3.0, 2.0]])
+    expected = [least_squares(transition, q * noise, seen, h, y)[0] for q, h in scales]
+    assert_allclose(maybe_jit(f)(scales), expected)
+    change = lambda step: (f(scales + step) - f(scales - step)) / 2e-6
+    gradient = maybe_jit(pk.grad(lambda scales: f(scales).sum()))(scales)
+    assert_allclose(gradient.T, [change(step) for step in 1e-6 * np.eye(2)], rtol=1e-5)
+
+
+def test_the_gradient_where_the_first_errors_have_no_variance_of_their_own():
+    y, variances = with_gaps(20), np.array([0.0, 0.0, 1.0])
+    f = lambda v: StateSpace(20, TREND, v[1:], [1, 0], v[0]).log_prob(y)
+    differences = [(f(variances + step) - f(variances)) / 1e-8 for step in 1e-8 * np.eye(3)]
+    assert_allclose(pk.grad(f)(variances), differences, rtol=1e-5)
+
+
+def test_states_that_the_series_cannot_tell_apart():
+    y = with_gaps(30)
+    model = np.diag([1, 1, 0.5]), np.array([0.1, 0.2, 1]), np.array([1, 3.0, 1])
+    d, (log_prob, mean, _) = StateSpace(30, *model, 1.0), least_squares(*model, 1.0, y)
+    assert_allclose(d.log_prob(y), log_prob)
+    assert_allclose(d.smooth(y).mean, mean * [np.nan, np.nan, 1])
+    assert np.isfinite(d.forecast(y, 2).stddev).all()
+
+    def f(seen):
+        d = StateSpace(30, *model[:2], seen, 1.0)
+        return d.log_prob(y) + d.filter(y).mean[10:, 2].sum()
+
+    steps = 1e-6 * np.eye(3)
+    change = [(f(model[2] + step) - f(model[2] - step)) / 2e-6 for step in steps]
+    assert_allclose(pk.grad(f)(model[2]), change, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("period", "count"), [(365, 5), (8766, 3)])
+def test_a_diffuse_start_that_has_no_digits_left_is_refused(period, count):
+    d, y = StateSpace(40, *harmonics(period, count), 1.0), np.zeros(40)
+    for method in d.log_prob, d.smooth, lambda y: d.forecast(y, 1):
+        with pytest.raises(ValueError, match="give an initial_covariance"):
+            method(y)
+    assert np.isinf(d.filter(y).stddev).all()
+
+
+def test_a_model_with_no_noise_at_all():
+    (transition, _, seen), first = seasons(12), np.random.default_rng(0).normal(size=13)
+    states = np.array([np.linalg.matrix_power(transition, t) @ first for t in range(60)])
+    d, y = StateSpace(60, transition, 0.0, seen, 0.0), states @ seen
+    assert_allclose(d.smooth(y).mean, states, atol=1e-10)
+    assert_allclose(d.log_prob(y), -2 * np.log(12))
+    assert d.log_prob(y + (np.arange(60) == 40)) == -np.inf
+
+
+def test_smoothing_through_a_singular_transition():
+    y, transition = with_gaps(8), np.array([[0, 0, 0.3], [0, 0, -0.7], [0.2, 0.9, 0.4]])
+    model = transition, np.array([0, 0, 1.0]), np.array([1, 0.5, 0])
+    smoothed = StateSpace(8, *model, 1.0).smooth(y)
+    _, mean, variance = least_squares(*model, 1.0, y)
+    assert_allclose(smoothed.mean, mean)
+    assert_allclose(smoothed.stddev**2, variance)
 
 
 @pytest.mark.parametrize("units", [1e5, 1e9])
