@@ -77,6 +77,60 @@ def test_leaves_a_saddle(method, size):
     assert abs(result.x[0]) == pytest.approx(1, rel=1e-10)
 
 
+TURN = np.linalg.qr(np.random.default_rng(0).normal(size=(210, 210)))[0]
+
+
+def hidden(f, x, centre=0.0):
+    """`f` of two directions, among many others with a wide range of curvatures."""
+    z = TURN @ x
+    return f(z[0], z[1]) + pk.sum(np.logspace(0, -3, 208) * (z[2:] - centre) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("f", "least", "unique"),
+    [
+        (lambda a, b: 1e-5 * (a**2 - 1) ** 2 + b**2, 0, True),
+        (lambda a, b: 1e-5 * (a**2 - 1) ** 2, 0, False),
+        (lambda a, b: a**3 + a**4 + b**2, -27 / 256, True),
+        (lambda a, b: b**2, 0, False),
+    ],
+)
+def test_many_unknowns_hide_no_saddle_or_flat_direction(f, least, unique):
+    result = minimize(lambda x: hidden(f, x), np.zeros(210))
+    assert result.success
+    assert result.fun == pytest.approx(least, abs=1e-15)
+    assert ("not be unique" not in result.message) == unique
+
+
+@pytest.mark.parametrize("offset", [1, 100, 1e4])
+def test_many_unknowns_hide_no_curved_valley(offset):
+    valley = lambda x: hidden(lambda a, b: offset + (a * b - 1) ** 2, x, 1.0)
+    assert "not be unique" in minimize(valley, np.ones(210)).message
+
+
+def test_many_unknowns_leave_a_saddle_on_their_bounds():
+    table = np.outer(np.linspace(1, 2, 200), [1, 2, 3])
+    misfit = lambda p: pk.sum((p[0][:, None] * p[1] - table) ** 2)
+    result = minimize(misfit, (np.zeros(200), np.zeros(3)), bounds=(0, None))
+    np.testing.assert_allclose(np.outer(*result.x), table)
+
+
+def test_a_minimum_that_products_cannot_confirm_is_not_claimed():
+    bowl = lambda x: pk.sum(np.logspace(0, -12, 210) * (TURN @ x) ** 2)
+    result = minimize(bowl, np.zeros(210))
+    assert (result.status, result.success) == ("unconfirmed", False)
+    assert minimize(bowl, np.zeros(210), method="newton").success
+
+
+@pytest.mark.slow
+def test_a_batch_of_large_searches_has_a_verdict_each():
+    solve = lambda k: minimize(lambda x: hidden(lambda a, b: k * (a**2 - 1) ** 2 + b**2, x), start)
+    start = np.zeros(210)
+    result = pk.jit(pk.vmap(solve))(np.array([1e-5, 0.0]))
+    np.testing.assert_allclose(result.fun, 0, atol=1e-15)
+    assert ["not be unique" in message for message in result.message] == [False, True]
+
+
 @pytest.mark.parametrize(
     "f",
     [

@@ -17,7 +17,7 @@ from probkit.optim.solvers.problem import NO, NONE, YES, Iterate, Problem, Searc
 from probkit.optim.solvers.quadratic import Quadratic, quadratic
 
 Product = Callable[[Search, Iterate, Array], Array]  # The Hessian at a point, times a vector.
-_SUBSPACE = 30  # Lanczos vectors: enough to show a saddle, and to finish what L-BFGS leaves.
+_SUBSPACE = 30  # Lanczos vectors: enough to finish what L-BFGS leaves.
 _MOST_WIDTHS = 12  # Each is 30 times narrower, so these span all of float64's digits.
 
 
@@ -121,7 +121,7 @@ class GaussNewton:
 class KrylovNewton:
     """The Hessian within a subspace, for more unknowns than a dense one can have.
 
-    Lanczos steps grow it from the gradient, and from a scattered vector that finds saddles.
+    Lanczos steps grow it from the gradient, and from scattered vectors once that is spent.
     """
 
     problem: Problem
@@ -137,7 +137,7 @@ class KrylovNewton:
         def extend(state: Any) -> Any:
             i, basis, images = state
             apart = lambda v: v - (basis @ v) @ basis
-            seed = xp.pick(i == 0, point.gradient * free / scale, images[i - 2])
+            seed = xp.pick(i == 0, point.gradient * free / scale, images[i - 1])
             vector = apart(seed)
             spent = ~(norm(vector) > self.eps**0.4 * norm(seed))
             vector = apart(xp.pick(spent, apart(scattered(size, i) * inside), vector))

@@ -12,7 +12,6 @@ from probkit.core.autodiff import Maybe, dense, pullback
 from probkit.core.control import while_loop
 from probkit.core.control.custom import attach_p
 from probkit.core.tensor import Tensor
-from probkit.optim.solvers.problem import DENSE_LIMIT
 
 Condition = Callable[
     ..., Tensor
@@ -59,20 +58,10 @@ def solution(
         if symmetric and len(x) > _LARGEST_DENSE:
             u = _solve_by_products(condition, g, [x, *parameters])
         else:
-            jacobian = derivatives.jacobian(condition)(x, *parameters)
-            if symmetric and len(x) > DENSE_LIMIT:  # The search has not seen the whole Hessian.
-                g = required(_is_definite(ops.stop_gradient(jacobian)), g, _NO_DERIVATIVE)
-            u = linalg.solve(jacobian.mT, g)
+            u = linalg.solve(derivatives.jacobian(condition)(x, *parameters).mT, g)
         return [None, None, *through(condition, [x, *parameters], 1, -u)]
 
     return with_rule(x, [x, regular, *parameters], pull)
-
-
-def _is_definite(hessian: Tensor) -> Tensor:
-    """Whether it is positive definite beyond rounding, whatever the units of its unknowns."""
-    scale = ops.sqrt(ops.maximum(ops.abs(ops.diagonal(hessian)), 1e-300))
-    values = linalg.eigvalsh((hessian + hessian.mT) / 2 / scale / scale[:, None])
-    return values[0] > 16 * np.finfo(float).eps * values[-1]
 
 
 def _solve_by_products(condition: Condition, g: Tensor, at: list[Tensor]) -> Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from probkit.optim.solvers import directions, kinks
+from probkit.optim.solvers import directions, kinks, products
 from probkit.optim.solvers.backends import Array
 from probkit.optim.solvers.directions import DenseNewton, GaussNewton, KrylovNewton, Product
 from probkit.optim.solvers.problem import (
@@ -20,14 +21,13 @@ from probkit.optim.solvers.problem import (
     Problem,
     Search,
     norm,
-    scattered,
 )
 from probkit.optim.solvers.quasi_newton import descend
 from probkit.optim.solvers.trust_region import Direction, trust_region
 
 NEWTON_STEPS = 1000  # More than this many show that Newton's method is not converging.
 _FIRST_RESTART = 200  # Steps of L-BFGS before the unknowns are first rescaled.
-_PROBES = np.array([2, 2, 2, 2, 2, 4, 16])  # Rough rescalings fix wild units; the last is fine.
+_MOST_SADDLES = 10  # A step off one disturbs all its falling directions, so few follow.
 
 
 def newton(
@@ -70,17 +70,29 @@ def lbfgs(
     times: Product = directions.by_differences(problem)
     if product is not None:
         times = lambda _, point, v: product(point.x, v)
-    if dense := hessian is not None or size <= DENSE_LIMIT:
-        enough, turns = problem.eps ** (1 if whitened else 0.5), 100 + 10 * size
-        search, _ = descend(problem, search, np.ones(size), turns, enough=enough, whitened=whitened)
-    else:
-        search, scale = _restarted(problem, search, times)
+    if hessian is None and size > DENSE_LIMIT:
+        return _by_products(problem, search, times, eps)
+    enough, turns = problem.eps ** (1 if whitened else 0.5), 100 + 10 * size
+    search, _ = descend(problem, search, np.ones(size), turns, enough=enough, whitened=whitened)
     if hessian is not None:
         return newton(problem, search, hessian, steps)
-    if dense:
-        whole = directions.by_columns(problem, times)
-        return _finish(problem, search, lambda problem: DenseNewton(problem, whole, eps))
-    return _finish(problem, search, lambda problem: KrylovNewton(problem, times, eps, scale))
+    whole = directions.by_columns(problem, times)
+    return _finish(problem, search, lambda problem: DenseNewton(problem, whole, eps))
+
+
+def _by_products(problem: Problem, search: Search, product: Product, eps: float) -> Search:
+    """L-BFGS, Newton's steps in a subspace and a check of the rest; again after each saddle."""
+    xp = problem.xp
+
+    def descent(state: Any) -> Any:
+        count, search = state
+        search, scale = _restarted(problem, search, product)
+        found = _finish(problem, search, lambda problem: KrylovNewton(problem, product, eps, scale))
+        examine = lambda: products.examined(problem, found, product, eps, scale)
+        search = xp.cond(found.ended(Ending.MINIMUM, Ending.FLAT_MINIMUM), examine, lambda: found)
+        return count + 1, problem.end(search, Ending.UNCONFIRMED, count == _MOST_SADDLES)
+
+    return xp.while_loop(lambda state: state[1].ending == 0, descent, (NONE, search))[1]
 
 
 def _restarted(problem: Problem, search: Search, product: Product) -> tuple[Search, Array]:
@@ -93,27 +105,12 @@ def _restarted(problem: Problem, search: Search, product: Product) -> tuple[Sear
         gain, step = before.here.value - search.here.value, search.here.x - before.here.x
         idle = problem.negligible(search, gain, 0.8) | problem.small(search, step, 0.6)
         done = (finished & ~first & (idle | (gain <= problem.tol))) | ~problem.may_step(search)
-        scale = xp.cond(done, lambda: scale, lambda: _equilibrated(problem, search, product, scale))
+        times = partial(product, search, search.here)
+        scale = xp.cond(done, lambda: scale, lambda: products.equilibrated(xp, times, scale))
         return search, scale, turns * xp.pick(finished, 1, 2), NO, done
 
     start = search, np.ones(len(search.typical)), NONE + _FIRST_RESTART, YES, NO
     return xp.while_loop(lambda state: ~state[4], restart, start)[:2]
-
-
-def _equilibrated(problem: Problem, search: Search, product: Product, scale: Array) -> Array:
-    """Scales under which the Hessian's rows have about unit length (Bradley and Murray, 2011)."""
-    xp, ends = problem.xp, np.cumsum(_PROBES)
-
-    def probe(state: Any) -> Any:
-        i, scale, squares = state
-        signs = xp.copysign(1.0, scattered(len(scale), i))
-        squares = squares + (product(search, search.here, signs / scale) / scale) ** 2
-        count = ((ends == i + 1) * _PROBES).sum()  # Zero within a batch of probes.
-        known = (count > 0) & (squares > 0) & xp.isfinite(squares)
-        scale = xp.where(known, scale * (squares / count) ** 0.25, scale)
-        return i + 1, scale, xp.pick(count > 0, xp.zeros_like(squares), squares)
-
-    return xp.while_loop(lambda s: s[0] < ends[-1], probe, (NONE, scale, xp.zeros_like(scale)))[1]
 
 
 def gauss_newton(problem: Problem, start: Search) -> Search:

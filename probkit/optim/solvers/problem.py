@@ -42,6 +42,7 @@ class Ending(enum.IntEnum):
     BAD_START = enum.auto()
     MAXITER = enum.auto()
     STOPPED = enum.auto()
+    UNCONFIRMED = enum.auto()
 
     @property
     def code(self) -> Array:
@@ -191,6 +192,10 @@ class Problem:
     def negligible(self, search: Search, change: Array, power: float = 1.0) -> Array:
         """Whether `change` is at most `eps**power` of the objective."""
         return abs(change) <= self.eps**power * abs(search.here.value)
+
+    def noise(self, search: Search) -> Array:
+        """A fall of the objective that rounding could explain, or that `tol` allows."""
+        return self.eps**0.7 * (abs(search.here.value) + search.gained) + self.tol
 
     def small(self, search: Search, step: Array, power: float) -> Array:
         """Whether `step` is at most `eps**power` of every unknown's typical size."""

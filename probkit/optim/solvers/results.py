@@ -17,6 +17,11 @@ _WORDS = {
     Ending.MINIMUM: ("converged", "converged to a local minimum"),
     Ending.FLAT_MINIMUM: ("converged", "converged to a minimum, which may not be unique"),
     Ending.KINK: ("converged", "converged to a minimum at a kink"),
+    Ending.UNCONFIRMED: (
+        "unconfirmed",
+        "the gradient has vanished, but products with the Hessian could not tell a minimum from a "
+        "saddle; method='newton' sees the whole Hessian",
+    ),
     Ending.STALLED: (
         "stalled",
         "no step lowers the objective, yet its derivatives do not show a minimum: it may have a "
@@ -56,7 +61,8 @@ class MinimizeResult:
         nit: The number of steps taken.
         nfev: The number of points at which the objective and its gradient were tried.
         jac: The gradient at `x`, shaped like it.
-        status: One of "converged", "maxiter", "stalled", "unbounded", "plateau" and "stopped".
+        status: One of "converged", "unconfirmed", "maxiter", "stalled", "unbounded", "plateau"
+            and "stopped".
         hess: The (n, n) Hessian at `x`, if the solver formed it and the result is of NumPy arrays.
         runaway: A flat mask of the unknowns that were heading for infinity.
     """

@@ -90,7 +90,7 @@ def conclude(problem: Problem, search: Search, history: History, model: Quadrati
     """
     xp, here = problem.xp, search.here
     count = len(_PROBE_LENGTHS) * xp.minimum(model.null.sum(), _MOST_FLAT_DIRECTIONS)
-    noise = problem.eps**0.7 * (abs(here.value) + search.gained) + problem.tol
+    noise = problem.noise(search)
 
     def flat(i: Array) -> Array:
         direction = model.directions[:, xp.argsort(-1 * model.null)[i // len(_PROBE_LENGTHS)]]
