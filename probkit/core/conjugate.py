@@ -1,4 +1,4 @@
-"""Conjugate gradients, a step at a time: to solve a system, or to show that it is positive definite.
+"""Conjugate gradients, a step at a time: to solve a system, or to show it positive definite.
 
 While every direction bends upwards, no step shortens the residual's part along an eigenvector whose
 eigenvalue is zero or less. So a residual that vanishes shows that the right-hand side had no such
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# The length of a residual that vouches for a matrix. A right-hand side of unrelated entries of about
+# The length of a residual that vouches for a matrix. A right-hand side of unrelated entries of
 # unit size has so small a part along a given direction about once in a hundred million.
 VOUCHING = 1e-8
 

@@ -123,6 +123,21 @@ def test_many_unknowns_in_a_graph():
     np.testing.assert_allclose(gradient, row, atol=1e-10)
 
 
+def test_many_unknowns_in_wild_units_have_derivatives():
+    size, random = 1001, np.random.default_rng(1)
+    units, y = 10 ** random.uniform(-6, 6, size), random.normal(size=size)
+
+    def best(y):
+        rough = lambda z: pk.sum((z - y) ** 2) + 9 * pk.sum((z[1:] - z[:-1]) ** 2)
+        return minimize(lambda x: rough(x / units), np.zeros(size)).x[3] / units[3]
+
+    steps = np.diff(np.eye(size), axis=0)
+    row = np.linalg.inv(np.eye(size) + 9 * steps.T @ steps)[3]
+    np.testing.assert_allclose(pk.grad(best)(y), row, atol=1e-10)
+    curve = pk.hvp(lambda y: best(y) ** 2, y, y)
+    np.testing.assert_allclose(curve, 2 * row * (row @ y), atol=1e-10)
+
+
 def test_a_curve_fit_differentiates_in_its_data():
     def fitted(y):
         result = least_squares(lambda b: b[0] * pk.exp(-b[1] * T) - y, [1.0, 1.0])

@@ -9,15 +9,18 @@ import numpy as np
 
 from probkit.core import derivatives, linalg, ops
 from probkit.core.autodiff import Maybe, dense, pullback
+from probkit.core.conjugate import Conjugate
 from probkit.core.control import while_loop
 from probkit.core.control.custom import attach_p
 from probkit.core.tensor import Tensor
+from probkit.optim.solvers.backends import TRACED
+from probkit.optim.solvers.products import equilibrated
 
 Condition = Callable[
     ..., Tensor
 ]  # From a vector and the parameters to a vector, zero at a solution.
 _LARGEST_DENSE = 1000  # Beyond this, a symmetric system is solved by conjugate gradients.
-_RESIDUAL = 1e-11  # To which they are run, relative to the right-hand side.
+_RESIDUAL = 1e-11  # To which they are run, relative to the right-hand side, in even units.
 _NO_DERIVATIVE = (
     "the solution has no derivative: the search did not converge, or its result is not unique, or "
     "lies at a kink; see the result's .message"
@@ -74,21 +77,14 @@ def _solve_by_products(condition: Condition, g: Tensor, at: list[Tensor]) -> Ten
         return through(lambda x: condition(x, *parameters), [x], 0, u)[0] - g
 
     b, *fixed = ops.stop_gradient([g, *at])
-    peak = ops.maximum(ops.max(ops.abs(b)), 1e-300)
-    b = b / peak  # So that its square neither underflows nor overflows.
-    goal = _RESIDUAL**2 * (b @ b)
-
-    def iterate(state: Any) -> Any:
-        count, u, residual, direction = state
-        image, square = excess(direction, ops.zeros_like(b), *fixed), residual @ residual
-        length = square / (direction @ image)
-        residual = residual - length * image
-        onward = residual + (residual @ residual) / square * direction
-        return count + 1, u + length * direction, residual, onward
-
-    going = lambda state: (state[2] @ state[2] > goal) & (state[0] < 10 * len(b))
-    _, u, residual, _ = while_loop(going, iterate, (0, ops.zeros_like(b), b, b))
-    solved = residual @ residual <= goal
-    u = required(solved, u, "the solution's derivative needs a system too ill-conditioned to solve")
-    u = u * peak
+    times = lambda v: excess(ops.asarray(v), ops.zeros_like(b), *fixed)
+    scale = equilibrated(TRACED, times, ops.ones_like(b))
+    peak = ops.maximum(ops.max(ops.abs(b / scale)), 1e-300)
+    b = b / scale / peak  # So that its square neither underflows nor overflows.
+    goal = _RESIDUAL * ops.sqrt(b @ b)
+    advance = lambda c: c.advanced(lambda v: times(v / scale) / scale)
+    found = while_loop(lambda c: c.going(goal, 10 * len(b)), advance, Conjugate.start(b))
+    solved = ops.asarray(found.reached(goal))
+    message = "the solution's derivative needs a system too ill-conditioned to solve"
+    u = required(solved, found.solution, message) * peak / scale
     return solution(excess, u, solved, [g, *at], True)
