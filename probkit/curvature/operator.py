@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.core import ops, random
+from probkit.core.conjugate import VOUCHING, Conjugate
 from probkit.core.linalg.spectral import EigResult
 from probkit.core.options import host_generator
 from probkit.core.tensor import Tensor, as_tensor
@@ -22,6 +24,7 @@ from probkit.curvature.vectors import Space, constant
 EXACT_LIMIT = 2048  # Up to this order, traces and spectra come from the whole matrix.
 _DIRECT_LIMIT = 256  # Up to this order, forming the matrix is quicker than iterating.
 _DENSE_BYTES = 2**30
+_LEAST_CHECK = 1000  # Products to show positivity: enough for a condition number of about 1e4.
 
 
 class Spectrum(NamedTuple):
@@ -157,16 +160,16 @@ class Operator:
         """The log determinant of `matrix + damping * I`, which must be positive definite.
 
         Where large, it is by stochastic Lanczos quadrature of `steps` steps. The error then
-        includes the change over the last half of them, as a measure of what more would bring.
+        includes the change over the last half of them, as a measure of what more would bring. It
+        warns if as many products again cannot show that the matrix is positive definite.
         """
-        damping, size = checked_damping(damping), self.shape[0]
+        damping, size, floor = checked_damping(damping), self.shape[0], 0.0
 
         def logs(values: np.ndarray) -> np.ndarray:
-            if values.min() + damping <= (0 if damping else self._resolution(values)):
-                raise np.linalg.LinAlgError(
-                    f"{self!r} has the eigenvalue {values.min():.3g}, so with damping {damping} "
-                    "it has no log determinant; give a larger damping"
-                )
+            nonlocal floor
+            floor = 0.0 if damping else max(floor, self._resolution(values))
+            if values.min() + damping <= floor:
+                raise self._no_logdet(values.min(), damping)
             return np.log(values + damping)
 
         if self._is_exact(probes):
@@ -180,7 +183,33 @@ class Operator:
 
         signs = estimation.sign_vectors(size, probes or 16, seed)
         (whole, half), (error, _) = estimation.mean_and_error(map(sample, signs))
+        if not (self.semidefinite and damping):
+            self._check_definite(damping, floor, max((probes or 16) * steps, _LEAST_CHECK))
         return Estimate(whole, math.hypot(error, whole - half))
+
+    def _check_definite(self, damping: float, floor: float, most: int) -> None:
+        """Quadrature can overlook a few eigenvalues at or below `floor`; this raises or warns."""
+        shift, found = (
+            damping - floor,
+            Conjugate.start(host_generator(0).normal(size=self.shape[0])),
+        )
+        with np.errstate(all="ignore"):
+            while found.going(VOUCHING, most):
+                found = found.advanced(lambda v: self._times(v) + shift * v)
+        if found.bend <= 0:
+            raise self._no_logdet(found.bend / (found.direction @ found.direction) - shift, damping)
+        if not found.reached(VOUCHING):
+            warnings.warn(
+                f"{most} products could not show that {self!r} is positive definite with damping "
+                f"{damping}, so it may have no log determinant; raise damping or steps",
+                stacklevel=3,
+            )
+
+    def _no_logdet(self, value: float, damping: float) -> np.linalg.LinAlgError:
+        return np.linalg.LinAlgError(
+            f"{self!r} has an eigenvalue of {value:.3g} or less, so with damping {damping} it has "
+            "no log determinant; give a larger damping"
+        )
 
     def density(
         self,

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import scipy.sparse.linalg
@@ -117,6 +119,23 @@ def test_estimates_state_their_error():
     grid, density = op.density(seed=0, steps=30, width=0.1)
     assert np.interp(3, grid, density) == pytest.approx(0.25, abs=0.04)
     close(op @ op.solve(u, 0.5) + 0.5 * op.solve(u, 0.5), u)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_an_estimated_logdet_overlooks_no_eigenvalue(dtype):
+    def logdet(lowest, decades, damping=0.0):
+        d = np.r_[lowest, np.logspace(0, -decades, 2999)].astype(dtype)
+        w = pk.Variable(np.zeros(3000, dtype))
+        op = curvature.Hessian.of(lambda: pk.sum(d * w * w) / 2, [w])
+        return op.logdet(damping, probes=4, steps=30, seed=0)
+
+    for lowest, damping in [(-1e-4, 0), (0, 0), (-2e-4, 1e-4)]:
+        with pytest.raises(np.linalg.LinAlgError, match="no log determinant"):
+            logdet(lowest, 3, damping)
+    with pytest.warns(UserWarning, match="could not show"):
+        logdet(-1e-9, 5.5)
+    with warnings.catch_warnings(action="error"):
+        assert logdet(1, 3) == pytest.approx(-1.5 * 2999 * np.log(10), rel=0.01)
 
 
 def test_vectors_in_any_form():
