@@ -17,7 +17,7 @@ from probkit.infer.fitting.roles import coefficients, is_normal
 from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph.bases import poor_bases
-from probkit.infer.graph.evaluation import along, evaluate
+from probkit.infer.graph.evaluation import CELLS, along, evaluate
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import listed, warn
 from probkit.infer.results.base import Modelled
@@ -26,6 +26,8 @@ from probkit.infer.results.wald import satterthwaite
 
 _KINDS = ("param", "latent", "derived")
 _FEW_BINARY_ROWS = 10  # A group. With two, a standard deviation of 3 comes out a fifth too low.
+_ROUNDING = 1e-5  # A direction's effect, as a share of the coordinates', that is only its error.
+_CERTAIN = 1e-6  # A log probability this near zero is below what a settled search leaves to gain.
 MOST_PARAMETERS = 10_000  # A search holds about eight matrices, which are then 800 MB each.
 
 
@@ -83,12 +85,13 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
         steps = objective.complete(optimum.x, np.diag(1 / optimum.scale))[1]
         reach = np.linalg.norm(along(model.report, vector, steps, estimates.size), axis=0)
         # Which entries each doubtful direction moves, beyond rounding.
-        moved = ~(abs(moves[:, kept:]) <= 1e-5 * reach[:, None])
+        moved = ~(abs(moves[:, kept:]) <= _ROUNDING * reach[:, None])
         moved |= _saturated(model, optimum, vector, estimates, low, high)
         variance[moved.any(axis=1) & (kinds != "latent")] = np.nan
         shown = kinds == "param"
         bounded = (np.isfinite(low) | np.isfinite(high))[shown]
-        doubts = _doubts(objective, optimum, labels[shown], moved[shown], bounded)
+        separating = _separating(model, vector, directions[:, kept:], steps)
+        doubts = _doubts(objective, optimum, labels[shown], moved[shown], bounded, separating)
     if (outside := (kinds == "derived") & ((estimates < low) | (estimates > high))).any():
         variance[outside] = np.nan
         doubts.append(
@@ -268,12 +271,41 @@ def _saturated(
     return np.array(found, bool).reshape(-1, len(estimates)).T
 
 
+def _separating(
+    model: ModelGraph, vector: np.ndarray, doubtful: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """Which `doubtful` directions change the chance of an outcome that is fitted as certain.
+
+    Along a redundant one no chance changes, however small. `steps` are the coordinates' own.
+    """
+    sites = model.sites.observations
+    names = [name for name, site in sites.items() if site.uncensored.support.is_discrete]
+    found = np.zeros(doubtful.shape[1], bool)
+    if not names or not found.size:
+        return found
+
+    def log_chances(at: Tensor) -> Tensor:
+        run = model.run(at)
+        return ops.concat([run.observations[name].log_prob().ravel() for name in names])
+
+    terms = evaluate(log_chances, vector)
+    if not (certain := np.flatnonzero(terms > -_CERTAIN)).size:
+        return found
+    # Very many are thinned, evenly from the least certain on, to bound the memory.
+    certain = certain[np.argsort(terms[certain])][:: 1 + certain.size * steps.shape[1] // CELLS]
+    slopes = lambda basis: abs(
+        along(lambda at: log_chances(at)[certain], vector, basis, terms.size)
+    )
+    return (slopes(doubtful) > _ROUNDING * slopes(steps).max(axis=0)).any(axis=1)
+
+
 def _doubts(
     objective: Objective,
     optimum: Optimum,
     labels: np.ndarray,
     moved: np.ndarray,
     bounded: np.ndarray,
+    separating: np.ndarray,
 ) -> list[str]:
     """A sentence for each way in which the optimum falls short of a strict maximum."""
     if optimum.reason:
@@ -299,7 +331,8 @@ def _doubts(
     )
     escaping = rises(onwards) == [False, True]
     flat, endless = np.zeros((2, len(labels)), bool)
-    for direction, entries in zip(optimum.doubtful.T, moved.T):
+    endless[:] = moved[:, separating].any(axis=1)
+    for direction, entries in zip(optimum.doubtful.T[~separating], moved.T[~separating]):
         sides = sum(rises(direction / np.max(abs(direction) / np.maximum(abs(optimum.x), 1e-3))))
         (endless if sides == 1 or (sides and escaping) else flat)[entries] = True
     if escaping and (endless & ~bounded).any():  # Once outcomes are settled, nothing else shows.
