@@ -18,7 +18,7 @@ from probkit import distributions as dist
 from probkit.infer.fitting.differences import Differenced
 from probkit.infer.fitting.integrated import Integrated
 from probkit.infer.fitting.roles import effect_scales
-from probkit.infer.fitting.search import Optimum, descend, whiten
+from probkit.infer.fitting.search import NoStart, Optimum, descend, whiten
 from probkit.infer.graph.sites import per_entry
 
 _FLOOR = 1e-5  # Of a scale's starting value. Below, the objective is continued as a parabola.
@@ -30,6 +30,11 @@ _SCORED = 1e-5  # A gain from which one quasi-Newton step does the rest.
 _FARTHEST = 1.0  # In the log of a scale. The information holds no further than that.
 _LEAST_INFORMATION = 1e-6  # Beside its diagonal, as for a search's first basis.
 _INSIDE = 0.3  # A scale that is well clear of zero.
+_LOST = (
+    "The fit did not converge: the search went where the random effects' mode is lost in rounding. "
+    "The likelihood may rise without limit, as when the effects fit the response exactly. Remove "
+    "such a random effect, or add priors."
+)
 
 
 class _Block:
@@ -186,6 +191,16 @@ def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
 
 def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
+    with suppress(NoStart):
+        found = _over_factors(marginal, x)
+        if found.proper or np.isfinite(marginal.value(found.x)):
+            return found
+    # Where rounding swamps the inner search, a mode that it found once may not be found again.
+    best, every = marginal.best_mode(x), np.eye(len(x))
+    return Optimum(best.x, best.value, every[:, :0], every, np.ones(len(x)), False, _LOST)
+
+
+def _over_factors(marginal: Integrated, x: np.ndarray) -> Optimum:
     if not (blocks := _blocks(marginal, x)):
         return descend(marginal, x)
     if marginal.has_information:

@@ -124,6 +124,10 @@ class Integrated(Differenced):
             raise ValueError("the random effects have no mode at these parameters")
         return mode
 
+    def best_mode(self, x: np.ndarray) -> Mode:
+        """The mode with the lowest objective so far, or failing any, that at `x`."""
+        return self._best or self._required(x)
+
     def complete(self, x: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mode = self._required(x)
         vector, moves = np.empty(len(self.outer)), np.empty((len(self.outer), basis.shape[1]))

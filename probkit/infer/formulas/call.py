@@ -15,8 +15,9 @@ from probkit.infer.data.columns import Data, hold
 from probkit.infer.data.tables import Table
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.formulas.columns import Recipe
+from probkit.infer.formulas.effects import GroupEffects
 from probkit.infer.formulas.factors import Frame
-from probkit.infer.formulas.families import check_options, link_name
+from probkit.infer.formulas.families import FAMILIES, check_options, link_name
 from probkit.infer.formulas.learning import Reading, learn, read_factors
 from probkit.infer.formulas.statement import Statement
 from probkit.infer.formulas.syntax import fixed_terms, parse
@@ -25,9 +26,15 @@ from probkit.infer.messages import warn
 from probkit.infer.model import Model
 from probkit.infer.parts.runners import Runner, source_for
 
+_CONTINUOUS = ("normal", "student_t", "lognormal", "gamma", "weibull", "beta")
 _EXACT = (
     "This is an exact fit: the residuals vanish, so '(scale)' is at zero, the likelihood has no "
     "maximum, and there are no standard errors."
+)
+_EXACT_BY_GROUP = (
+    "This is an exact fit: the response is constant within each level of {!r}, so the random "
+    "effects leave no residuals, the likelihood has no maximum, and the estimates are only "
+    "starting values. Keep one row for each level, and drop that random effect."
 )
 
 
@@ -146,9 +153,33 @@ def _traced(
 ) -> ModelGraph:
     tensors = {key: hold(array, device, copy=False) for key, array in arrays.items()}
     held = Data(tensors, recipe.group_levels, frame.rows, frame.length, aligned=True)
-    exact = statement.exact and not statement.priors and "(scale)" not in statement.fixed
-    notes, reason = (*recipe.notes, *recipe.aliased), _EXACT if exact else ""
+    notes, reason = (*recipe.notes, *recipe.aliased), _no_maximum(statement, recipe, arrays)
     definition = Definition(
         name, statement, (*tensors,), device, missing, True, recipe, notes, reason
     )
     return trace_model(definition, held)
+
+
+def _no_maximum(statement: Statement, recipe: Recipe, arrays: Mapping[str, np.ndarray]) -> str:
+    """Why the density can narrow without limit around the data, where those alone show it."""
+    spread = FAMILIES[statement.family].spread
+    if statement.priors or f"({spread})" in statement.fixed:
+        return ""
+    if statement.exact:
+        return _EXACT
+    y = arrays["y"]
+    continuous = statement.family in _CONTINUOUS or (statement.family == "tweedie" and y.all())
+    if not continuous or arrays.keys() & {"left", "right", "zero", "dispersion"}:
+        return ""
+    fitted = [y, *[array for key, array in arrays.items() if key.startswith("offset")]]
+    rows = arrays["weights"].sum() if "weights" in arrays else len(y)
+    for effects in statement.effects[0]:
+        if isinstance(effects, GroupEffects):
+            codes = arrays[f"group{effects.index}"]
+            member = np.full(codes.max() + 1, -1)  # One row of each level.
+            member[codes] = np.arange(len(y))
+            alike = all(np.array_equal(values, values[member[codes]]) for values in fitted)
+            intercept = "Intercept" in recipe.designs[f"z{effects.index}"].names
+            if alike and intercept and rows > np.sum(member >= 0):
+                return _EXACT_BY_GROUP.format(effects.group)
+    return ""
