@@ -25,6 +25,8 @@ from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import starting_point
 
 _NEWTON_STEPS = 60  # Newton's method takes under ten; the rest are for damped steps from afar.
+_RETREATS = 40  # Each to a quarter of a step. So many in one search mark a point not worth having.
+_INSISTENCE = 30  # Times those limits. Down an exponential, a step gains one of up to 700 units.
 _CHORD_STEPS = 12  # With an earlier factor. Each must cut the gain tenfold, or Newton takes over.
 _COSTLY_FACTOR = 200  # The size of its dense part, from which a factor costs several gradients.
 _ARRIVED = 1e-22  # A gain, beside the objective, that leaves the determinant right to 1e-9.
@@ -110,6 +112,10 @@ class Marginal(Integrated):
         mode = self._best and self._newton(x, self._chord(x, self._best))
         return mode or self._newton(x, self._start)
 
+    def insist(self, x: np.ndarray) -> None:
+        """Look for the mode at a start for longer than a point that can be rejected is worth."""
+        self._best = self._newton(x, self._start, _INSISTENCE) or self._best
+
     def _chord(self, x: np.ndarray, near: Mode) -> np.ndarray:
         """Steps with a nearby mode's factor, for as long as they converge quickly."""
         u, previous, before = near.u, near.u, math.inf
@@ -125,10 +131,10 @@ class Marginal(Integrated):
                 break
         return u
 
-    def _newton(self, x: np.ndarray, u: np.ndarray) -> Mode | None:
+    def _newton(self, x: np.ndarray, u: np.ndarray, effort: int = 1) -> Mode | None:
         value, prior, gradient, entries = self._expand(x, u)
         before, retreats = math.inf, 0
-        for _ in range(_NEWTON_STEPS if value < math.inf else 0):
+        for _ in range(effort * _NEWTON_STEPS if value < math.inf else 0):
             try:
                 factor, exact = self._factor(entries)
             except np.linalg.LinAlgError:
@@ -142,7 +148,7 @@ class Marginal(Integrated):
                 total = value + (factor.log_determinant - len(u) * math.log(2 * math.pi)) / 2
                 return Mode(x.copy(), u, entries, factor, total, prior, []) if exact else None
             before = gain
-            for length in 0.25 ** np.arange(40 - retreats):
+            for length in 0.25 ** np.arange(min(_RETREATS, effort * _RETREATS - retreats)):
                 trial = self._expand(x, u + length * step, entries if self.quadratic else None)
                 if trial[0] <= value - _ARMIJO * length * gain or (
                     gain < 1e-5 and trial[0] < math.inf

@@ -77,6 +77,10 @@ class Starts:
         for option in sorted(options, key=self._value):
             if self.usable(option):
                 return option
+        if insist := getattr(self.objective, "insist", None):
+            insist(self.given)
+            if self.usable(self.given):
+                return self.given
         for attempt in range(200 if self.spans else 0):
             reach, values = 1 + attempt / 30, {}
             for name, span in self.spans.items():
