@@ -90,7 +90,7 @@ def _by_products(problem: Problem, search: Search, product: Product, eps: float)
         found = _finish(problem, search, lambda problem: KrylovNewton(problem, product, eps, scale))
         examine = lambda: products.examined(problem, found, product, eps, scale)
         search = xp.cond(found.ended(Ending.MINIMUM, Ending.FLAT_MINIMUM), examine, lambda: found)
-        return count + 1, problem.end(search, Ending.UNCONFIRMED, count == _MOST_SADDLES)
+        return count + 1, problem.end(search, Ending.MAXITER, count == _MOST_SADDLES)
 
     return xp.while_loop(lambda state: state[1].ending == 0, descent, (NONE, search))[1]
 

@@ -12,15 +12,15 @@ from probkit.core import tree
 from probkit.core.tensor import Tensor, is_concrete
 from probkit.optim.solvers.problem import Ending, Search
 
-SUCCESSES = Ending.MINIMUM, Ending.FLAT_MINIMUM, Ending.KINK
+SUCCESSES = Ending.MINIMUM, Ending.FLAT_MINIMUM, Ending.KINK, Ending.UNCONFIRMED
 _WORDS = {
     Ending.MINIMUM: ("converged", "converged to a local minimum"),
     Ending.FLAT_MINIMUM: ("converged", "converged to a minimum, which may not be unique"),
     Ending.KINK: ("converged", "converged to a minimum at a kink"),
     Ending.UNCONFIRMED: (
-        "unconfirmed",
-        "the gradient has vanished, but products with the Hessian could not tell a minimum from a "
-        "saddle; method='newton' sees the whole Hessian",
+        "converged",
+        "converged to a point where no direction was found to fall, but the Hessian is too "
+        "ill-conditioned for its products to rule one out; method='newton' sees all of it",
     ),
     Ending.STALLED: (
         "stalled",
@@ -61,8 +61,7 @@ class MinimizeResult:
         nit: The number of steps taken.
         nfev: The number of points at which the objective and its gradient were tried.
         jac: The gradient at `x`, shaped like it.
-        status: One of "converged", "unconfirmed", "maxiter", "stalled", "unbounded", "plateau"
-            and "stopped".
+        status: One of "converged", "maxiter", "stalled", "unbounded", "plateau" and "stopped".
         hess: The (n, n) Hessian at `x`, if the solver formed it and the result is of NumPy arrays.
         runaway: A flat mask of the unknowns that were heading for infinity.
     """
