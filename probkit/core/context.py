@@ -56,7 +56,8 @@ def eagerly() -> AbstractContextManager[None]:
 
 
 def tolerating_failures() -> AbstractContextManager[None]:
-    """Let a failed factorisation give NaN instead of raising, so a search can reject the point."""
+    """For a model or an objective. A failed factorisation gives NaN instead of raising, so that a
+    search can reject the point; and an array on the CPU is copied to a GPU where it meets one."""
     return using(tolerant=True)
 
 

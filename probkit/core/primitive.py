@@ -156,12 +156,17 @@ class Primitive:
         """Evaluate or trace this primitive, and tell the open tapes."""
         context = current()
         trace, tapes = context.trace, context.tapes
-        if trace is not None:
-            out = trace.apply(self, args, params)
-        elif _observers and (observer := _observers.get(get_ident())):
-            out = observer(self, args, params)
-        else:
-            out = self.run(args, params)
+        try:
+            if trace is not None:
+                out = trace.apply(self, args, params)
+            elif _observers and (observer := _observers.get(get_ident())):
+                out = observer(self, args, params)
+            else:
+                out = self.run(args, params)
+        except MixedDevices:
+            if not context.tolerant or len(gpus := {x.device for x in args} - {CPU}) != 1:
+                raise
+            return self.bind(*[x.to(*gpus) for x in args], **params)
         if tapes and self.vjp is not None:
             for tape in tapes:
                 tape.record(self, args, out, params)
@@ -219,6 +224,10 @@ class LinearPrimitive(Primitive):
         super().__init__(name, vjp=vjp, **rules)
 
 
+class MixedDevices(ValueError):
+    """An operation's arguments are on different devices."""
+
+
 def common_device(name: str, args: Sequence[Tensor]) -> str:
     """The one device of `args`. Scalars on the CPU go wherever they are needed."""
     for arg in args:
@@ -228,7 +237,7 @@ def common_device(name: str, args: Sequence[Tensor]) -> str:
         return CPU
     found = {arg.device for arg in args if arg.shape or arg.device != CPU}
     if len(found) > 1:
-        raise ValueError(
+        raise MixedDevices(
             f"{name} got tensors on different devices, {' and '.join(sorted(found))}; "
             "move them together with .to(device)"
         )

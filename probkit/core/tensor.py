@@ -42,7 +42,7 @@ class Tensor(Operand):
         return cls._asarray(value, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return wrap, (concrete(self, "pickling"),)
+        return _unpickled, (self._host("pickling"), self.device)
 
     def __copy__(self) -> Tensor:
         return self  # A new object would not be followed by the tapes that follow this one.
@@ -205,6 +205,11 @@ def _refuse_masked(value: Any) -> None:
 def is_concrete(x: Tensor) -> bool:
     """Whether `x` has a value now, as opposed to being traced."""
     return x._data is not None
+
+
+def _unpickled(array: np.ndarray, device: str) -> Tensor:
+    """CuPy's own pickles open on whichever GPU is selected."""
+    return wrap(move(array, device))
 
 
 def peek(x: Tensor) -> np.ndarray:

@@ -1,5 +1,8 @@
 """Refits, minimisers and newer layers give on a GPU what they give on the CPU."""
 
+import pickle
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -32,7 +35,24 @@ def per_example(device):
     return pk.vmap(pk.implicit_grad(lambda i: pk.sum(table[i] ** 2)))(rows)[0][0]
 
 
+def on_paper(m, x, y, g):
+    """Its lists and NumPy arrays are on the CPU."""
+    b = m.param("b", dist.Normal([0, 1], [1, 2]))
+    m.observe("y", dist.Normal(b[0] * x + b[1] * np.linspace(0, 1, 60), 2.0), y)
+    moves = m.param("moves", dist.Dirichlet(2 * np.ones((2, 2))))
+    m.observe("g", dist.HiddenMarkov([0.5, 0.5], moves, dist.Poisson([1, 3])), g)
+
+
+def predicted(family, on):
+    fit = pk.regression("g ~ x", DATA, family=family, device=on).fit()
+    return fit.predict({"x": [0.0, 1.0]})["g"]
+
+
 FEATURES = {
+    "captured arrays": lambda on: pk.Model(on_paper, DATA, device=on).fit().estimates,
+    "pickle": lambda on: pickle.loads(pickle.dumps(model(on))).fit().estimates,
+    "ordinal": partial(predicted, "ordinal"),
+    "categorical": partial(predicted, "categorical"),
     "bootstrap": lambda on: model(on).fit().bootstrap(3, seed=0).draws["b"],
     "fit_by": lambda on: model(on).fit_by("g").to_frame().select_dtypes("number"),
     "log_likelihood_of": lambda on: model(on).fit().log_likelihood_of(DATA),

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from probkit import distributions as dist
-from probkit.core import ops
+from probkit.core import ops, tree
 from probkit.core.context import current
+from probkit.core.devices import CPU
 from probkit.core.dtypes import Shape, float64
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions.process import Process
@@ -28,11 +29,12 @@ class Recorder:
         levels: Mapping[str, tuple[Any, ...]],
         unknown: Callable[[Shape], Tensor],
         fitted: Layout | None = None,
+        device: str | None = None,
     ) -> None:
         """`unknown` makes a placeholder. A `fitted` layout settles the shapes of the unknowns."""
         self._known_levels, self.unknown, self.fitted = levels, unknown, fitted
         self._trace, self._names = current().trace, set[str]()
-        self.run = Run()
+        self.run, self._device = Run(), device or CPU
 
     def param(
         self,
@@ -66,6 +68,8 @@ class Recorder:
         self._claim(name)
         _require_distribution(name, distribution)
         value = None if value is None else as_tensor(value)
+        weights = None if weights is None else as_tensor(weights)
+        distribution, value, weights = self._placed((distribution, value, weights))
         if value is not None and isinstance(distribution, Process):
             distribution = distribution.sized(value.shape)
         observation = Observation(name, distribution, None, None, whole_shape(distribution))
@@ -80,7 +84,7 @@ class Recorder:
                     "them, so that each observation meets one distribution"
                 )
             if weights is not None:
-                observation.weights = _row_weights(name, as_tensor(weights), batch)
+                observation.weights = _row_weights(name, weights, batch)
         self.run.observations[name] = observation
 
     def factor(self, name: str, log_density: TensorLike, *, prior: bool = False) -> None:
@@ -108,6 +112,7 @@ class Recorder:
             self._claim(name)
         if site.prior is not None:
             _require_distribution(site.name, site.prior)
+        site.prior, site.support = self._placed((site.prior, site.support))
         if site.support is None:
             site.support = dist.real if site.prior is None else site.prior.support
             site.own_support = True
@@ -126,6 +131,13 @@ class Recorder:
         site.set_free(self.unknown(free))
         site.value = site.value.to(site.free.device)
         return site.value
+
+    def _placed(self, parts: Any) -> Any:
+        """With the model's device for arrays that were written as lists, or captured."""
+        if self._device == CPU:
+            return parts
+        astray = lambda x: isinstance(x, Tensor) and x.shape and x.device == CPU
+        return tree.map(lambda x: x.to(self._device) if astray(x) else x, parts)
 
     def _claim(self, name: str) -> None:
         if not isinstance(name, str):

@@ -258,7 +258,7 @@ def trace_here(definition: Definition, data: Data, fitted: Layout | None = None)
     gaps = []
 
     def body(trace: Follower, columns: Mapping[str, Any], unknown: Any) -> Any:
-        m = Recorder(data.levels, unknown, fitted)
+        m = Recorder(data.levels, unknown, fitted, definition.device)
         definition.function(m, **{n: data.argument(n, columns[n]) for n in definition.arguments})
         released = set(trace.released)
         for site in m.run.observations.values() if fitted is None else ():
