@@ -160,8 +160,11 @@ def is_uniform(x: Tensor, along: Along, *, by_value: bool = True) -> bool:
 
 def _through_reshape(source: Tensor, result: Tensor, along: Along) -> Step | None:
     """In C order, positions keep their distance apart. They must stay within one axis."""
+    if not source.size:  # No distances are left, so only axes that stay in place are followed.
+        alike = source.shape[: along.axis + 1] == result.shape[: along.axis + 1]
+        return Step([along]) if alike else None
     stride = along.inner * math.prod(result.shape[along.axis + 1 :])
-    for axis in range(source.ndim if source.size else 0):
+    for axis in range(source.ndim):
         step, span = math.prod(source.shape[axis + 1 :]), math.prod(source.shape[axis:])
         if stride % step == 0 and span % (stride * along.count) == 0:
             return Step([along._replace(axis=axis, inner=stride // step)])
