@@ -31,12 +31,16 @@ class Compiled:
     """
 
     def __init__(
-        self, graph: Graph, state: Mapping[int, int] | None = None, device: str | None = None
+        self,
+        graph: Graph,
+        state: Mapping[int, int] | None = None,
+        device: str | None = None,
+        hot: bool = False,
     ) -> None:
         """With a `device`, the graph is already simplified, and all of it is to run there."""
         # A copy, since the graph may keep this, and a cycle would keep their constants alive.
         self._graph = Graph(graph.inputs, graph.nodes, graph.outputs)
-        self._state, self._device = state or {}, device
+        self._state, self._device, self._hot = state or {}, device, hot
         self.keys: dict[native.Runner, Hashable] = {}  # Where on disk each runner's code would be.
         self._by_strides: dict[Any, Callable[..., list[Array]]] = {}
         self._by_layout: dict[Any, Callable[..., list[Array]]] = {}
@@ -49,7 +53,9 @@ class Compiled:
 
     def program(self, target: str, layout: Sequence[Shape] | None = None) -> LoopProgram:
         """The planned program for a back end, by default for contiguous inputs."""
-        return _stages().lower(self.simplified, target, layout, self._state)
+        program = _stages().lower(self.simplified, target, layout, self._state)
+        program.hot = self._hot
+        return program
 
     def source(self, target: str) -> str:
         """The text that a back end makes of it."""
@@ -93,7 +99,7 @@ class Compiled:
         run = None
         if native.enabled():
             content = loading.content_of(self._graph)
-            key = content and (content, layout, *sorted(self._state.items()))
+            key = content and (content, layout, self._hot, *sorted(self._state.items()))
             build = lambda: _stages().back_end("llvm").build(self.program("llvm", layout))
             run = loading.load(key, build)
         if run is None:

@@ -7,7 +7,7 @@ import gc
 import importlib
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from sys import getrefcount
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 _LARGEST_COMPILED = 30_000  # Nodes. LLVM would take minutes, so a larger graph is interpreted.
 
 
-def _compiled(graph: Graph, state: Mapping[int, int] | None = None) -> Compiled:
+def _compiled(graph: Graph, state: Mapping[int, int] | None = None, hot: bool = False) -> Compiled:
     # Most of the compiler loads on first use.
     from probkit.compiler.calling.compiled import Compiled
 
-    return Compiled(graph, state)
+    return Compiled(graph, state, hot=hot)
 
 
 def _cache() -> ModuleType:
@@ -63,6 +63,7 @@ class Traced:
         stage: Callable[[], Staged],
         key: Hashable | None = None,
         patient: bool = False,
+        hot: bool = False,
         refers: bool = False,
     ) -> None:
         """With a `key`, `stage` is called only if the disk has no code for it. See `Jit`.
@@ -70,10 +71,11 @@ class Traced:
         If it `refers`, the tensors that it has captured are views of arrays that may change.
         """
         self._stage: Any = stage
-        self._key, self._patient, self._refers = key, patient, refers
+        self._key, self._patient, self._hot, self._refers = key, patient, hot, refers
         self._lock = threading.RLock()
         self._runners: dict[native.Runner, Callable[..., Any]] = {}
         self._recalled: dict[Hashable, Callable[..., Any] | None] = {}
+        self._lenders: dict[Callable[..., Any], tuple[Any, Sequence[Array]]] = {}
         self._waited = 0
 
     @property
@@ -119,10 +121,11 @@ class Traced:
     def _native(self) -> Compiled:
         graph, results = self.staged.graph, len(self.staged.results)
         first = len(graph.inputs) - len(self.staged.variables)
-        if not self.staged.written and native.enabled() and self._small:
+        if not (self.staged.written or self._hot) and native.enabled() and self._small:
             return native.runner(graph)  # type: ignore[return-value]
         places = {variable: first + j for j, variable in enumerate(self.staged.variables)}
-        return _compiled(graph, {results + i: places[v] for i, v in enumerate(self.staged.written)})
+        state = {results + i: places[v] for i, v in enumerate(self.staged.written)}
+        return _compiled(graph, state, self._hot)
 
     @cached_property
     def _small(self) -> bool:
@@ -163,6 +166,11 @@ class Traced:
                 if key and (content := self._native.keys.get(run)):
                     _cache().store(("function", key), (content, staged.structure))
             return self._runners[run], True
+
+    def lender(self, arrays: Sequence[Array]) -> Callable[..., Any] | None:
+        """`CpuCode.lent` for these arguments, if it is such code, and uses no variable."""
+        code, views = self._lenders.get(self.runner(arrays)[0], (None, ()))
+        return partial(code.lent, [*arrays, *views]) if hasattr(code, "lent") else None
 
     def _recall(self, key: Hashable, count: int) -> Callable[..., Any] | None:
         """The disk maps the caller's key to the graph's, and that to code for this processor."""
@@ -220,7 +228,10 @@ class Traced:
             body.append(f"del {', '.join(state)}")
             body = [f"with {known(self._lock)}:", *[f" {line}" for line in body]]
         source.lines += [*body, f"return {source.tree(structure, tensors)}"]
-        return source.function("run", arrays)
+        runner = source.function("run", arrays)
+        if not variables:
+            self._lenders[runner] = getattr(run, "__self__", None), views
+        return runner
 
 
 def _on_copies(staged: Staged) -> Staged:

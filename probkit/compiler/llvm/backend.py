@@ -49,7 +49,7 @@ def build(main: LoopProgram, keep: bool = True) -> Executable:
     rendering = rendered(main)
     arrays = lambda views: [*map(_array, views)]
     return Executable(
-        machine.assemble(rendering.module, ["entry"], keep),
+        machine.assemble(rendering.module, ["entry", "bare"], keep),
         rendering.threaded,
         [span(buffer.data) for buffer in rendering.constants],
         [

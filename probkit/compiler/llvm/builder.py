@@ -169,10 +169,23 @@ class Function:
             return self.call("llvm.smin.i64", "i64", f"i64 {x}", f"i64 {y}")
         return self.emit(f"{name} i64 {x}, {y}")
 
+    def table(self, words: Sequence[tuple[str, str]]) -> str:
+        """A pointer to these (type, value) pairs, one to each 8 bytes."""
+        table = self.slot(f"[{len(words)} x i64]")
+        for i, (type, value) in enumerate(words):
+            self.set_word(table, i, value, type)
+        return table
+
+    def word(self, table: str, i: object, type: str = "i64") -> str:
+        """An entry of a table."""
+        return self.emit(f"load {type}, ptr {self.offset(table, 'i64', i)}")
+
+    def set_word(self, table: str, i: object, value: object, type: str = "i64") -> None:
+        self.do(f"store {type} {value}, ptr {self.offset(table, 'i64', i)}")
+
     def words(self, table: str, types: Mapping[str, str]) -> SimpleNamespace:
-        """The entries of a table, one to each 8 bytes, by their names in `types`."""
-        places = {name: self.offset(table, "i64", i) for i, name in enumerate(types)}
-        return SimpleNamespace(**{x: self.emit(f"load {types[x]}, ptr {places[x]}") for x in types})
+        """Its entries, by their names in `types`."""
+        return SimpleNamespace(**{x: self.word(table, i, types[x]) for i, x in enumerate(types)})
 
     def clear(self, pointer: str, size: object) -> None:
         """Fill some bytes with zeros."""

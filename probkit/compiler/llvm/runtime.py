@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable, Sequence
 from itertools import starmap
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from probkit.compiler.llvm import machine, threads
+from probkit.compiler.llvm.linking import Word
 from probkit.core.dtypes import DType, Shape, uint8
 from probkit.core.memory import format_bytes, out_of_memory
 from probkit.core.primitive import Primitive
 from probkit.core.tensor import wrap
 
+T = TypeVar("T")
 OUT_OF_MEMORY = -1  # What the host function is called with instead of a step's number.
 
 # Calls borrow an arena and give it back, so that its pages are not faulted in again each time.
@@ -65,7 +68,8 @@ class CpuCode:
     def __init__(self, executable: Executable) -> None:
         if executable.threaded:
             threads.start_pool()
-        self._entry = machine.link(executable.code).builtin("entry")
+        code = machine.link(executable.code)
+        self._entry, self._bare = code.builtin("entry"), code.addresses["bare"]
         self._constants = executable.constants
         starts = [memory[first:].ctypes.data for memory, first in self._constants]
         self._table = np.array(starts, np.uintp)
@@ -75,6 +79,28 @@ class CpuCode:
 
     def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """The outputs for these inputs, which have the strides that the program was made for."""
+        arena, outputs = self._memory()
+        self._entry((*arrays, *outputs, arena, self._table, self._host))
+        if len(arena) <= _LARGEST_KEPT_ARENA:
+            _arenas.append(arena)
+        return outputs
+
+    def lent(
+        self, arrays: Sequence[np.ndarray], kinds: Any, borrower: Callable[[np.ndarray], T]
+    ) -> T:
+        """What `borrower` gives for a table through which `linked_p` runs this on those inputs."""
+        arena, outputs = self._memory()
+        if [(x.shape, x.dtype) for x in outputs] != [*kinds]:
+            raise TypeError(f"the linked program gives {self._outputs}, not {kinds}")
+        head = [self._bare, Word.ARRAYS + len(arrays), 0, arena.ctypes.data]
+        head += [self._table.ctypes.data, id(self._host)]
+        table = np.array(head + [x.ctypes.data for x in (*arrays, *outputs)], np.uint64)
+        result = borrower(np.array(table.ctypes.data, np.uint64))
+        if len(arena) <= _LARGEST_KEPT_ARENA:
+            _arenas.append(arena)
+        return result
+
+    def _memory(self) -> tuple[np.ndarray, list[np.ndarray]]:
         try:
             arena = _arenas.pop()
         except IndexError:
@@ -83,13 +109,9 @@ class CpuCode:
             if len(arena) < self._arena_bytes:
                 arena = _NOTHING
                 arena = np.empty(self._arena_bytes, uint8)
-            outputs = [*starmap(np.empty, self._outputs)]
+            return arena, [*starmap(np.empty, self._outputs)]
         except (MemoryError, ValueError, OverflowError):
             raise out_of_memory(*self._largest) from None
-        self._entry((*arrays, *outputs, arena, self._table, self._host))
-        if len(arena) <= _LARGEST_KEPT_ARENA:
-            _arenas.append(arena)
-        return outputs
 
 
 class _Host:

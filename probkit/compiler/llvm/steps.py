@@ -7,10 +7,12 @@ arena, the table of constants and the function that runs external steps. It give
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from probkit.compiler.llvm.builder import IRModule, IRValue, SharedFunction
 from probkit.compiler.llvm.context import ARENA, BUDGET, CONSTANTS, STACKS, Stack, call_python
 from probkit.compiler.llvm.kernels import KernelWriter, address
+from probkit.compiler.llvm.linking import Word, linked_p
 from probkit.compiler.llvm.symbols import c_function
 from probkit.compiler.loops import ir
 from probkit.compiler.loops.ir import (
@@ -54,45 +56,52 @@ class LlvmSource:
         for program in self.names:
             Writer(self, program).write()
         self.arena_bytes = self.planned + self.scratch + ALIGNMENT
+        self._bare(main)
         self._entry(main)
 
     def _entry(self, main: LoopProgram) -> None:
         f = self.module.function("entry", "ptr", "ptr %self, ptr %arguments", public=True)
         count = len(main.inputs) + len(main.outputs)
         first = f.offset("%arguments", "i8", tuple.__basicsize__)
-        items = [f.emit(f"load ptr, ptr {f.offset(first, 'ptr', i)}") for i in range(count + 3)]
+        *arrays, host = [f.word(first, i, "ptr") for i in range(count + 3)]
         # An array's data pointer comes straight after the object header, in NumPy's stable ABI.
-        data = [
-            f.emit(f"load ptr, ptr {f.offset(x, 'i8', object.__basicsize__)}") for x in items[:-1]
-        ]
-        padded = f.emit(f"add i64 {f.emit(f'ptrtoint ptr {data[count]} to i64')}, {ALIGNMENT - 1}")
-        arena = f.emit(f"inttoptr i64 {f.emit(f'and i64 {padded}, {-ALIGNMENT}')} to ptr")
-        words = [
-            f"ptr {arena}",
-            f"ptr {data[-1]}",
-            f"ptr {items[-1]}",
-            f"i64 {_WORK_BETWEEN_POLLS}",
-        ]
-        words += ["ptr null"] * self.stacks
-        context = f.slot(f"[{len(words)} x i64]")
-        for i, word in enumerate(words):
-            f.do(f"store {word}, ptr {f.offset(context, 'i64', i)}")
+        *data, arena, constants = [f.word(x, object.__basicsize__ // 8, "ptr") for x in arrays]
+        head = [("i64", "0")] * Word.BUDGET + [("i64", str(_WORK_BETWEEN_POLLS))]
+        table = f.table(head + [("ptr", x) for x in (arena, constants, host, *data)])
         brief = total_work(main.steps) < _WORK_WITH_GIL
         state = "" if brief else f.call(c_function("PyEval_SaveThread"), "ptr")
-        if self.threaded:
-            f.call("pool.count", "void", "i64 1")
-        pointers = ", ".join(f"ptr {p}" for p in [context, *data[:count]])
-        succeeded = f.emit(f"call i1 @{self.names[main]}({pointers})")
-        if self.threaded:
-            f.call("pool.count", "void", "i64 -1")
-        for i in range(self.stacks):
-            stack = f.emit(f"load ptr, ptr {f.offset(context, 'i64', STACKS + i)}")
-            f.call(c_function("PyMem_RawFree"), "void", f"ptr {stack}")
+        succeeded = f.emit(f"call zeroext i1 @bare(ptr {table})")
         if state:
             f.call(c_function("PyEval_RestoreThread"), "void", f"ptr {state}")
         result = f.emit(f"select i1 {succeeded}, ptr %arguments, ptr null")
         f.call(c_function("Py_IncRef"), "void", f"ptr {result}")
         f.do(f"ret ptr {result}")
+
+    def _bare(self, main: LoopProgram) -> None:
+        """The call itself, which needs no GIL. See `linking.py`."""
+        f = self.module.function("bare", "zeroext i1", "ptr %table", public=True)
+        word = partial(f.word, "%table")
+        arena = f.integer("and", f.integer("add", word(Word.ARENA), ALIGNMENT - 1), -ALIGNMENT)
+        words = [arena, *map(word, (Word.CONSTANTS, Word.HOST, Word.BUDGET)), *["0"] * self.stacks]
+        context = f.table([("i64", x) for x in words])
+        if self.threaded:
+            f.call("pool.count", "void", "i64 1")
+        data = [word(Word.ARRAYS + i, "ptr") for i in range(len(main.inputs + main.outputs))]
+        pointers = ", ".join(f"ptr {p}" for p in [context, *data])
+        succeeded = f.emit(f"call i1 @{self.names[main]}({pointers})")
+        if self.threaded:
+            f.call("pool.count", "void", "i64 -1")
+        for i in range(self.stacks):
+            f.call(c_function("PyMem_RawFree"), "void", f"ptr {f.word(context, STACKS + i, 'ptr')}")
+        left = f.integer("sub", f.word(context, BUDGET), _known_work(main.steps))
+        f.set_word("%table", Word.BUDGET, left)
+        f.do(f"ret i1 {succeeded}")
+
+
+def _known_work(steps: Sequence[Step]) -> int:
+    """What to count off for some steps. Their while loops count for themselves."""
+    known = [work for work in map(_step_work, steps) if work < float("inf")]
+    return 10 + int(sum(min(work, _WORK_BETWEEN_POLLS) for work in known))
 
 
 def total_work(steps: Sequence[Step]) -> float:
@@ -126,7 +135,7 @@ class Writer:
         self.arena = self._context_word(ARENA)
         self.constants = self._context_word(CONSTANTS)
         self._scratch = 0
-        self._repeats = 1 if program is rendering.main else _UNKNOWN_REPEATS
+        self._repeats = 1 if program is rendering.main and not program.hot else _UNKNOWN_REPEATS
 
     def _context_word(self, index: int) -> str:
         word = self.f.offset("%context", "i64", index, first=True)
@@ -230,11 +239,8 @@ class Writer:
         buffers = sorted(set().union(*ir.own_accesses(kernel)), key=lambda b: b.serial)
         given = [("ptr", self.pointer(b)) for b in buffers]
         given += [("i64", value.text) for value in self.counters.values()]
-        table = self.table(given)
-        found = [
-            job.emit(f"load {t}, ptr {job.offset('%table', 'i64', i)}")
-            for i, (t, _) in enumerate(given)
-        ]
+        table = self.f.table(given)
+        found = [job.word("%table", i, kind) for i, (kind, _) in enumerate(given)]
         counters = {
             v: IRValue(text, int64) for v, text in zip(self.counters, found[len(buffers) :])
         }
@@ -263,18 +269,11 @@ class Writer:
             return False
         return True
 
-    def table(self, words: Sequence[tuple[str, str]]) -> str:
-        """A pointer to these (type, value) pairs, one to each 8 bytes."""
-        table = self.f.slot(f"[{len(words)} x i64]")
-        for i, (kind, text) in enumerate(words):
-            self.f.do(f"store {kind} {text}, ptr {self.f.offset(table, 'i64', i)}")
-        return table
-
     def in_chunks(
         self, routine: SharedFunction, words: Sequence[tuple[str, str]], chunks: int
     ) -> None:
         """Call `routine` with a table of `words`, and each chunk's number, on the threads."""
-        f, table, name = self.f, self.table(words), self.f.module.use(routine)
+        f, table, name = self.f, self.f.table(words), self.f.module.use(routine)
         if chunks == 1:
             f.call(name, "void", f"ptr {table}", "i64 0")
             return
@@ -298,27 +297,39 @@ class Writer:
                     self.copy(source, target)
                 self.evaluate(External(step.primitive, step.params, inputs, []))
             return
+        if step.primitive is linked_p:
+            return self._linked(step)
         routine = self.rendering.routines().get(step.primitive)
         if routine is None or not routine(self, step):
             self.evaluate(step)
 
+    def _linked(self, step: External) -> None:
+        f, (handle, x) = self.f, step.inputs
+        if not x.is_contiguous:
+            self.copy(x, x := self.scratch(x.shape, x.dtype))
+        table = f.word(self.address(handle), 0, "ptr")
+        f.set_word(table, Word.ARRAYS, self.address(x), "ptr")
+        outputs = f.offset(table, "i64", f.word(table, Word.FIRST_OUTPUT))
+        for i, view in enumerate(step.outputs):
+            f.set_word(outputs, i, self.address(view), "ptr")
+        f.set_word(table, Word.BUDGET, f.word("%context", BUDGET))
+        function = f.word(table, Word.FUNCTION, "ptr")
+        f.leave_unless(f.emit(f"call zeroext i1 {function}(ptr {table})"), "failed")
+        f.set_word("%context", BUDGET, f.word(table, Word.BUDGET))
+
     def evaluate(self, step: External) -> None:
         """Have Python run a step, with the primitive's `evaluate`."""
-        table = self.table([("ptr", self.address(view)) for view in step.inputs + step.outputs])
+        table = self.f.table([("ptr", self.address(view)) for view in step.inputs + step.outputs])
         self.rendering.externals.append(step)
         call_python(self.f, "host", f"i64 {len(self.rendering.externals) - 1}", f"ptr {table}")
 
     def _poll(self, body: Sequence[Step]) -> None:
         """Count off one trip's work, and now and then let Python see Ctrl-C."""
         f = self.f
-        cost = 10 + sum(
-            min(w, _WORK_BETWEEN_POLLS) for w in map(_step_work, body) if w < float("inf")
-        )
-        word = f.offset("%context", "i64", BUDGET)
-        left = f.emit(f"sub i64 {f.emit(f'load i64, ptr {word}')}, {int(cost)}")
-        f.do(f"store i64 {left}, ptr {word}")
+        left = f.integer("sub", f.word("%context", BUDGET), _known_work(body))
+        f.set_word("%context", BUDGET, left)
         with f.when(f.emit(f"icmp slt i64 {left}, 0"), rarely=True):
-            f.do(f"store i64 {_WORK_BETWEEN_POLLS}, ptr {word}")
+            f.set_word("%context", BUDGET, _WORK_BETWEEN_POLLS)
             call_python(f, "poll")
 
     def _repeated(self, body: Sequence[Step], times: int) -> None:

@@ -68,7 +68,7 @@ def _call(
 ) -> None:
     (rows,), step = columns[0].shape, _DEPTH * stride
     panels = writer.scratch((_CHUNKS, len(columns) + _DOWN, _DEPTH), float64)
-    table = writer.table([("ptr", writer.address(view)) for view in columns])
+    table = writer.f.table([("ptr", writer.address(view)) for view in columns])
     words: list[Any] = [writer.address(given), writer.address(out), table, writer.address(panels)]
     words += [len(columns), rows, -(-rows // (_CHUNKS * step)) * step, step, p]
     writer.in_chunks(routine, [*zip(_WORDS.values(), words)], _CHUNKS)
@@ -109,8 +109,7 @@ class _Chunk:
 
     def source(self, number: str, row: str) -> str:
         """Where a row of a column lies outside the panel."""
-        place = self.f.offset(self.job.columns, "ptr", number)
-        return self.at(self.f.emit(f"load ptr, ptr {place}"), row)
+        return self.at(self.f.word(self.job.columns, number, "ptr"), row)
 
     def numbers(self, first: str, count: int, end: str) -> list[str]:
         """Those from `first`, of which any that reach `end` repeat the one before it."""
@@ -156,8 +155,7 @@ def _cross(c: _Chunk, lower: bool, varying: bool) -> None:
     """If `lower`, B is A, and tiles above the diagonal are left out."""
     f, job, op = c.f, c.job, c.f.integer
     b, (weights, *scaled) = 0 if lower else job.p, c.spare
-    q, turns = op("sub", job.count, b), f.slot("i64")
-    f.do(f"store i64 0, ptr {turns}")
+    q, turns = op("sub", job.count, b), f.table([("i64", "0")])
     with c.blocks() as (top, depth):
         if varying:
             c.fill(weights, c.at(job.given, top), depth)
@@ -169,8 +167,7 @@ def _cross(c: _Chunk, lower: bool, varying: bool) -> None:
                     f.store(c.at(target, k), INSTRUCTIONS[ops.multiply](f, w, c.load(source, k)))
             with f.loop(left if lower else 0, job.p, _DOWN) as first:
                 own = [*map(c.column, c.numbers(first, _DOWN, job.p))]
-                turn = f.emit(f"load i64, ptr {turns}")
-                f.do(f"store i64 {op('add', turn, 1)}, ptr {turns}")
+                f.set_word(turns, 0, op("add", turn := f.word(turns, 0), 1))
                 # Each tile starts on a column of the next block, so that memory is never idle.
                 later = c.source(op("urem", turn, job.count), op("add", top, job.step))
 

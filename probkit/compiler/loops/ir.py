@@ -290,6 +290,7 @@ class LoopProgram:
     inputs: list[BufferView]
     outputs: list[BufferView]
     steps: list[Step]
+    hot: bool = False  # Whether it will be called from a loop.
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
-"""One density's native code: NUTS, Pathfinder's climbs, and its value at given points.
+"""Native code for a density: NUTS, Pathfinder's climbs, and its value at given points.
 
-The three are loops of one program, each with a count that is zero unless it is wanted. They then
-share one copy of the gradient's code, which is most of what there is to compile.
+The three are loops of one program, each with a count that is zero unless it is wanted. It calls the
+gradient through a pointer, and so serves every density of its dimension.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from typing import Any, Self
 import numpy as np
 
 from probkit.compiler import Jit
+from probkit.compiler.llvm.linking import linked_p
 from probkit.compiler.llvm.threads import thread_count
 from probkit.core import ops
-from probkit.core.context import tolerating_failures
+from probkit.core.context import searching, tolerating_failures
 from probkit.core.control import scan, while_loop
-from probkit.core.control.call import call_staged
 from probkit.core.devices import CPU
+from probkit.core.dtypes import float64
 from probkit.core.tensor import Tensor, peek
-from probkit.core.tracing import stage
 from probkit.infer.sampling import nuts, paths
 from probkit.infer.sampling.coordinates import Coordinates
 from probkit.infer.sampling.metric import diagonal, with_fixed_shapes
@@ -40,14 +40,19 @@ _NONE = np.array(0)
 
 
 class CompiledDensity:
-    """Compiled once for a density, for every chain and every stage.
+    """A density's code, for every chain and every stage.
 
     `evaluate` gives its log and the gradient. It takes a position, a centring if it has
-    `coordinates`, and then the `arrays` that `on` has given it. A `key` is as for `Jit`.
+    `coordinates`, and then the `arrays` that `on` has given it. A `key` for it is as for `Jit`.
     """
 
     def __init__(
-        self, evaluate: Callable[..., Any], size: int, max_depth: int, key: Any = None
+        self,
+        evaluate: Callable[..., Any],
+        size: int,
+        max_depth: int,
+        key: Any = None,
+        device: str = CPU,
     ) -> None:
         self.name = os.urandom(16).hex()  # What workers know it by.
         self.size, self.arrays = size, list[Any]()
@@ -65,8 +70,7 @@ class CompiledDensity:
         self._no_draws = tuple(unit), (rows[0], zero, rows[0]), zero, orders
         self._no_climbs = tuple(Paths.at(Point(rows, np.zeros(len(rows)), rows))), _NONE, zero
         self._no_visits = visits, _NONE
-        program = functools.partial(_program, evaluate, type(unit), max_depth)
-        self._code = code = Jit(program, guarded=False, key=key)
+        self._code = code = _Code(evaluate, (type(unit), max_depth), key, device)
         rest = self._no_climbs, self._no_visits
         self.transitions = lambda arrays, *draws: code(arrays, draws, *rest)[0]
 
@@ -90,6 +94,37 @@ class CompiledDensity:
         return point if point.log_density > -np.inf else None
 
 
+class _Code:
+    """`_program` for one density, as a function of its arrays and of the three jobs."""
+
+    def __init__(self, evaluate: Callable[..., Any], form: Any, key: Any, device: str) -> None:
+        self._gradient = Jit(evaluate, False, key, hot=True) if device == CPU else None
+        self._shared = _shared_program(*form)
+        # Only the CPU's native code has a pointer. A GPU's kernel cannot call a subroutine either.
+        self._own = Jit(functools.partial(_program, self._gradient or evaluate, *form), False)
+
+    def __call__(self, arrays: list[Any], draws: Any, *jobs: Any) -> Any:
+        position = draws[1][0]
+        with searching():
+            lend = self._gradient and self._gradient._lender(np.zeros(position.shape), *arrays)
+        if not lend:
+            return self._own(arrays, draws, *jobs)
+        return lend(_results(position), lambda table: self._shared([table], draws, *jobs))
+
+
+def _results(position: Any) -> tuple[Any, ...]:
+    return ((), float64), (position.shape, float64)
+
+
+@functools.cache
+def _shared_program(metric_kind: Any, max_depth: int) -> Jit:
+    def evaluate(position: Tensor, table: Tensor) -> Any:
+        return linked_p(table, position, kinds=_results(position))
+
+    program = functools.partial(_program, evaluate, metric_kind, max_depth)
+    return Jit(program, key=("nuts", metric_kind.__name__, max_depth))
+
+
 def _thread_pools() -> Any:
     from threadpoolctl import ThreadpoolController
 
@@ -102,9 +137,6 @@ def _program(
     (metric, point, step_size, orders), (starts, turns, tol), (positions, count) = jobs
 
     def beside_chain(position: Tensor) -> tuple[Tensor, Tensor]:
-        if shared.results[0].device == CPU:
-            return call_staged(shared, [position, *arrays])
-        # A GPU's kernel cannot call a subroutine, so there each loop has a copy.
         value, gradient = evaluate(position, *arrays)
         return value.to(position.device), gradient
 
@@ -122,7 +154,6 @@ def _program(
         return None, tuple(paths.ascend(visit, Paths(*path), turns, tol))
 
     with tolerating_failures():
-        shared = stage(evaluate, [point[0], *arrays], "the density")
         chain = metric_kind(*metric), Point(*point), step_size, nuts.Stretch(*orders)
         unvisited = _NONE, ops.zeros(len(positions)), ops.zeros(positions.shape)
         count = ops.minimum(count, len(positions))

@@ -48,8 +48,8 @@ class Whole:
 
     def kernel(self, max_depth: int) -> Sampler:
         def make(graph: Graph) -> Sampler:
-            key = program.key("nuts", max_depth, own is None)
-            return Sampler(_with_gradient(graph), graph.inputs[0].size, max_depth, key)
+            key, x = program.key("with its gradient"), graph.inputs[0]
+            return Sampler(_with_gradient(graph), x.size, max_depth, key, x.device)
 
         own = Coordinates(self.model) if self._reparameterize else None
         own = own if own and own.size else None
@@ -105,7 +105,7 @@ class Marginalised:
 
         like = model.vector._replace(shape=self.drawn.shape)
         rest = ModelProgram(lambda x: [beyond_fit(x)], like)
-        return Sampler(evaluate, len(self.drawn), max_depth).on(rest.arrays)
+        return Sampler(evaluate, len(self.drawn), max_depth, device=model.device).on(rest.arrays)
 
     def _fresh(self) -> Any:
         """A copy that remembers no mode, so that no chain's numbers depend on another's."""
