@@ -25,12 +25,13 @@ from probkit.infer.data.columns import (
     warn_of_totals,
 )
 from probkit.infer.data.tables import Column, Table, check_levels
-from probkit.infer.graph.building import build, continuous
+from probkit.infer.graph.building import continuous
 from probkit.infer.graph.imputation import Imputing, imputing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.recorder import UncodedColumn
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, trace_model
+from probkit.infer.graph.variants import redefined
 from probkit.infer.messages import listed, warn
 
 
@@ -109,6 +110,10 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
     """The same model on other rows, in the same codings."""
     definition = model.definition
     if definition.recipe is not None:
+        if definition.recipe.series:
+            recipe = definition.recipe.with_cells_of(Table(data), definition.missing)
+            function = definition.function.with_series(recipe.series)  # type: ignore[attr-defined]
+            definition = replace(definition, function=function, recipe=recipe)
         return apply_recipe(definition, data)
     options = definition.missing, definition.device, model.data.levels, open_ended(model)
     function = definition.function
@@ -119,7 +124,7 @@ def apply_recipe(definition: Definition, data: Any) -> ModelGraph:
     """A formula's model on other rows."""
     options = {"observed": True, "missing": definition.missing}
     rows = definition.recipe.apply(Table(data), definition.device, **options)
-    return build(replace(definition, notes=(), no_maximum=""), replace(rows, aligned=True))
+    return redefined(definition, replace(rows, aligned=True))
 
 
 def _traced(

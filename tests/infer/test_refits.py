@@ -281,3 +281,33 @@ def test_a_straight_smooth_is_remarked_on_without_a_warning():
     table = pd.DataFrame({"x": np.repeat(np.arange(20.0), 2), "e": [-1.0, 1.0] * 20})
     fit = pk.regression("I(x + e) ~ s(x)", table).fit()
     assert fit.edf["s(x)"] == pytest.approx(1) and "no curvature" in str(fit)
+
+
+@pytest.mark.parametrize("term", ["(1 | g)", "(1 | g:kind)"])
+def test_a_refit_predicts_each_group_by_its_own_effect(term, tmp_path):
+    formula, late = f"y ~ x + {term}", TABLE[TABLE.g >= 10]
+    rows = TABLE[TABLE.g.isin([2, 17, 19])]
+    expected = pk.regression(formula, late).fit().predict(rows)["y"]
+    of_group = pk.regression(formula, TABLE).fit_by(TABLE.g >= 10)[True]
+    of_others = pk.regression(formula, TABLE[TABLE.g < 10]).with_data(late).fit()
+    for fit in of_group, of_others:
+        pk.save(tmp_path / "fit", fit)
+        for each in fit, pk.load(tmp_path / "fit"):
+            assert_allclose(each.predict(rows)["y"], expected, atol=1e-5)
+
+
+def panel():
+    rng = np.random.default_rng(0)
+    walks = rng.normal(size=(12, 6)).cumsum(axis=1).ravel()
+    g, t = np.divmod(np.arange(144) // 2, 6)
+    return pd.DataFrame({"g": g, "t": t, "y": np.repeat(walks, 2) + rng.normal(size=144) / 2})
+
+
+def test_an_autoregression_on_other_groups_and_times():
+    table = panel()
+    other = table.assign(g=table.g + 5, t=table.t + 3)
+    model = pk.regression("y ~ ar1(t | g)", table)
+    found, expected = model.with_data(other).fit(), model.fit()
+    assert_allclose(found.log_likelihood, expected.log_likelihood)
+    new = found.predict({"g": 16, "t": [3, 10]})["y"]
+    assert_allclose(new, expected.predict({"g": 11, "t": [0, 7]})["y"], atol=1e-4)

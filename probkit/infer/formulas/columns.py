@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -180,21 +180,39 @@ class Recipe:
         arrays["aliased"] = np.hstack(slack)
         if not effects:
             return arrays | self.without_effects(length), levels, rows
-
-        def codes(names: Iterable[str], known: tuple[Any, ...]) -> Column:
-            members = [read[x].take(None).recode(self.members[x], extend=True) for x in names]
-            return combined(members).take(None).recode(known, extend=True)
-
         for key in filter(lambda key: key.startswith("group"), self.groups):
-            column = codes(self.groups[key], levels[key])
+            column = self._codes(read, self.groups[key], levels[key])
             arrays[key], levels[key] = column.values, column.levels or ()
         for i, series in enumerate(self.series):
             times = Column(series.time.name, coded[series.time])
-            groups = codes(series.groups, series.levels).values
+            groups = self._codes(read, series.groups, series.levels).values
             places = series.arrays(cell_keys(times, groups, rows))
             arrays |= {f"{key}{i}": x for key, x in places.items()}
             levels[f"unseen{i}"] = tuple(range(places["unseen"].max(initial=SPARE - 1) + 1))
         return arrays, levels, rows
+
+    def _codes(
+        self, read: Mapping[str, Column], names: Iterable[str], known: tuple[Any, ...]
+    ) -> Column:
+        members = [read[x].take(None).recode(self.members[x], extend=True) for x in names]
+        return combined(members).take(None).recode(known, extend=True)
+
+    def add_series(self, series: TimeIndex) -> None:
+        """Take on an autoregression, with labels for its cells."""
+        i, labels = len(self.series), [f"{series.levels[g]}:{at}" for g, at in zip(*series.cells)]
+        self.series.append(series)
+        for key, levels in [(f"unseen{i}", tuple(range(SPARE))), (f"cells{i}", tuple(labels))]:
+            self.groups[key], self.group_levels[key] = (*series.groups, series.time.name), levels
+
+    def with_cells_of(self, table: Table, missing: str) -> Recipe:
+        """The recipe for a fit to other rows, whose own cells its autoregressions run over."""
+        coded, read, _, rows = self._read(table, self.factors(self.values), self.grouping, missing)
+        new = replace(self, series=[], groups={**self.groups}, group_levels={**self.group_levels})
+        for series in self.series:
+            groups = self._codes(read, series.groups, series.levels)
+            keys = cell_keys(Column(series.time.name, coded[series.time]), groups.values, rows)
+            new.add_series(replace(series, levels=groups.levels or (), keys=np.unique(keys)))
+        return new
 
     def _predicts_with(self, key: str, table: Table) -> bool:
         if key == "precision":  # Rows that have none get a weight of 1.

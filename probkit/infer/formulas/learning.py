@@ -15,7 +15,7 @@ from probkit.infer.formulas.families import FAMILIES
 from probkit.infer.formulas.indicators import CodedDesign, widest_indicators
 from probkit.infer.formulas.matrices import ColumnBlock, code_terms, read_terms
 from probkit.infer.formulas.nodes import Apply, Read
-from probkit.infer.formulas.series import NEVER, SPARE, TimeIndex, cell_keys
+from probkit.infer.formulas.series import NEVER, TimeIndex, cell_keys
 from probkit.infer.formulas.smooths import learn_smooths, read_smooth
 from probkit.infer.formulas.syntax import Parts
 from probkit.infer.formulas.terms import Term, expand
@@ -192,16 +192,12 @@ def _learn_groups(
     for i, (term, time) in enumerate(zip(parts.series, times)):
         column = combined([members[name] for name in term.groups])
         keys = cell_keys(frame.found[time].column, column.values, frame.rows)
-        recipe.series.append(
-            series := TimeIndex(time, term.groups, column.levels or (), np.unique(keys))
-        )
+        series = TimeIndex(time, term.groups, column.levels or (), np.unique(keys))
         if series.gaps.min() == NEVER:
             raise ValueError(
                 f"ar1 needs several times in a group, but each {column.name!r} has one"
             )
-        labels = [f"{series.levels[code]}:{at}" for code, at in zip(*series.cells)]
-        for key, levels in [(f"unseen{i}", tuple(range(SPARE))), (f"cells{i}", tuple(labels))]:
-            recipe.groups[key], recipe.group_levels[key] = (*term.groups, time.name), levels
+        recipe.add_series(series)
         arrays |= {f"{key}{i}": x for key, x in series.arrays(keys).items()}
     return arrays
 

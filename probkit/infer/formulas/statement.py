@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from probkit.infer.formulas.design import Design, on
 from probkit.infer.formulas.effects import Columns, GroupEffects, SeriesEffects, SmoothEffects
 from probkit.infer.formulas.families import FAMILIES, LINKS
 from probkit.infer.formulas.indicators import CODES
+from probkit.infer.formulas.series import TimeIndex
 from probkit.infer.formulas.syntax import Parts, unquoted
 from probkit.infer.formulas.unknowns import Coefficients, bounded, cutpoints
 from probkit.infer.graph.recorder import Recorder
@@ -175,6 +177,14 @@ class Statement:
                     "restrict it, write the model as a function and use pk.Model"
                 )
         self.priors, self.fixed = priors, fixed
+
+    def with_series(self, series: list[TimeIndex]) -> Statement:
+        """The same, with its autoregressions over other cells."""
+        new = copy(self)
+        new.effects = [[*map(copy, each)] for each in self.effects]
+        for effect in (x for each in new.effects for x in each if isinstance(x, SeriesEffects)):
+            effect.gaps = series[effect.index].gaps
+        return new
 
     def _own_parameters(self) -> list[str]:
         kind = FAMILIES[self.family]

@@ -20,7 +20,7 @@ from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.sites import Run
 from probkit.infer.graph.structure import structure_of
-from probkit.infer.graph.trace import ModelGraph, record
+from probkit.infer.graph.trace import Definition, ModelGraph, record
 
 
 def _changed(model: ModelGraph, known: Mapping[Tensor, Tensor], change: Any) -> ModelGraph:
@@ -119,7 +119,13 @@ def is_exchangeable(model: ModelGraph, name: str) -> bool:
 
 def on_data(model: ModelGraph, data: Data) -> ModelGraph:
     """The model's function, traced on other data, of which its notes do not hold."""
-    return build(replace(model.definition, notes=(), no_maximum=""), data)
+    return redefined(model.definition, data)
+
+
+def redefined(definition: Definition, data: Data) -> ModelGraph:
+    """As `on_data`. A formula then codes new rows' groups as these are coded."""
+    recipe = definition.recipe and replace(definition.recipe, group_levels=dict(data.levels))
+    return build(replace(definition, recipe=recipe, notes=(), no_maximum=""), data)
 
 
 def require_one_table(model: ModelGraph, purpose: str) -> int:
