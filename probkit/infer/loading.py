@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from probkit import distributions as dist
 from probkit.core.context import current, searching
-from probkit.core.ops.arithmetic import add, identity
-from probkit.core.ops.checks import valid_index_p
-from probkit.core.primitive import Kind
+from probkit.core.ops.arithmetic import add
 from probkit.core.tensor import Tensor, peek
 from probkit.infer.data.columns import (
     POLICIES,
@@ -31,7 +28,7 @@ from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.recorder import UncodedColumn
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, trace_model
-from probkit.infer.graph.variants import redefined
+from probkit.infer.graph.variants import computes_with, redefined
 from probkit.infer.messages import listed, warn
 
 
@@ -200,21 +197,8 @@ def _with_allowed_gaps(
 
 def _refuse_arithmetic(model: ModelGraph, column: str) -> None:
     """Raise if the model computes with codes that took the place of a column's own numbers."""
-    levels, codes = model.data.levels[column], {model.columns[column]}
-    if levels == tuple(range(len(levels))):
-        return
-    computed = False
-    for primitive, inputs, outputs, _ in model.graph.nodes:
-        if not codes.isdisjoint(inputs):
-            if primitive.kind is Kind.VIEW or primitive is identity:
-                codes.update(outputs)
-            elif primitive.kind in (Kind.ELEMENTWISE, Kind.PRODUCT):
-                computed |= primitive is not valid_index_p
-    for site in model.sites.observations.values():
-        labelled = isinstance(site.distribution, dist.Categorical)
-        numbers = model.substitute.tensors(replace(site, value=None) if labelled else site)
-        computed |= not codes.isdisjoint(numbers)
-    if computed:
+    levels = model.data.levels[column]
+    if levels != tuple(range(len(levels))) and computes_with(model, column):
         raise ValueError(
             f"by= has turned column {column!r} into the codes 0, 1, ... of its levels, but the "
             "model computes with it. Index with it as it is, and for its numbers use a copy of it"

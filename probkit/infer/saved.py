@@ -51,6 +51,7 @@ def model_fields(result: Fit | Posterior) -> Fields:
         normal = result.approximation
         effects = normal.effects and [normal.effects.keys, normal.effects.entries]
         fields["normal"] = [normal.moves, effects, normal.weight, normal.scores]
+        fields |= {"unseen": normal.unseen} if normal.unseen.size else {}
     return fields
 
 
@@ -103,7 +104,8 @@ class Saved:
         latent = self.graph("an interval").layout.latent
         moves, effects, weight, scores = self.fields["normal"]
         effects = effects and Effects(int(latent.sum()), *effects)
-        return Approximation(self._vector, moves, latent, effects, weight, lambda: scores)
+        unseen = self.fields.get("unseen", np.zeros(0, int))
+        return Approximation(self._vector, moves, latent, effects, weight, lambda: scores, unseen)
 
 
 def _with_graph(fields: Fields, convert: str) -> Fields:

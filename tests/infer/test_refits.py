@@ -311,3 +311,65 @@ def test_an_autoregression_on_other_groups_and_times():
     assert_allclose(found.log_likelihood, expected.log_likelihood)
     new = found.predict({"g": 16, "t": [3, 10]})["y"]
     assert_allclose(new, expected.predict({"g": 11, "t": [0, 7]})["y"], atol=1e-4)
+
+
+def test_an_effect_that_no_fitted_row_reads_is_averaged_over(tmp_path):
+    formula, early, late = "y ~ x + (1 | g)", TABLE[TABLE.g < 10], TABLE[TABLE.g >= 8]
+    expected = pk.regression(formula, early).fit().log_likelihood_of(late)
+    pk.save(tmp_path / "fit", fit := pk.regression(formula, TABLE).with_data(early).fit())
+    found = fit.log_likelihood_of(late)
+    assert abs(found - expected).mean() < 0.03
+    assert_allclose(pk.load(tmp_path / "fit").log_likelihood_of(late), found)
+
+
+def test_a_held_out_series_is_averaged_over():
+    table = panel()
+    found = pk.regression("y ~ ar1(t | g)", table).cross_validate(2, groups="g", seed=0)
+    fit = pk.regression("y ~ ar1(t | g)", table[found.folds == 0]).fit()
+    spread = np.hypot(fit.params["(sd ar1 | g)"], fit.params["(scale)"])
+    expected = stats.norm(fit.params["Intercept"], spread).logpdf(table.y[found.folds == 1])
+    assert abs(found.pointwise[found.folds == 1] - expected).mean() < 0.1
+
+
+def grouped(m, mean, g, y, **size):
+    effect = m.latent("effect", dist.Normal(0, m.param("sd", support=dist.positive)), **size)
+    m.observe("y", dist.Normal(m.param("b") * mean + effect[g], 1.0), y)
+
+
+def with_a_table(m, g, y):
+    grouped(m, pk.asarray(np.arange(20.0))[g], g, y, by="g")
+
+
+def with_its_numbers(m, g, y):
+    grouped(m, 1.0 * g, g, y, by="g")
+
+
+def without_by(m, g, y):
+    grouped(m, 1.0, g, y, shape=20)
+
+
+def test_codes_that_serve_as_numbers_are_not_renumbered():
+    found, expected = (
+        pk.Model(fn, TABLE).fit_by(TABLE.g >= 10)[True] for fn in (with_its_numbers, with_a_table)
+    )
+    assert_allclose(found.params["b"], expected.params["b"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("fn", [with_a_table, with_its_numbers, without_by])
+def test_clusters_whose_copies_cannot_get_effects_are_refused(fn):
+    with pytest.raises(ValueError, match="effects of its own"):
+        pk.Model(fn, TABLE).fit().bootstrap(2, kind="cluster", groups="g")
+
+
+def test_factors_alone_have_no_parametric_bootstrap():
+    fit = pk.Model(lambda m, y: m.factor("loss", -((y - m.param("a")) ** 2)), TABLE).fit()
+    with pytest.raises(ValueError, match="factors alone"):
+        fit.bootstrap(2, kind="parametric")
+
+
+def test_a_model_that_differs_for_small_groups():
+    def fn(m, y):
+        m.observe("y", dist.Normal(m.param("a"), 1.0 if len(y) > 25 else 2.0), y)
+
+    level, size = min(TABLE.g.value_counts().items(), key=lambda item: item[1])
+    assert_allclose(pk.Model(fn, TABLE).fit_by("g")[level].stderr["a"], 2 / size**0.5)

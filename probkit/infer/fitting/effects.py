@@ -38,6 +38,12 @@ class Effects:
         )
         return self._factor
 
+    def among(self, chosen: np.ndarray) -> Effects:
+        """Those in a mask, given the others."""
+        (rows, columns), places = np.divmod(self.keys, self.count), np.cumsum(chosen) - 1
+        count, kept = int(chosen.sum()), chosen[rows] & chosen[columns]
+        return Effects(count, (places[rows] * count + places[columns])[kept], self.entries[kept])
+
     def variances(
         self, function: Callable[[Tensor], Tensor], vector: np.ndarray, latent: np.ndarray
     ) -> Any:

@@ -8,9 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.context import searching
 from probkit.core.fingerprint import fingerprint
+from probkit.core.ops.arithmetic import identity
+from probkit.core.ops.checks import valid_index_p
+from probkit.core.primitive import Kind
 from probkit.core.structure.replay import Replay, Uniformly
 from probkit.core.tensor import Tensor, peek
 from probkit.core.tracing import Follower, Spec, stage
@@ -108,6 +112,8 @@ def is_exchangeable(model: ModelGraph, name: str) -> bool:
     """Whether a column's levels are exchangeable, so that one can be left out."""
 
     def check(model: ModelGraph) -> bool:
+        if name in model.columns and computes_with(model, name):
+            return False
         more = {**model.data.levels, name: (*model.data.levels[name], None)}
         try:
             return not ByRow(model, replace(model.data, levels=more), "densities").linked
@@ -115,6 +121,22 @@ def is_exchangeable(model: ModelGraph, name: str) -> bool:
             return False
 
     return model.remember(check, ("looked up", name))
+
+
+def computes_with(model: ModelGraph, column: str) -> bool:
+    """Whether the model takes a column's codes for numbers, or compares them."""
+    codes, computed = {model.columns[column]}, False
+    for primitive, inputs, outputs, _ in model.graph.nodes:
+        if not codes.isdisjoint(inputs):
+            if primitive.kind is Kind.VIEW or primitive is identity:
+                codes.update(outputs)
+            elif primitive.kind in (Kind.ELEMENTWISE, Kind.PRODUCT):
+                computed |= primitive is not valid_index_p
+    for site in model.sites.observations.values():
+        labelled = isinstance(site.distribution, dist.Categorical)
+        numbers = model.substitute.tensors(replace(site, value=None) if labelled else site)
+        computed |= not codes.isdisjoint(numbers)
+    return computed
 
 
 def on_data(model: ModelGraph, data: Data) -> ModelGraph:

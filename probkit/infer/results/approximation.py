@@ -6,14 +6,19 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from probkit.core import random, special
+from probkit.core import ops, random, special
+from probkit.core.derivatives import grad
 from probkit.core.random import Seed
+from probkit.core.tensor import Tensor
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.sources import RowSource
+from probkit.infer.graph.evaluation import evaluate
+from probkit.infer.graph.sites import Run, total
 
 DRAWS = 1000  # Of the unknowns. With four outcomes each, a 2.5% quantile is good to 0.04 sd.
 _MOST_RESAMPLED = 30  # Parameters, beyond which importance weights degenerate.
@@ -26,7 +31,8 @@ class Approximation:
     """The normal around `vector`: `moves` times a standard one, plus the random `effects` if any.
 
     `weight` is that of all the observations. `resample` gives standard scores that follow the
-    likelihood itself, or None where those are not worth their cost.
+    likelihood itself, or None where those are not worth their cost. `unseen` lists the entries of
+    the vector that are effects which no fitted row reads.
     """
 
     vector: np.ndarray
@@ -35,6 +41,7 @@ class Approximation:
     effects: Effects | None
     weight: float
     resample: Callable[[], np.ndarray | None]
+    unseen: np.ndarray
 
     @classmethod
     def of(cls, source: RowSource, vector: np.ndarray, basis: np.ndarray) -> Approximation:
@@ -44,7 +51,10 @@ class Approximation:
         x, cheap = vector[~latent], not dear and 0 < basis.shape[1] <= _MOST_RESAMPLED
         resample = lambda: _resampled(objective, x, basis) if cheap else None
         moves = objective.complete(x, basis)[1]
-        return cls(vector, moves, latent, objective.effects(x), source.tally.weight, resample)
+        effects, unseen = objective.effects(x), np.zeros(0, int)
+        if effects and source.log_likelihoods is None:
+            unseen = np.flatnonzero(latent & ~read_by_rows(source.graph.run, vector))
+        return cls(vector, moves, latent, effects, source.tally.weight, resample, unseen)
 
     @cached_property
     def scores(self) -> np.ndarray | None:
@@ -66,6 +76,18 @@ class Approximation:
             vectors[:, self.latent] += self.effects.factor.root_times(normals[:, width:].T).T
         return vectors
 
+    @cached_property
+    def _unseen_factor(self) -> Any:
+        assert self.effects
+        return self.effects.among(np.isin(np.flatnonzero(self.latent), self.unseen)).factor
+
+    def unseen_draws(self, count: int, seed: Seed) -> np.ndarray:
+        """Vectors as rows, in which the `unseen` effects are drawn given all the other entries."""
+        vectors = np.tile(self.vector, (count, 1))
+        normals = random.normal((len(self.unseen), count), seed=seed).numpy()
+        vectors[:, self.unseen] += self._unseen_factor.root_times(normals).T
+        return vectors
+
     def plausible(self, seed: Seed) -> np.ndarray:
         """Draws of the unknowns, resampled by their likelihood where that is cheap.
 
@@ -75,6 +97,18 @@ class Approximation:
         if self.scores is None:
             return self.draws(DRAWS, seed)
         return self.vector + self.scores @ self.moves.T
+
+
+def read_by_rows(run: Callable[[Tensor], Run], vector: np.ndarray) -> np.ndarray:
+    """Which entries of the vector move a term of the likelihood."""
+
+    def mixed(at: Tensor) -> Tensor:  # Uneven weights keep the terms' slopes from cancelling.
+        terms = run(at).terms().values()
+        return total(
+            x * (2 + ops.sin(ops.arange(x.size, device=x.device))).reshape(x.shape) for x in terms
+        )
+
+    return np.asarray(evaluate(grad(mixed), vector) != 0)
 
 
 def _resampled(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.ndarray:

@@ -285,7 +285,8 @@ class Fit(PointEstimate):
         from probkit.infer.results.scoring import log_likelihood_of
 
         model = self.predicting("log_likelihood_of", False)
-        return log_likelihood_of(model, self.vector[None], data, seed)
+        normal = self.approximation if model.layout.latent.any() else None
+        return log_likelihood_of(model, self.vector[None], data, seed, normal)
 
     def bootstrap(
         self,

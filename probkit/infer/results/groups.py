@@ -142,8 +142,11 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
         return {}
     try:  # A prior or a constant might depend on the rows, or on their number.
         largest = _of_rows(source, groups[sizes.argmax()]).graph
-        if not model.definition.fixed and variants.forms(largest) != variants.forms(model):
-            return {}
+        if not model.definition.fixed:
+            least = np.where(sizes > 1, sizes, sizes.max()).argmin()  # One row would broadcast.
+            ends = largest, _of_rows(source, groups[least]).graph
+            if any(variants.forms(graph) != variants.forms(model) for graph in ends):
+                return {}
         pooled = _pooled(source, sizes.sum())
     except (ValueError, IndexError):
         return {}

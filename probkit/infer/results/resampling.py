@@ -16,6 +16,7 @@ from probkit.compiler.llvm.threads import thread_count
 from probkit.core import ops, random
 from probkit.core.context import eagerly
 from probkit.core.devices import CPU
+from probkit.core.ops.lookup import gather_p
 from probkit.core.options import as_count, interval_tails
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
@@ -27,6 +28,7 @@ from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.layout import Quantity
+from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.simulation import simulate
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
@@ -237,6 +239,8 @@ def _together(
 
 def _drawing(fit: PointEstimate, model: ModelGraph) -> Callable[[Any], ModelGraph]:
     """A function from a key to the model on data drawn at the estimates, with new effects."""
+    if not model.sites.observations:
+        raise ValueError("the model has factors alone, so no data can be drawn; use kind='rows'")
     for name, site in model.sites.observations.items():
         if isinstance(site.distribution, dist.Censored) or site.weights is not None:
             raise ValueError(
@@ -262,12 +266,34 @@ def _regrouping(model: ModelGraph, groups: Any) -> Callable[[Any], ModelGraph]:
     length = variants.require_one_table(model, "a cluster bootstrap")
     codes = read_groups(groups, model.data.rows, length).values
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    nested = []
-    for name in {u.by for u in model.layout.unknowns.values() if u.latent and u.by}:
-        own = model.data.columns[name].numpy()
-        if len(np.unique(own * len(members) + codes)) == len(np.unique(own)):
-            nested.append(name)
+
+    def is_nested(own: np.ndarray | None) -> bool:
+        if own is None or own.shape[:1] != codes.shape:
+            return False
+        return len(np.unique(own.T * len(members) + codes)) == len(np.unique(own))
+
+    grouping = {u.by for u in model.layout.unknowns.values() if u.latent and u.by}
+    nested = [name for name in grouping if is_nested(model.data.columns[name].numpy())]
+    free = [x for x in nested if x in open_ended(model) and variants.is_exchangeable(model, x)]
+    if free != nested or any(map(is_nested, _other_lookups(model, nested))):
+        raise ValueError(
+            "each copy of a cluster needs random effects of its own, so they must be independent, "
+            "and declared with by= a column that does nothing but look them up (unlike ar1, or a "
+            "table with an entry for each group); use kind='parametric'"
+        )
     return partial(_regrouped, model, members, nested)
+
+
+def _other_lookups(model: ModelGraph, columns: list[str]) -> list[np.ndarray | None]:
+    """The indices by which rows pick random effects, but for those made from `columns`."""
+    structure = structure_of(model)
+    model, downstream = structure.model, structure.slicer.downstream
+    tables = (
+        downstream(s.free for s in model.sites.sites.values() if s.latent) - structure.from_rows
+    )
+    others = structure.from_rows - downstream(model.columns[name] for name in columns)
+    lookups = [n for n in model.graph.nodes if n.primitive is gather_p and n.inputs[0] in tables]
+    return model.settled(x for node in lookups for x in node.inputs[1:] if x in others)
 
 
 def _regrouped(model: ModelGraph, members: list[np.ndarray], nested: list[str], key: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,24 +16,43 @@ from probkit.infer.graph.prediction import predictor_for
 from probkit.infer.graph.predictor import Predictor
 from probkit.infer.graph.sites import by_row
 from probkit.infer.graph.trace import ModelGraph
+from probkit.infer.results.approximation import Approximation, read_by_rows
 
 _EFFECT_DRAWS = 4000  # For a row's new effects: its log density is then good to about 0.02.
+_CELLS = 2**22  # Of the draws of the vector, or of the rows' densities, that are held at once.
 
 
-def log_likelihood_of(model: ModelGraph, vectors: np.ndarray, data: Any, seed: Seed) -> np.ndarray:
-    """Each row's log predictive density, averaged over `vectors` and over any new effects."""
+def log_likelihood_of(
+    model: ModelGraph,
+    vectors: np.ndarray,
+    data: Any,
+    seed: Seed,
+    normal: Approximation | None = None,
+) -> np.ndarray:
+    """Each row's log predictive density, averaged over `vectors` and over any new effects.
+
+    For a fit, those that its `normal` approximation has as unseen are as good as new.
+    """
     if data is None:
         raise TypeError("log_likelihood_of needs rows, with their responses")
     predictor = predictor_for(model, data, vectors[0], "densities")
-    if len(vectors) == 1 and not predictor.fresh:
+    unseen = normal.unseen if normal else ()
+    if not (len(unseen) and read_by_rows(predictor.run, vectors[0])[unseen].any()):
+        normal = None
+    if len(vectors) == 1 and not (predictor.fresh or normal):
         return np.array(evaluate(lambda at: _rows(predictor, at, None), vectors[0]))
-    repeats = math.ceil(_EFFECT_DRAWS / len(vectors)) if predictor.fresh else 1
-    vectors = np.tile(vectors, (repeats, 1))
-    keys, found = random.split(random.next_key(seed), len(vectors)).numpy(), []
-    for part in predictor.blocks(max(2**22 // len(vectors), 1)):
-        values = over_draws(lambda at, key, part=part: _rows(part, at, key), vectors, keys)
-        found.append(np.logaddexp.reduce(values) - math.log(len(vectors)))
-    return np.concatenate(found)
+    repeats = math.ceil(_EFFECT_DRAWS / len(vectors)) if predictor.fresh or normal else 1
+    keys = random.split(random.next_key(seed), repeats * len(vectors)).numpy()
+    step, sums = max(_CELLS // max(vectors.shape[1], 1), 1), np.array(-np.inf)
+    for start in range(0, len(keys), step):
+        own, found = keys[start : start + step], []
+        picks = (start + np.arange(len(own))) % len(vectors)
+        some = normal.unseen_draws(len(own), int(own[0])) if normal else vectors[picks]
+        for part in predictor.blocks(max(_CELLS // len(own), 1)):
+            values = over_draws(partial(_rows, part), some, own)
+            found.append(np.logaddexp.reduce(values))
+        sums = np.logaddexp(sums, np.concatenate(found))
+    return sums - math.log(len(keys))
 
 
 def _rows(predictor: Predictor, vector: Tensor, key: Any) -> Tensor:

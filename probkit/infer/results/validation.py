@@ -18,6 +18,7 @@ from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import variants
 from probkit.infer.graph.observed import Digest, require_same
 from probkit.infer.messages import counted, warn
+from probkit.infer.results.approximation import Approximation
 from probkit.infer.results.estimates import estimate
 from probkit.infer.results.jobs import each
 from probkit.infer.results.scoring import log_likelihood_of
@@ -91,6 +92,7 @@ def _fold(source: RowSource, numbers: np.ndarray, key: int, fold: int) -> tuple[
     """The log densities of one fold's rows, and what is amiss with the fit to the others."""
     model, out = source.graph, numbers == fold
     training = variants.on_data(model, variants.rows_of(model, np.flatnonzero(~out)))
-    fit, doubts = estimate(source.on(training), None)
+    fit, doubts = estimate(own := source.on(training), None)
+    normal = Approximation.of(own, fit.vector, fit.basis) if training.layout.latent.any() else None
     held_out = variants.rows_of(model, np.flatnonzero(out), training.data.levels)
-    return log_likelihood_of(training, fit.vector[None], held_out, key), " ".join(doubts)
+    return log_likelihood_of(training, fit.vector[None], held_out, key, normal), " ".join(doubts)
