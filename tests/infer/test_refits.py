@@ -373,3 +373,17 @@ def test_a_model_that_differs_for_small_groups():
 
     level, size = min(TABLE.g.value_counts().items(), key=lambda item: item[1])
     assert_allclose(pk.Model(fn, TABLE).fit_by("g")[level].stderr["a"], 2 / size**0.5)
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "dict"])
+def test_groups_are_those_of_the_table_as_it_was(kind):
+    make = dict if kind == "dict" else pytest.importorskip(kind).DataFrame
+    table = make({name: TABLE[name].to_numpy() for name in "xyg"})
+    model = pk.regression("y ~ x", table)
+    if kind == "polars":
+        table.replace_column(2, table["g"].reverse())
+    else:
+        table["g"] = TABLE.g.to_numpy()[::-1]
+    assert_allclose(
+        model.fit_by("g")[3].params["x"], smf.ols("y ~ x", TABLE[TABLE.g == 3]).fit().params["x"]
+    )

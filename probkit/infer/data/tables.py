@@ -106,7 +106,11 @@ class Column:
 
 
 class Table:
-    """A mapping of arrays, or any DataFrame that narwhals knows, read a column at a time."""
+    """A mapping of arrays, or any DataFrame that narwhals knows, read a column at a time.
+
+    Its copy is shallow. Columns that are read later, as groups are, then keep to the rows that were
+    read first, if the user has since sorted the table or replaced a column.
+    """
 
     def __init__(self, data: Any) -> None:
         self._index = None
@@ -114,7 +118,7 @@ class Table:
         if isinstance(data, np.ndarray) and data.dtype.names:
             data = {name: data[name] for name in data.dtype.names}
         if isinstance(data, Mapping):
-            self._source, self.names = data, list(data)
+            self._source, self.names = dict(data) if isinstance(data, dict) else data, list(data)
             return
         if not hasattr(data, "collect_schema") and not hasattr(data, "columns"):
             raise TypeError(
@@ -127,12 +131,14 @@ class Table:
             repeated = data.columns[data.columns.duplicated()]
             raise ValueError(f"the table has several columns named {listed(repeated)}; rename them")
         if _is_pandas(data, "DataFrame"):
-            self._source, self.names, self.length = data, list(data.columns), len(data)
+            self._source = data.copy(deep=False)
+            self.names, self.length = list(data.columns), len(data)
             self._index = data.index
             return
         narwhals = optional("narwhals", "reading a DataFrame")
         frame = narwhals.from_native(data)
         frame = frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
+        frame = frame.clone() if frame.implementation.is_polars() else frame
         self._source, self.names, self.length = frame, list(frame.columns), len(frame)
         self._index = narwhals.maybe_get_index(frame)
 

@@ -125,7 +125,10 @@ def bootstrap(
         found[pending] = np.reshape(each(refit, [*keys[pending]], executor, bar), (-1, len(start)))
     found = found[np.isfinite(found).all(axis=1)]
     if not len(found):
-        raise ValueError("no refit converged; the data are too few for this model to be resampled")
+        raise ValueError(
+            "no refit converged: the data are too few, or each resample lacks a level that has a "
+            "parameter of its own. Try kind='parametric', or random effects for those levels"
+        )
     if (failed := draws - len(found)) > _TOLERATED * draws:
         warn(
             f"{counted(failed, 'refit')} of {draws:,} found no strict maximum (under separation, "
