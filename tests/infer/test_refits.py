@@ -387,3 +387,18 @@ def test_groups_are_those_of_the_table_as_it_was(kind):
     assert_allclose(
         model.fit_by("g")[3].params["x"], smf.ols("y ~ x", TABLE[TABLE.g == 3]).fit().params["x"]
     )
+
+
+def test_a_maximum_just_beside_a_kink():
+    def stick(m, x, y):
+        mean = m.param("a") + m.param("b") * pk.maximum(x - m.param("knot"), 0)
+        m.observe("y", dist.Normal(mean, 1.0), y)
+
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=2000)
+    y = np.maximum(x, 0) + rng.normal(size=2000)
+    fit = pk.Model(stick, {"x": x, "y": y}).fit(init={"a": 0, "b": 1, "knot": 0})
+    beyond = x - fit.params["knot"]
+    slopes = np.c_[np.ones(2000), np.maximum(beyond, 0), fit.params["b"] * (beyond > 0)]
+    assert abs(beyond).min() < 1e-3
+    assert_allclose(fit.stderr["knot"], np.linalg.inv(slopes.T @ slopes)[2, 2] ** 0.5, rtol=0.2)

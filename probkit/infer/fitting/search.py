@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.infer.fitting.objective import Objective
-from probkit.infer.fitting.secants import across_kinks
+from probkit.infer.fitting.secants import across_kinks, rises_along
 from probkit.optim.solvers import kinks, methods, quasi_newton
 from probkit.optim.solvers.problem import Ending, Problem
 from probkit.optim.solvers.results import SUCCESSES
@@ -187,7 +187,10 @@ def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Opt
             kinked = None if smooth or found.settled else objective.kinked()
             return descend(kinked, x) if kinked else found
         # Between two kinks, as for the median of an even number of rows, the Hessian is flat.
-        if ending is Ending.KINK or (found.settled and not curvature.signs.all()):
+        # Just beside one, it fails the test of a short step, but holds over a long one.
+        if ending is Ending.KINK or (
+            found.settled and (not curvature.signs.all() or rises_along(objective, x, basis))
+        ):
             across = Optimum(x, value, *across_kinks(objective, x, found.scale), True)
             return across if across.proper or ending is Ending.KINK else found
         return found

@@ -48,14 +48,20 @@ def _secants(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.ndarr
     return (rows + rows.T) / 2
 
 
+def rises_along(objective: Objective, x: np.ndarray, axes: np.ndarray) -> bool:
+    """Whether it rises both ways along each column, roughly as a unit parabola does."""
+    height, ends = objective.value(x), x + _WIDTH * np.vstack([axes.T, -axes.T])
+    return all(_WIDTH**2 / 20 < objective.value(end) - height < 5 * _WIDTH**2 for end in ends)
+
+
 def _is_parabola(objective: Objective, x: np.ndarray, axis: np.ndarray) -> bool:
     """Whether the objective rises both ways, and not just because a straight line leaves a ridge.
 
     Off a curved ridge, the exact second derivative grows to the size of the secant's.
     """
-    ends, height = (x + _WIDTH * axis, x - _WIDTH * axis), objective.value(x)
-    if not all(_WIDTH**2 / 20 < objective.value(end) - height < 5 * _WIDTH**2 for end in ends):
+    if not rises_along(objective, x, axis[:, None]):
         return False
+    ends = x + _WIDTH * axis, x - _WIDTH * axis
     bend = lambda at: objective.hessian(at, axis[:, None]).item()
     secant = _secants(objective, x, axis[:, None]).item()  # With few kinks it can be far from 1.
     return abs(np.mean([bend(end) for end in ends]) - bend(x)) < 0.5 * secant
