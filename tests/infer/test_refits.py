@@ -402,3 +402,14 @@ def test_a_maximum_just_beside_a_kink():
     slopes = np.c_[np.ones(2000), np.maximum(beyond, 0), fit.params["b"] * (beyond > 0)]
     assert abs(beyond).min() < 1e-3
     assert_allclose(fit.stderr["knot"], np.linalg.inv(slopes.T @ slopes)[2, 2] ** 0.5, rtol=0.2)
+
+
+def test_tracing_again_after_the_function_has_changed_warns():
+    unit = 1.0
+    model = pk.Model(lambda m, x, g, y: grouped(m, unit * x, g, y, by="g"), TABLE)
+    fit, fits = model.fit(), model.fit_by("kind")
+    unit = 10.0
+    with pytest.warns(pk.FitWarning, match="no longer computes"):
+        fits["a"].predict(TABLE[:2])
+    with pytest.warns(pk.FitWarning, match="no longer computes"):
+        fit.bootstrap(2, kind="cluster", groups="g", seed=0)

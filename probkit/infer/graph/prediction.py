@@ -32,7 +32,7 @@ def predictor_for(
     model: ModelGraph, data: Any, vector: np.ndarray, what: str = "laws"
 ) -> Predictor:
     """The model on `data`, or on its own rows. `what` is as for `ByRow`; `vector` is plausible."""
-    _warn_if_changed(model.written)
+    warn_if_changed(model.written)
     if model.enumeration and not model.enumeration.by_row:
         raise ValueError(
             "other rows have no density of their own, since the fitted ones share discrete unknowns"
@@ -74,7 +74,9 @@ def _outputs(model: ModelGraph, what: str) -> list[Tensor]:
     return model.substitute.tensors(_part(model.sites, what))
 
 
-def _warn_if_changed(model: ModelGraph) -> None:
+def warn_if_changed(model: ModelGraph) -> None:
+    """Warn if tracing the function again would give another model."""
+
     def form(graph: ModelGraph) -> str | None:
         laws = _outputs(graph, "laws")
         inputs = [x for x in graph.graph.inputs if x not in graph.random]

@@ -22,6 +22,7 @@ from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.observed import tallies
+from probkit.infer.graph.prediction import warn_if_changed
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.messages import counted, listed, warn
 from probkit.infer.results.base import Modelled
@@ -98,7 +99,7 @@ def fit_by(
         rest = [i for i in range(len(groups)) if i not in fits]
         fits |= zip(rest, each(partial(_alone, source), [groups[i] for i in rest], executor, bar))
     for i, fit in fits.items():
-        fit.model = owner(partial(_of_rows, source, groups[i]))
+        fit.model = owner(partial(_later, source, groups[i]))
     result = GroupFits(found.name, {level: fits[i] for i, level in enumerate(found.levels or ())})
     if failed := [level for level, fit in result.items() if not fit.converged]:
         warn(
@@ -110,6 +111,12 @@ def fit_by(
 
 def _of_rows(source: RowSource, rows: np.ndarray) -> RowSource:
     return source.on(variants.on_data(source.graph, variants.rows_of(source.graph, rows)))
+
+
+def _later(source: RowSource, rows: np.ndarray) -> RowSource:
+    """A group's source, when its fit first needs it. What the function reads may have changed."""
+    warn_if_changed(source.graph.written)
+    return _of_rows(source, rows)
 
 
 def _alone(source: RowSource, rows: np.ndarray) -> Fit:

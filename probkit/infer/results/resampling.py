@@ -29,6 +29,7 @@ from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.layout import Quantity
 from probkit.infer.graph.new_rows import open_ended
+from probkit.infer.graph.prediction import warn_if_changed
 from probkit.infer.graph.simulation import simulate
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
@@ -267,6 +268,7 @@ def _regrouping(model: ModelGraph, groups: Any) -> Callable[[Any], ModelGraph]:
             "use kind='parametric', or kind='cluster' with groups="
         )
     length = variants.require_one_table(model, "a cluster bootstrap")
+    warn_if_changed(model.written)  # Each refit traces it again.
     codes = read_groups(groups, model.data.rows, length).values
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
 
