@@ -43,7 +43,9 @@ def log_likelihood_of(
         return np.array(evaluate(lambda at: _rows(predictor, at, None), vectors[0]))
     repeats = math.ceil(_EFFECT_DRAWS / len(vectors)) if predictor.fresh or normal else 1
     keys = random.split(random.next_key(seed), repeats * len(vectors)).numpy()
-    step, sums = max(_CELLS // max(vectors.shape[1], 1), 1), np.array(-np.inf)
+    # Each block of rows would draw all the new effects again, so with those there is one block.
+    width = max(vectors.shape[1], predictor.length if predictor.fresh else 1)
+    step, sums = max(_CELLS // width, 1), np.array(-np.inf)
     for start in range(0, len(keys), step):
         own, found = keys[start : start + step], []
         picks = (start + np.arange(len(own))) % len(vectors)
