@@ -7,7 +7,7 @@ products with constants, and elsewhere it assumes all that a node's signature al
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -128,6 +128,15 @@ def dependence(graph: Graph, inputs: Sequence[Maybe], *, values: bool = False) -
         for x in dead:
             patterns.pop(x, None)
     return [patterns.get(x) for x in graph.outputs]
+
+
+def pattern_of(function: Callable[[Tensor], Tensor], chosen: np.ndarray) -> Pattern:
+    """That of a function of a vector, in the entries of a mask, which are numbered in order."""
+    seed = Pattern.seed(np.where(chosen, np.cumsum(chosen) - 1, -1), int(chosen.sum()))
+    with searching():
+        staged = stage(function, [Spec(chosen.shape, np.dtype(float))], "the model")
+        (found,) = dependence(staged.graph, [seed, *[None] * len(staged.surroundings())])
+    return found or Pattern(np.zeros(staged.results[0].shape, int), seed.sets)
 
 
 class _Rules(Makers):

@@ -8,10 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probkit.core import ops
-from probkit.core.context import searching
 from probkit.core.tensor import Tensor
-from probkit.core.tracing import stage
 from probkit.infer.graph.evaluation import along
 
 _ROOT_COLUMNS = 256  # Leaves a variance that is estimated from random signs within about 9%.
@@ -51,14 +48,11 @@ class Effects:
 
         Where each entry reads a few coupled effects, it is exact and needs no `root`.
         """
-        from probkit.core.structure.dependence import Pattern, dependence
+        from probkit.core.structure.dependence import pattern_of
 
-        with searching():
-            staged = stage(function, [ops.asarray(vector)], "the model")
-            seed = Pattern.seed(np.where(latent, np.cumsum(latent) - 1, -1), self.count)
-            (found,) = dependence(staged.graph, [seed, *[None] * len(staged.surroundings())])
-        size = staged.results[0].size
-        if found is None or not found.counts.any():
+        found = pattern_of(function, latent)
+        size = found.which.size
+        if not found.counts.any():
             return np.zeros(size)
         if (few := self._few(found.matrix()) if found.counts.max() <= _FEW else None) is None:
             return np.sum(along(function, vector, self.root(latent, size), size) ** 2, axis=0)

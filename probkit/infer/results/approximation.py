@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from probkit.core import ops, random, special
-from probkit.core.derivatives import grad
+from probkit.core import random, special
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.graph.evaluation import evaluate
-from probkit.infer.graph.sites import Run, total
+from probkit.infer.graph.sites import Run
 
 DRAWS = 1000  # Of the unknowns. With four outcomes each, a 2.5% quantile is good to 0.04 sd.
 _MOST_RESAMPLED = 30  # Parameters, beyond which importance weights degenerate.
@@ -100,15 +98,11 @@ class Approximation:
 
 
 def read_by_rows(run: Callable[[Tensor], Run], vector: np.ndarray) -> np.ndarray:
-    """Which entries of the vector move a term of the likelihood."""
+    """Which entries of the vector can move a term of the likelihood."""
+    from probkit.core.structure.dependence import pattern_of
 
-    def mixed(at: Tensor) -> Tensor:  # Uneven weights keep the terms' slopes from cancelling.
-        terms = run(at).terms().values()
-        return total(
-            x * (2 + ops.sin(ops.arange(x.size, device=x.device))).reshape(x.shape) for x in terms
-        )
-
-    return np.asarray(evaluate(grad(mixed), vector) != 0)
+    found = pattern_of(lambda at: run(at).log_likelihood(), np.ones(len(vector), bool))
+    return found.matrix().toarray()[0]
 
 
 def _resampled(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
