@@ -17,8 +17,9 @@ from scipy.linalg import cho_factor, cho_solve, null_space
 from probkit import distributions as dist
 from probkit.infer.fitting.differences import Differenced
 from probkit.infer.fitting.integrated import Integrated
+from probkit.infer.fitting.plateaus import descend_holding, with_held
 from probkit.infer.fitting.roles import effect_scales
-from probkit.infer.fitting.search import NoStart, Optimum, descend, whiten
+from probkit.infer.fitting.search import NoStart, Optimum, whiten
 from probkit.infer.graph.sites import per_entry
 
 _FLOOR = 1e-5  # Of a scale's starting value. Below, the objective is continued as a parabola.
@@ -117,7 +118,7 @@ class _OverFactors(Differenced):
 
 def _blocks(marginal: Integrated, x: np.ndarray) -> list[_Block]:
     model, position = marginal.model, np.cumsum(marginal.outer) - 1
-    sites, scales = model.sites.sites, effect_scales(model)
+    sites, scales = model.sites.sites, effect_scales(model, past_links=False)
     places = lambda name: position[model.layout.unknowns[name].span]
     logs = [
         n for n in sites if n in scales and sites[n].support in (dist.positive, dist.nonnegative)
@@ -192,7 +193,7 @@ def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
 def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
     with suppress(NoStart):
-        found = _over_factors(marginal, x)
+        found = with_held(*_over_factors(marginal, x))
         if found.proper or np.isfinite(marginal.value(found.x)):
             return found
     # Where rounding swamps the inner search, a mode that it found once may not be found again.
@@ -200,9 +201,10 @@ def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimu
     return Optimum(best.x, best.value, every[:, :0], every, np.ones(len(x)), False, _LOST)
 
 
-def _over_factors(marginal: Integrated, x: np.ndarray) -> Optimum:
+def _over_factors(marginal: Integrated, x: np.ndarray) -> tuple[Optimum, np.ndarray]:
+    """As `descend_holding`."""
     if not (blocks := _blocks(marginal, x)):
-        return descend(marginal, x)
+        return descend_holding(marginal, x)
     if marginal.has_information:
         x = _scoring(marginal, x)
     elif marginal.one_sided:
@@ -210,7 +212,7 @@ def _over_factors(marginal: Integrated, x: np.ndarray) -> Optimum:
     objective, t = _OverFactors(marginal, _blocks(marginal, x)), x.copy()
     for block in blocks:
         t[block.places] = block.start(x)
-    found = descend(objective, t)
+    found, held = descend_holding(objective, t)
     t, errors = found.x.copy(), np.linalg.norm(np.hstack([found.basis, found.doubtful]), axis=1)
     small = abs(t) < _NEGLIGIBLE * np.minimum(errors, 1)
     pinned = objective.diagonal & small
@@ -222,7 +224,9 @@ def _over_factors(marginal: Integrated, x: np.ndarray) -> Optimum:
     # Below a zero on its diagonal, a factor's columns can turn without changing the covariance.
     turning = abs(found.doubtful[~objective.own] * found.scale[~objective.own, None]) < 1e-3
     if found.reason:
-        return replace(found, x=x, basis=slopes @ found.basis, doubtful=slopes @ found.doubtful)
+        return replace(
+            found, x=x, basis=slopes @ found.basis, doubtful=slopes @ found.doubtful
+        ), held
     if not found.settled or (found.doubtful.size and not (pinned.any() and turning.all())):
         return _diagnosed(marginal, objective, found, pinned)
     basis = (
@@ -233,18 +237,22 @@ def _over_factors(marginal: Integrated, x: np.ndarray) -> Optimum:
     basis = slopes[:, ~pinned] @ basis[~pinned]
     scale = 1 / np.maximum(np.linalg.norm(basis, axis=1), 1e-150)
     if not pinned.any():
-        return replace(found, x=x, basis=basis, scale=scale)
+        return replace(found, x=x, basis=basis, scale=scale), held
     inside = objective.chart(np.where(pinned & objective.diagonal, _INSIDE, t))[0]
     away = slopes[:, pinned & objective.diagonal]
     away = away / np.linalg.norm(away, axis=0)
-    return Optimum(x, marginal.value(x), basis, away, scale, True, inside=inside)
+    return Optimum(
+        x, marginal.value(x), basis, away, scale, True, inside=inside, inward=away.shape[1]
+    ), held
 
 
 def _diagnosed(
     marginal: Integrated, objective: _OverFactors, found: Optimum, pinned: np.ndarray
-) -> Optimum:
+) -> tuple[Optimum, np.ndarray]:
     """Something else is amiss, which the search in the model's own coordinates can name."""
     x = objective.chart(np.where(pinned & objective.diagonal, _FLOOR, objective._raised(found.x)))[
         0
     ]
-    return descend(marginal, x if np.isfinite(marginal.value(x)) else objective.chart(found.x)[0])
+    return descend_holding(
+        marginal, x if np.isfinite(marginal.value(x)) else objective.chart(found.x)[0]
+    )

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from probkit import distributions as dist
-from probkit.core.ops.arithmetic import multiply
+from probkit.core.ops.arithmetic import identity, multiply
+from probkit.core.ops.elementwise import Elementwise, negative
 from probkit.core.primitive import Kind
 from probkit.core.tensor import Tensor
 from probkit.infer.graph.trace import ModelGraph
@@ -28,10 +29,20 @@ def _spreads(law: Any) -> list[Any]:
     return [given.get(name) for name in _SPREADS] + [_spreads(x) for x in inner]
 
 
-def effect_scales(model: ModelGraph) -> set[str]:
-    """The parameters that a random effect's spread is made from, in its prior or as a factor."""
+def effect_scales(model: ModelGraph, *, past_links: bool = True) -> set[str]:
+    """The parameters that a random effect's spread is made from, in its prior or as a factor.
+
+    Factors `past_links` multiply a curved function of the effects, as a beta's precision does.
+    """
     sites, slicer = model.sites.sites.values(), model.slicer
     effects = slicer.downstream(site.free for site in sites if site.latent)
+    if not past_links:
+        effects -= slicer.downstream(
+            outputs[0]
+            for primitive, inputs, outputs, _ in model.graph.nodes
+            if isinstance(primitive, Elementwise) and primitive not in (identity, negative)
+            if len(inputs) == 1 and inputs[0] in effects
+        )
     factors: list[Tensor] = model.substitute.tensors([_spreads(s.prior) for s in sites if s.latent])
     for primitive, inputs, _, _ in model.graph.nodes:
         if (primitive is multiply or primitive.kind is Kind.PRODUCT) and effects & {*inputs}:

@@ -67,7 +67,7 @@ class Optimum:
 
     Along the columns of `basis` the objective is a proper parabola of unit curvature; along those
     of `doubtful` it is not. `settled` says that the gradient has vanished. At a singular optimum
-    `doubtful` only leads away from the boundary, to points such as `inside`.
+    the first `inward` of `doubtful` only lead away from the boundary, to points such as `inside`.
     """
 
     x: np.ndarray
@@ -78,12 +78,13 @@ class Optimum:
     settled: bool
     reason: str = ""  # Why not, if that is known.
     inside: np.ndarray | None = None
+    inward: int = 0
     restriction: Restriction | None = None
 
     @property
     def proper(self) -> bool:
         """Whether this is a strict local minimum."""
-        return self.settled and (self.inside is not None or not self.doubtful.size)
+        return self.settled and self.doubtful.shape[1] == self.inward
 
 
 class _Hessians:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,7 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
     if effects := objective.effects(optimum.x):
         variance += effects.variances(model.report, vector, model.layout.latent)
     labels = np.array([label for q in quantities for label in q.labels], object)
-    doubts, notes = [], source.notes
+    doubts, notes, unrounded = [], source.notes, estimates
     if optimum.inside is not None:
         estimates, pinned = _on_boundary(model, optimum, vector, estimates, low, high)
         pinned &= kinds != "latent"
@@ -81,17 +82,19 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
                 "effects' covariance has a lower rank. The other estimates and errors hold; "
                 "simpler random effects would fit as well."
             )
-    elif not optimum.proper:
+    if not optimum.proper:
+        first = kept + optimum.inward
+        rest = replace(optimum, doubtful=optimum.doubtful[:, optimum.inward :], inward=0)
         steps = objective.complete(optimum.x, np.diag(1 / optimum.scale))[1]
         reach = np.linalg.norm(along(model.report, vector, steps, estimates.size), axis=0)
         # Which entries each doubtful direction moves, beyond rounding.
-        moved = ~(abs(moves[:, kept:]) <= _ROUNDING * reach[:, None])
-        moved |= _saturated(model, optimum, vector, estimates, low, high)
+        moved = ~(abs(moves[:, first:]) <= _ROUNDING * reach[:, None])
+        moved |= _saturated(model, rest, vector, unrounded, low, high)
         variance[moved.any(axis=1) & (kinds != "latent")] = np.nan
         shown = kinds == "param"
         bounded = (np.isfinite(low) | np.isfinite(high))[shown]
-        separating = _separating(model, vector, directions[:, kept:], steps)
-        doubts = _doubts(objective, optimum, labels[shown], moved[shown], bounded, separating)
+        separating = _separating(model, vector, directions[:, first:], steps)
+        doubts += _doubts(objective, rest, labels[shown], moved[shown], bounded, separating)
     if (outside := (kinds == "derived") & ((estimates < low) | (estimates > high))).any():
         variance[outside] = np.nan
         doubts.append(

@@ -1,0 +1,73 @@
+"""A parameter that runs to infinity leaves the fit of the limiting mixed model."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special
+
+import probkit as pk
+from probkit.infer.fitting.roles import effect_scales
+
+
+def fitted(table, init=None, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit = pk.regression("y ~ x + (1 | g)", table, **options).fit(init=init)
+    return fit, [str(warning.message) for warning in caught]
+
+
+def table_for(family, spread):
+    """Responses that vary less than the family's narrowest member does."""
+    rng = np.random.default_rng(0)
+    g, x = np.repeat(np.arange(20), 10), rng.normal(size=200)
+    eta, noise = 0.3 * x + spread * rng.normal(size=20)[g], np.tile([-1, 1], 100)
+    y = {
+        "poisson": np.round(np.exp(3 + eta) + noise),
+        "normal": eta + noise,
+        "binomial": np.round(20 * special.expit(eta)),
+    }[family]
+    return pd.DataFrame({"y": y, "x": x, "g": g, "n": 20})
+
+
+@pytest.mark.parametrize("spread", [0.5, 0.0])
+@pytest.mark.parametrize(
+    ("limit", "options", "name", "said"),
+    [
+        ("poisson", {"family": "negative_binomial"}, "(dispersion)", "support of"),
+        ("normal", {"family": "student_t"}, "(df)", "support of"),
+        ("binomial", {"family": "beta_binomial"}, "(precision)", "support of"),
+        ("poisson", {"zero_inflation": "~ 1"}, "(zero: Intercept)", "no finite estimate of"),
+    ],
+)
+def test_the_other_parameters_are_those_of_the_limit(limit, options, name, said, spread):
+    table = table_for(limit, spread)
+    simple = {"family": limit} | ({"trials": "n"} if limit == "binomial" else {})
+    expected, expected_doubts = fitted(table, **simple)
+    assert expected.singular == (spread == 0)
+    for init in (None, {name: 1.0}):
+        fit, doubts = fitted(table, init, **simple | options)
+        assert doubts[:-1] == expected_doubts and f"{said} {name!r}" in doubts[-1]
+        assert np.isfinite(fit.params[name]) and np.isnan(fit.stderr[name])
+        assert fit.singular == expected.singular and not fit.converged
+        assert_allclose(fit.log_likelihood, expected.log_likelihood, atol=1e-6, rtol=0)
+        for other in expected.params:
+            assert_allclose(fit.params[other], expected.params[other], 1e-4, 1e-6)
+            assert_allclose(fit.stderr[other], expected.stderr[other], 1e-4, 1e-6)
+
+
+def test_a_start_on_the_plateau_finds_a_finite_dispersion():
+    table = table_for("poisson", 0.5)
+    table["y"] = np.random.default_rng(1).negative_binomial(5, 5 / (5 + table.y))
+    expected, _ = fitted(table, family="negative_binomial")
+    fit, doubts = fitted(table, {"(dispersion)": 1e12}, family="negative_binomial")
+    assert not doubts
+    assert_allclose(fit.estimates, expected.estimates, 1e-4, 1e-6)
+
+
+def test_a_precision_is_not_taken_for_the_scale_of_an_effect():
+    table = table_for("binomial", 0.5)
+    model = pk.regression("y ~ x + (1 | g)", table, family="beta_binomial", trials="n")
+    assert effect_scales(model.graph, past_links=False) == {"(sd Intercept | g)"}
