@@ -10,6 +10,7 @@ from scipy import optimize, special, stats
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.graph.discrete import Enumeration
 
 pytestmark = pytest.mark.filterwarnings("error::probkit.FitWarning")
 RNG = np.random.default_rng(0)
@@ -153,6 +154,23 @@ def test_labels_by_row_are_a_mixture(tmp_path):
         3,
         200,
     )
+
+
+def test_new_rows_draw_the_fitted_unknowns_only_if_they_read_them(monkeypatch):
+    def fn(m, x, y):
+        z = m.latent("z", FAIR, shape=len(y))
+        m.observe("y", dist.Normal(m.param("b") * x + 4 * z), y)
+
+    data, counts, drawn = {"g": G, "x": np.arange(6.0), "y": Y}, [], Enumeration.drawn
+    counted = lambda self, vectors, seed: counts.append(len(vectors)) or drawn(self, vectors, seed)
+    monkeypatch.setattr(Enumeration, "drawn", counted)
+    fit = pk.Model(fn, data).fit()
+    found = fit.predict({"x": [0.0, 3.0]}, interval="prediction", seed=0)["y"]
+    assert_allclose(found.mean, fit.params["b"] * np.array([0, 3]) + 4 * 0.4, atol=0.1)
+    assert max(counts) == 1
+    fit = pk.Model(by_group, data).fit()
+    known = fit.params["a"] * fit.probabilities["z"] @ np.arange(4)
+    assert_allclose(fit.predict({"g": [2, 0]}, seed=0)["y"], known[[2, 0]], atol=0.05)
 
 
 def test_a_model_with_no_other_unknowns():

@@ -22,6 +22,7 @@ from probkit.core.structure.replay import Replay, take
 from probkit.core.structure.slicing import Along, Reach, Slicer, Wanted
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.infer.data.columns import Data, lacking, same_values
+from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.predictor import OwnUnknowns, Predictor, is_process, is_uncertain
 from probkit.infer.graph.sites import Run, Site
@@ -52,6 +53,7 @@ class ByRow(Predictor):
         self.slicer = Slicer(self.model.graph, self._new_levels())
         super().__init__(self.model, self._count_rows())
         self.window: np.ndarray | None = None
+        self.layout = self.model.layout  # Of the vectors that it is run at.
         self.drawn: dict[Wanted, Site] = {}
         self.ways = dict(self._wanted())
         self.reach = self._follow()
@@ -223,6 +225,20 @@ class ByRow(Predictor):
             parts.append(part)
         return parts
 
+    def reading(self, layout: Layout) -> Predictor | None:
+        read = self.slicer.upstream(self.whole)
+        read |= {
+            site.free for (_, a), site in self.drawn.items() if not isinstance(a.label, RowSet)
+        }
+        others = {
+            s.free for name, s in self.model.sites.sites.items() if name not in layout.unknowns
+        }
+        if self.new is None or read & others:
+            return None
+        shorter = copy.copy(self)
+        shorter.layout = layout
+        return shorter
+
     def run(self, vector: TensorLike, key: Tensor | None = None) -> Run:
         sites, replay = self.model.sites, _AtRows(self, vector, key)
         fill = lambda part: self.model.substitute(part, replay.wanted)
@@ -251,7 +267,8 @@ class _AtRows(Replay):
     """The graph's values at a predictor's rows."""
 
     def __init__(self, predictor: ByRow, vector: TensorLike, key: Tensor | None) -> None:
-        super().__init__(predictor.slicer, predictor.model.inputs(vector, key), predictor.counts)
+        known = predictor.model.inputs(vector, key, layout=predictor.layout)
+        super().__init__(predictor.slicer, known, predictor.counts)
         self._predictor, self._key = predictor, key
         self._ends = {*predictor.reach.leaves, *predictor.reach.blocked}
 

@@ -10,6 +10,7 @@ from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.random.keys import fold_in
 from probkit.core.tensor import Tensor, TensorLike
+from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.priors import central_value, draw_unknown
 from probkit.infer.graph.sites import Run, Site
 from probkit.infer.graph.trace import ModelGraph
@@ -36,6 +37,10 @@ class Predictor:
     def blocks(self, size: int) -> list[Predictor]:
         """Predictors for at most `size` rows each, in order, if the rows can be taken apart."""
         return [self]
+
+    def reading(self, layout: Layout) -> Predictor | None:
+        """The same for vectors with only these unknowns, if it is known to need no others."""
+        return None
 
     def new_value(self, site: Site, key: Tensor | None) -> Tensor:
         """A value from a site's prior, which `key` and the site alone decide."""

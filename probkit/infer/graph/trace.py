@@ -152,9 +152,17 @@ class ModelGraph:
         return self.slicer.downstream(site.free for site in self.sites.sites.values()) | self.random
 
     def inputs(
-        self, vector: TensorLike = None, key: Tensor | None = None, columns: Any = None
+        self,
+        vector: TensorLike = None,
+        key: Tensor | None = None,
+        columns: Any = None,
+        layout: Layout | None = None,
     ) -> dict[Key, Tensor]:
-        """The values of the graph's inputs, for a `Replay`. `key` decides its random draws."""
+        """The values of the graph's inputs, for a `Replay`. `key` decides its random draws.
+
+        A vector with only some of the unknowns comes with its own `layout`.
+        """
+        layout = self.layout if layout is None else layout
         columns = self.data.columns if columns is None else columns
         known = {x: columns[name] for name, x in self.columns.items()}
         key = ops.asarray(0, uint64) if key is None else key
@@ -162,12 +170,12 @@ class ModelGraph:
             known[x] = fold_in(key, i) if isinstance(source, Stream) else as_tensor(source)
         if vector is not None:
             vector = ops.asarray(vector, float64, self.definition.device)
-            if vector.shape != (self.layout.size,):
+            if vector.shape != (layout.size,):
                 raise ValueError(
-                    f"the model takes a vector of shape ({self.layout.size},), not {vector.shape}"
+                    f"the model takes a vector of shape ({layout.size},), not {vector.shape}"
                 )
-            for site, unknown in zip(self.sites.sites.values(), self.layout.unknowns.values()):
-                known[site.free] = unknown.part_of(vector)
+            for name, unknown in layout.unknowns.items():
+                known[self.sites.sites[name].free] = unknown.part_of(vector)
         return {(x, None): value for x, value in known.items()}
 
     def run(self, vector: TensorLike, key: Tensor | None = None) -> Run:

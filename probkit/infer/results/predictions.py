@@ -18,6 +18,7 @@ from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.core.tracing import stage
 from probkit.infer.graph.evaluation import CELLS, along, evaluate, over_draws
+from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.new_rows import without_effects
 from probkit.infer.graph.prediction import Fitted, predictor_for
 from probkit.infer.graph.predictor import Predictor
@@ -119,6 +120,10 @@ class _Central(Predictor):
     def blocks(self, size: int) -> list[Predictor]:
         return [_Central(part) for part in self._inner.blocks(size)]
 
+    def reading(self, layout: Layout) -> Predictor | None:
+        inner = self._inner.reading(layout)
+        return inner and _Central(inner)
+
 
 def population(model: ModelGraph, data: Any, vector: np.ndarray, what: str = "laws") -> Predictor:
     """As `predictor_for`, but for a typical group, and without the spread between groups."""
@@ -174,17 +179,18 @@ def _over_discrete(
     fit: PointEstimate, make: Any, what: str, interval: str | None, level: float, seed: Seed
 ) -> dict[str, Any]:
     """Predictions that average over draws of the discrete unknowns."""
-    total, function = (
-        fit.fitted("predict", rows=False).enumeration,
-        centres if what == "laws" else deriveds,
-    )
+    model, function = fit.fitted("predict", rows=False), centres if what == "laws" else deriveds
+    total = model.enumeration
     keys = random.split(random.next_key(seed), _FEWEST_OUTCOMES * DRAWS).numpy()
-    vectors = total.drawn(np.tile(fit.vector, (len(keys), 1)), seed)
-    predictor = make(vectors[0], what)
+    predictor = make(total.drawn(fit.vector[None], seed)[0], what)
+    # New rows with unknowns of their own need no draws of the fitted rows', which are many.
+    shorter = predictor.reading(model.layout)
+    predictor, completed = shorter or predictor, lambda x: x if shorter else total.drawn(x, seed)
+    vectors = completed(np.tile(fit.vector, (len(keys), 1)))
     means = {name: x[0] for name, x in bands(predictor, function, vectors, keys, None).items()}
     if not interval:
         return means
-    vectors = total.drawn(np.repeat(fit.approximation.plausible(seed), _FEWEST_OUTCOMES, 0), seed)
+    vectors = completed(np.repeat(fit.approximation.plausible(seed), _FEWEST_OUTCOMES, 0))
     drawn: Any = outcomes if (what, interval) == ("laws", "prediction") else function
     ends = bands(predictor, drawn, vectors, keys, level)
     return {name: Prediction(mean, *ends[name]) for name, mean in means.items()}
