@@ -98,3 +98,16 @@ def test_a_factor_warns_unless_all_that_it_reads_is_given():
     with pytest.warns(pk.FitWarning, match="factor 'pull'"):
         pk.Model(fn, {}).simulate()
     assert pk.Model(fn, {}).simulate({"a": 1.0}) == {}
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+@pytest.mark.parametrize("draws", [None, 5])
+def test_priors_that_overflow_a_count_are_named(family, draws):
+    table, priors = {"x": [0.0, 1, 2], "y": [1, 4, 2]}, {"Intercept": dist.Normal(80, 1)}
+    model = pk.regression("y ~ x", table, family=family, priors=priors)
+    with pytest.raises(ValueError, match=r"priors give to 'Intercept'.*narrower priors.*params="):
+        model.simulate(draws=draws, seed=0)
+    given = {"Intercept": 10.0, "x": 0.0} | ({} if family == "poisson" else {"(dispersion)": 1e9})
+    assert_allclose(model.simulate(given, draws=draws, seed=0)["y"], np.exp(10), 0.05)
+    with pytest.raises(ValueError, match=r"^rate must lie"):
+        model.simulate(given | {"Intercept": 80.0}, draws=draws, seed=0)

@@ -19,6 +19,7 @@ from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
 _SMALL_MEAN = 10  # Below this, counts come from inversion; from here on, from rejection.
 _LARGEST_COUNT = 2.0**62
+BAD_RATE = "rate must lie between 0 and 2**62"
 
 
 @sampler(None, result=uint64)
@@ -178,7 +179,7 @@ def poisson(
     dtype = checked_dtype("poisson", int64 if dtype is None else dtype, "iuf")
     rate = _real("rate", rate)
     valid = (rate >= 0) & (rate <= _LARGEST_COUNT)
-    require(valid, "rate must lie between 0 and 2**62, but is {}", rate, dtype=dtype)
+    require(valid, BAD_RATE + ", but is {}", rate, dtype=dtype)
     rate = ops.where(valid, rate, math.nan)
     return _as_counts(draw(_poisson, shape, rate, seed=seed, device=device), dtype)
 

@@ -11,6 +11,7 @@ import numpy as np
 from probkit.core import ops, random
 from probkit.core.options import as_count
 from probkit.core.random import Seed
+from probkit.core.random.discrete import BAD_RATE
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
 from probkit.distributions import positive
@@ -71,11 +72,22 @@ def simulate(
         outcomes = {name: outcomes[name] for name in run.observations}
         return outcomes | {name: x for name, x in unknowns.items() if name not in params}
 
-    if draws is None:
-        drawn = {name: np.array(x.numpy()) for name, x in one(seed).items()}
-    else:
-        keys = random.split(random.next_key(seed), as_count("draws", draws)).numpy()
-        drawn = over_draws(one, keys)
+    try:
+        if draws is None:
+            drawn = {name: np.array(x.numpy()) for name, x in one(seed).items()}
+        else:
+            keys = random.split(random.next_key(seed), as_count("draws", draws)).numpy()
+            drawn = over_draws(one, keys)
+    except ValueError as error:
+        free = [n for name, site in run.sites.items() if name not in given for n in site.names]
+        if not (free and str(error).startswith(BAD_RATE)):
+            raise
+        raise ValueError(
+            f"counts cannot be drawn at some values that the priors give to {listed(free)}: their "
+            f"{error}. Through a log link, a wide prior allows such rates, as a formula's default "
+            "ones can. Give narrower priors (in a formula, by priors=), or values to simulate at, "
+            "such as a fit's, by params="
+        ) from None
     if not quiet and (spoilt := [name for name, x in drawn.items() if np.isnan(x).any()]):
         warn(f"some draws of {listed(spoilt)} are NaN, since their parameters are invalid there")
     return drawn
