@@ -36,6 +36,12 @@ _LOST = (
     "The likelihood may rise without limit, as when the effects fit the response exactly. Remove "
     "such a random effect, or add priors."
 )
+_SPIKE = (
+    "The fit did not converge: Laplace's approximation breaks down, where a random effect's "
+    "density is flat on top and about to have two modes. Heavy tails or zero inflation can do "
+    "that. Use sample(), simpler random effects, or other values of init=."
+)
+_NUDGE, _STEEP = 1e-6, 0.1  # A step, and a rise over it that only a singularity gives.
 
 
 class _Block:
@@ -194,11 +200,21 @@ def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimu
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
     with suppress(NoStart):
         found = with_held(*_over_factors(marginal, x))
+        if found.reason and _at_spike(marginal, found.x):
+            found.reason = _SPIKE
         if found.proper or np.isfinite(marginal.value(found.x)):
             return found
     # Where rounding swamps the inner search, a mode that it found once may not be found again.
     best, every = marginal.best_mode(x), np.eye(len(x))
     return Optimum(best.x, best.value, every[:, :0], every, np.ones(len(x)), False, _LOST)
+
+
+def _at_spike(marginal: Integrated, x: np.ndarray) -> bool:
+    """Whether the objective rises from `x` as a logarithm does, where a determinant vanishes."""
+    value, gradient = marginal.value_and_grad(x)
+    step = _NUDGE * gradient / abs(gradient).max()
+    near, far = (marginal.value(x + length * step) - value for length in (1, 100))
+    return _STEEP < near < far < 10 * near  # From a kink it would rise a hundredfold.
 
 
 def _over_factors(marginal: Integrated, x: np.ndarray) -> tuple[Optimum, np.ndarray]:

@@ -19,7 +19,9 @@ _LEVEL = (
 )
 _NOTICEABLE = 1e-4  # And one that is not.
 _FAR = 5.0  # A logarithm or logit that is nearer to zero has not yet reached its limit.
-_STRIDE = 0.1  # A runaway's steps keep about unit length, while those to a minimum shrink.
+_ONWARDS = 1.25, 1.5  # Times a coordinate. Twice a logit may round to its bound, and be invalid.
+_STRIDE = 3e-3  # Of a coordinate. A runaway's steps keep their length; those to a minimum shrink.
+_SLIGHT = 1e-6  # A slope times its coordinate, from which a plateau is worth probing for.
 
 
 class _Reached(Exception):
@@ -58,8 +60,8 @@ class _Watched(Objective):
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = self.inner.value_and_grad(x := self.whole(x))
         if value < self._best[0] + _LEVEL and self.size > 1:
-            running = (abs(x) > _FAR) & (abs(x - self._best[1]) > _STRIDE)
-            for index in np.flatnonzero(running & (abs(gradient) < _LEVEL) & self.free):
+            running = (abs(x) > _FAR) & (abs(x - self._best[1]) > _STRIDE * abs(x))
+            for index in np.flatnonzero(running & (abs(gradient * x) < _SLIGHT) & self.free):
                 self._examine(x, value, int(index))
             self._best = value, x
         return value, gradient[self.free]
@@ -67,7 +69,7 @@ class _Watched(Objective):
     def _examine(self, x: np.ndarray, value: float, index: int) -> None:
         """A plateau is level onwards, but not all the way back as an idle coordinate is."""
         change = lambda factor: abs(self.inner.value(_scaled(x, index, factor)) - value)
-        if change(2) < _LEVEL and change(3) < _LEVEL and change(0) > _NOTICEABLE:
+        if all(change(factor) < _LEVEL for factor in _ONWARDS) and change(0) > _NOTICEABLE:
             factor = 1.0
             while factor * abs(x[index]) > _FAR and change(factor / 2) < _LEVEL:
                 factor /= 2  # Back to where it begins, after a long step.
@@ -88,7 +90,9 @@ def descend_holding(objective: Objective, x: np.ndarray) -> tuple[Optimum, np.nd
             x, free[reached.index] = reached.x, False
     x, scale = watched.whole(found.x), np.ones(len(x))
     # One that was held while the others were far from home may now do better elsewhere.
-    for moved in (_scaled(x, int(i), factor) for i in np.flatnonzero(~free) for factor in (0.5, 2)):
+    for moved in (
+        _scaled(x, int(i), factor) for i in np.flatnonzero(~free) for factor in (0.5, *_ONWARDS)
+    ):
         if objective.value(moved) < found.value - 2 * _LEVEL:
             return descend(objective, moved), np.zeros(len(x), bool)
     scale[free] = found.scale

@@ -321,11 +321,15 @@ def _doubts(
             "for zero), or peak at a kink or an edge. Add priors, or try other values of init=."
         ]
 
+    def change(step: np.ndarray) -> float:
+        """A whole step may round a parameter to a bound that is invalid, where half does not."""
+        value = objective.value(optimum.x + step)
+        return (
+            value if np.isfinite(value) else objective.value(optimum.x + step / 2)
+        ) - optimum.value
+
     def rises(step: np.ndarray) -> list[bool]:
-        with np.errstate(all="ignore"):
-            return [
-                not objective.value(optimum.x + s * step) - optimum.value < 1e-4 for s in (1, -1)
-            ]
+        return [not change(s * step) < 1e-4 for s in (1, -1)]
 
     # Under complete separation no one direction leads onwards, but all of them together do.
     onwards = (
