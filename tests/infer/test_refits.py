@@ -413,3 +413,12 @@ def test_tracing_again_after_the_function_has_changed_warns():
         fits["a"].predict(TABLE[:2])
     with pytest.warns(pk.FitWarning, match="no longer computes"):
         fit.bootstrap(2, kind="cluster", groups="g", seed=0)
+
+
+def test_other_rows_far_from_the_first_still_have_a_start():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=100)
+    near = {"x": x, "y": rng.poisson(np.exp(x))}
+    model = pk.regression("y ~ x", near, family="poisson")
+    far = model.with_data(near | {"x": 1e4 * x + 1e6}).fit()
+    assert far.params["x"] * 1e4 == pytest.approx(model.fit().params["x"])

@@ -32,6 +32,8 @@ class Starts:
         unknowns = [model.layout.unknowns[name] for name in unset]
         self.spans = {u.name: position[u.span] for u in unknowns if fixed[u.span].all()}
         self.spans = {name: span for name, span in self.spans.items() if span.size}
+        # A formula's start comes from its first table, which `with_data` may have left far behind.
+        self._inherited = model.definition.recipe is not None and not init
         self.random = np.random.default_rng(0)
         self._values: dict[bytes, float] = {}
         if self.spans:
@@ -81,6 +83,8 @@ class Starts:
             insist(self.given)
             if self.usable(self.given):
                 return self.given
+        if self._inherited and self.usable(zeros := np.zeros_like(self.given)):
+            return zeros
         for attempt in range(200 if self.spans else 0):
             reach, values = 1 + attempt / 30, {}
             for name, span in self.spans.items():
