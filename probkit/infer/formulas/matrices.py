@@ -19,6 +19,7 @@ from probkit.infer.formulas.splines import row_products
 from probkit.infer.formulas.terms import MOST_COLUMNS, Term, term_name
 from probkit.infer.messages import warn
 
+_PAGE_ROWS = 512  # Of a column, in the smallest page of memory.
 # A factor labels its rows if it has this many levels, and this share of the rows has one each.
 # Saturated models of tables of counts have fewer, and panels have two rows a level or more.
 _ID_LEVELS, _ID_SHARE = 500, 0.9
@@ -119,6 +120,8 @@ def design_columns(
     lent = {j: x for j, x in offered if x is not None} if lend and is_tall(matrix.T) else {}
 
     def fill(some: slice) -> None:
+        if lent:  # The threads that set those columns would meet at new pages, and clear them twice.
+            matrix[some][::_PAGE_ROWS] = 0
         with np.errstate(all="ignore"):
             for block, first, last in zip(blocks, ends, ends[1:]):
                 if first not in lent:
