@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import probkit as pk
-from probkit.compiler.cuda import launches, phases
+from probkit.compiler.cuda import launches, phases, statements
 from tests.compiler import programs
 from tests.cuda import toolchain, workloads
 from tests.cuda.checks import agrees, in_both_orders, normal, to
@@ -95,7 +95,8 @@ def test_a_zero_beats_nan_in_a_large_products_gradient(device):
 
 
 def test_more_buffers_and_sums_than_a_launch_has_room_for(device, monkeypatch):
-    monkeypatch.setattr(launches, "_MOST_EXCHANGED", 2)
+    for module in (launches, statements):
+        monkeypatch.setattr(module, "MOST_EXCHANGED", 2)
     agrees(lambda x: [pk.sum(x**k) for k in range(1, 6)], normal(999), device=device, eager=False)
     parts = [np.array(float(i)) for i in range(600)]
     agrees(lambda parts: pk.stack(parts), parts, device=device, eager=False)

@@ -156,6 +156,10 @@ SOURCES = {
     "control flow": lambda: _source(
         lambda x, i: (workloads.growths(x), workloads.walks(i, i)), np.ones((4, 9001)), np.arange(5)
     ),
+    "products": lambda: _source(
+        pk.grad(lambda a, b: pk.sum(pk.sin(a @ a.T)) + pk.sum(pk.sin(b.mT @ b)), (0, 1)),
+        *(np.ones((70, 90), "f"), np.ones((3, 20, 40))),
+    ),
     "eager": lambda: f"typedef float T;\n{gpu.KERNELS}",
     "eager in float64": lambda: f"typedef double T;\n{gpu.KERNELS}",
     "draws": lambda: _source(lambda like: workloads.draws(3, like), np.ones(3)),

@@ -14,7 +14,8 @@ from probkit.core.dtypes import float32, float64
 from probkit.core.ops.products import matmul_p
 
 _SIDE = 32  # Of a tile of the result.
-# Past either of these, cuBLAS saves more than its call costs: the terms of all tiles, and of one.
+# The terms of all tiles, and of one sum, at which tiles are estimated to take the 50 µs or so that
+# a call of cuBLAS from Python costs.
 _MOST_TERMS, _DEEPEST = 2**28, 4096
 _TERMS_A_TRIP = 8  # They take as long as one trip of an elementwise loop.
 
