@@ -45,7 +45,8 @@ def on_paper(m, x, y, g):
 
 def predicted(family, on):
     fit = pk.regression("g ~ x", DATA, family=family, device=on).fit()
-    return fit.predict({"x": [0.0, 1.0]})["g"]
+    drawn = fit.model.simulate(fit.params, seed=0)["g"]
+    return np.append(fit.predict({"x": [0.0, 1.0]})["g"], drawn)
 
 
 FEATURES = {

@@ -50,7 +50,7 @@ def simulate(
             replay(x)  # Before the data that it summarises are replaced.
 
         def fill(site: Site) -> None:
-            site.value = given_value(site, params)
+            site.value = given_value(site, params, model.device)
             if site.value is None:
                 site.value = draw_unknown(site, generator)
             else:

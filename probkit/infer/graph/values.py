@@ -46,7 +46,7 @@ def starting_point(
             if site.init is not None:
                 site.value = ops.broadcast_to(ops.asarray(site.init, float64), site.shape)
             if not init.keys().isdisjoint(site.names):
-                site.value = given_value(site, {**site.shown(), **init})
+                site.value = given_value(site, {**site.shown(), **init}, model.device)
             if site.name not in unset:
                 site.free = site.support.bijector.inverse(site.value)
 
@@ -73,14 +73,14 @@ def checked_names(
     return given or {}
 
 
-def given_value(site: Site, given: Mapping[str, Any]) -> Tensor | None:
+def given_value(site: Site, given: Mapping[str, Any], device: str) -> Tensor | None:
     """The site's value among those `given` by reported name, or None."""
     found = [name in given for name in site.names]
     if not any(found):
         return None
     if not all(found):
         raise ValueError(f"{site.names[found.index(False)]!r} needs a value too")
-    values = [ops.asarray(given[name], float64) for name in site.names]
+    values = [ops.asarray(given[name], float64, device) for name in site.names]
     value = site.view.restore(ops.stack(ops.broadcast_arrays(*values))) if site.view else values[0]
     if not fits(value.shape, site.shape):
         raise ValueError(f"{site.name!r} has shape {site.shape}, but was given {value.shape}")
