@@ -176,6 +176,34 @@ def test_derived_values_for_new_rows():
     assert_allclose(drawn["again"].std(), 2, rtol=0.06)
 
 
+@pytest.mark.parametrize("own", [True, False])
+def test_intervals_of_derived_values_for_more_rows_than_a_block(own):
+    def fn(m, x, y):
+        b = m.param("b")
+        m.observe("y", dist.Normal(m.derived("by row", b * x)), y)
+        m.derived("by column", pk.stack([b * x, b + x]))
+        m.derived("number", 2 * b)
+        m.derived("pair", pk.stack([b, -b]))
+
+    x = np.linspace(1, 2, 1100)
+    model, b = pk.Model(fn, {"x": x, "y": x}), np.linspace(0, 2, 4000)
+    posterior = pk.Posterior.from_vectors(model, b[None, :, None], method="given")
+    found = posterior.predict(None if own else {"x": x}, interval="confidence", derived=True)
+    for name, draws in posterior.draws.items():
+        if name != "b":
+            ends = np.quantile(draws[0], [0.025, 0.975], axis=0)
+            assert_allclose(found[name], [draws[0].mean(0), *ends], atol=2e-3)
+
+
+def test_fitted_rows_with_flat_unknowns_are_scored_in_blocks():
+    def fn(m, y):
+        m.observe("y", dist.Normal(m.param("own", shape=len(y))), y)
+
+    table = {"y": np.linspace(1, 2, 1100)}
+    posterior = at(pk.Model(fn, table), *np.zeros(1100), draws=4000)
+    assert_allclose(posterior.log_likelihood_of(table), stats.norm.logpdf(table["y"]))
+
+
 def test_a_derived_total_is_one_over_the_new_rows():
     def fn(m, x, y):
         m.observe("y", dist.Normal(mean := m.param("b") * x), y)

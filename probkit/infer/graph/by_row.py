@@ -225,6 +225,12 @@ class ByRow(Predictor):
             parts.append(part)
         return parts
 
+    def row_axis(self, name: str) -> int | None:
+        if self.what != "derived":
+            return 0
+        along = self.ways[self.model.sites.deriveds[name]]
+        return along.axis if along else None
+
     def reading(self, layout: Layout) -> Predictor | None:
         read = self.slicer.upstream(self.whole)
         read |= {

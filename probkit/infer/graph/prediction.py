@@ -38,7 +38,7 @@ def predictor_for(
             "other rows have no density of their own, since the fitted ones share discrete unknowns"
         )
     if data is None:
-        return Fitted(model)
+        return Fitted(model, what)
     new = read_new(model, data, responses=what == "densities")
     try:
         try:
@@ -51,7 +51,7 @@ def predictor_for(
         if new.columns and all(
             same_values(x, model.data.columns[n]) for n, x in new.columns.items()
         ):
-            return Fitted(model)
+            return Fitted(model, what)
         raise
     if found.linked:
         warn(
@@ -95,11 +95,12 @@ def warn_if_changed(model: ModelGraph) -> None:
 
 
 class Fitted(Predictor):
-    """The model on the rows that it was fitted to."""
+    """The model on the rows that it was fitted to. Its blocks give `what`, as for `ByRow`."""
 
-    def __init__(self, model: ModelGraph) -> None:
+    def __init__(self, model: ModelGraph, what: str = "laws") -> None:
         model.require_rows()
         super().__init__(model, model.data.length)
+        self._what = what
 
     def run(self, vector: TensorLike, key: Tensor | None = None) -> Run:
         return self.model.run(vector, key)
@@ -107,7 +108,7 @@ class Fitted(Predictor):
     def blocks(self, size: int) -> list[Predictor]:
         with contextlib.suppress(NotByRow):
             if self.length > size:
-                return ByRow(self.model, None, "laws").blocks(size)
+                return ByRow(self.model, None, self._what).blocks(size)
         return [self]
 
 

@@ -38,6 +38,10 @@ class Predictor:
         """Predictors for at most `size` rows each, in order, if the rows can be taken apart."""
         return [self]
 
+    def row_axis(self, name: str) -> int | None:
+        """The axis of a block's result that runs over rows. With none, each block has it all."""
+        return 0
+
     def reading(self, layout: Layout) -> Predictor | None:
         """The same for vectors with only these unknowns, if it is known to need no others."""
         return None

@@ -104,7 +104,12 @@ def bands(
             else:
                 ends = np.quantile(values, interval_tails(level), 0, method="inverted_cdf")
             found.setdefault(name, []).append(ends)
-    return {n: np.concatenate(ends, axis=1) if ends[1:] else ends[0] for n, ends in found.items()}
+
+    def joined(name: str, ends: list[np.ndarray]) -> np.ndarray:
+        axis = part.row_axis(name) if ends[1:] else None
+        return ends[0] if axis is None else np.concatenate(ends, axis=1 + axis)
+
+    return {name: joined(name, ends) for name, ends in found.items()}
 
 
 class _Central(Predictor):
@@ -119,6 +124,9 @@ class _Central(Predictor):
 
     def blocks(self, size: int) -> list[Predictor]:
         return [_Central(part) for part in self._inner.blocks(size)]
+
+    def row_axis(self, name: str) -> int | None:
+        return self._inner.row_axis(name)
 
     def reading(self, layout: Layout) -> Predictor | None:
         inner = self._inner.reading(layout)
