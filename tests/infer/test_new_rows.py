@@ -213,6 +213,15 @@ def test_a_derived_total_is_one_over_the_new_rows():
     assert_allclose(fit.predict({"x": [1.0, 5.0]}, derived=True)["average"], 3 * fit.params["b"])
 
 
+def test_a_random_derived_value_is_independent_of_the_predicted_outcome():
+    def fn(m, x, y):
+        m.observe("y", law := dist.Normal(m.param("b") * x), y)
+        m.derived("replicate", law.sample())
+
+    drawn = at(pk.Model(fn, DATA), 0.0, draws=100).predict(derived=True, seed=0)
+    assert abs(np.corrcoef(drawn["y"].ravel(), drawn["replicate"].ravel())[0, 1]) < 0.06
+
+
 def test_a_random_derived_value_follows_the_seed():
     model = pk.Model(with_deriveds, DATA)
     first, second = (model.sample(seed=1, chains=2).draws["again"] for _ in range(2))

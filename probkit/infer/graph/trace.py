@@ -31,6 +31,8 @@ from probkit.infer.graph.substitution import Substitution
 from probkit.infer.graph.validation import check_observation
 
 T = TypeVar("T")
+# Among the numbers folded into a key. Outcomes that are drawn by the same key take the small ones.
+_FIRST_STREAM = 2**31
 # Declares sites in a trace, given the columns and a maker of unknowns. It may give more outputs.
 Body = Callable[
     [Follower, dict[str, Any], Callable[[Shape], Tensor]], tuple[Run, dict[str, Tensor]]
@@ -166,7 +168,7 @@ class ModelGraph:
         columns = self.data.columns if columns is None else columns
         known = {x: columns[name] for name, x in self.columns.items()}
         key = ops.asarray(0, uint64) if key is None else key
-        for i, (x, source) in enumerate(self.outside.items()):
+        for i, (x, source) in enumerate(self.outside.items(), _FIRST_STREAM):
             known[x] = fold_in(key, i) if isinstance(source, Stream) else as_tensor(source)
         if vector is not None:
             vector = ops.asarray(vector, float64, self.definition.device)
