@@ -158,9 +158,10 @@ class GaussianProcess(Process):
         """The variance that each value has to itself."""
         return _JITTER * self._kernel_variance() + self._given.get("noise", 0.0) ** 2
 
-    def _factorised(self, covariance: Tensor) -> Tensor:
+    def _factorised(self, covariance: Tensor, noisy: bool = True) -> Tensor:
         _refuse_many(covariance.shape[-1], "take fewer at once, or make it a prior with basis=")
-        nugget = append_axes(self._nugget(), 2) * identity(covariance.shape[-1], covariance)
+        own = self._nugget() if noisy else _JITTER * self._kernel_variance()
+        nugget = append_axes(own, 2) * identity(covariance.shape[-1], covariance)
         with tolerating_failures():
             return linalg.cholesky(covariance + nugget)
 
@@ -172,12 +173,21 @@ class GaussianProcess(Process):
         """Internal: the matrix that makes its values, less `loc`, from standard normal numbers."""
         return self._features() if self.basis else self.factor()
 
-    def _given_white(self, white: Tensor, new: GaussianProcess) -> MultivariateNormal:
+    def _given_white(
+        self, white: Tensor, new: GaussianProcess, noisy: bool = True
+    ) -> MultivariateNormal:
         with tolerating_failures():
             shared = linalg.solve_triangular(self.factor(), self._between(None, new.x), lower=True)
-        rest = self._factorised(self._between(new.x, new.x) - shared.mT @ shared)
+        rest = self._factorised(self._between(new.x, new.x) - shared.mT @ shared, noisy)
         mean = new.loc + apply(shared.mT, white)
         return MultivariateNormal(mean, scale_tril=rest, validate_args=False)
+
+    def around_draw(self, value: Tensor, new: GaussianProcess, key: Tensor) -> MultivariateNormal:
+        """Internal: `conditional` in two stages, as noise around a function that `key` draws."""
+        white = _solve(self.factor(), value - self.loc)
+        function = _draw(self._given_white(white, new, noisy=False), key)
+        noise = append_axes(ops.sqrt(self._nugget()), 2) * identity(len(new.x), function)
+        return MultivariateNormal(function, scale_tril=noise, validate_args=False)
 
     def extended(self, free: Tensor, new: GaussianProcess, key: Tensor | None) -> Tensor:
         """Internal: values at the points of `new`, given the real numbers behind its own.

@@ -111,6 +111,20 @@ def test_a_fit_is_scikit_learns(model, regressor):
     assert_allclose((predicted.high - predicted.low) / 3.92, spread * 1.1, rtol=0.2)
 
 
+def test_a_band_for_an_observed_process_includes_the_doubt_about_its_function():
+    def observed(m, x, y):
+        level = m.param("level", dist.Normal(0, 1e-3))
+        m.observe("y", dist.GaussianProcess(kernels.RBF(), x, loc=level, noise=0.3), y)
+
+    exact = GaussianProcessRegressor(theirs.RBF(), alpha=0.09, optimizer=None).fit(X[:, None], Y)
+    mean, spread = exact.predict(NEW[:, None], return_std=True)
+    model = pk.Model(observed, {"x": X, "y": Y})
+    for result in model.fit(), pk.Posterior.from_vectors(model, np.zeros((1, 2000, 1)), method=""):
+        for interval, own in ("confidence", spread), ("prediction", np.hypot(spread, 0.3)):
+            _, *ends = result.predict({"x": NEW}, interval=interval, seed=0)["y"]
+            assert_allclose((ends - mean) / own, [[-1.96] * 5, [1.96] * 5], atol=0.3)
+
+
 def test_intervals_stay_narrow_where_data_are_precise():
     x = np.linspace(0, 10, 40)
     fit = pk.Model(curve(), {"x": x, "y": np.sin(x) + np.resize(Y - np.sin(X), 40) / 30}).fit()

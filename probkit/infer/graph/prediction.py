@@ -140,6 +140,9 @@ class Retraced(Predictor):
             self.fresh = dict.fromkeys(run.observations, np.array(True))
             linked = fitted.slicer.upstream([*run.factors.values(), *run.prior_factors.values()])
             self.linked = [site.name for site in grown if site.value in linked]
+        for name, site in run.observations.items() if what == "laws" else ():
+            if isinstance(site.distribution, dist.GaussianProcess):
+                self.fresh[name] = np.array(True)
 
         for name in fitted.released.intersection(absent):
             other = self._traced(columns | {name: self._stand_in(name, 1)})
@@ -239,7 +242,11 @@ class Retraced(Predictor):
         for name, law in run.observations.items():
             if isinstance(new := law.distribution, dist.GaussianProcess):
                 seen = as_fitted(self._fitted.sites.observations[name])
-                law.distribution = seen.distribution.conditional(seen.value, new.x, loc=new.loc)
+                process = seen.distribution
+                if key is None or self._what != "laws":
+                    law.distribution = process.conditional(seen.value, new.x, loc=new.loc)
+                else:  # A band for the mean must include the doubt about the function.
+                    law.distribution = process.around_draw(seen.value, new, self._key_of(law, key))
         return run
 
 

@@ -12,7 +12,7 @@ from probkit.core.random.keys import fold_in
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.priors import central_value, draw_unknown
-from probkit.infer.graph.sites import Run, Site
+from probkit.infer.graph.sites import Observation, Run, Site
 from probkit.infer.graph.trace import ModelGraph
 
 _FIRST_SITE = 2**32  # Among the numbers folded into a key. The graph's own streams come before.
@@ -58,8 +58,9 @@ class Predictor:
         own = None if key is None else self._key_of(fitted, key)
         return fitted.prior.extended(fitted.free, prior, own)
 
-    def _key_of(self, site: Site, key: Tensor) -> Tensor:
-        return fold_in(key, _FIRST_SITE + list(self.model.sites.sites).index(site.name))
+    def _key_of(self, site: Site | Observation, key: Tensor) -> Tensor:
+        run = self.model.sites
+        return fold_in(key, _FIRST_SITE + [*run.sites, *run.observations].index(site.name))
 
 
 def is_process(site: Site) -> bool:
