@@ -120,9 +120,7 @@ def design_columns(
     lent = {j: x for j, x in offered if x is not None} if lend and is_tall(matrix.T) else {}
 
     def fill(some: slice) -> None:
-        if (
-            lent
-        ):  # The threads that set those columns would meet at new pages, and clear them twice.
+        if lent:  # Threads that set those columns would meet at new pages, and clear them twice.
             matrix[some][::_PAGE_ROWS] = 0
         with np.errstate(all="ignore"):
             for block, first, last in zip(blocks, ends, ends[1:]):
