@@ -283,3 +283,15 @@ def test_a_discrete_model_is_calibrated():
     assert np.shape(ranks) == (120, 11)
     for column in np.transpose(ranks):
         assert stats.chisquare(np.bincount(column // 5, minlength=10)).pvalue > 0.001
+
+
+def test_a_level_of_one_row_is_still_shared_with_other_rows():
+    def classes(m, y, g):
+        z = m.latent("z", dist.Bernoulli(probs=0.5), by="g")
+        m.observe("y", dist.Normal(z[g] * m.param("mu", init=3.0), 1), y)
+
+    table = {"y": [0.1, 4.0, -0.3, 3.5], "g": [0, 1, 2, 3]}
+    fit = pk.Model(classes, table).fit()
+    assert_allclose(fit.log_likelihood_of(table).sum(), fit.log_likelihood)
+    with pytest.raises(ValueError, match="share discrete unknowns"):
+        fit.log_likelihood_of({"y": [4.0, 4.0], "g": [0, 1]})

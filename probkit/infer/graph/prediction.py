@@ -27,6 +27,10 @@ from probkit.infer.graph.trace import ModelGraph, trace_model
 from probkit.infer.graph.values import assign
 from probkit.infer.messages import listed, warn
 
+_SHARED_DISCRETE = (
+    "other rows have no density of their own, since they share discrete unknowns with fitted ones"
+)
+
 
 def predictor_for(
     model: ModelGraph, data: Any, vector: np.ndarray, what: str = "laws"
@@ -34,12 +38,18 @@ def predictor_for(
     """The model on `data`, or on its own rows. `what` is as for `ByRow`; `vector` is plausible."""
     warn_if_changed(model.written)
     if model.enumeration and not model.enumeration.by_row:
-        raise ValueError(
-            "other rows have no density of their own, since the fitted ones share discrete unknowns"
-        )
+        raise ValueError(_SHARED_DISCRETE)
     if data is None:
         return Fitted(model, what)
     new = read_new(model, data, responses=what == "densities")
+    same = lambda: (
+        new.columns
+        and all(same_values(x, model.data.columns[name]) for name, x in new.columns.items())
+    )
+    if model.enumeration and any(site.by for site in model.enumeration.sites.values()):
+        if not same():  # Each fitted level may have had one row, but other rows would share it.
+            raise ValueError(_SHARED_DISCRETE)
+        return Fitted(model, what)
     try:
         try:
             found: Predictor = ByRow(model, new, what)
@@ -48,9 +58,7 @@ def predictor_for(
                 model, new, what, vector, reason.across and model.definition.missing != "impute"
             )
     except OwnUnknowns:
-        if new.columns and all(
-            same_values(x, model.data.columns[n]) for n, x in new.columns.items()
-        ):
+        if same():
             return Fitted(model, what)
         raise
     if found.linked:
