@@ -24,6 +24,7 @@ from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matr
 
 # Matrices and vectors, by the names of `LinearGaussianStateSpace`'s arguments.
 Arrays = dict[str, Tensor]
+_LAST_DIGIT = 1e-15  # The error of a short sum, beside its terms.
 _ROUNDING = 1e-14  # A sum this small beside its terms has cancelled.
 _RESIDUE = 1e-8  # The same, where the terms carry the rounding of many steps.
 _FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
@@ -61,6 +62,7 @@ class Errors(NamedTuple):
 
     value: Tensor
     slopes: Tensor
+    terms: Tensor  # The size of what each slope is a sum of.
     variance: Tensor  # Infinite for an observation that tells nothing.
     impossible: Tensor
     sound: Tensor  # Whether rounding has left the variance some digits.
@@ -93,7 +95,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 def without_residues(transition: Tensor) -> Tensor:
     """With zeros for entries such as `cos(pi / 2)`, which would reach diffuse directions too."""
     largest = ops.max(abs(transition), axis=-1, keepdims=True)
-    return overwrite(transition, ops.where(abs(transition) <= 1e-15 * largest, 0, transition))
+    return overwrite(transition, ops.where(abs(transition) <= _LAST_DIGIT * largest, 0, transition))
 
 
 def _observe(
@@ -113,7 +115,8 @@ def _observe(
     covariance = _symmetric(half + _outer(noise * gain - half @ z, gain))
     impossible = seen & fixed & (abs(error) > _RESIDUE * (abs(y) + abs(z) @ abs(b.mean)))
     sound = ~(used & (variance < _LEAST_SHARE * cancelled))
-    errors = Errors(error, slopes, ops.where(used, variance, math.inf), impossible, sound)
+    terms = ops.stop_gradient(abs(z) @ abs(b.slopes))
+    errors = Errors(error, slopes, terms, ops.where(used, variance, math.inf), impossible, sound)
     return Belief(b.mean + gain * error, b.slopes + _outer(gain, slopes), covariance), errors
 
 
@@ -202,13 +205,30 @@ def _kinds(arrays: Arrays) -> list[str]:
     return [kind for kind in ("observation", "measurement") if f"{kind}_matrix" in arrays]
 
 
-def _first(system: System) -> Belief:
+def _first(system: System) -> tuple[Belief, Tensor]:
+    """The first belief, and a unit for each element of the state."""
     mean, covariance = system.fixed["initial_mean"], system.fixed["initial_covariance"]
     if not system.diffuse:
-        return Belief(mean, covariance[:, :0], covariance)
+        return Belief(mean, covariance[:, :0], covariance), ops.ones_like(mean)
     # The start is counted in deviations of the head start, so the states' units decide no rank.
-    slopes = diagonal_matrix(ops.sqrt(_head_start(system)))[:, list(system.diffuse)]
-    return Belief(mean, slopes, covariance + slopes @ slopes.T)
+    units = ops.sqrt(_head_start(system))
+    slopes = diagonal_matrix(units)[:, list(system.diffuse)]
+    return Belief(mean, slopes, covariance + slopes @ slopes.T), units
+
+
+def _column_scales(design: Tensor, terms: Tensor, sizes: Tensor) -> Tensor:
+    """Divisors for the columns of `design` (time, p + r, d), so that only rounding looks hidden.
+
+    A column that has decayed with the `sizes` (time, d) of its slopes, as over a long gap, keeps
+    all its digits. One whose `terms` grow and cancel, as for two like trends, loses some.
+    """
+    seen = ops.max(abs(design), axis=1)
+    best = ops.max(seen, axis=0)
+    left = ops.maximum(best, ops.max(ops.where(seen == best, sizes, 0), axis=0))
+    left = ops.where((left > _FADED / _ROUNDING) & (left < 1), left, 1)
+    return ops.maximum(
+        left, ops.sqrt(ops.sum(terms * terms, axis=(0, 1))) * (_LAST_DIGIT / _HIDDEN)
+    )
 
 
 def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
@@ -217,9 +237,9 @@ def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
     return system.varying, ops.arange(length, device=device) == 0
 
 
-def _run(system: System, y: Tensor, first: Belief) -> tuple[Belief, Tensor, Tensor]:
-    """The beliefs after each row of `y` (time, p), the standardised errors (time, p + r, d + 1) of
-    it and of the extra measurements, and their log density at errors of zero."""
+def _run(system: System, y: Tensor) -> tuple[Belief, Belief, Tensor, Tensor]:
+    """The first belief, those after each row of `y` (time, p), the standardised errors (time,
+    p + r, d + 1) of it and of the extra measurements, and their log density at errors of zero."""
 
     def step(b: Belief, item: tuple[Any, ...]) -> tuple[Belief, Any]:
         y, (varying, first) = item
@@ -239,16 +259,23 @@ def _run(system: System, y: Tensor, first: Belief) -> tuple[Belief, Tensor, Tens
             flat = ops.zeros_like(matrix @ slopes)
             b, errors = _condition(b, matrix, noise, values, flat, before)
             found.append(errors)
-        return b, (b, tree.map(lambda *parts: ops.concat(parts), *found))
+        size = ops.stop_gradient(weights @ abs(slopes))
+        return b, (b, tree.map(lambda *parts: ops.concat(parts), *found), size)
 
-    before = ops.sum(first.slopes**2, axis=1)
-    beliefs, errors = scan(step, first, (y, _times(system, len(y))))[1]
+    first, units = _first(system)
+    before, weights = ops.sum(first.slopes**2, axis=1), 1 / units
+    beliefs, errors, sizes = scan(step, first, (y, _times(system, len(y))))[1]
+    precision = (1 / ops.sqrt(errors.variance))[..., None]
     if system.diffuse:
         ops.check(errors.sound, ValueError, _COLLINEAR)
+        columns = errors.slopes * precision, errors.terms * precision, sizes
+        scales = _column_scales(*ops.stop_gradient(columns))
+        first, beliefs = (b._replace(slopes=b.slopes / scales) for b in (first, beliefs))
+        errors = errors._replace(slopes=errors.slopes / scales)
     peaks = -0.5 * ops.log(errors.variance) - HALF_LOG_TAU
     peak = ops.sum(ops.where((errors.variance == math.inf) & ~errors.impossible, 0, peaks))
     rows = ops.concat([errors.slopes, errors.value[..., None]], axis=-1)
-    return beliefs, rows * (1 / ops.sqrt(errors.variance))[..., None], peak
+    return first, beliefs, rows * precision, peak
 
 
 def _spectrum(design: Tensor) -> tuple[Tensor, Tensor]:
@@ -334,10 +361,9 @@ def _moments(system: System, first: Belief, b: Belief, start: Start) -> tuple[Te
 
 def log_likelihood(system: System, y: Tensor) -> Tensor:
     """The log density of `y`, given the extra measurements."""
-    first = _first(system)
 
     def joint(y: Tensor) -> Tensor:
-        _, errors, peak = _run(system, y, first)
+        first, _, errors, peak = _run(system, y)
         return peak + _start(first, errors).log_density
 
     if "measurements" not in system.varying:
@@ -347,17 +373,15 @@ def log_likelihood(system: System, y: Tensor) -> Tensor:
 
 def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor, ...]:
     """Each state's moments, given the past. Unless `running`, they hold from the last value on."""
-    first = _first(system)
-    beliefs, errors, _ = _run(system, y, first)
+    first, beliefs, errors, _ = _run(system, y)
     return _moments(system, first, beliefs, _start(first, errors, running=running))
 
 
 def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
     """The same, given the whole series."""
-    first, d = _first(system), len(system.diffuse)
-    beliefs, errors, _ = _run(system, y, first)
+    (first, beliefs, errors, _), d = _run(system, y), len(system.diffuse)
     exact = ops.any(diagonal(_entry(system, "observation_covariance")) == 0)
-    cancelled = ops.where(exact, ops.sum(first.slopes**2, axis=1), 0)
+    cancelled = ops.where(exact, ops.sum(_first(system)[0].slopes ** 2, axis=1), 0)
 
     def step(after: Belief, item: tuple[Belief, Arrays]) -> tuple[Belief, Belief]:
         b, following = item[0], system.fixed | item[1]

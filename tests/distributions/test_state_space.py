@@ -315,6 +315,23 @@ def test_states_that_the_series_cannot_tell_apart():
     assert_allclose(pk.grad(f)(model[2]), change, rtol=1e-5)
 
 
+def test_two_trends_that_a_long_series_cannot_tell_apart():
+    y, noise = with_gaps(3000), np.array([0.1, 1.0])
+    one = StateSpace(3000, TREND, noise * (1 + 1.7**2), [1, 0], 1.0)
+    two = StateSpace(3000, np.kron(np.eye(2), TREND), np.tile(noise, 2), [1, 0, 1.7, 0], 1.0)
+    assert_allclose(two.log_prob(y), one.log_prob(y) - np.log(1 + 1.7**2), rtol=1e-6)
+
+
+@pytest.mark.parametrize("gap", [33, 60])
+def test_a_diffuse_state_that_decays_before_it_is_seen(gap):
+    y, model = with_gaps(30), (np.diag([1, 0.5]), [0.3, 1], [1, 1], 1.0)
+    late = np.r_[np.full(gap, np.nan), y]
+    short, long = StateSpace(30, *model), StateSpace(30 + gap, *model)
+    assert_allclose(long.log_prob(late), short.log_prob(y) + gap * np.log(2))
+    assert_allclose(long.smooth(late).mean[gap:], short.smooth(y).mean)
+    assert_allclose(long.forecast(late, 2).stddev, short.forecast(y, 2).stddev)
+
+
 @pytest.mark.parametrize(("period", "count"), [(365, 5), (8766, 3)])
 def test_a_diffuse_start_that_has_no_digits_left_is_refused(period, count):
     d, y = StateSpace(40, *harmonics(period, count), 1.0), np.zeros(40)
