@@ -216,6 +216,13 @@ def test_steep_slopes_near_zero(method):
     assert not root.x.any()
 
 
+def test_a_short_step_under_soaring_curvature_is_no_convergence():
+    costs = (2 * np.random.default_rng(3).normal(size=100)).astype("float32")
+    entropy = lambda x: pk.sum(x * pk.log(x) + x * costs)
+    result = minimize(entropy, np.ones_like(costs), bounds=(0, None))
+    assert not result.success or np.allclose(result.x, np.exp(-1 - costs), atol=1e-3)
+
+
 def test_many_unknowns_in_wild_units():
     units = 10.0 ** np.random.default_rng(0).uniform(-6, 6, 400)
 

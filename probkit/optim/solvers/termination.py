@@ -86,29 +86,33 @@ def nearly_converged(problem: Problem, search: Search, model: Quadratic) -> Arra
 def conclude(problem: Problem, search: Search, history: History, model: Quadratic) -> Search:
     """End the search at a stationary point, or take a step down from it.
 
-    Where the curvature vanishes, only values tell a minimum from an inflection or a plateau.
+    Where the curvature vanishes, only values tell a minimum from an inflection or a plateau. Where
+    it soars, as for `x * log(x)` near zero, only they show that a tiny step is not the last.
     """
     xp, here = problem.xp, search.here
     count = len(_PROBE_LENGTHS) * xp.minimum(model.null.sum(), _MOST_FLAT_DIRECTIONS)
-    noise = problem.noise(search)
+    noise, step = problem.noise(search), model.newton_step
+    growing = xp.where((step * here.x > 0) & (abs(step) > abs(here.x)), step, 0.0)
 
     def flat(i: Array) -> Array:
         direction = model.directions[:, xp.argsort(-1 * model.null)[i // len(_PROBE_LENGTHS)]]
         length = (np.arange(len(_PROBE_LENGTHS)) == i % len(_PROBE_LENGTHS)) * _PROBE_LENGTHS
         return length.sum() * direction / abs(direction / xp.where(here.x != 0, here.x, 1.0)).max()
 
-    def onward() -> Array:
-        shares = abs(history.heading) / xp.where(search.typical > 0, search.typical, np.inf)
-        return _PROBE_LENGTHS[0] * history.heading / shares.max()
+    def onward(i: Array) -> Array:
+        heading = xp.pick((i == count) & history.heading.any(), history.heading, growing)
+        shares = abs(heading) / xp.where(search.typical > 0, search.typical, np.inf)
+        return _PROBE_LENGTHS[0] * heading / shares.max()
 
     def probe(state: Any) -> Any:
         i, search, rises, _ = state
-        search, trial = problem.at(search, here.x + xp.cond(i < count, lambda: flat(i), onward))
+        move = xp.cond(i < count, lambda: flat(i), lambda: onward(i))
+        search, trial = problem.at(search, here.x + move)
         lower = trial.value < here.value - noise
         search = xp.cond(lower, lambda: problem.move(search, trial), lambda: search)
         return i + 1, search, rises | (xp.isfinite(trial.value) & (trial.value > here.value)), lower
 
-    probes = count + history.heading.any()
+    probes = count + history.heading.any() + growing.any()
     start = NONE, search, NO, NO
     _, search, rises, lower = xp.while_loop(lambda s: (s[0] < probes) & ~s[3], probe, start)
     level = (model.null | ~(model.directions != 0).any(axis=0)).all() & model.null.any()
