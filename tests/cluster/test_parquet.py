@@ -129,6 +129,24 @@ def test_a_singular_fit_on_files_is_called_so(files, monkeypatch):
     assert_allclose(ours.estimates, theirs.estimates, atol=1e-6)
 
 
+def test_a_level_without_weight_leaves_the_other_estimates_alone(tmp_path):
+    table = TABLE.assign(weight=1.0 * (TABLE.firm > 0), last=TABLE.firm == 0)[:900]
+    with pytest.warns(UserWarning, match="not identified in 'last"):
+        ours, theirs = (
+            pk.regression("y ~ x + last", data, weights="weight").fit()
+            for data in (scan_parquet(write(tmp_path, table)), table)
+        )
+    assert_allclose(ours.estimates[[0, 1, 3]], theirs.estimates[[0, 1, 3]], 1e-7)
+    assert_allclose(ours.errors, theirs.errors, 1e-6)
+
+
+def test_a_fit_is_exact_only_if_all_its_rows_are(files):
+    with pytest.warns(UserWarning, match="exact fit"):
+        assert_allclose(pk.regression("I(2 * x) ~ x", files).fit().params["x"], 2)
+    nearly = pk.regression("I(x + rare) ~ x", files)  # Its sample misses the two rare rows.
+    assert not nearly.graph.definition.no_maximum
+
+
 def test_variational_inference_on_files(files):
     fit = pk.regression("y ~ x + size", TABLE).fit()
     posterior = pk.regression("y ~ x + size", files).variational(seed=0, draws=500)

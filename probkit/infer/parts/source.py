@@ -31,6 +31,7 @@ from probkit.infer.parts.terms import Outline, PartPlan, Terms
 _MOST_KEPT = 2**21  # Cells of a table whose models stay in memory: 16 MB, and some copies.
 _SAMPLE_CELLS = 2**20  # A fit to so many takes 50 ms, and saves a pass over the whole.
 _FEWEST_SAMPLED = 5000  # Rows, which start a search within a few errors of the sample's own.
+_EXACT_LOSS = 1e5  # For each row, where the scale is rounding and the residuals are no more.
 _ABSENT = NotImplementedError(
     "this needs all the rows in one place, and those of a sharded or streamed model never are; "
     "give the model a DataFrame. To run chains on a cluster, use sample(executor=client)"
@@ -58,6 +59,7 @@ class PartsSource(RowSource):
         surveys: Sequence[tuple[int, Survey]],
     ) -> None:
         super().__init__(graph)
+        exact = graph.definition.no_maximum  # So far, that is known only of the sample.
         graph.definition = replace(graph.definition, absent_rows=_ABSENT, no_maximum="")
         self.runner, self.rows = runner, sum(survey.rows for _, survey in surveys)
         self._dropped = dropped_note(survey for _, survey in surveys)
@@ -67,6 +69,10 @@ class PartsSource(RowSource):
         kept = self.rows * len(columns) <= _MOST_KEPT or (whole and not here)
         self._plan = PartPlan(make, tuple(columns), used[0], whole, kept, here)
         self._start()
+        if exact and not whole:
+            loss = self.objective.value(starting_point(graph)[0])
+            if loss < _EXACT_LOSS * self.tally.weight:
+                graph.definition = replace(graph.definition, no_maximum=exact)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)

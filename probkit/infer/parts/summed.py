@@ -151,6 +151,8 @@ def descend_in_passes(
             whitened, bends = whiten(matrix, basis, _FLATTEST)
             slopes = gradient @ whitened
             best, lowest, gain = x, value, slopes @ slopes / 2
+            if abs(bends).min(initial=1) < _FLATTEST:
+                break  # Steps would follow rounding along the flat direction, further each time.
             if near and gain < _ARRIVED * objective.rows:
                 if bends.min() < 0.5 or not bends_as_expected(objective, x, basis).all():
                     break
