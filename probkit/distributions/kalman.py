@@ -39,6 +39,10 @@ _COLLINEAR = (
     "the series tells the diffuse states apart too poorly for an exact diffuse start, as when it "
     "covers little of a seasonal period; give an initial_covariance, or use fewer states"
 )
+_LONG_GAP = (
+    "over the first {} steps, which are missing, part of the diffuse start decays to rounding; "
+    "start the series at its first observation, or give an initial_covariance"
+)
 
 
 class System(NamedTuple):
@@ -231,6 +235,20 @@ def _column_scales(design: Tensor, terms: Tensor, sizes: Tensor) -> Tensor:
     )
 
 
+def _refuse_faded(slopes: Tensor, steps: Tensor) -> None:
+    """Raise if the `steps` before any observation have left a direction in tiny rows alone.
+
+    It would pass for one that the data never reveal.
+    """
+    slopes = ops.stop_gradient(slopes)
+    rows = ops.max(abs(slopes), axis=1, keepdims=True)
+    _, values, _ = svd_p(
+        ops.stack([slopes, slopes / ops.where(rows > 0, rows, 1)]), vectors="reduced"
+    )
+    ranks = ops.sum(values > _REVEALED * values[:, :1], axis=1)
+    ops.check((steps == 0) | (ranks[0] >= ranks[1]), ValueError, _LONG_GAP, steps)
+
+
 def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
     """What a scan over time runs through: the varying arrays, and whether it is the first step."""
     device = system.fixed["initial_mean"].device
@@ -272,6 +290,8 @@ def _run(system: System, y: Tensor) -> tuple[Belief, Belief, Tensor, Tensor]:
         scales = _column_scales(*ops.stop_gradient(columns))
         first, beliefs = (b._replace(slopes=b.slopes / scales) for b in (first, beliefs))
         errors = errors._replace(slopes=errors.slopes / scales)
+        begun = ops.argmax(ops.any(errors.variance < math.inf, axis=1))
+        _refuse_faded(beliefs.slopes[ops.maximum(begun - 1, 0)] * weights[:, None], begun)
     peaks = -0.5 * ops.log(errors.variance) - HALF_LOG_TAU
     peak = ops.sum(ops.where((errors.variance == math.inf) & ~errors.impossible, 0, peaks))
     rows = ops.concat([errors.slopes, errors.value[..., None]], axis=-1)

@@ -140,6 +140,12 @@ def test_a_level_without_weight_leaves_the_other_estimates_alone(tmp_path):
     assert_allclose(ours.errors, theirs.errors, 1e-6)
 
 
+def test_a_file_with_no_weight_adds_no_observations(tmp_path):
+    table = TABLE[:900].assign(weight=1.0 * (np.arange(900) >= 600))
+    fit = pk.regression("y ~ x", scan_parquet(write(tmp_path, table)), weights="weight").fit()
+    assert fit.observations == 300
+
+
 def test_a_fit_is_exact_only_if_all_its_rows_are(files):
     with pytest.warns(UserWarning, match="exact fit"):
         assert_allclose(pk.regression("I(2 * x) ~ x", files).fit().params["x"], 2)

@@ -367,3 +367,14 @@ def test_a_large_regressor_that_repeats_at_the_start(units):
     d = StateSpace(30, np.eye(2), 0.0, seen, 1.0, time_varying=["observation_matrix"])
     fit = np.linalg.slogdet(design.T @ design)[1] + np.linalg.lstsq(design, y)[1][0]
     assert_allclose(d.log_prob(y), -(fit + 28 * np.log(2 * np.pi)) / 2 - np.log(units))
+
+
+@pytest.mark.parametrize("gap", [33, 60, 200])
+def test_a_damped_trend_behind_a_long_gap_is_refused(gap):
+    def log_prob(gap):
+        y = np.r_[np.full(gap, np.nan), np.sin(np.arange(30.0))]
+        return StateSpace(len(y), [[1, 1], [0, 0.5]], 1, [1, 0], 1).log_prob(y)
+
+    assert log_prob(12).item() == pytest.approx(log_prob(0).item() + 12 * np.log(2))
+    with pytest.raises(ValueError, match=f"first {gap} steps, which are missing"):
+        log_prob(gap)

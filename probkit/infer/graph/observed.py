@@ -39,8 +39,9 @@ def tally(model: ModelGraph) -> Tally:
         count += repeats * int(np.count_nonzero(own))
         weight += repeats * float(own.sum())
     values = [x for x in model.settled(site.value for site in sites) if x is not None]
-    count = count or max([model.data.length, *[x.size for x in model.sites.factors.values()]])
-    return Tally(count, weight or count, sum(map(_magnitude, values), 0.0))
+    if not sites:
+        weight = count = max([model.data.length, *[x.size for x in model.sites.factors.values()]])
+    return Tally(count, weight, sum(map(_magnitude, values), 0.0))
 
 
 def _magnitude(x: np.ndarray) -> float:
