@@ -112,10 +112,10 @@ class Jit:
         """The graph for these arguments, without running it. Print it, or ask for its source."""
         return self._find(args, kwargs)[0][0]
 
-    def _lender(self, *args: Any) -> Callable[..., Any] | None:
+    def _lender(self, kinds: Any, *args: Any) -> Callable[..., Any] | None:
         """See `Traced.lender`."""
         (traced, _), arrays, _ = self._find(args, {})
-        return None if arrays is None else traced.lender(arrays)
+        return None if arrays is None else traced.lender(arrays, kinds)
 
     def _find(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any] | None, list[Any]]:
         """The trace for these arguments, their arrays if all are concrete, and the traced ones."""

@@ -7,7 +7,7 @@ import gc
 import importlib
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from sys import getrefcount
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -167,10 +167,10 @@ class Traced:
                     _cache().store(("function", key), (content, staged.structure))
             return self._runners[run], True
 
-    def lender(self, arrays: Sequence[Array]) -> Callable[..., Any] | None:
-        """`CpuCode.lent` for these arguments, if it is such code, and uses no variable."""
+    def lender(self, arrays: Sequence[Array], kinds: Any) -> Callable[..., Any] | None:
+        """`CpuCode.lender` for these arguments, if it is such code, and uses no variable."""
         code, views = self._lenders.get(self.runner(arrays)[0], (None, ()))
-        return partial(code.lent, [*arrays, *views]) if hasattr(code, "lent") else None
+        return code.lender([*arrays, *views], kinds) if hasattr(code, "lender") else None
 
     def _recall(self, key: Hashable, count: int) -> Callable[..., Any] | None:
         """The disk maps the caller's key to the graph's, and that to code for this processor."""

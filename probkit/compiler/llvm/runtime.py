@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import starmap
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +19,8 @@ from probkit.core.primitive import Primitive
 from probkit.core.tensor import wrap
 
 T = TypeVar("T")
+# It calls its argument with the address of a table that lasts for that call, and gives the result.
+Lender = Callable[[Callable[[np.ndarray], Any]], Any]
 OUT_OF_MEMORY = -1  # What the host function is called with instead of a step's number.
 
 # Calls borrow an arena and give it back, so that its pages are not faulted in again each time.
@@ -79,28 +82,36 @@ class CpuCode:
 
     def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """The outputs for these inputs, which have the strides that the program was made for."""
-        arena, outputs = self._memory()
+        arena, outputs = self._memory(self._outputs)
         self._entry((*arrays, *outputs, arena, self._table, self._host))
         if len(arena) <= _LARGEST_KEPT_ARENA:
             _arenas.append(arena)
         return outputs
 
-    def lent(
-        self, arrays: Sequence[np.ndarray], kinds: Any, borrower: Callable[[np.ndarray], T]
-    ) -> T:
-        """What `borrower` gives for a table through which `linked_p` runs this on those inputs."""
-        arena, outputs = self._memory()
-        if [(x.shape, x.dtype) for x in outputs] != [*kinds]:
+    def lender(self, arrays: Sequence[np.ndarray], kinds: Any) -> Lender:
+        """For `linked_p` to run this on those inputs, where it expects these `kinds` of outputs."""
+        if self._outputs != [*kinds]:
             raise TypeError(f"the linked program gives {self._outputs}, not {kinds}")
-        head = [self._bare, Word.ARRAYS + len(arrays), 0, arena.ctypes.data]
-        head += [self._table.ctypes.data, id(self._host)]
-        table = np.array(head + [x.ctypes.data for x in (*arrays, *outputs)], np.uint64)
+        head = [
+            self._bare,
+            Word.ARRAYS + len(arrays),
+            0,
+            0,
+            self._table.ctypes.data,
+            id(self._host),
+        ]
+        words = np.array([*head, *[x.ctypes.data for x in arrays], *[0] * len(kinds)], np.uint64)
+        return partial(self._lend, words, arrays)
+
+    def _lend(self, words: np.ndarray, kept: Any, borrower: Callable[[np.ndarray], T]) -> T:
+        arena, table = self._memory([])[0], words.copy()
+        table[Word.ARENA] = arena.ctypes.data
         result = borrower(np.array(table.ctypes.data, np.uint64))
         if len(arena) <= _LARGEST_KEPT_ARENA:
             _arenas.append(arena)
         return result
 
-    def _memory(self) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _memory(self, outputs: Any) -> tuple[np.ndarray, list[np.ndarray]]:
         try:
             arena = _arenas.pop()
         except IndexError:
@@ -109,7 +120,7 @@ class CpuCode:
             if len(arena) < self._arena_bytes:
                 arena = _NOTHING
                 arena = np.empty(self._arena_bytes, uint8)
-            return arena, [*starmap(np.empty, self._outputs)]
+            return arena, [*starmap(np.empty, outputs)]
         except (MemoryError, ValueError, OverflowError):
             raise out_of_memory(*self._largest) from None
 

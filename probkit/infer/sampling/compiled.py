@@ -34,8 +34,9 @@ from probkit.infer.sampling.paths import Paths
 NO_CENTRING = np.zeros((3, 0))
 _RECORDED = 2**13  # Numbers in one call's table. Larger ones come from the system, page by page.
 _MOST_VISITS, _MOST_CLIMBS = 32, 4  # In one call. Pathfinder's least jobs then make two calls.
-# Seconds. A shorter call is over before a thread starts, and a longer one has threads of its own.
-_WORTH_A_THREAD = (3e-4, 0.5)
+# Seconds. Shorter calls measured slower on new threads, and a longer one has threads of its own.
+_WORTH_A_THREAD = (5e-3, 0.5)
+_MOST_CENTRINGS = 16  # Kept ready. Each chain has its own, and changes it in warm-up.
 _NONE = np.array(0)
 
 
@@ -57,6 +58,7 @@ class CompiledDensity:
         self.name = os.urandom(16).hex()  # What workers know it by.
         self.size, self.arrays = size, list[Any]()
         self.coordinates: Coordinates | None = None
+        self._given: dict[bytes, Any] = {}
         self.rows = min(max(_RECORDED // size, 4), 1024)
         self.steps_a_second = 1e3
         # Kept, and shared with its copies, because finding the loaded libraries takes a while.
@@ -72,17 +74,23 @@ class CompiledDensity:
         self._no_visits = visits, _NONE
         self._code = code = _Code(evaluate, (type(unit), max_depth), key, device)
         rest = self._no_climbs, self._no_visits
-        self.transitions = lambda arrays, *draws: code(arrays, draws, *rest)[0]
+        self.transitions = lambda given, *draws: code(given, draws, *rest)[0]
 
     def on(self, arrays: list[Any], coordinates: Coordinates | None = None) -> Self:
         """The same code, for these data."""
         kernel = copy.copy(self)
         kernel.name, kernel.arrays, kernel.coordinates = os.urandom(16).hex(), arrays, coordinates
+        kernel._given = {}
         return kernel
 
-    def given(self, centring: np.ndarray) -> list[Any]:
-        """What the density takes after a position."""
-        return [centring, *self.arrays] if self.coordinates else self.arrays
+    def given(self, centring: np.ndarray) -> Any:
+        """What the density takes after a position, as its code wants it."""
+        if (found := self._given.get(key := centring.tobytes())) is None:
+            if len(self._given) >= _MOST_CENTRINGS:
+                self._given.clear()
+            arrays = [centring, *self.arrays] if self.coordinates else self.arrays
+            found = self._given[key] = self._code.prepared(self.size, arrays)
+        return found
 
     def surface(self, centring: np.ndarray = NO_CENTRING) -> paths.Surface:
         """The density in the coordinates that a centring sets."""
@@ -103,13 +111,17 @@ class _Code:
         # Only the CPU's native code has a pointer. A GPU's kernel cannot call a subroutine either.
         self._own = Jit(functools.partial(_program, self._gradient or evaluate, *form), False)
 
-    def __call__(self, arrays: list[Any], draws: Any, *jobs: Any) -> Any:
-        position = draws[1][0]
+    def prepared(self, size: int, arrays: list[Any]) -> Any:
+        """The first argument of a call: what lends the gradient's pointer, or else the arrays."""
+        position = np.zeros(size)
         with searching():
-            lend = self._gradient and self._gradient._lender(np.zeros(position.shape), *arrays)
-        if not lend:
-            return self._own(arrays, draws, *jobs)
-        return lend(_results(position), lambda table: self._shared([table], draws, *jobs))
+            lend = self._gradient and self._gradient._lender(_results(position), position, *arrays)
+        return lend or arrays
+
+    def __call__(self, given: Any, *jobs: Any) -> Any:
+        if isinstance(given, list):
+            return self._own(given, *jobs)
+        return given(lambda table: self._shared([table], *jobs))
 
 
 def _results(position: Any) -> tuple[Any, ...]:
@@ -167,8 +179,8 @@ def _program(
 class _CompiledSurface:
     """See `paths.Surface`."""
 
-    def __init__(self, kernel: CompiledDensity, arrays: list[Any]) -> None:
-        self._kernel, self._call = kernel, functools.partial(kernel._code, arrays, kernel._no_draws)
+    def __init__(self, kernel: CompiledDensity, given: Any) -> None:
+        self._kernel, self._call = kernel, functools.partial(kernel._code, given, kernel._no_draws)
 
     def __call__(self, positions: np.ndarray) -> Point:
         kernel, began = self._kernel, time.perf_counter()
