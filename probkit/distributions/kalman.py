@@ -6,7 +6,7 @@ observation of this one.
 
 A diffuse start is a regression (de Jong, 1991). The filter also carries the slopes of the mean in
 the diffuse elements, so its errors are linear in those, and least squares finds them from all the
-data at once.
+data at once (`diffuse.py`).
 """
 
 from __future__ import annotations
@@ -14,35 +14,26 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from probkit.core import linalg, ops, tree
-from probkit.core.control import cond, scan
-from probkit.core.linalg.orthogonal import svd_p
-from probkit.core.linalg.triangular import cholesky_p, substitute
+from probkit.core import ops, tree
+from probkit.core.control import scan
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
+from probkit.distributions.diffuse import (
+    COLLINEAR,
+    FADED,
+    LAST_DIGIT,
+    RESIDUE,
+    ROUNDING,
+    Start,
+    column_scales,
+    refuse_faded,
+    solve_start,
+)
 from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matrix, identity
 
 # Matrices and vectors, by the names of `LinearGaussianStateSpace`'s arguments.
 Arrays = dict[str, Tensor]
-_LAST_DIGIT = 1e-15  # The error of a short sum, beside its terms.
-_ROUNDING = 1e-14  # A sum this small beside its terms has cancelled.
-_RESIDUE = 1e-8  # The same, where the terms carry the rounding of many steps.
-_FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
 _LEAST_SHARE = 1e-9  # Of a variance that has mostly cancelled, which leaves it about six digits.
-# Singular values of the regression, which in units of the head start are at most 1.
-_CLEAR = 1e-4  # Above this, their squares keep half the digits.
-_APART = 1e-6  # Above this, they are not a sequence that merely dwindles into the hidden ones.
-_REVEALED = 1e-9  # Above this, a direction keeps about six digits.
-_HIDDEN = 1e-12  # Below this, it is rounding, and the data say nothing of the direction.
-_RIDGE = 1e-14  # It keeps a QR decomposition differentiable, and reveals nothing.
-_COLLINEAR = (
-    "the series tells the diffuse states apart too poorly for an exact diffuse start, as when it "
-    "covers little of a seasonal period; give an initial_covariance, or use fewer states"
-)
-_LONG_GAP = (
-    "over the first {} steps, which are missing, part of the diffuse start decays to rounding; "
-    "start the series at its first observation, or give an initial_covariance"
-)
 
 
 class System(NamedTuple):
@@ -72,16 +63,6 @@ class Errors(NamedTuple):
     sound: Tensor  # Whether rounding has left the variance some digits.
 
 
-class Start(NamedTuple):
-    """What the data say of the d diffuse elements. Columns that are not needed are zero."""
-
-    mean: Tensor
-    root: Tensor  # (d, d): a square root of the finite part of the covariance.
-    vague: Tensor  # (d, d): the directions that remain unknown.
-    log_density: Tensor  # The part that the prediction errors contribute.
-    sound: Tensor  # Whether each direction is clearly revealed or clearly hidden.
-
-
 def _outer(a: Tensor, b: Tensor) -> Tensor:
     return a[:, None] * b
 
@@ -93,13 +74,13 @@ def _symmetric(x: Tensor) -> Tensor:
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, or zero where it has cancelled: a residue would pass for a diffuse direction."""
     total = a @ b
-    return overwrite(total, ops.where(abs(total) <= _RESIDUE * (abs(a) @ abs(b)), 0, total))
+    return overwrite(total, ops.where(abs(total) <= RESIDUE * (abs(a) @ abs(b)), 0, total))
 
 
 def without_residues(transition: Tensor) -> Tensor:
     """With zeros for entries such as `cos(pi / 2)`, which would reach diffuse directions too."""
     largest = ops.max(abs(transition), axis=-1, keepdims=True)
-    return overwrite(transition, ops.where(abs(transition) <= _LAST_DIGIT * largest, 0, transition))
+    return overwrite(transition, ops.where(abs(transition) <= LAST_DIGIT * largest, 0, transition))
 
 
 def _observe(
@@ -112,12 +93,12 @@ def _observe(
     # only their rounding.
     cancelled = ops.where(noise == 0, (z * z) @ before, 0)
     # A value that the past has already fixed tells nothing, and must not be divided by.
-    fixed = variance <= _ROUNDING * (abs(z) @ abs(b.covariance) @ abs(z) + cancelled)
+    fixed = variance <= ROUNDING * (abs(z) @ abs(b.covariance) @ abs(z) + cancelled)
     used = seen & ~fixed
     gain = cross * ops.where(used, 1 / variance, 0)
     half = b.covariance - _outer(gain, cross)
     covariance = _symmetric(half + _outer(noise * gain - half @ z, gain))
-    impossible = seen & fixed & (abs(error) > _RESIDUE * (abs(y) + abs(z) @ abs(b.mean)))
+    impossible = seen & fixed & (abs(error) > RESIDUE * (abs(y) + abs(z) @ abs(b.mean)))
     sound = ~(used & (variance < _LEAST_SHARE * cancelled))
     terms = ops.stop_gradient(abs(z) @ abs(b.slopes))
     errors = Errors(error, slopes, terms, ops.where(used, variance, math.inf), impossible, sound)
@@ -127,7 +108,7 @@ def _observe(
 def _elimination(noise: Tensor, i: Any, scale: Tensor) -> Tensor:
     """The multiples of row `i` that free later rows' noise of it. A zero pivot has none."""
     later = ops.arange(len(noise), device=noise.device) > i
-    return ops.where(later & (noise[i, i] > _ROUNDING * scale[i]), noise[i] / noise[i, i], 0)
+    return ops.where(later & (noise[i, i] > ROUNDING * scale[i]), noise[i] / noise[i, i], 0)
 
 
 def _condition(
@@ -220,35 +201,6 @@ def _first(system: System) -> tuple[Belief, Tensor]:
     return Belief(mean, slopes, covariance + slopes @ slopes.T), units
 
 
-def _column_scales(design: Tensor, terms: Tensor, sizes: Tensor) -> Tensor:
-    """Divisors for the columns of `design` (time, p + r, d), so that only rounding looks hidden.
-
-    A column that has decayed with the `sizes` (time, d) of its slopes, as over a long gap, keeps
-    all its digits. One whose `terms` grow and cancel, as for two like trends, loses some.
-    """
-    seen = ops.max(abs(design), axis=1)
-    best = ops.max(seen, axis=0)
-    left = ops.maximum(best, ops.max(ops.where(seen == best, sizes, 0), axis=0))
-    left = ops.where((left > _FADED / _ROUNDING) & (left < 1), left, 1)
-    return ops.maximum(
-        left, ops.sqrt(ops.sum(terms * terms, axis=(0, 1))) * (_LAST_DIGIT / _HIDDEN)
-    )
-
-
-def _refuse_faded(slopes: Tensor, steps: Tensor) -> None:
-    """Raise if the `steps` before any observation have left a direction in tiny rows alone.
-
-    It would pass for one that the data never reveal.
-    """
-    slopes = ops.stop_gradient(slopes)
-    rows = ops.max(abs(slopes), axis=1, keepdims=True)
-    _, values, _ = svd_p(
-        ops.stack([slopes, slopes / ops.where(rows > 0, rows, 1)]), vectors="reduced"
-    )
-    ranks = ops.sum(values > _REVEALED * values[:, :1], axis=1)
-    ops.check((steps == 0) | (ranks[0] >= ranks[1]), ValueError, _LONG_GAP, steps)
-
-
 def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
     """What a scan over time runs through: the varying arrays, and whether it is the first step."""
     device = system.fixed["initial_mean"].device
@@ -267,7 +219,7 @@ def _run(system: System, y: Tensor) -> tuple[Belief, Belief, Tensor, Tensor]:
         moved = _symmetric(a @ b.covariance @ a.T) + now["transition_covariance"]
         b = Belief(
             _add(ops.where(first, b.mean, a @ b.mean), now, "state_shift"),
-            ops.where((abs(slopes) < _FADED) & (slopes != 0), 0, slopes),
+            ops.where((abs(slopes) < FADED) & (slopes != 0), 0, slopes),
             _add(ops.where(first, b.covariance, moved), now, "state_noise"),
         )
         y = y - now["observation_shift"] if "observation_shift" in now else y
@@ -285,79 +237,17 @@ def _run(system: System, y: Tensor) -> tuple[Belief, Belief, Tensor, Tensor]:
     beliefs, errors, sizes = scan(step, first, (y, _times(system, len(y))))[1]
     precision = (1 / ops.sqrt(errors.variance))[..., None]
     if system.diffuse:
-        ops.check(errors.sound, ValueError, _COLLINEAR)
+        ops.check(errors.sound, ValueError, COLLINEAR)
         columns = errors.slopes * precision, errors.terms * precision, sizes
-        scales = _column_scales(*ops.stop_gradient(columns))
+        scales = column_scales(*ops.stop_gradient(columns))
         first, beliefs = (b._replace(slopes=b.slopes / scales) for b in (first, beliefs))
         errors = errors._replace(slopes=errors.slopes / scales)
         begun = ops.argmax(ops.any(errors.variance < math.inf, axis=1))
-        _refuse_faded(beliefs.slopes[ops.maximum(begun - 1, 0)] * weights[:, None], begun)
+        refuse_faded(beliefs.slopes[ops.maximum(begun - 1, 0)] * weights[:, None], begun)
     peaks = -0.5 * ops.log(errors.variance) - HALF_LOG_TAU
     peak = ops.sum(ops.where((errors.variance == math.inf) & ~errors.impossible, 0, peaks))
     rows = ops.concat([errors.slopes, errors.value[..., None]], axis=-1)
     return first, beliefs, rows * precision, peak
-
-
-def _spectrum(design: Tensor) -> tuple[Tensor, Tensor]:
-    """The singular values and right vectors: from the small Gram matrix, where that is accurate."""
-    _, squares, turn = svd_p(design.T @ design, vectors="reduced")
-    tall = lambda: ops.concat([design, ops.zeros_like(turn)])
-    return cond(
-        squares[-1] > _CLEAR**2,
-        lambda: (ops.sqrt(squares), turn),
-        lambda: tuple(svd_p(tall(), vectors="reduced")[1:]),
-    )
-
-
-def _regress(rows: Tensor, units: Tensor) -> Start:
-    """Least squares for the errors `rows @ [*start, 1]`.
-
-    An SVD finds the rank, and a basis in which the columns are orthonormal. That is held constant,
-    since an SVD has no derivative at ties. In it, the normal equations lose no digits.
-    """
-    error, design, unit = rows[:, -1], rows[:, :-1], identity(len(units), rows)
-    values, turn = _spectrum(ops.stop_gradient(design))
-    hidden = values < _REVEALED
-    sizes, spare = ops.where(hidden, 1, values), ops.where(hidden, unit, 0)
-    residue = hidden & (abs(turn.T) < ops.minimum(_HIDDEN / ops.min(sizes), _RESIDUE))
-    basis = ops.where(residue, 0, turn.T) / sizes
-    design = design @ basis
-    gram = ops.where(hidden[:, None], 0, design.T @ design)
-    factor = cholesky_p(ops.where(hidden, spare, gram))
-    inverse = ops.where(hidden, 0, substitute(factor, unit, lower=True))
-    best = -inverse.T @ (inverse @ (error @ design))
-    residual = error + design @ best
-    # The hidden directions are right as they are, but turn with the parameters.
-    vague = basis @ (spare - overwrite(inverse.T @ inverse @ gram @ spare, 0 * spare))
-    # The flat prior has density 1 in the states' own units, across the revealed directions.
-    across = linalg.qr(ops.concat([units[:, None] * vague, unit - spare])).R
-    volumes = diagonal(factor) * sizes / units * abs(diagonal(across))
-    peak = ops.sum(ops.where(hidden, 0, HALF_LOG_TAU) - ops.log(volumes))
-    sound = ~(ops.any(hidden) & ops.any((values > _HIDDEN) & (values < _APART)))
-    return Start(basis @ best, basis @ inverse.T, vague, peak - residual @ residual / 2, sound)
-
-
-def _start(first: Belief, errors: Tensor, *, running: bool = False) -> Start:
-    """The start given all the errors, or if `running`, given those up to each time."""
-    rows, units = ops.reshape(errors, (-1, errors.shape[-1])), ops.sum(first.slopes, axis=0)
-    if not len(units):
-        nothing = identity(0, rows)
-        return Start(units, nothing, nothing, -0.5 * ops.sum(rows * rows), ops.asarray(True))
-    if not running:
-        start = _regress(rows, units)
-        ops.check(start.sound, ValueError, _COLLINEAR)
-        return start
-
-    def step(triangle: Tensor, new: Tensor) -> tuple[Tensor, Start]:
-        triangle = linalg.qr(ops.concat([triangle, new])).R
-        root = substitute(triangle[:-1, :-1], identity(len(units), rows), lower=False)
-        # Once all is revealed, no SVD is needed. Nothing reads a running density.
-        plain = Start(-root @ triangle[:-1, -1], root, 0 * root, 0 * root[0, 0], ops.asarray(True))
-        revealed = ops.sum(root * root) < _REVEALED**-2
-        return triangle, cond(revealed, lambda: plain, lambda: _regress(triangle, units))
-
-    ridge = ops.concat([ops.full_like(units, _RIDGE), ops.ones_like(units[:1])])
-    return scan(step, diagonal_matrix(ridge), errors)[1]
 
 
 def _moments(system: System, first: Belief, b: Belief, start: Start) -> tuple[Tensor, ...]:
@@ -384,7 +274,7 @@ def log_likelihood(system: System, y: Tensor) -> Tensor:
 
     def joint(y: Tensor) -> Tensor:
         first, _, errors, peak = _run(system, y)
-        return peak + _start(first, errors).log_density
+        return peak + solve_start(first.slopes, errors).log_density
 
     if "measurements" not in system.varying:
         return joint(y)
@@ -394,7 +284,7 @@ def log_likelihood(system: System, y: Tensor) -> Tensor:
 def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor, ...]:
     """Each state's moments, given the past. Unless `running`, they hold from the last value on."""
     first, beliefs, errors, _ = _run(system, y)
-    return _moments(system, first, beliefs, _start(first, errors, running=running))
+    return _moments(system, first, beliefs, solve_start(first.slopes, errors, running=running))
 
 
 def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
@@ -420,7 +310,7 @@ def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
     items = tree.map(lambda x: x[:-1], beliefs), tree.map(lambda x: x[1:], system.varying)
     earlier = scan(step, last, items, reverse=True)[1]
     beliefs = tree.map(lambda x, end: ops.concat([x, end[None]]), earlier, last)
-    return _moments(system, first, beliefs, _start(first, errors))
+    return _moments(system, first, beliefs, solve_start(first.slopes, errors))
 
 
 def _entry(system: System, name: str) -> Tensor:

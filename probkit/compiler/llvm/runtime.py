@@ -104,6 +104,7 @@ class CpuCode:
         return partial(self._lend, words, arrays)
 
     def _lend(self, words: np.ndarray, kept: Any, borrower: Callable[[np.ndarray], T]) -> T:
+        """The arrays that `words` point into are `kept` alive by being an argument."""
         arena, table = self._memory([])[0], words.copy()
         table[Word.ARENA] = arena.ctypes.data
         result = borrower(np.array(table.ctypes.data, np.uint64))

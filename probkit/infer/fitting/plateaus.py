@@ -14,9 +14,8 @@ import numpy as np
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.search import Optimum, descend
 
-_LEVEL = (
-    1e-8  # A change in the objective that is next to nothing, yet above an inner search's noise.
-)
+# A change in the objective that is next to nothing, yet above an inner search's noise.
+_LEVEL = 1e-8
 _NOTICEABLE = 1e-4  # And one that is not.
 _FAR = 5.0  # A logarithm or logit that is nearer to zero has not yet reached its limit.
 _ONWARDS = 1.25, 1.5  # Times a coordinate. Twice a logit may round to its bound, and be invalid.
