@@ -21,6 +21,7 @@ from probkit.core.catalogue import DERIVATIVES, INTERNAL, first_argument
 from probkit.core.devices import CPU
 from probkit.core.dtypes import SUPPORTED, DType, Shape, bool_, int64, uint64
 from probkit.core.graph import Graph
+from probkit.core.linalg.tall import combine_p
 from probkit.core.ops.elementwise import Elementwise
 from probkit.core.ops.shaping import broadcast_shapes
 from probkit.core.primitive import PRIMITIVES, Primitive
@@ -298,6 +299,12 @@ def _matvec(a: Tensor, v: Tensor, *, masked: int | None) -> bool:
     return _alike(a, v) and a.ndim == 2 and v.shape == a.shape[1:]
 
 
+def _combination(beta: Tensor, mixes: Tensor, *columns: Tensor) -> bool:
+    fits = beta.ndim > 0 and mixes.shape == (len(columns), beta.shape[-1])
+    same = len({x.shape for x in columns}) == 1 and _alike(beta, mixes, *columns)
+    return fits and same and columns[0].ndim == 1
+
+
 def _matrix(a: Tensor) -> bool:
     return a.ndim >= 2 and a.dtype.char in "fdFD"
 
@@ -312,6 +319,7 @@ def _system(a: Tensor, b: Tensor, *, transposed: bool) -> bool:
 
 _declare("matmul", _matmul, masked=_masked)
 _declare("matvec", _matvec, masked=_masked)
+declare(combine_p, _combination)
 _declare("fft", lambda z, *, inverse: z.dtype.kind == "c" and z.ndim and z.shape[-1], inverse=flag)
 _declare("lu", _matrix)
 _declare("cholesky eig det slogdet sqrtm", _square)

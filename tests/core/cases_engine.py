@@ -4,6 +4,7 @@ import numpy as np
 
 import probkit as pk
 from probkit.core import ops
+from probkit.core.linalg.tall import combine_p
 from tests.core.conformance import Case
 
 RNG = np.random.default_rng(0)
@@ -104,6 +105,12 @@ CASES = [
     shared("matmul", lambda xp, x, y: x @ y.T, T, U),
     shared("matmul", lambda xp, x, y: y @ x.T, M, V, label="vector"),
     shared("matvec", lambda xp, x, y: x @ y, M, V),
+    Case(
+        "combined_columns",
+        lambda beta, mixes, rows: combine_p(beta, mixes, *rows),
+        (V, M, U[:3]),
+        lambda beta, mixes, rows: rows.T @ mixes @ beta,
+    ),
     shared("matmul", lambda xp, x, y: x @ y.mT, U, T, label="batched"),
     shared("matmul", lambda xp, x, y: x @ y[:, None], M * Z, Z, label="complex"),
     shared("matvec", lambda xp, x, y: x @ y, M * Z, Z, label="complex"),

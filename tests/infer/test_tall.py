@@ -1,11 +1,14 @@
 """Products and fits on matrices of very many rows, with the threshold for those lowered."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
 import probkit as pk
+from probkit.core.tensor import peek
 from probkit.infer.data import tall
+from probkit.infer.formulas.loose import LooseDesign
 
 
 @pytest.fixture
@@ -26,16 +29,6 @@ def test_cross_products(rows, p, q, any_is_tall):
     for right in (a, b, np.ascontiguousarray(b)):
         assert_allclose(tall.cross_products(a.T, right.T), a.T @ right, atol=1e-9)
         assert_allclose(tall.cross_products(a.T, right.T, w), a.T * w @ right, atol=1e-9)
-
-
-@pytest.mark.parametrize(("rows", "p", "k"), [(5, 1, 1), (9003, 21, 21), (4224, 9, 6), (777, 5, 4)])
-def test_columns_are_combined_in_place(rows, p, k, any_is_tall):
-    rng = np.random.default_rng(0)
-    x, mixes = rng.normal(size=(p, rows)), np.tril(rng.normal(size=(k, p)), p - k)
-    own = x.copy()
-    own[1::2] = np.nan
-    tall.combine(mixes, [(x if j % 2 else own)[j] for j in range(p)], own[:k])
-    assert_allclose(own[:k], mixes @ x, atol=1e-12)
 
 
 @pytest.mark.parametrize("fewest", [1, 10**9])
@@ -64,3 +57,88 @@ def test_a_tall_design_gives_the_same_fit(monkeypatch):
     table["x3"][-1] = np.inf
     with pytest.raises(ValueError, match="'x3' is inf in row 70000"):
         pk.regression("y ~ x0 + x3", table)
+
+
+def frame(rows=3000):
+    rng = np.random.default_rng(1)
+    table = pd.DataFrame({f"x{i}": rng.normal(20 * i, 1 + i, rows) for i in range(7)})
+    table["g"] = rng.choice(list("abc"), rows)
+    eta = table.x0 - 0.3 * (table.x1 - 20) + (table.g == "b")
+    table["y"] = eta + rng.logistic(size=rows)
+    return table.assign(hit=table.y > 0, grade=np.digitize(table.y, [-1, 1]), time=np.exp(-table.y))
+
+
+TERMS = "x0 * g + x1 + np.log(x2) + x3 + x4 + x5 + x6"
+
+
+@pytest.mark.parametrize(
+    ("response", "family", "options"),
+    [
+        ("y", "normal", {"reml": True}),
+        ("y", "student_t", {}),
+        ("hit", "bernoulli", {}),
+        ("grade", "ordinal", {}),
+        ("grade", "categorical", {}),
+        ("time", "cox", {}),
+    ],
+)
+def test_loose_columns_give_what_the_matrix_does(response, family, options, monkeypatch):
+    table = frame()
+    monkeypatch.setattr("probkit.infer.fitting.objective._BLOCK_CELLS", 1)  # So X'WX serves.
+    fit = lambda: pk.regression(f"{response} ~ {TERMS}", table, family=family).fit(**options)
+    expected = fit()
+    monkeypatch.setattr(tall, "_FEWEST_CELLS", 1)
+    found = fit()
+    assert type(found.model.recipe.designs["x"]) is LooseDesign
+    assert_allclose((found.estimates - expected.estimates) / expected.errors, 0, atol=1e-6)
+    assert_allclose(found.errors, expected.errors, rtol=1e-7)
+    for name, mean in expected.predict(table[:5]).items():
+        assert_allclose(found.predict(table[:5])[name], mean, rtol=1e-6)
+
+
+def test_loose_columns_serve_what_follows_a_fit(monkeypatch, tmp_path):
+    table = frame(600)
+
+    def results():
+        fit = pk.regression(f"hit ~ {TERMS}", table, family="bernoulli").fit()
+        pk.save(tmp_path / "fit", fit)
+        return [
+            pk.load(tmp_path / "fit").predict(table[:5])["hit"],
+            fit.cov("robust"),
+            fit.marginal_effects().to_numpy(),
+            fit.means("g").to_numpy(),
+            fit.model.with_data(table[:400]).fit().estimates,
+        ]
+
+    expected = results()
+    monkeypatch.setattr(tall, "_FEWEST_CELLS", 1)
+    for found, wanted in zip(results(), expected):
+        assert_allclose(found, wanted, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("form", ["frame", "series", "arrays"])
+def test_later_edits_of_the_table_do_not_reach_the_model(form, any_is_tall):
+    table = frame()[["x0", "x1", "y"]].copy()
+    design = np.column_stack([np.ones(len(table)), table.x0, table.x1])
+    expected = np.linalg.lstsq(design, table.y)[0]
+    if form != "frame":
+        take = pd.Series.copy if form == "series" else np.array
+        table = {name: take(table[name]) for name in table}
+    model = pk.regression("y ~ x0 + x1", table)
+    if int(pd.__version__[0]) >= 3:
+        shared = np.shares_memory(peek(model.data.columns["x[1]"]), np.asarray(table["x0"]))
+        assert shared == (form != "arrays")
+    if form == "frame":
+        table.iloc[:100, 0] = 9.0
+    else:
+        table["x0"][:100] = 9.0
+    assert_allclose(model.fit().estimates[:3], expected)
+
+
+def test_ill_conditioned_columns_are_made_orthogonal(any_is_tall):
+    year = np.random.default_rng(0).uniform(1990, 2020, 500)
+    table = pd.DataFrame({"year": year, "y": np.sin(year)})
+    model = pk.regression("y ~ year + I(year**2)", table)
+    assert type(model.recipe.designs["x"]) is not LooseDesign
+    expected = np.polynomial.Polynomial.fit(year, table.y, 2).convert().coef
+    assert_allclose(model.fit().estimates[:3], expected, rtol=1e-7)

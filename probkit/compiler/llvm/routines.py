@@ -13,7 +13,7 @@ from probkit.compiler.loops.ir import External
 from probkit.core.linalg.elimination import lu_p
 from probkit.core.linalg.orthogonal import qr_p, svd_p
 from probkit.core.linalg.spectral import eigh_p
-from probkit.core.linalg.tall import combine_p, cross_p
+from probkit.core.linalg.tall import cross_p
 from probkit.core.linalg.triangular import cholesky_p, triangular_p
 from probkit.core.ops.ordering import argsort_p
 from probkit.core.ops.products import matmul_p
@@ -41,7 +41,6 @@ ROUTINES: Routines = {
     slide_p: sliding.product,
     weigh_windows_p: sliding.product,
     cross_p: tall.cross_products,
-    combine_p: tall.combined_columns,
     argsort_p: sorting.argsort,
     cholesky_p: partial(_over_stack, elimination.cholesky),
     lu_p: partial(_over_stack, elimination.lu),

@@ -1,4 +1,4 @@
-"""Products of a few long columns, whose vectors run down the rows.
+"""Cross products of a few long columns, whose vectors run down the rows.
 
 A tile of `products.py` has vectors across the result, for which these columns would have to be
 transposed. That takes as long as the arithmetic.
@@ -7,7 +7,7 @@ transposed. That takes as long as the arithmetic.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -16,7 +16,7 @@ from probkit.compiler.llvm import machine
 from probkit.compiler.llvm.builder import Function, IRValue, SharedFunction, constant
 from probkit.compiler.llvm.instructions import INSTRUCTIONS, add
 from probkit.compiler.llvm.steps import Writer
-from probkit.compiler.loops.ir import BufferView, External, muladd
+from probkit.compiler.loops.ir import External, muladd
 from probkit.core import ops
 from probkit.core.dtypes import float64
 
@@ -25,7 +25,7 @@ _DOWN, _ACROSS = 4, 3  # A tile's twelve sums and four operands fill AVX2's sixt
 # of three of any vector, and no power of two, which would put all its columns in one cache set.
 _DEPTH = 264
 _CHUNKS = 16
-_WORDS = dict.fromkeys(["given", "out", "columns", "panels"], "ptr")
+_WORDS = dict.fromkeys(["weights", "out", "panels", "columns"], "ptr")
 _WORDS |= dict.fromkeys(["count", "rows", "chunk_rows", "step", "p"], "i64")
 
 
@@ -34,57 +34,32 @@ def cross_products(writer: Writer, step: External) -> bool:
     (weights, *columns), (out,) = step.inputs, step.outputs
     if {x.strides[0] for x in columns} | {weights.strides[0] or 1} != {1}:
         return False
-    p, q = out.shape
-    sums = writer.scratch((_CHUNKS, p, q, _lanes()), float64)
+    (p, q), (rows,), gap = out.shape, weights.shape, _DEPTH * step.params["stride"]
+    lanes = machine.host().vector_bytes // float64.itemsize
+    sums = writer.scratch((_CHUNKS, p, q, lanes), float64)
     writer.clear(sums)
-    routine = _routine(_cross, _lanes(), len(columns) == p, bool(weights.strides[0]))
-    _call(writer, routine, weights, sums, columns, p, step.params["stride"])
+    panels = writer.scratch((_CHUNKS, len(columns) + _DOWN, _DEPTH), float64)
+    table = writer.f.table([("ptr", writer.address(view)) for view in columns])
+    words: list[Any] = [*map(writer.address, (weights, sums, panels)), table]
+    words += [len(columns), rows, -(-rows // (_CHUNKS * gap)) * gap, gap, p]
+    routine = _routine(lanes, len(columns) == p, bool(weights.strides[0]))
+    writer.in_chunks(routine, [*zip(_WORDS.values(), words)], _CHUNKS)
     writer.clear(out)
     writer.copy(sums, out._replace(shape=sums.shape, strides=(0, q, 1, 0)), "add")
     return True
 
 
-def combined_columns(writer: Writer, step: External) -> bool:
-    """Write `combine_p`."""
-    (mixes, *columns), (out,) = step.inputs, step.outputs
-    if not all(view.is_contiguous for view in step.inputs):
-        return False
-    _call(writer, _routine(_combine, _lanes()), mixes, out, columns, out.shape[0])
-    return True
-
-
-def _lanes() -> int:
-    return machine.host().vector_bytes // float64.itemsize
-
-
-def _call(
-    writer: Writer,
-    routine: SharedFunction,
-    given: BufferView,
-    out: BufferView,
-    columns: Sequence[BufferView],
-    p: int,
-    stride: int = 1,
-) -> None:
-    (rows,), step = columns[0].shape, _DEPTH * stride
-    panels = writer.scratch((_CHUNKS, len(columns) + _DOWN, _DEPTH), float64)
-    table = writer.f.table([("ptr", writer.address(view)) for view in columns])
-    words: list[Any] = [writer.address(given), writer.address(out), table, writer.address(panels)]
-    words += [len(columns), rows, -(-rows // (_CHUNKS * step)) * step, step, p]
-    writer.in_chunks(routine, [*zip(_WORDS.values(), words)], _CHUNKS)
-
-
 @cache
-def _routine(write: Callable[..., None], lanes: int, *options: bool) -> SharedFunction:
+def _routine(lanes: int, lower: bool, varying: bool) -> SharedFunction:
     def whole(f: Function) -> None:
-        write(_Chunk(f, lanes), *options)
+        _cross(_Chunk(f, lanes), lower, varying)
         f.do("ret void")
 
     return SharedFunction("tall", "void", "ptr %table, i64 %chunk", whole)
 
 
 class _Chunk:
-    """What both routines write for a chunk of the rows. Its panel ends with `spare` columns."""
+    """The code for a chunk of the rows. Its panel ends with `spare` columns."""
 
     def __init__(self, f: Function, lanes: int) -> None:
         self.f, self.lanes, self.job, op = f, lanes, f.words("%table", _WORDS), f.integer
@@ -101,8 +76,8 @@ class _Chunk:
     def load(self, pointer: str, i: object = 0) -> IRValue:
         return self.f.load(self.at(pointer, i), float64, self.lanes)
 
-    def spread(self, pointer: str, i: object = 0) -> IRValue:
-        return self.f.splat(self.f.load(self.at(pointer, i), float64), self.lanes)
+    def spread(self, pointer: str) -> IRValue:
+        return self.f.splat(self.f.load(pointer, float64), self.lanes)
 
     def column(self, number: object) -> str:
         return self.at(self.panel, self.f.integer("mul", number, _DEPTH))
@@ -116,12 +91,9 @@ class _Chunk:
         op = self.f.integer
         return [op("min", op("add", first, i), op("sub", end, 1)) for i in range(count)]
 
-    def copy(self, target: str, source: str, count: str) -> None:
-        self.f.move(target, source, self.f.integer("mul", count, float64.itemsize))
-
     def fill(self, target: str, source: str, depth: str) -> None:
         """Copy a column to the panel, with zeros after it."""
-        self.copy(target, source, depth)
+        self.f.move(target, source, self.f.integer("mul", depth, float64.itemsize))
         with self.f.loop(depth, _DEPTH) as k:
             self.f.store(self.at(target, k), constant(0, float64))
 
@@ -158,11 +130,11 @@ def _cross(c: _Chunk, lower: bool, varying: bool) -> None:
     q, turns = op("sub", job.count, b), f.table([("i64", "0")])
     with c.blocks() as (top, depth):
         if varying:
-            c.fill(weights, c.at(job.given, top), depth)
+            c.fill(weights, c.at(job.weights, top), depth)
         with f.loop(0, q, _ACROSS) as left:
             sources = [*map(c.column, c.numbers(op("add", b, left), _ACROSS, job.count))]
             with f.loop(0, _DEPTH, c.lanes) as k:
-                w = c.load(weights, k) if varying else c.spread(job.given)
+                w = c.load(weights, k) if varying else c.spread(job.weights)
                 for source, target in zip(sources, scaled):
                     f.store(c.at(target, k), INSTRUCTIONS[ops.multiply](f, w, c.load(source, k)))
             with f.loop(left if lower else 0, job.p, _DOWN) as first:
@@ -183,23 +155,3 @@ def _cross(c: _Chunk, lower: bool, varying: bool) -> None:
                         row = op("add", op("mul", "%chunk", job.p), row)
                         entry = op("mul", op("add", op("mul", row, q), column), c.lanes)
                         f.store(c.at(job.out, entry), add(f, c.load(job.out, entry), c.load(slot)))
-
-
-def _combine(c: _Chunk) -> None:
-    f, job, op = c.f, c.job, c.f.integer
-    with c.blocks() as (top, depth), f.loop(0, job.p, _DOWN) as first:
-        own = c.numbers(first, _DOWN, job.p)
-        mixes = [c.at(job.given, op("mul", i, job.count)) for i in own]
-        reach = op("add", op("add", own[-1], 1), op("sub", job.count, job.p))
-        outs = [c.at(job.out, op("add", op("mul", i, job.rows), top)) for i in own]
-        later = [c.source(i, op("add", top, _DEPTH)) for i in own]
-        with f.loop(0, _DEPTH, _ACROSS * c.lanes) as k:
-            for pointer, line in itertools.product(outs + later, range(0, _ACROSS * c.lanes, 8)):
-                f.prefetch(c.at(pointer, op("add", k, line)))
-            rows = [op("add", k, j * c.lanes) for j in range(_ACROSS)]
-            vectors = lambda j: [c.load(c.column(j), row) for row in rows]
-            c.tile(reach, 1, lambda j: (lambda i: c.spread(mixes[i], j), vectors(j)))
-            for (i, j), slot in c.sums.items():
-                f.store(c.at(c.spare[i], rows[j]), c.load(slot))
-        for out, result in zip(outs, c.spare):
-            c.copy(out, result, depth)

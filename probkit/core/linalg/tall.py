@@ -1,7 +1,6 @@
 """Products of tall matrices that are given as their columns, which may lie anywhere in memory.
 
-Each column is (n,) and float64. Native code takes them if each is contiguous. They have no
-derivatives.
+Each column is (n,). Native code takes their cross products if each is contiguous and float64.
 """
 
 from __future__ import annotations
@@ -10,7 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probkit.core.primitive import Primitive
+from probkit.core import ops
+from probkit.core.autodiff import Maybe, pullback, pushforward
+from probkit.core.batching import vmap
+from probkit.core.primitive import Node, Primitive
+from probkit.core.tensor import Tensor
 
 Columns = Sequence[np.ndarray] | np.ndarray  # An array is the matrix's transpose.
 _BLOCK_CELLS = 2**16  # Of a block of rows, which then stays in the cache while it is scaled.
@@ -24,9 +27,13 @@ def at_rows(columns: Columns, rows: slice) -> np.ndarray:
     return np.stack([column[rows] for column in columns])
 
 
+def _block_rows(columns: Columns) -> int:
+    return max(_BLOCK_CELLS // len(columns), _FEWEST_BLOCK_ROWS)
+
+
 def by_blocks(weights: np.ndarray, a: Columns, b: Columns | None, stride: int) -> np.ndarray:
     """A'WB by BLAS, from every `stride`th block of rows. With no `b`, it is `a`."""
-    step = max(_BLOCK_CELLS // len(a), _FEWEST_BLOCK_ROWS)
+    step = _block_rows(a)
     product = np.zeros((len(a), len(a if b is None else b)))
     for start in range(0, len(weights), step * stride):
         some = slice(start, start + step)
@@ -41,7 +48,7 @@ def by_blocks(weights: np.ndarray, a: Columns, b: Columns | None, stride: int) -
 
 # From the weights, the `p` columns of A and the q of B, it gives A'WB, summed over every `stride`th
 # block of rows. If B has none it is A, and only the lower triangle need be right. The weights may
-# be one number repeated.
+# be one number repeated. It has no derivatives.
 cross_p = Primitive(
     "cross_products",
     infer=lambda weights, *xs, p, stride: ((p, len(xs) - p or p), weights.dtype),
@@ -49,12 +56,44 @@ cross_p = Primitive(
     register=False,
 )
 
-# From `mixes` (k, p) and p columns it gives k combinations of them, as (k, n). Row i of `mixes`
-# must be zero past place i + p - k. Native code reads a block of rows whole before it writes any
-# of it, so a column may lie in the result's memory.
+
+def _combine(beta: np.ndarray, mixes: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+    weights, step = beta @ mixes.T, _block_rows(columns)
+    starts = range(0, len(columns[0]) or 1, step)
+    parts = [weights @ at_rows(columns, slice(i, i + step)) for i in starts]
+    return np.concatenate(parts, axis=-1)
+
+
+def _as_sum(beta: Tensor, mixes: Tensor, *columns: Tensor) -> Tensor:
+    weights = ops.unstack((beta @ mixes.T)[..., None], axis=-2)
+    first, *others = map(ops.multiply, weights, columns)
+    return sum(others, first)
+
+
+def _listed(*args: Tensor) -> list[Tensor]:
+    return [_as_sum(*args)]
+
+
+def _jvp(node: Node, tangents: Sequence[Maybe]) -> Sequence[Maybe]:
+    if any(t is not None for t in tangents[1:]):
+        return pushforward(_listed, node.inputs, tangents)[1]
+    return [combine_p(tangents[0], *node.inputs[1:])]  # type: ignore[arg-type]
+
+
+def _batch(size: int, args: Sequence[Tensor], batched: Sequence[bool]) -> Tensor:
+    if any(batched[1:]):
+        return vmap(_as_sum, [0 if flag else None for flag in batched])(*args)
+    return combine_p(*args)
+
+
+# From `beta` (..., k), `mixes` (p, k) and the p columns of X, it gives X @ mixes @ beta as
+# (..., n). Hessians come from X's own cross products, so X must be well conditioned.
 combine_p = Primitive(
     "combined_columns",
-    infer=lambda mixes, *xs: ((len(mixes), len(xs[0])), mixes.dtype),
-    evaluate=lambda mixes, *xs: mixes @ np.stack(xs),
-    register=False,
+    infer=lambda beta, mixes, *columns: (beta.shape[:-1] + columns[0].shape, beta.dtype),
+    evaluate=_combine,
+    vjp=lambda node, g, wanted: pullback(_listed, node.inputs, wanted, [g]),
+    jvp=_jvp,
+    batch=_batch,
+    expand=_as_sum,
 )

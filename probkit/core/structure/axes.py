@@ -13,6 +13,7 @@ from probkit.core.control.loops import while_p
 from probkit.core.control.scans import scan_p
 from probkit.core.graph import Graph
 from probkit.core.linalg.matrices import Solver
+from probkit.core.linalg.tall import combine_p
 from probkit.core.ops.creation import iota_p
 from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.ops.products import matvec_p
@@ -67,6 +68,9 @@ def _signature(node: Node) -> Signature:
         return Signature([axes], [[axis for axis in axes if axis not in params["axes"]]])
     if primitive is matvec_p:
         return Signature(["ik", "k"], ["i"])
+    if primitive is combine_p:
+        stack = range(inputs[0].ndim - 1)
+        return Signature([[*stack, "k"], "jk", *"i" * len(inputs[2:])], [[*stack, "i"]])
     if primitive.kind is Kind.PRODUCT:
         a, b, out = (_from_the_end(x)[:-2] for x in (*inputs, *outputs))
         return Signature([[*a, *"ik"], [*b, *"kj"]], [[*out, *"ij"]])

@@ -270,8 +270,23 @@ def _read_pandas(name: str, series: Any) -> Column | None:
         codes, distinct = series.factorize(use_na_sentinel=False)
         return _read_objects(name, np.asarray(distinct, object), None).take(codes)
     if isinstance(dtype, np.dtype):
-        return _read_array(name, series.to_numpy(), None)
+        array = series.to_numpy()  # It is read-only if pandas copies on write.
+        lend = array.dtype == np.float64 and not array.flags.writeable
+        return _read_array(name, np.asarray(_Loan(series)) if lend else array, None)
     return None
+
+
+class _Loan:
+    """The base of a Series' array. While it lives, pandas copies the values before any write."""
+
+    def __init__(self, series: Any) -> None:
+        self._series = series.copy(deep=False)
+        self.__array_interface__ = self._series.to_numpy().__array_interface__
+
+
+def is_lent(array: np.ndarray) -> bool:
+    """Whether a column's values stay as they are when the user changes its table."""
+    return isinstance(array.base, _Loan)
 
 
 def _read_series(name: str, series: Any) -> Column:

@@ -5,17 +5,15 @@ It uses one core for such products, or leaves its threads spinning against the p
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from probkit.compiler import Jit
 from probkit.core.context import eagerly
-from probkit.core.linalg.tall import Columns, at_rows, by_blocks, combine_p, cross_p
+from probkit.core.linalg.tall import Columns, by_blocks, cross_p
 from probkit.core.tensor import wrap
-from probkit.core.tracing import Spec, stage
 
 T = TypeVar("T")
 BLOCK_ROWS = 4096  # A table that is stored by rows is read once, a block at a time.
@@ -29,7 +27,12 @@ _cross = Jit(cross_p, False, "cross_products")
 
 def is_tall(columns: Columns) -> bool:
     """Whether they make such a matrix, and each lies in one piece."""
-    return _are_few(columns) and len(columns) * len(columns[0]) >= _FEWEST_CELLS
+    return _are_few(columns) and has_tall_shape(len(columns[0]), len(columns))
+
+
+def has_tall_shape(rows: int, width: int) -> bool:
+    """Whether a matrix of this shape is one."""
+    return width <= _WIDEST and rows * width >= _FEWEST_CELLS
 
 
 def _are_few(columns: Columns) -> bool:
@@ -55,25 +58,6 @@ def cross_products(
         operands = map(wrap, [w, *a, *(() if b is None else b)])
         product = stride * _cross(*operands, p=len(a), stride=stride).numpy()
     return np.tril(product) + np.tril(product, -1).T if b is None else product
-
-
-def combine(mixes: np.ndarray, columns: Columns, out: np.ndarray) -> None:
-    """Set `out` to `combine_p` of the others. Column i of those may be row i of it."""
-    if out.size and is_tall(columns) and out.flags.c_contiguous:
-        _combining(*mixes.shape, out.shape[1])(out, np.ascontiguousarray(mixes), *columns)
-        return
-    for start in range(0, out.shape[1], BLOCK_ROWS):
-        some = slice(start, start + BLOCK_ROWS)
-        out[:, some] = mixes @ at_rows(columns, some)
-
-
-@functools.lru_cache(4)
-def _combining(count: int, width: int, rows: int) -> Callable[..., Any]:
-    from probkit.compiler.calling.compiled import Compiled
-
-    shapes = [(count, rows), (count, width), *[(rows,)] * width]
-    specs = [Spec(shape, np.dtype(float), "cpu") for shape in shapes]
-    return Compiled(stage(lambda _, *xs: combine_p(*xs), specs, "a design").graph, state={0: 0})
 
 
 def over_rows(function: Callable[[slice], T], matrix: np.ndarray) -> list[T]:

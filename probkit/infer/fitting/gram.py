@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from probkit.core.derivatives import grad
+from probkit.core.linalg.tall import Columns
 from probkit.core.tensor import Tensor
 from probkit.infer.data.tall import cross_products
 from probkit.infer.graph.evaluation import along
@@ -29,7 +30,7 @@ class Gram:
     def __init__(self, program: ModelProgram, patient: bool = True) -> None:
         self._program, self._predictors = program, LinearPredictors(program)
         columns, direct = self._predictors.columns, self._predictors.direct
-        self.size, self.is_sparse = len(direct), any(c.matrix is None for c in columns)
+        self.size, self.is_sparse = len(direct), any(c.columns is None for c in columns)
         passes = int(direct.sum()) + len(columns) ** 2
         self.pays = 0 < len(columns) <= _MOST_PREDICTORS and 2 * passes < self.size
         self._pairs: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
@@ -63,15 +64,15 @@ class Gram:
         for a, one in enumerate(columns):
             for b, other in enumerate(columns[: a + 1]):
                 w = next(weights)
-                if one.matrix is None and other.matrix is None:
+                if one.columns is None and other.columns is None:
                     entries = self._coded(a, b, w)
-                elif one.matrix is None or other.matrix is None:
-                    dense, coded = (other, one) if one.matrix is None else (one, other)
+                elif one.columns is None or other.columns is None:
+                    dense, coded = (other, one) if one.columns is None else (one, other)
                     entries = _mixed(dense, coded, w)
                 else:
-                    right = None if other.matrix is one.matrix else other.matrix.T
-                    product = cross_products(one.matrix.T, right, w, stride)
-                    entries = _spread(one.places, other.places, product)
+                    right = None if _are_same(one.columns, other.columns) else other.columns
+                    product = one.mixed(cross_products(one.columns, right, w, stride))
+                    entries = _spread(one.places, other.places, other.mixed(product.T).T)
                 yield entries
                 if a != b:
                     yield entries[1], entries[0], entries[2]
@@ -86,11 +87,17 @@ class Gram:
         return rows - 1, columns - 1, np.bincount(pairs, weights)
 
 
+def _are_same(a: Columns, b: Columns) -> bool:
+    """Whether they lie in the same memory."""
+    where = lambda columns: [x.__array_interface__ for x in columns]
+    return a is b or where(a) == where(b)
+
+
 def _mixed(dense: LinearPredictor, coded: LinearPredictor, weights: np.ndarray) -> Entries:
     codes = coded.places + 1
     used = np.flatnonzero(np.bincount(codes))
-    sums = [np.bincount(codes, weights * column)[used] for column in np.asarray(dense.matrix).T]
-    return _spread(dense.places, used - 1, np.array(sums))
+    sums = [np.bincount(codes, weights * column)[used] for column in dense.columns]  # type: ignore[union-attr]
+    return _spread(dense.places, used - 1, dense.mixed(np.array(sums)))
 
 
 def _spread(rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> Entries:

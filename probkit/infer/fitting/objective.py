@@ -19,6 +19,7 @@ from probkit.core.ops.logic import select
 from probkit.core.ops.reduction import max_p, min_p
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import read_groups
+from probkit.infer.data.tall import cross_products
 from probkit.infer.fitting.blocks import Blocks, likelihood_program
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.gram import Gram
@@ -268,7 +269,7 @@ class Likelihood(OnePass):
 
     def score_products(self, x: np.ndarray, basis: np.ndarray, groups: Any) -> ScoreProducts:
         scores, _, rows = self.scores(x, basis, groups)
-        return ScoreProducts(scores @ scores.T, rows, scores.shape[1])
+        return ScoreProducts(cross_products(scores), rows, scores.shape[1])
 
     def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
         with eagerly():

@@ -14,6 +14,7 @@ from probkit.infer.formulas.design import Design, is_random
 from probkit.infer.formulas.factors import Expected, FormulaFactor, common_length, complete
 from probkit.infer.formulas.families import FAMILIES, LINKS, Link
 from probkit.infer.formulas.indicators import CodedDesign
+from probkit.infer.formulas.loose import LooseDesign
 from probkit.infer.formulas.matrices import design_matrix
 from probkit.infer.formulas.series import NEVER, SPARE, TimeIndex, cell_keys
 from probkit.infer.formulas.smooths import Smooth
@@ -54,7 +55,7 @@ class Recipe:
     family: str
     link: str
     values: dict[str, FormulaFactor] = field(default_factory=dict)
-    designs: dict[str, Design | CodedDesign] = field(default_factory=dict)
+    designs: dict[str, Design | CodedDesign | LooseDesign] = field(default_factory=dict)
     smooths: dict[str, Smooth] = field(default_factory=dict)
     series: list[TimeIndex] = field(default_factory=list)
     groups: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -143,7 +144,7 @@ class Recipe:
                 "and needs a column that was dropped as aliased, so its prediction is arbitrary"
             )
         tensors = {key: hold(array, device, copy=False) for key, array in arrays.items()}
-        return Data(tensors, levels, rows, len(arrays["x"]))
+        return Data(tensors, levels, rows, len(arrays["y"]))
 
     @staticmethod
     def off_design(aliased: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -13,14 +14,14 @@ from probkit.core import ops
 from probkit.core.linalg.tall import Columns, at_rows
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Rows
-from probkit.infer.data.tall import BLOCK_ROWS, combine, cross_products
+from probkit.infer.data.tall import BLOCK_ROWS, cross_products
 from probkit.infer.formulas.factors import FormulaFactor
 from probkit.infer.formulas.hypotheses import type_three
 from probkit.infer.formulas.matrices import (
     ColumnBlock,
-    design_columns,
     design_matrix,
     refuse_infinite_columns,
+    unchecked_matrix,
 )
 
 _ALIASED = 1e12  # How much must cancel in a combination of columns, for it to count as zero.
@@ -89,6 +90,10 @@ class Design:
         """The names of the columns that were kept."""
         return [self.every_name[j] for j in self.kept]
 
+    def times(self, key: str, held: Mapping[str, Tensor], beta: Tensor, skip: int = 0) -> Tensor:
+        """The orthogonal columns, but for the first `skip`, times coordinates."""
+        return (held[key][:, skip:] if skip else held[key]) @ beta
+
     @staticmethod
     def from_table(
         key: str,
@@ -98,13 +103,9 @@ class Design:
         rows: Rows,
     ) -> tuple[Design, dict[str, np.ndarray]]:
         """The design of the rows to be fitted, and what a model computes with on them."""
-        matrix, columns = design_columns(blocks, values, length, lend=not is_random(key))
-        with np.errstate(all="ignore"):
-            products = cross_products(columns) / length
-        if not np.isfinite(products).all():
-            refuse_infinite_columns(blocks, columns, rows)
-        design = Design.of(blocks, columns, products)
-        return design, {key: design.shaped(key, matrix, columns)}
+        matrix = unchecked_matrix(blocks, values, length)
+        design = Design.of(blocks, matrix.T, mean_products(blocks, matrix.T, length, rows))
+        return design, {key: design.shaped(key, matrix)}
 
     @classmethod
     def of(
@@ -121,12 +122,8 @@ class Design:
         """
         width = len(columns)
         sizes = np.sqrt(products.diagonal()) if sizes is None else sizes
-        with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
-            design = cls(
-                blocks, list(range(width)), np.linalg.cholesky(products).T, np.zeros((width, 0))
-            )
-            if np.sum((design.rotation * sizes[:, None]) ** 2, axis=1).max(initial=0) < _INFLATION:
-                return design
+        if design := cls.well_conditioned(blocks, products, sizes):
+            return design
         triangle, step = np.zeros((width, width)), max(BLOCK_ROWS, 2 * width)
         for start in range(0, length := len(columns[0]), step):
             some = at_rows(columns, slice(start, start + step))
@@ -136,6 +133,19 @@ class Design:
         own = upper_factor(triangle[:, kept])
         own *= np.sign(own.diagonal())[:, None]
         return cls(blocks, kept, own, _aliases(triangle, kept, sizes))
+
+    @classmethod
+    def well_conditioned(
+        cls, blocks: list[ColumnBlock], products: np.ndarray, sizes: np.ndarray
+    ) -> Self | None:
+        """As `of`, if the columns' cross products keep enough digits."""
+        width = len(products)
+        with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+            triangle = np.linalg.cholesky(products).T
+            design = cls(blocks, list(range(width)), triangle, np.zeros((width, 0)))
+            if np.sum((design.rotation * sizes[:, None]) ** 2, axis=1).max(initial=0) < _INFLATION:
+                return design
+        return None
 
     @property
     def terms(self) -> list[str]:
@@ -169,17 +179,30 @@ class Design:
         """What a model computes with on some rows, and `X @ aliases` there."""
         matrix = design_matrix(self.blocks, values, length, rows)
         slack = matrix @ self.aliases
-        return {key: self.shaped(key, matrix, matrix.T)}, slack
+        return {key: self.shaped(key, matrix)}, slack
 
-    def shaped(self, key: str, matrix: np.ndarray, columns: Columns) -> np.ndarray:
-        """The columns, made orthogonal in `matrix` unless their covariance is a random effect's."""
+    def shaped(self, key: str, matrix: np.ndarray) -> np.ndarray:
+        """The matrix, made orthogonal in place unless its covariance is a random effect's."""
         if is_random(key):
             return matrix[:, self.kept]
         width = len(self.kept)
-        rotation = np.zeros((width, matrix.shape[1]))
-        rotation[:, self.kept] = self.rotation.T
-        combine(rotation, columns, matrix.T[:width])
+        mixes = np.zeros((width, matrix.shape[1]))
+        mixes[:, self.kept] = self.rotation.T
+        for start in range(0, len(matrix), BLOCK_ROWS):
+            some = matrix[start : start + BLOCK_ROWS].T
+            some[:width] = mixes @ some
         return matrix[:, :width]
+
+
+def mean_products(
+    blocks: list[ColumnBlock], columns: Columns, length: int, rows: Rows
+) -> np.ndarray:
+    """The columns' mean cross products. Raises if a column is not finite."""
+    with np.errstate(all="ignore"):
+        products = cross_products(columns) / length
+    if not np.isfinite(products).all():
+        refuse_infinite_columns(blocks, columns, rows)
+    return products
 
 
 def is_random(key: str) -> bool:

@@ -97,6 +97,13 @@ class CodedDesign(Design):
         sums = np.bincount(arrays[CODES], values)[: len(self.shares)]
         return np.r_[super().projected(arrays, values), sums / self.shares / len(values)]
 
+    def times(self, key: str, held: Mapping[str, Tensor], beta: Tensor, skip: int = 0) -> Tensor:
+        """In place of their codes, the rows may have a weight on each."""
+        matrix, codes, count = held[key], held[CODES], len(self.triangle)
+        table = ops.concat([beta[count:], ops.zeros(1, device=beta.device)])
+        own = table[codes] if codes.ndim == 1 else codes @ table
+        return own + matrix @ beta[:count] if count else own
+
     def from_dense(self) -> np.ndarray:
         """The matrix that takes the coordinates of the same design without codes to its own."""
         count, roots = len(self.triangle), np.sqrt(self.shares)[:, None]

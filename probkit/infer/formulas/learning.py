@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from probkit.infer.data.columns import Rows
+from probkit.infer.data.tall import has_tall_shape
 from probkit.infer.formulas.columns import Covariate, Recipe, combined, role
 from probkit.infer.formulas.design import Design
 from probkit.infer.formulas.factors import Expected, FormulaFactor, Frame
 from probkit.infer.formulas.families import FAMILIES
 from probkit.infer.formulas.indicators import CodedDesign, widest_indicators
+from probkit.infer.formulas.loose import LooseDesign
 from probkit.infer.formulas.matrices import ColumnBlock, code_terms, read_terms
 from probkit.infer.formulas.nodes import Apply, Read
 from probkit.infer.formulas.series import NEVER, TimeIndex, cell_keys
@@ -90,19 +93,16 @@ def learn(
     for smooth in [smooth for own in reading.smooths for smooth in learn_smooths(own, frame)]:
         recipe.smooths[f"smooth{len(recipe.smooths)}"] = smooth
         blocks["x"].append(smooth.free)
-    found = frame.found.items()
-    coded = {x: x.coded(f.column) for x, f in found if x.levels or f.column.levels is None}
+    every = frame.found.items()
+    coded = {x: x.coded(f.column) for x, f in every if x.levels or f.column.levels is None}
     arrays = recipe.plain_arrays(recipe.values, coded, frame.length, frame.rows)
     if outcome == "time":
         _check_times(arrays, frame)
+    table = coded, frame.length, frame.rows
     for key, own in blocks.items():
-        # Cuts and baselines centre the columns, which would fill indicators in.
-        place = (
-            widest_indicators(own, frame.length)
-            if key == "x" and outcome not in ("ordered", "time")
-            else None
-        )
-        arrays |= _learn_design(recipe, key, own, place, coded, frame.length, frame.rows)
+        found = _compact_design(own, outcome, parts, *table) if key == "x" else None
+        recipe.designs[key], held = found or Design.from_table(key, own, *table)
+        arrays |= held
     arrays |= _learn_groups(recipe, parts, reading.grouping, reading.times, frame)
     _describe_columns(recipe, frame)
     return arrays
@@ -161,16 +161,18 @@ def _check_times(arrays: Mapping[str, np.ndarray], frame: Frame) -> None:
         )
 
 
-def _learn_design(
-    recipe: Recipe, key: str, blocks: list[ColumnBlock], place: int | None, *table: Any
-) -> dict[str, np.ndarray]:
-    """Gives its arrays. The block at `place` is held as codes."""
-    if place is None:
-        design, arrays = Design.from_table(key, blocks, *table)
-    else:
-        design, arrays = CodedDesign.learn(key, blocks, place, *table)
-    recipe.designs[key] = design
-    return arrays
+def _compact_design(
+    blocks: list[ColumnBlock], outcome: str, parts: Parts, values: Any, length: int, rows: Rows
+) -> tuple[Design, dict[str, np.ndarray]] | None:
+    """The main design and its arrays, if some form of it takes less room than a matrix."""
+    # Cuts and baselines centre the columns, which would fill indicators in.
+    place = None if outcome in ("ordered", "time") else widest_indicators(blocks, length)
+    if place is not None:
+        return CodedDesign.learn("x", blocks, place, values, length, rows)
+    has_effects = parts.random or parts.smooths or parts.series  # Their algebra wants a matrix.
+    if has_tall_shape(length, sum(block.width for block in blocks)) and not has_effects:
+        return LooseDesign.learn("x", blocks, values, length, rows)
+    return None
 
 
 def _learn_groups(

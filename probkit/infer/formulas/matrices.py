@@ -12,14 +12,14 @@ import numpy as np
 
 from probkit.core.linalg.tall import Columns
 from probkit.infer.data.columns import Rows, refuse_infinite
-from probkit.infer.data.tall import is_plain, is_tall, over_rows
+from probkit.infer.data.tables import is_lent
+from probkit.infer.data.tall import is_plain, over_rows
 from probkit.infer.formulas.contrasts import Categories, Coding
 from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame
 from probkit.infer.formulas.splines import row_products
 from probkit.infer.formulas.terms import MOST_COLUMNS, Term, term_name
 from probkit.infer.messages import warn
 
-_PAGE_ROWS = 512  # Of a column, in the smallest page of memory.
 # A factor labels its rows if it has this many levels, and this share of the rows has one each.
 # Saturated models of tables of counts have fewer, and panels have two rows a level or more.
 _ID_LEVELS, _ID_SHARE = 500, 0.9
@@ -68,7 +68,7 @@ class ColumnBlock:
         """The table's own column, if that is all that it has."""
         if len(self.factors) != 1 or self.factors[0].levels is not None or self.scale != 1:
             return None
-        return x if is_plain(x := values[self.factors[0]]) else None
+        return x if is_lent(x := values[self.factors[0]]) and is_plain(x) else None
 
     def columns(self, values: Mapping[FormulaFactor, np.ndarray], rows: slice) -> Any:
         """Those columns at some rows, in a shape that broadcasts."""
@@ -90,23 +90,16 @@ def design_matrix(
     rows: Rows,
 ) -> np.ndarray:
     """A new column-major matrix."""
-    matrix = design_columns(blocks, values, length, lend=False)[0]
+    matrix = unchecked_matrix(blocks, values, length)
     if not all(over_rows(lambda some: np.isfinite(matrix[some]).all(), matrix)):
         refuse_infinite_columns(blocks, matrix.T, rows)
     return matrix
 
 
-def design_columns(
-    blocks: Sequence[ColumnBlock],
-    values: Mapping[FormulaFactor, np.ndarray],
-    length: int,
-    *,
-    lend: bool,
-) -> tuple[np.ndarray, Columns]:
-    """A new column-major matrix, and the design's columns, which may not be finite.
-
-    They are the matrix's. But if it is tall the table may `lend` its own, and leave those unset.
-    """
+def unchecked_matrix(
+    blocks: Sequence[ColumnBlock], values: Mapping[FormulaFactor, np.ndarray], length: int
+) -> np.ndarray:
+    """As `design_matrix`, but it may not be finite."""
     ends = [0, *itertools.accumulate(block.width for block in blocks)]
     try:
         matrix = np.empty((length, ends[-1]), order="F")
@@ -116,19 +109,23 @@ def design_columns(
             widest, f"{length:,} rows of {ends[-1]:,} columns do not fit in memory"
         ) from None
 
-    offered = zip(ends, [block.lent(values) for block in blocks])
-    lent = {j: x for j, x in offered if x is not None} if lend and is_tall(matrix.T) else {}
-
     def fill(some: slice) -> None:
-        if lent:  # Threads that set those columns would meet at new pages, and clear them twice.
-            matrix[some][::_PAGE_ROWS] = 0
         with np.errstate(all="ignore"):
             for block, first, last in zip(blocks, ends, ends[1:]):
-                if first not in lent:
-                    matrix[some, first:last] = block.columns(values, some)
+                matrix[some, first:last] = block.columns(values, some)
 
     over_rows(fill, matrix)
-    return matrix, [lent.get(j, own) for j, own in enumerate(matrix.T)] if lent else matrix.T
+    return matrix
+
+
+def loose_columns(
+    blocks: Sequence[ColumnBlock], values: Mapping[FormulaFactor, np.ndarray], length: int
+) -> list[np.ndarray]:
+    """The columns of `unchecked_matrix`. Those that the table has lent are not copied."""
+    lent = [block.lent(values) for block in blocks]
+    made = iter(unchecked_matrix([b for b, x in zip(blocks, lent) if x is None], values, length).T)
+    pairs = zip(blocks, lent)
+    return [next(made) if x is None else x for block, x in pairs for _ in range(block.width)]
 
 
 def refuse_infinite_columns(blocks: Sequence[ColumnBlock], columns: Columns, rows: Rows) -> None:

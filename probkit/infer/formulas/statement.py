@@ -15,7 +15,6 @@ from probkit.infer.formulas.columns import Recipe
 from probkit.infer.formulas.design import Design, on
 from probkit.infer.formulas.effects import Columns, GroupEffects, SeriesEffects, SmoothEffects
 from probkit.infer.formulas.families import FAMILIES, LINKS
-from probkit.infer.formulas.indicators import CODES
 from probkit.infer.formulas.series import TimeIndex
 from probkit.infer.formulas.syntax import Parts, unquoted
 from probkit.infer.formulas.unknowns import Coefficients, bounded, cutpoints
@@ -80,7 +79,7 @@ class Statement:
         measured = self.link in ("identity", "inverse", "sqrt")
         spread = (target.std() or 1.0) if measured else max(target.std(), 1.0)
         residual = (
-            np.std(target - _fitted(arrays, start))
+            np.std(target - _fitted(self._design, arrays, start))
             if parts.random or parts.smooths or parts.series
             else 0
         )
@@ -142,7 +141,7 @@ class Statement:
         ones = np.ones(len(target))
         unit = _least_squares(self._design, arrays, ones)
         for beta in [start, *[unit * (centre + shift) for shift in shifts]]:
-            mean = link.mean(ops.asarray(_fitted(arrays, beta) + offset)).numpy()
+            mean = link.mean(ops.asarray(_fitted(self._design, arrays, beta) + offset)).numpy()
             if self.link == kind.links[0] or np.isfinite(LINKS[kind.links[0]].forward(mean)).all():
                 return target, beta, mean
         return target, unit * centre, ones * inside.mean()
@@ -204,35 +203,36 @@ class Statement:
         return bounded(m, f"({name})", self.priors, default, self.guess)
 
     def _linear(
-        self, m: Recorder, block: Coefficients, matrix: Tensor, codes: Tensor | None = None
+        self, m: Recorder, block: Coefficients, columns: Columns, key: str
     ) -> tuple[Tensor, Tensor]:
-        """A matrix times its coefficients, and those."""
+        """The design `key` times its coefficients, and those."""
         if not block.names:
-            return ops.zeros(len(matrix), device=matrix.device), ops.zeros(0, device=matrix.device)
+            y = columns["y"]
+            return ops.zeros(len(y), device=y.device), ops.zeros(0, device=y.device)
         beta = block.declare(m, self.priors)
-        return _times(matrix, codes, beta), beta
+        if key == "x":
+            return self._design.times(key, columns, beta, skip=int(self.centred)), beta
+        return block.design.times(key, columns, beta), beta
 
     def _parameters(self, m: Recorder, columns: Columns) -> dict[str, Any]:
         """The family's arguments after the link."""
         spread = str(FAMILIES[self.family].spread)
         found = {"trials": columns["trials"]} if "trials" in columns else {}
         if block := self.others.get("dispersion"):
-            found[spread] = ops.exp(self._linear(m, block, columns["dispersion"])[0])
+            found[spread] = ops.exp(self._linear(m, block, columns, "dispersion")[0])
         found |= {name: self._own(m, name) for name in self._own_parameters()}
         if "precision" in columns:
             found[spread] = found[spread] * columns["precision"] ** PRECISION_POWERS[spread]
         return found
 
     def __call__(self, m: Recorder, **columns: Any) -> None:
-        kind, x = FAMILIES[self.family], columns["x"][:, 1:] if self.centred else columns["x"]
-        fixed, betas = zip(
-            *[self._linear(m, block, x, columns.get(CODES)) for block in self.coefficients]
-        )
+        kind = FAMILIES[self.family]
+        fixed, betas = zip(*[self._linear(m, block, columns, "x") for block in self.coefficients])
         parameters = self._parameters(m, columns)
         if kind.outcome == "ordered":
-            shift = ops.sum(on(self.column_means, x) * betas[0])
+            shift = ops.sum(on(self.column_means, betas[0]) * betas[0])
             parameters["cuts"] = cutpoints(m, self.levels, self.cuts, shift)
-        zero = self.zeros and self._linear(m, self.others["zero"], columns["zero"])[0]
+        zero = self.zeros and self._linear(m, self.others["zero"], columns, "zero")[0]
         offsets = [values for key, values in columns.items() if key.startswith("offset")]
         etas = [
             sum([*offsets, *[effect(m, self.priors, columns) for effect in effects]], part)
@@ -269,24 +269,14 @@ class Statement:
         return dist.RiskSets(columns["y"], event, strata=self.strata(columns), **others)
 
 
-def _times(matrix: Tensor, codes: Tensor | None, beta: Tensor) -> Tensor:
-    """A linear predictor. In place of `codes`, the rows may have a weight on each."""
-    if codes is None:
-        return matrix @ beta
-    table = ops.concat([beta[matrix.shape[1] :], ops.zeros(1, device=beta.device)])
-    own = table[codes] if codes.ndim == 1 else codes @ table
-    return own + matrix @ beta[: matrix.shape[1]] if matrix.shape[1] else own
-
-
-def _fitted(arrays: Mapping[str, Any], beta: np.ndarray) -> np.ndarray:
-    x, codes = (arrays.get(key) for key in ("x", CODES))
-    held = [None if array is None else ops.asarray(array, copy=False) for array in (x, codes, beta)]
-    return _times(*held).numpy()  # type: ignore[arg-type]
+def _fitted(design: Design, arrays: Mapping[str, Any], beta: np.ndarray) -> np.ndarray:
+    held = {key: ops.asarray(array, copy=False) for key, array in arrays.items()}
+    return design.times("x", held, ops.asarray(beta)).numpy()
 
 
 def _least_squares(design: Design, arrays: Mapping[str, Any], target: np.ndarray) -> np.ndarray:
     """For nearly orthogonal columns, each pass over the residuals adds many digits."""
     coefficients = design.projected(arrays, target)
     for _ in range(3 if len(target) < 100_000 else 0):
-        coefficients += design.projected(arrays, target - _fitted(arrays, coefficients))
+        coefficients += design.projected(arrays, target - _fitted(design, arrays, coefficients))
     return coefficients

@@ -22,6 +22,7 @@ from probkit.infer.formulas.design import Design
 from probkit.infer.formulas.factors import Expected, FormulaFactor
 from probkit.infer.formulas.families import FAMILIES, LINKS
 from probkit.infer.formulas.indicators import CodedDesign
+from probkit.infer.formulas.loose import LooseDesign
 from probkit.infer.formulas.matrices import ColumnBlock
 from probkit.infer.formulas.nodes import Apply, Frozen, Read
 from probkit.infer.formulas.operations import OPERATIONS
@@ -35,6 +36,7 @@ _PARTS = (
     Covariate,
     Design,
     CodedDesign,
+    LooseDesign,
     ColumnBlock,
     Coding,
     FormulaFactor,

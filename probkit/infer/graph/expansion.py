@@ -16,6 +16,7 @@ from scipy import sparse
 from probkit.core import ops
 from probkit.core.context import searching
 from probkit.core.dtypes import Shape, float64
+from probkit.core.linalg.tall import combine_p
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.lookup import gather_p
 from probkit.core.ops.products import matmul_p, matvec_p
@@ -83,6 +84,10 @@ class Expansion:
             data, factor = self._data(node.inputs[0]), node.inputs[1]
             if data is not None and np.count_nonzero(data) > _DENSE * data.size:
                 return sparse.csr_array((len(data), 1)), [(data, self.of(factor))]
+        if node and node.primitive is combine_p and x.ndim == 1:
+            mixes, *columns = map(self._data, node.inputs[1:])
+            data = (np.transpose(mixes) @ np.stack(columns)).T  # type: ignore[arg-type]
+            return sparse.csr_array((len(data), 1)), [(data, self.of(node.inputs[0]))]
         return self.of(x), []
 
     def add(self, a: Matrix, b: Matrix) -> Matrix:

@@ -10,6 +10,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.context import searching
 from probkit.core.derivatives import Linearization, grad
+from probkit.core.linalg.tall import Columns, combine_p
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.lookup import gather_p
 from probkit.core.ops.products import matmul_p, matvec_p
@@ -23,13 +24,18 @@ from probkit.infer.graph.programs import ModelProgram
 
 
 class LinearPredictor(NamedTuple):
-    """A number for each row: `matrix @ x[places]`, or with no matrix `x[places]` itself.
+    """A number for each row: `X @ mixes @ x[places]`, or with no X `x[places]` itself.
 
-    A place of -1 stands for a constant.
+    X is given as its `columns`, and no `mixes` is the identity. A place of -1 is a constant.
     """
 
     places: np.ndarray
-    matrix: np.ndarray | None
+    columns: Columns | None = None
+    mixes: np.ndarray | None = None
+
+    def mixed(self, sums: np.ndarray) -> np.ndarray:
+        """From sums with a row for each column, those with a row for each place."""
+        return sums if self.mixes is None else self.mixes.T @ sums
 
 
 class LinearPredictors:
@@ -83,9 +89,12 @@ class LinearPredictors:
         if y.shape[:1] != (length,):
             return []
         if node.primitive is gather_p and y in self._places:
-            return [
-                LinearPredictor(own, None) for own in peek(self._places[y]).reshape(length, -1).T
-            ]
+            return [*map(LinearPredictor, peek(self._places[y]).reshape(length, -1).T)]
+        if node.primitive is combine_p and y.ndim == 1:
+            beta, *data = node.inputs
+            if beta in self._places and self._moving.isdisjoint(data):
+                mixes, *columns = (peek(self._data(x)) for x in data)
+                return [LinearPredictor(peek(self._places[beta]), columns, mixes)]
         if node.primitive in (matvec_p, matmul_p):
             matrix, factor = node.inputs
             if (
@@ -94,7 +103,8 @@ class LinearPredictors:
                 and factor.ndim <= matrix.ndim == 2
             ):
                 places = peek(self._places[factor]).reshape(len(factor), -1)
-                return [LinearPredictor(own, peek(self._data(matrix))) for own in places.T]
+                transposed = peek(self._data(matrix)).T
+                return [LinearPredictor(own, transposed) for own in places.T]
         return []
 
     def _feeding(self, values: Iterable[Tensor]) -> np.ndarray:

@@ -18,6 +18,7 @@ from probkit.core import ops
 from probkit.core.devices import CPU
 from probkit.core.dtypes import float64
 from probkit.core.flat import Packing
+from probkit.core.linalg.tall import combine_p
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.products import matmul_p, matvec_p
 from probkit.core.primitive import LinearPrimitive, Node
@@ -124,8 +125,12 @@ def linear_features(model: ModelGraph, value: Tensor) -> tuple[list[Tensor], int
     made = [x for node in model.graph.nodes for x in node.outputs]
     ordered = [x for x in [*model.graph.inputs, *made] if x in used]  # So that programs repeat.
     steps = [model.slicer.nodes[x] for x in ordered if not is_feature(x)]
-    work = sum(max(x.size for x in step.inputs + step.outputs) for step in steps)
-    return [*filter(is_feature, ordered)], work
+    return [*filter(is_feature, ordered)], sum(map(_entries_read, steps))
+
+
+def _entries_read(node: Node) -> int:
+    sizes = [x.size for x in node.inputs + node.outputs]
+    return sum(sizes) if node.primitive is combine_p else max(sizes)
 
 
 def _is_linear(node: Node, moving: set[Tensor]) -> bool:
@@ -133,7 +138,7 @@ def _is_linear(node: Node, moving: set[Tensor]) -> bool:
     primitive, varies = node.primitive, [x in moving for x in node.inputs]
     if any(x.dtype != float64 for x in node.inputs + node.outputs if x in moving):
         return False
-    if primitive in (ops.multiply, matvec_p, matmul_p):
+    if primitive in (ops.multiply, matvec_p, matmul_p, combine_p):
         return sum(varies) == 1
     if primitive is ops.divide:
         return not varies[1]

@@ -77,7 +77,7 @@ class Averages:
 
     def means(self, arrays: Mapping[str, np.ndarray], reduce: Any = None) -> Estimates:
         """The mean of the response, for one trial, on rows with these arrays."""
-        device, length = self.model.definition.device, len(arrays["x"])
+        device, length = self.model.definition.device, len(arrays["y"])
         ones = {
             key: np.ones(length) for key in ("trials", "precision") if key in self.recipe.values
         }

@@ -26,7 +26,8 @@ class _Rows:
         self.job, self.recipe = job, replace(job.recipe, groups={}, series=[])
         self.fitted = {key: x.numpy() for key, x in job.model.data.columns.items()}
         self.columns = {name: job.column(name) for name in self.recipe.variables}
-        if not np.allclose(self.arrays()["x"], self.fitted["x"], 1e-6, 1e-6):
+        design = {key: x for key, x in self.arrays().items() if key.startswith("x")}
+        if not all(np.allclose(x, self.fitted[key], 1e-6, 1e-6) for key, x in design.items()):
             raise ValueError("the table has changed since it was fitted; make the model again")
 
     def arrays(self, **changed: Column) -> dict[str, np.ndarray]:
@@ -43,7 +44,7 @@ class _Rows:
         return after - before, abs(slack).max(axis=1)
 
     def of_levels(self, name: str) -> dict[str, _Change]:
-        variable, length = self.recipe.variables[name], len(self.fitted["x"])
+        variable, length = self.recipe.variables[name], len(self.fitted["y"])
         every = lambda j: Column(name, np.full(length, j), levels=variable.levels, declared=True)
         first = every(variable.baseline)
         return {label: self.change(name, first, every(j)) for j, label in variable.changes.items()}

@@ -66,7 +66,7 @@ def _risk_sets(model: ModelGraph, columns: Mapping[str, Any]) -> RiskSets:
 
 def _strata(model: ModelGraph, columns: Mapping[str, Any]) -> np.ndarray:
     codes = model.definition.function.strata(columns)  # type: ignore[attr-defined]
-    return np.zeros(len(columns["x"]), int) if codes is None else codes.numpy()
+    return np.zeros(len(columns["y"]), int) if codes is None else codes.numpy()
 
 
 def survival(
