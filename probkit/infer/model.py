@@ -90,11 +90,17 @@ class Model:
 
     @property
     def levels(self) -> dict[str, tuple[Any, ...]]:
-        """The labels of each text, categorical or grouping column, in the order of their codes."""
+        """The labels of each text, categorical or grouping column, in the order of their codes.
+
+        Those of an ordinal or categorical response are under its site's name.
+        """
         recipe, levels = self.recipe, self.data.levels
         if recipe is None:
             return dict(levels)
-        return recipe.levels | {":".join(recipe.groups[key]): x for key, x in levels.items()}
+        found = recipe.levels | {":".join(recipe.groups[key]): x for key, x in levels.items()}
+        if recipe.outcomes:
+            found |= dict.fromkeys(self.graph.sites.observations, recipe.outcomes)
+        return found
 
     def explain(self) -> str:
         """The sites, their rows, whether those are independent, and what `fit` and `sample` do.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import numbers
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,15 @@ _ZONED = re.compile(_DATE.pattern + r"(Z|[-+]\d\d:\d\d)")
 _UNITS = {"weeks": "W", "days": "D", "hours": "h", "minutes": "m", "seconds": "s"}
 _UNITS |= {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 _DURATION = re.compile(rf"(-?\d{{1,18}}) ({'|'.join(_UNITS)})")  # As NumPy writes one.
+_WHOLE = re.compile(r"0|-?[1-9]\d{0,17}")  # As `str` writes one, so no two spell the same number.
+
+
+def as_numbers(labels: Sequence[Any]) -> np.ndarray | None:
+    """The numbers that the labels are, or spell as "1" and "2" do. None unless all of them do."""
+    found = [int(x) if isinstance(x, str) and _WHOLE.fullmatch(x) else x for x in labels]
+    if not all(isinstance(x, numbers.Real) for x in found):
+        return None
+    return np.array(found, int if np.array(found).dtype.kind in "bi" else float)
 
 
 def as_time(label: Any) -> np.datetime64 | np.timedelta64 | None:

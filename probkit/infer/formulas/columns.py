@@ -86,6 +86,12 @@ class Recipe:
         ]
 
     @property
+    def outcomes(self) -> tuple[Any, ...] | None:
+        """The levels of an ordinal or categorical response, in the order of their codes."""
+        labelled = FAMILIES[self.family].outcome in ("ordered", "levels")
+        return self.values["y"].levels if labelled else None
+
+    @property
     def prefixes(self) -> list[str]:
         """What starts the names in each linear predictor."""
         several = FAMILIES[self.family].outcome == "levels"

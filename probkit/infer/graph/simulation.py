@@ -33,8 +33,9 @@ def simulate(
     seed: Seed,
     *,
     quiet: bool = False,
+    coded: bool = False,
 ) -> dict[str, np.ndarray]:
-    """See `Model.simulate`."""
+    """See `Model.simulate`. If `coded`, outcomes are as the sites hold them."""
     model = model.written
     params, run = checked_names(model, params, "params"), model.sites
     given = {name for name, site in run.sites.items() if not params.keys().isdisjoint(site.names)}
@@ -70,6 +71,7 @@ def simulate(
                 replay.known[x, None] = ops.asarray(outcomes[name], x.dtype, x.device)
         replay.run_effects()
         outcomes = {name: outcomes[name] for name in run.observations}
+        outcomes = outcomes if coded else model.decoded(outcomes)
         return outcomes | {name: x for name, x in unknowns.items() if name not in params}
 
     try:

@@ -24,6 +24,7 @@ from probkit.core.structure.slicing import Slicer
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.core.tracing import Follower, Spec
 from probkit.infer.data.columns import Data
+from probkit.infer.data.levels import as_numbers
 from probkit.infer.graph.layout import Layout, Quantity, Unknown
 from probkit.infer.graph.recorder import Recorder
 from probkit.infer.graph.sites import Run
@@ -201,6 +202,14 @@ class ModelGraph:
         replay = Replay(self.slicer, self.inputs(vector))  # It spares rebuilding the sites.
         parts = [self.extras[name] for name in self.sites.sites] + [*self.sites.deriveds.values()]
         return ops.concat([replay(x).ravel() for x in parts] or [ops.zeros(0)])
+
+    def decoded(self, outcomes: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Values of observed sites as users see them: a response's own numbers for its codes."""
+        levels = self.definition.recipe and self.definition.recipe.outcomes
+        if not levels or (numbers := as_numbers(levels)) is None:
+            return outcomes
+        table = ops.asarray(numbers, device=self.device)
+        return {name: table[ops.astype(codes, int)] for name, codes in outcomes.items()}
 
     def settled(self, values: Iterable[Any]) -> list[np.ndarray | None]:
         """The arrays of those values that the data alone settle, and None for the others."""

@@ -23,7 +23,7 @@ def observed(posterior: Draws) -> dict[str, np.ndarray]:
     """The data at each observed site."""
     model, vectors = posterior.written(posterior.fitted("the observed data"))
     values = lambda vector: {k: o.value for k, o in model.run(vector).observations.items()}
-    return evaluate(values, vectors[0, 0])
+    return evaluate(lambda vector: model.decoded(values(vector)), vectors[0, 0])
 
 
 def _predictive(posterior: Draws, model: ModelGraph, seed: Seed) -> dict[str, Any]:

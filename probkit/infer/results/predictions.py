@@ -68,7 +68,8 @@ def outcomes(
 ) -> dict[str, Tensor]:
     """Draws of each observed site, shaped (*repeats, ...)."""
     generator, sites = random.as_generator(key), predictor.run(vector, key).observations.items()
-    return {name: draw(o.uncensored, (*repeats, *o.shape), generator) for name, o in sites}
+    drawn = {name: draw(o.uncensored, (*repeats, *o.shape), generator) for name, o in sites}
+    return predictor.model.decoded(drawn)
 
 
 def deriveds(predictor: Predictor, vector: Tensor, key: Any = None) -> dict[str, Tensor]:

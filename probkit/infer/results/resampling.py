@@ -257,7 +257,8 @@ def _drawing(fit: PointEstimate, model: ModelGraph) -> Callable[[Any], ModelGrap
 
 
 def _drawn(model: ModelGraph, params: dict[str, Any], key: Any) -> ModelGraph:
-    return variants.with_responses(model, simulate(model, params, None, key, quiet=True))
+    drawn = simulate(model, params, None, key, quiet=True, coded=True)
+    return variants.with_responses(model, drawn)
 
 
 def _regrouping(model: ModelGraph, groups: Any) -> Callable[[Any], ModelGraph]:
