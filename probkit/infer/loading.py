@@ -68,7 +68,7 @@ def load(
 ) -> ModelGraph:
     """The graph of `fn` on `data`, with `Model`'s options. `extensible` codings take new levels."""
     check_options(fn, missing)
-    table, name = Table(data), getattr(fn, "__name__", type(fn).__name__)
+    table, name = Table(data).sealed(), getattr(fn, "__name__", type(fn).__name__)
     definition = Definition(name, fn, column_arguments(fn, table), device, missing)
     coding: dict[str, Any] = dict(levels or {})
     for column in coding.keys() & extensible:
@@ -120,7 +120,7 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
 def apply_recipe(definition: Definition, data: Any) -> ModelGraph:
     """A formula's model on other rows."""
     options = {"observed": True, "missing": definition.missing}
-    rows = definition.recipe.apply(Table(data), definition.device, **options)
+    rows = definition.recipe.apply(Table(data).sealed(), definition.device, **options)
     return redefined(definition, replace(rows, aligned=True))
 
 

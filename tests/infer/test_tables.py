@@ -149,3 +149,52 @@ def test_nothing_in_a_table_is_evaluated(capsys):
     model = pk.regression("y ~ .", {"y": [1.0, 2, 3, 5], name: [name, "b", "b", name]})
     assert model.layout.quantities[1].name == f"{name}[T.{name}]"
     assert not capsys.readouterr().out
+
+
+def _line(m, x, y):
+    m.observe("y", dist.Normal(m.param("a") + m.param("b") * x, 1.0), y)
+
+
+MAKERS = [
+    lambda data: pk.regression("y ~ x", data),
+    lambda data: pk.regression("y ~ x", {"x": [0, 1, 2], "y": [0, 2, 1]}).with_data(data),
+    lambda data: pk.Model(_line, data),
+]
+
+
+@pytest.mark.parametrize("make", MAKERS)
+def test_an_array_edited_in_place_is_not_read_later(make):
+    data = {"x": rng.normal(size=40), "y": rng.normal(size=40), "g": np.arange(40) // 4}
+    model = make(data)
+    fit = model.fit()
+    before = fit.cov("cluster", groups="g")
+    data["g"][[0, 39]] = 9, 0
+    for call in (
+        lambda: fit.cov("cluster", groups="g"),
+        lambda: fit.bootstrap(5, kind="cluster", groups="g"),
+        lambda: model.cross_validate(2, groups="g"),
+        lambda: model.fit_by("g"),
+    ):
+        with pytest.raises(ValueError, match="'g' has been edited in place"):
+            call()
+    data["g"].sort()
+    assert_allclose(fit.cov("cluster", groups="g"), before)
+
+
+def test_averages_do_not_read_an_edited_predictor():
+    data = np.rec.fromarrays([rng.normal(size=40), rng.random(40) < 0.5], names="x,y")
+    fit = pk.regression("y ~ x", data, family="bernoulli").fit()
+    data["x"] *= 2
+    with pytest.raises(ValueError, match="'x' has been edited in place"):
+        fit.marginal_effects()
+
+
+@pytest.mark.parametrize(
+    "kind", [list, pd.Series, pl.Series, pd.Categorical, lambda x: np.array(x, object)]
+)
+def test_other_columns_keep_their_values_through_an_edit(kind):
+    labels = [*"abcde"] * 8
+    data = {"x": rng.normal(size=40), "y": rng.normal(size=40), "g": kind(labels)}
+    fit = pk.regression("y ~ x", data).fit()
+    data["g"][0] = "b"
+    assert_allclose(fit.cov("cluster", groups="g"), fit.cov("cluster", groups=labels))

@@ -199,7 +199,7 @@ def read_groups(groups: Any, rows: Rows, length: int) -> Column:
             raise ValueError(
                 "this model no longer has its table; give groups= a label for each row"
             )
-        column = rows.table.read(groups)
+        column = rows.table.read_later(groups)
     elif rows.table is not None:
         column = rows.table.read_beside("groups", groups)
     else:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import datetime
 import itertools
 import numbers
 import re
 import sys
 import unicodedata
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +28,7 @@ _NUMBER = re.compile(
 )
 _PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "null", "<na>", "?", "-", "--", "."}
 _MOST_PADDING, _FREE_PADDING = 16, 10**6  # For each entry of a sparse matrix, and in all.
+_CHECKED_AT_ONCE = 2**15  # Entries, whose copy then stays in the cache.
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -114,6 +117,7 @@ class Table:
 
     def __init__(self, data: Any) -> None:
         self._index = None
+        self._checksums: dict[Any, int] = {}
         self.length = 0  # Known only for a DataFrame.
         if isinstance(data, np.ndarray) and data.dtype.names:
             data = {name: data[name] for name in data.dtype.names}
@@ -141,6 +145,33 @@ class Table:
         frame = frame.clone() if frame.implementation.is_polars() else frame
         self._source, self.names, self.length = frame, list(frame.columns), len(frame)
         self._index = narwhals.maybe_get_index(frame)
+
+    def sealed(self) -> Table:
+        """Itself, for a model to keep: no edit in place of a dict's columns gets past `read_later`.
+
+        Arrays get a checksum, which takes no memory. Series and lists are copied, but share their
+        values.
+        """
+        for name, x in [*self._source.items()] if isinstance(self._source, dict) else ():
+            if isinstance(x, np.ndarray) and not x.dtype.hasobject:
+                # Only vectors are read later, and a file that cannot be written need not be read.
+                if x.ndim == 1 and getattr(x, "mode", None) != "r":
+                    self._checksums[name] = _checksum(x)
+            elif isinstance(x, np.ndarray | list) or hasattr(x, "to_frame"):
+                self._source[name] = copy.copy(x)
+            elif hasattr(x, "categories"):
+                self._source[name] = x.copy()
+        return self
+
+    def read_later(self, name: str) -> Any:
+        """As `read`, at any time after the table was `sealed`."""
+        key = self.find(name)
+        if key in self._checksums and self._checksums[key] != _checksum(self._source[key]):
+            raise ValueError(
+                f"column {key!r} has been edited in place since the model was made, so it may not "
+                "match the fitted rows; make the model again, or from a copy of that array"
+            )
+        return self.read(name)
 
     def find(self, name: str) -> Any:
         """The column that `name` means, or None.
@@ -205,6 +236,13 @@ class Table:
             return f"row {position}"
         label = self._index[position : position + 1].tolist()[0]
         return f"row {position}" + ("" if label == position else f" (index {label!r})")
+
+
+def _checksum(array: np.ndarray) -> int:
+    total = 0
+    for start in range(0, len(array), _CHECKED_AT_ONCE):
+        total = zlib.crc32(array[start : start + _CHECKED_AT_ONCE].tobytes(), total)
+    return total
 
 
 def read_column(name: str, value: Any) -> Any:

@@ -136,7 +136,8 @@ def regression(
 
         return regress_in_parts(runner, scope, missing, partial(read, Recipe(family, link)), state)
 
-    model = Model.of(source_for(data, client, lambda x: state(Frame(Table(x), scope)), in_parts))
+    in_memory = lambda table: state(Frame(Table(table).sealed(), scope))
+    model = Model.of(source_for(data, client, in_memory, in_parts))
     for note in model.recipe.aliased:
         warn(note)
     return model

@@ -73,7 +73,7 @@ class Averages:
             raise ValueError(
                 f"{self.purpose} needs the model's table, which a pickle leaves behind"
             )
-        return rows.select(rows.table.read(name))
+        return rows.select(rows.table.read_later(name))
 
     def means(self, arrays: Mapping[str, np.ndarray], reduce: Any = None) -> Estimates:
         """The mean of the response, for one trial, on rows with these arrays."""
