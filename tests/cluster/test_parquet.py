@@ -187,6 +187,20 @@ def test_what_needs_all_the_rows_at_once_is_refused(files, formula, words):
         pk.regression(formula, files)
 
 
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"weights": TABLE.z.to_numpy()}, "weights="),
+        ({"offset": TABLE.z}, "offset="),
+        ({"censored": [False] * ROWS}, "censored="),
+        ({"offset": "np.log(TABLE.z)"}, "TABLE.z.*"),
+    ],
+)
+def test_an_array_beside_rows_in_parts_is_refused(files, options, name):
+    with pytest.raises(ValueError, match=f"{name} is an array, which cannot be matched"):
+        pk.regression("y ~ x", files, **options)
+
+
 def test_a_bad_file_is_named(tmp_path):
     path = write(tmp_path) / "part1.parquet"
     whole = path.read_bytes()

@@ -141,6 +141,8 @@ class Frame:
         self.length = self.length or self.table.length
         with _computing(code):
             node, value, categories = reader.read(columns, self.length)
+            if not columns:
+                self._refuse_array_in_parts("it", value.data)
             column = _as_column(code, value, self.length)
         if isinstance(node, Read) and not categories:
             self._read(node.name, as_levels=False)
@@ -174,6 +176,7 @@ class Frame:
 
     def given(self, name: str, values: Any) -> FormulaFactor:
         """The factor for one number, or for an array with a value for each of the table's rows."""
+        self._refuse_array_in_parts(name, values)
         column = self.table.read_beside(name, values)
         if isinstance(column, int | float):
             factor, column = (
@@ -184,6 +187,13 @@ class Frame:
             factor = FormulaFactor(name, Frozen(None), digest="")
         self.found[factor] = FittedFactor(self._one_per_row(name, column))
         return factor
+
+    def _refuse_array_in_parts(self, name: str, values: Any) -> None:
+        if self.whole is not None and not nodes.is_single(values) and getattr(values, "ndim", 1):
+            raise NotInParts(
+                f"{name} is an array, which cannot be matched to rows that are read in parts; "
+                "make it a column of the data, and give that column's name"
+            )
 
     def _read(self, name: str, as_levels: bool, computed: bool = False) -> Column:
         if name not in self.columns:

@@ -80,7 +80,7 @@ def regress_in_parts(
             "a smooth or ar1 couples rows that are in different parts; use bs() or ns()"
         )
     for factor in (factor for factor in frame.found if factor.digest is not None):
-        refuse(f"{factor.name!r} is an array, or is computed across the rows")
+        refuse(f"{factor.name!r} is computed across the rows")
     names = [*frame.columns]
     names.sort(key=lambda name: head.names.index(head.find(name)))
     unused = [name for name in head.names if name not in {*map(head.find, names)}]  # For `. - x`.
