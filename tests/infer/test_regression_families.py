@@ -229,6 +229,19 @@ def test_ar1_with_gaps_against_a_dense_covariance(tmp_path):
     assert_allclose(pk.load(tmp_path / "fit").predict(new)["y"], mean)
 
 
+@pytest.mark.parametrize(("sign", "seed"), [(1, 2), (1, 3), (-1, 2)])
+def test_an_ar1_correlation_that_runs_to_its_bound_says_so(sign, seed):
+    rng, (g, t) = np.random.default_rng(seed), np.divmod(np.arange(200), 8)
+    table = {"y": rng.normal(size=25)[g] * sign**t + rng.normal(0, 0.5, 200), "g": g, "t": t}
+    with pytest.warns(pk.FitWarning, match=rf"\(rho ar1 \| g\)' has run to \{sign:+}") as caught:
+        fit = pk.regression("y ~ ar1(t | g)", table).fit()
+    assert len(caught) == 1 and "identified" not in str(caught[0].message)
+    simpler = pk.regression(f"y ~ (0 + I(({sign}) ** t) | g)", table).fit()
+    assert fit.log_likelihood == pytest.approx(simpler.log_likelihood, abs=1e-4)
+    assert_allclose(fit.errors[:3], simpler.errors[:3], 1e-3)
+    assert np.isnan(fit.stderr["(rho ar1 | g)"])
+
+
 def test_ar1_simulates_its_correlation():
     table = {"g": np.arange(9000) // 3, "t": np.tile([0, 1, 3], 3000), "y": np.zeros(9000)}
     params = {"Intercept": 0, "(scale)": 1e-9, "(sd ar1 | g)": 2, "(rho ar1 | g)": 0.6}

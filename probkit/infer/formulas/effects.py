@@ -27,6 +27,8 @@ from probkit.infer.graph.recorder import Recorder
 from probkit.infer.graph.sites import Site
 
 Columns = Mapping[str, Tensor]
+# Bounds neighbours' correlation. Any nearer to 1, the likelihood's rounding would lead the search.
+_NEARLY_ONE = 1 - 1e-9
 _UNBOUNDED = (-math.inf, math.inf)
 _INSIDE = 1e-14  # Correlations shrink by this, so that those of a singular fit can be factorised.
 
@@ -120,7 +122,7 @@ class SeriesEffects:
         cells, steps, unseen = (f"{key}{self.index}" for key in ("cells", "steps", "unseen"))
         sd = bounded(m, self.parameters[0], priors, dist.Exponential(1 / self.spread), self.size)
         rho = bounded(m, self.parameters[1], priors, dist.Uniform(-1.0, 1.0), 0.5, (-1.0, 1.0))
-        name, chain = f"({self.label})", _Chain(rho ** on(self.gaps, rho))
+        name, chain = f"({self.label})", _Chain(_NEARLY_ONE * rho ** on(self.gaps, rho))
         view = _Scaled((name,), sd)
         units = m.declare(Site(name, chain, dist.real, self.gaps.shape, latent=True, view=view))
         name = f"(unseen {self.label})"

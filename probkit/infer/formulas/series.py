@@ -12,7 +12,8 @@ from probkit.infer.data.tables import Column
 from probkit.infer.formulas.factors import FormulaFactor
 
 _LATEST = 2**31  # Bounds a time's size, so that it and its group fit in one integer.
-NEVER = 2.0**52  # The steps to a neighbour that is not there. Any correlation vanishes over them.
+# The steps to a neighbour that is not there. Even the float next to 1 vanishes at this power.
+NEVER = 2.0**62
 SPARE = 2  # The levels of "unseen" in the fit, which add nothing. An axis of one would broadcast.
 
 

@@ -28,6 +28,7 @@ from probkit.infer.results.wald import satterthwaite
 _KINDS = ("param", "latent", "derived")
 _FEW_BINARY_ROWS = 10  # A group. With two, a standard deviation of 3 comes out a fifth too low.
 _ROUNDING = 1e-5  # A direction's effect, as a share of the coordinates', that is only its error.
+_PERFECT = 1e-7  # From 1 or -1. A search that runs a correlation there stops nearer than this.
 _CERTAIN = 1e-6  # A log probability this near zero is below what a settled search leaves to gain.
 MOST_PARAMETERS = 10_000  # A search holds about eight matrices, which are then 800 MB each.
 
@@ -90,11 +91,14 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
         # Which entries each doubtful direction moves, beyond rounding.
         moved = ~(abs(moves[:, first:]) <= _ROUNDING * reach[:, None])
         moved |= _saturated(model, rest, vector, unrounded, low, high)
-        variance[moved.any(axis=1) & (kinds != "latent")] = np.nan
-        shown = kinds == "param"
+        ended = _perfect_correlations(model, labels, estimates)
+        variance[(moved.any(axis=1) | ended) & (kinds != "latent")] = np.nan
+        doubts += map(_perfect_doubt, labels[ended], estimates[ended])
+        shown = (kinds == "param") & ~ended
         bounded = (np.isfinite(low) | np.isfinite(high))[shown]
         separating = _separating(model, vector, directions[:, first:], steps)
-        doubts += _doubts(objective, rest, labels[shown], moved[shown], bounded, separating)
+        if not ended.any() or moved[shown].any():
+            doubts += _doubts(objective, rest, labels[shown], moved[shown], bounded, separating)
     if (outside := (kinds == "derived") & ((estimates < low) | (estimates > high))).any():
         variance[outside] = np.nan
         doubts.append(
@@ -252,6 +256,31 @@ def _on_boundary(
         near = np.isfinite(bound) & (abs(estimates - bound) < 1e-5 * abs(away - bound))
         estimates, pinned = np.where(near, bound, estimates), pinned | near
     return estimates, pinned
+
+
+def _perfect_correlations(
+    model: ModelGraph, labels: np.ndarray, estimates: np.ndarray
+) -> np.ndarray:
+    """Which entries are correlations of `ar1` effects that have run to 1 or -1.
+
+    Rounding swamps the likelihood's shape there, so probes of it cannot tell what happened.
+    """
+    ended = abs(abs(estimates) - 1) < _PERFECT
+    ended[ended] = [bool(model.definition.recipe) and x.startswith("(rho ") for x in labels[ended]]
+    return ended
+
+
+def _perfect_doubt(label: str, rho: float) -> str:
+    cure = (
+        "each group's effect is the same at all times. A random intercept, (1 | group), fits as well"
+        if rho > 0
+        else "each group's effect only changes its sign at each step. A random slope on that sign, "
+        "(0 + I((-1) ** time) | group), fits as well"
+    )
+    return (
+        f"The correlation {label!r} has run to {rho:+.0f}, the boundary of its support, where no "
+        f"standard error applies: {cure}; or give the correlation a prior."
+    )
 
 
 def _saturated(
