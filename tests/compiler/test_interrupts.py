@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import probkit as pk
 from probkit.compiler.llvm import chunks
+from probkit.compiler.llvm.runtime import POLL
 from probkit.core import native, tracing
 from probkit.core.context import PLAIN, current, using
 
@@ -61,7 +62,7 @@ def test_a_kernel_run_in_turns_gives_the_same(shape, monkeypatch):
         return y, *sums, pk.max(y), bins.at[places].add(y), bins.at[places].set(y)
 
     args = RNG.random(shape), RNG.integers(50, size=shape)
-    assert "@poll" in pk.jit(f).trace(*args).source()
+    assert f"@host(ptr %context, i64 {POLL}," in pk.jit(f).trace(*args).source()
     for found, wanted in zip(pk.jit(f)(*args), f(*args)):
         assert_allclose(found, wanted, rtol=1e-11)
 

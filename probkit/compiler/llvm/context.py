@@ -5,41 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from probkit.compiler.llvm.builder import Function, IRModule
-from probkit.compiler.llvm.runtime import OUT_OF_MEMORY
+from probkit.compiler.llvm.runtime import OUT_OF_MEMORY, POLL
 from probkit.compiler.llvm.symbols import c_function
 from probkit.compiler.loops.ir import BufferView
 
 ARENA, CONSTANTS, HOST, BUDGET, STACKS = range(5)  # The words at `%context`.
 
 
-def call_python(f: Function, name: str, *args: str) -> None:
-    """Call "poll" or "host", which take the GIL, and jump to `failed` if Python raised."""
-    if not any(f"@{name}(" in function.header for function in f.module.functions):
-        _define_python_call(f.module, name)
-    f.leave_unless(f.emit(f"call i1 @{name}({', '.join(['ptr %context', *args])})"), "failed")
+def poll(f: Function) -> None:
+    """Look for Ctrl-C. Any call of Python runs its signal handlers, if this is the main thread."""
+    call_host(f, f"i64 {POLL}", "ptr null")
 
 
-def _define_python_call(module: IRModule, name: str) -> None:
-    """`@poll` runs signal handlers, and `@host` the host function. Each says if nothing raised."""
+def call_host(f: Function, step: str, table: str) -> None:
+    """Take the GIL, call the host function, and jump to `failed` if it raised."""
+    if not any("@host(" in function.header for function in f.module.functions):
+        _define_host(f.module)
+    f.leave_unless(f.emit(f"call i1 @host(ptr %context, {step}, {table})"), "failed")
+
+
+def _define_host(module: IRModule) -> None:
+    """It says if nothing raised."""
     python = c_function
-    extra = ", i64 %step, ptr %table" if name == "host" else ""
-    f = module.function(name, "i1", f"ptr %context{extra}")
+    f = module.function("host", "i1", "ptr %context, i64 %step, ptr %table")
     state = f.call(python("PyGILState_Ensure"), "i32")
-    if name == "poll":
-        fine = f.emit(f"icmp eq i32 {f.call(python('PyErr_CheckSignals'), 'i32')}, 0")
-    else:
-        host = f.emit(f"load ptr, ptr {f.offset('%context', 'i64', HOST)}")
-        step = f.call(python("PyLong_FromLongLong"), "ptr", "i64 %step")
-        table = f.call(python("PyLong_FromVoidPtr"), "ptr", "ptr %table")
-        args = f.slot("[2 x ptr]")
-        f.do(f"store ptr {step}, ptr {args}")
-        f.do(f"store ptr {table}, ptr {f.offset(args, 'ptr', 1)}")
-        result = f.call(
-            python("PyObject_Vectorcall"), "ptr", f"ptr {host}", f"ptr {args}", "i64 2", "ptr null"
-        )
-        for reference in (step, table, result):
-            f.call(python("Py_DecRef"), "void", f"ptr {reference}")
-        fine = f.emit(f"icmp ne ptr {result}, null")
+    host = f.emit(f"load ptr, ptr {f.offset('%context', 'i64', HOST)}")
+    step = f.call(python("PyLong_FromLongLong"), "ptr", "i64 %step")
+    table = f.call(python("PyLong_FromVoidPtr"), "ptr", "ptr %table")
+    args = f.slot("[2 x ptr]")
+    f.do(f"store ptr {step}, ptr {args}")
+    f.do(f"store ptr {table}, ptr {f.offset(args, 'ptr', 1)}")
+    result = f.call(
+        python("PyObject_Vectorcall"), "ptr", f"ptr {host}", f"ptr {args}", "i64 2", "ptr null"
+    )
+    for reference in (step, table, result):
+        f.call(python("Py_DecRef"), "void", f"ptr {reference}")
+    fine = f.emit(f"icmp ne ptr {result}, null")
     f.call(python("PyGILState_Release"), "void", f"i32 {state}")
     f.do(f"ret i1 {fine}")
 
@@ -71,9 +72,8 @@ class Stack:
             room, old = f.emit(f"shl i64 {needed}, 1"), f.emit(f"load ptr, ptr {self.memory}")
             new = f.call(c_function("PyMem_RawRealloc"), "ptr", f"ptr {old}", f"i64 {room}")
             with f.when(f.emit(f"icmp eq ptr {new}, null")):
-                call_python(
+                call_host(
                     f,
-                    "host",
                     f"i64 {OUT_OF_MEMORY}",
                     f"ptr {f.emit(f'inttoptr i64 {room} to ptr')}",
                 )

@@ -16,12 +16,13 @@ from probkit.compiler.llvm.linking import Word
 from probkit.core.dtypes import DType, Shape, uint8
 from probkit.core.memory import format_bytes, out_of_memory
 from probkit.core.primitive import Primitive
+from probkit.core.stopping import stop_if_abandoned
 from probkit.core.tensor import wrap
 
 T = TypeVar("T")
 # It calls its argument with the address of a table that lasts for that call, and gives the result.
 Lender = Callable[[Callable[[np.ndarray], Any]], Any]
-OUT_OF_MEMORY = -1  # What the host function is called with instead of a step's number.
+OUT_OF_MEMORY, POLL = -1, -2  # What the host function is called with instead of a step's number.
 
 # Calls borrow an arena and give it back, so that its pages are not faulted in again each time.
 _arenas: list[np.ndarray] = []
@@ -133,6 +134,9 @@ class _Host:
         self._steps = steps
 
     def __call__(self, number: int, table: int) -> None:
+        if number == POLL:
+            stop_if_abandoned()
+            return
         if number == OUT_OF_MEMORY:
             raise MemoryError(
                 f"the gradient of a while_loop could not allocate {format_bytes(table)} to keep "

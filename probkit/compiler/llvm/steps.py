@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from probkit.compiler.llvm.builder import IRModule, IRValue, SharedFunction
-from probkit.compiler.llvm.context import ARENA, BUDGET, CONSTANTS, STACKS, Stack, call_python
+from probkit.compiler.llvm.context import ARENA, BUDGET, CONSTANTS, STACKS, Stack, call_host, poll
 from probkit.compiler.llvm.kernels import KernelWriter, address
 from probkit.compiler.llvm.linking import Word, linked_p
 from probkit.compiler.llvm.symbols import c_function
@@ -146,7 +146,7 @@ class Writer:
         interruptible, unpolled = self.program is self.rendering.main, 0.0
         for step in self.program.steps:
             if interruptible and unpolled > _WORK_BETWEEN_POLLS:
-                call_python(self.f, "poll")
+                poll(self.f)
                 unpolled = 0
             self.steps([step])
             unpolled += _step_work(step)
@@ -321,7 +321,7 @@ class Writer:
         """Have Python run a step, with the primitive's `evaluate`."""
         table = self.f.table([("ptr", self.address(view)) for view in step.inputs + step.outputs])
         self.rendering.externals.append(step)
-        call_python(self.f, "host", f"i64 {len(self.rendering.externals) - 1}", f"ptr {table}")
+        call_host(self.f, f"i64 {len(self.rendering.externals) - 1}", f"ptr {table}")
 
     def _poll(self, body: Sequence[Step]) -> None:
         """Count off one trip's work, and now and then let Python see Ctrl-C."""
@@ -330,7 +330,7 @@ class Writer:
         f.set_word("%context", BUDGET, left)
         with f.when(f.emit(f"icmp slt i64 {left}, 0"), rarely=True):
             f.set_word("%context", BUDGET, _WORK_BETWEEN_POLLS)
-            call_python(f, "poll")
+            poll(f)
 
     def _repeated(self, body: Sequence[Step], times: int) -> None:
         outside, self._repeats = self._repeats, max(self._repeats, times)
@@ -342,7 +342,7 @@ class Writer:
             i = self.f.emit(f"sub i64 {step.length - 1}, {i}") if step.reverse else i
             self.counters[step.counter] = IRValue(i, int64)
             if any(isinstance(inner, LoopKernel) and inner.turn for inner in step.body):
-                call_python(self.f, "poll")
+                poll(self.f)
             elif _step_work(step) > _WORK_BETWEEN_POLLS:
                 self._poll(step.body)
             # All of a short body is treated as hot. In a long one, more code would cost more.

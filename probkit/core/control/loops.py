@@ -27,6 +27,7 @@ from probkit.core.devices import Array
 from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.primitive import Kind, Node, Primitive
 from probkit.core.sparse import total
+from probkit.core.stopping import stop_if_abandoned
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.core.tracing import describe_function, trace_graph
 
@@ -66,6 +67,7 @@ def _evaluate(*arrays: Array, body: Graph, constants: int) -> list[Array]:
     fixed, carry = arrays[:constants], list(arrays[constants:])
     budget = interpreted_trips(body)
     while carry[0]:
+        stop_if_abandoned()
         if budget == 0:
             return run_natively(while_p, [*fixed, *carry], body=body, constants=constants)
         carry, budget = body.interpret(*fixed, *carry), budget - 1
@@ -150,6 +152,7 @@ def _rewind(*arrays: Array, **params: Any) -> list[Array]:
     budget = interpreted_trips(body, reverse)
     stack: list[list[Array]] = []
     while carry[0]:
+        stop_if_abandoned()
         if len(stack) == budget:
             return run_natively(rewind_p, arrays, **params)
         stack.append(carry)

@@ -272,7 +272,7 @@ def _perfect_correlations(
 
 def _perfect_doubt(label: str, rho: float) -> str:
     cure = (
-        "each group's effect is the same at all times. A random intercept, (1 | group), fits as well"
+        "each group's effect never changes. A random intercept, (1 | group), fits as well"
         if rho > 0
         else "each group's effect only changes its sign at each step. A random slope on that sign, "
         "(0 + I((-1) ** time) | group), fits as well"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from probkit.core.ops.lookup import gather_p
 from probkit.core.options import as_count, interval_tails
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
+from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import hold, read_groups
 from probkit.infer.fitting import many
@@ -233,12 +233,9 @@ def _together(
         found[first : first + size][solutions.solved] = solutions.x[solutions.solved]
         return int(solutions.solved.sum())
 
-    pool = ThreadPoolExecutor(threads)
-    try:
+    with stoppable_threads(threads, "probkit-refit") as pool:
         for solved in pool.map(batch, range(0, len(keys), size)):
             bar.update(solved)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _drawing(fit: PointEstimate, model: ModelGraph) -> Callable[[Any], ModelGraph]:

@@ -11,7 +11,6 @@ import functools
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +23,7 @@ from probkit.core.context import searching, tolerating_failures
 from probkit.core.control import scan, while_loop
 from probkit.core.devices import CPU
 from probkit.core.dtypes import float64
+from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor, peek
 from probkit.infer.sampling import nuts, paths
 from probkit.infer.sampling.coordinates import Coordinates
@@ -209,7 +209,7 @@ class _CompiledSurface:
 
         starts, seconds = range(0, total, width), width * steps / self._kernel.steps_a_second
         if len(starts) > 1 and _WORTH_A_THREAD[0] < seconds < _WORTH_A_THREAD[1]:
-            with ThreadPoolExecutor(thread_count(), "probkit-chain") as pool:
+            with stoppable_threads(thread_count(), "probkit-chain") as pool:
                 parts = [*pool.map(one, starts)]
         else:
             parts = [*map(one, starts)]

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from probkit.compiler.llvm.threads import thread_count
+from probkit.core.stopping import stoppable_threads
 from probkit.infer.sampling.chain import ChainState, Sampler, Settings, advance, reviews
 from probkit.infer.sampling.review import review
 
@@ -131,16 +132,18 @@ def run_chains(
 
     A worker in another process gets `make_kernel`, and compiles for itself.
     """
+    if executor is None:
+        with stoppable_threads(min(len(runs), thread_count()), "probkit-chain") as pool:
+            return run_chains(kernel, make_kernel, runs, settings, pool, on_progress)
     _kernels[kernel.name] = kernel
-    pool = executor or ThreadPoolExecutor(min(len(runs), thread_count()), "probkit-chain")
-    seconds = _LOCAL_SLICE if isinstance(pool, ThreadPoolExecutor) else _REMOTE_SLICE
+    seconds = _LOCAL_SLICE if isinstance(executor, ThreadPoolExecutor) else _REMOTE_SLICE
     pending: dict[Future[Any], int] = {}
     recipe = None
 
     def submit(index: int, recipe: bytes | None = None) -> None:
         chain = runs[index].chain
         if chain.iteration < settings.warmup + settings.draws:
-            pending[pool.submit(_slice, kernel.name, recipe, chain, settings, seconds)] = index
+            pending[executor.submit(_slice, kernel.name, recipe, chain, settings, seconds)] = index
 
     def release() -> None:
         """Send on each idle chain, unless it is due for a review that others have yet to reach."""
@@ -170,5 +173,3 @@ def run_chains(
     finally:
         for future in pending:
             future.cancel()
-        if executor is None:
-            pool.shutdown(wait=not pending)

@@ -114,6 +114,43 @@ def test_ctrl_c_in_warm_up_has_nothing_to_give(model, monkeypatch):
         model.sample(seed=1)
 
 
+ENDLESS = """
+import signal
+import numpy as np
+import probkit as pk
+from probkit.infer.sampling import mcmc
+
+def endless_far_out(m, y):
+    a = m.param("a")
+    i = pk.while_loop(lambda i: i > 0, lambda i: i % 7 + 1, pk.astype(a > 1e6, int))
+    m.observe("y", pk.distributions.Normal(a + i, 1.0), y)
+
+def from_far_out(kernel, make_kernel, runs, *rest):
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    if {in_blocks}:
+        kernel.steps_a_second = 1e3  # At which it takes threads.
+        kernel.surface(runs[0].chain.centring)(np.full((100, 1), 1e9))
+    for run in runs:
+        run.chain.point.position[:] = 1e9
+    run_chains(kernel, make_kernel, runs, *rest)
+
+run_chains, mcmc.run_chains = mcmc.run_chains, from_far_out
+try:
+    pk.Model(endless_far_out, dict(y=[0.0])).sample(seed=0)
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a timer's signal")
+@pytest.mark.parametrize("in_blocks", [True, False])
+def test_ctrl_c_stops_threads_in_an_endless_gradient(in_blocks):
+    """Python waits for them as it exits, so this needs a process of its own."""
+    command = [sys.executable, "-c", ENDLESS.format(in_blocks=in_blocks)]
+    assert subprocess.check_output(command, text=True, timeout=60) == "stopped\n"
+
+
 @pytest.mark.parametrize("slices", [1, 3])
 def test_a_stopped_run_resumes_to_the_same_draws(model, posterior, monkeypatch, tmp_path, slices):
     path = tmp_path / "run.pk"
