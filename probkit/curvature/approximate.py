@@ -24,7 +24,13 @@ from probkit.curvature.factors import Factor
 from probkit.curvature.kronecker import CorrectedBlock, KroneckerBlock
 from probkit.curvature.layers import LayerCollection, choose_blocks, explain
 from probkit.curvature.operator import EXACT_LIMIT, Operator, Spectrum, both_ends, checked_damping
-from probkit.curvature.prediction import Predict, TracedPredict, count_rows, rows_are_independent
+from probkit.curvature.prediction import (
+    Predict,
+    TracedPredict,
+    count_rows,
+    rows_are_independent,
+    within_rows,
+)
 from probkit.curvature.statistics import Collector, check_estimator
 from probkit.curvature.uses import UseSurvey
 from probkit.curvature.vectors import constant
@@ -128,6 +134,7 @@ class KFAC(OnData):
         if not 0 <= decay <= 1:
             raise ValueError(f"decay must be from 0 to 1, but is {decay}")
         batches = self._feed(self.blocks, x, y, weights, float(decay))
+        self._weighs_within_rows = within_rows(weights)
         if decay == 1:  # A running average stands for the data that it began with.
             self._batches = self._batches + batches
             self.rows += sum(count_rows(x) for x, _, _ in batches)

@@ -29,6 +29,7 @@ from probkit.curvature.prediction import (
     rows_are_independent,
     take_rows,
     with_weights,
+    within_rows,
 )
 from probkit.curvature.roots import Root, Scores, fisher_root
 from probkit.curvature.vectors import constant
@@ -63,9 +64,9 @@ class OnData(Operator):
     def _hold(self, x: Any, y: Any, weights: Any) -> None:
         self._batches = self._split(x, y, weights, _BATCH)
         self.rows = sum(count_rows(x) for x, _, _ in self._batches)
+        self._weighs_within_rows = within_rows(weights)
 
     def _split(self, x: Any, y: Any, weights: Any, usual: int) -> list[Batch]:
-        self._weighs_within_rows = weights is not None and as_tensor(weights).ndim > 1
         x, y = as_rows(x, "x"), None if y is None else as_rows(as_tensor(y), "y")
         check_pairing(x, y)
         for name, data in (("x", x), ("y", y if weights is None else None)):

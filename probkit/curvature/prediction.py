@@ -101,6 +101,11 @@ def with_weights(y: Any, weights: Any, rows: int) -> Any:
     return Weighted(y, weights, weights / ops.where(mean > 0, mean, 1))
 
 
+def within_rows(weights: Any) -> bool:
+    """Whether there are weights that may differ within a row."""
+    return weights is not None and as_tensor(weights).ndim > 1
+
+
 def observed(y: Any) -> Any:
     """The observations, without their weights."""
     return y.y if isinstance(y, Weighted) else y
