@@ -19,7 +19,6 @@ from probkit.core.tensor import Tensor, TensorLike, as_tensor
 
 _SMALL_MEAN = 10  # Below this, counts come from inversion; from here on, from rejection.
 _LARGEST_COUNT = 2.0**62
-BAD_RATE = "rate must lie between 0 and 2**62"
 
 
 @sampler(None, result=uint64)
@@ -172,6 +171,10 @@ def _poisson(key: Tensor, index: Tensor, rate: Tensor) -> Tensor:
     return ops.where(small, few, repeat(attempt, [ops.zeros(())], [key, index, rate])[0])
 
 
+class RateError(ValueError):
+    """No count can be drawn at a Poisson's rate."""
+
+
 def poisson(
     shape: Any, rate: TensorLike, *, dtype: Any = None, device: str | None = None, seed: Seed = None
 ) -> Tensor:
@@ -179,7 +182,8 @@ def poisson(
     dtype = checked_dtype("poisson", int64 if dtype is None else dtype, "iuf")
     rate = _real("rate", rate)
     valid = (rate >= 0) & (rate <= _LARGEST_COUNT)
-    require(valid, BAD_RATE + ", but is {}", rate, dtype=dtype)
+    message = "rate must lie between 0 and 2**62, but is {}"
+    require(valid, message, rate, dtype=dtype, error=RateError)
     rate = ops.where(valid, rate, math.nan)
     return _as_counts(draw(_poisson, shape, rate, seed=seed, device=device), dtype)
 

@@ -142,8 +142,14 @@ def draw(
     return in_one_pass(_bind, math.prod(shape), next_key(seed), parameters, extras, **options)
 
 
-def require(ok: Tensor, message: str, *values: Tensor, dtype: DType = float64) -> None:
-    """Raise ValueError, showing the first `values` that are not `ok`.
+def require(
+    ok: Tensor,
+    message: str,
+    *values: Tensor,
+    dtype: DType = float64,
+    error: type[ValueError] = ValueError,
+) -> None:
+    """Raise `error`, showing the first `values` that are not `ok`.
 
     Where that is only known later and `dtype` can hold NaN, the draw is left to be NaN instead.
     """
@@ -151,7 +157,7 @@ def require(ok: Tensor, message: str, *values: Tensor, dtype: DType = float64) -
         return
     first = ops.argmin(ok)
     shown = [ops.broadcast_to(x, ok.shape).ravel()[first] for x in ops.stop_gradient(values)]
-    ops.check(ok, ValueError, message, *shown)
+    ops.check(ok, error, message, *shown)
 
 
 def checked_dtype(name: str, dtype: Any, kinds: str) -> DType:

@@ -11,7 +11,7 @@ import numpy as np
 from probkit.core import ops, random
 from probkit.core.options import as_count
 from probkit.core.random import Seed
-from probkit.core.random.discrete import BAD_RATE
+from probkit.core.random.discrete import RateError
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
 from probkit.distributions import positive
@@ -80,9 +80,9 @@ def simulate(
         else:
             keys = random.split(random.next_key(seed), as_count("draws", draws)).numpy()
             drawn = over_draws(one, keys)
-    except ValueError as error:
+    except RateError as error:
         free = [n for name, site in run.sites.items() if name not in given for n in site.names]
-        if not (free and str(error).startswith(BAD_RATE)):
+        if not free:
             raise
         raise ValueError(
             f"counts cannot be drawn at some values that the priors give to {listed(free)}: their "
