@@ -152,15 +152,16 @@ class Table:
         Arrays get a checksum, which takes no memory. Series and lists are copied, but share their
         values.
         """
-        for name, x in [*self._source.items()] if isinstance(self._source, dict) else ():
+        source = self._source if isinstance(self._source, dict) else {}
+        for name, x in [*source.items()]:
             if isinstance(x, np.ndarray) and not x.dtype.hasobject:
                 # Only vectors are read later, and a file that cannot be written need not be read.
                 if x.ndim == 1 and getattr(x, "mode", None) != "r":
                     self._checksums[name] = _checksum(x)
             elif isinstance(x, np.ndarray | list) or hasattr(x, "to_frame"):
-                self._source[name] = copy.copy(x)
+                source[name] = copy.copy(x)
             elif hasattr(x, "categories"):
-                self._source[name] = x.copy()
+                source[name] = x.copy()
         return self
 
     def read_later(self, name: str) -> Any:

@@ -189,7 +189,8 @@ class Frame:
         return factor
 
     def _refuse_array_in_parts(self, name: str, values: Any) -> None:
-        if self.whole is not None and not nodes.is_single(values) and getattr(values, "ndim", 1):
+        single = nodes.is_single(values) or getattr(values, "ndim", None) == 0
+        if self.whole is not None and not single:
             raise NotInParts(
                 f"{name} is an array, which cannot be matched to rows that are read in parts; "
                 "make it a column of the data, and give that column's name"
