@@ -18,8 +18,8 @@ def over_columns(table, rows):
 
 
 def through(callee, caller, *fixed):
-    lend = pk.jit(callee)._lender(KINDS, np.zeros(3), *fixed)
-    return lend(lambda table: caller(pk.asarray(table), pk.asarray(ROWS)))
+    code = pk.jit(callee)._linked(KINDS, np.zeros(3), *fixed)
+    return code.lend(lambda table: caller(pk.asarray(table), pk.asarray(ROWS)))
 
 
 def test_one_caller_serves_any_program(maybe_jit):

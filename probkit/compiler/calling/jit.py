@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from probkit.core.tensor import Tensor, as_tensor, is_differentiated, placeholde
 from probkit.core.tracing import Staged, describe_function, stage
 from probkit.core.variable import Variable
 
+if TYPE_CHECKING:
+    from probkit.compiler.llvm.runtime import LinkedCode
+
 _TRACES_BEFORE_WARNING = 10
 _MOST_SIGNATURES = 128
 _RECENT_SHORTCUTS = 6
@@ -36,8 +39,7 @@ class Jit:
     The options are for probkit's own functions. Unless `guarded`, what one reads from outside is
     taken never to change. A `key` is plain data that vouches for all that the function computes
     from its arrays, so that code found on disk spares even tracing it; such a function can use no
-    variable. A `patient` one starts on the interpreter, and compiles once that will pay. A `hot`
-    one is compiled as the body of a loop would be.
+    variable. A `patient` one starts on the interpreter, and compiles once that will pay.
     """
 
     def __init__(
@@ -46,14 +48,12 @@ class Jit:
         guarded: bool = True,
         key: Hashable | None = None,
         patient: bool = False,
-        hot: bool = False,
     ) -> None:
         if not callable(function):
             raise TypeError(f"jit needs a function, not a {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._guarded, self._key, self._patient = guarded and key is None, key, patient
-        self._hot = hot
         self._cache: dict[Any, Entry] = {}
         self._shortcuts: dict[Any, Shortcut | None] = {}
         self._recent: list[tuple[Shortcut, ...]] = [(), ()]  # By whether failures are tolerated.
@@ -64,7 +64,7 @@ class Jit:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = self._guarded, self._key, self._patient, self._hot
+        options = self._guarded, self._key, self._patient
         if self._named_as(self) is self:
             return _from_stand_in, (self._stand_in, *options)
         return Jit, (self._function, *options)
@@ -112,10 +112,10 @@ class Jit:
         """The graph for these arguments, without running it. Print it, or ask for its source."""
         return self._find(args, kwargs)[0][0]
 
-    def _lender(self, kinds: Any, *args: Any) -> Callable[..., Any] | None:
-        """See `Traced.lender`."""
+    def _linked(self, kinds: Any, *args: Any) -> LinkedCode | None:
+        """See `Traced.linked`."""
         (traced, _), arrays, _ = self._find(args, {})
-        return None if arrays is None else traced.lender(arrays, kinds)
+        return None if arrays is None else traced.linked(arrays, kinds)
 
     def _find(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any] | None, list[Any]]:
         """The trace for these arguments, their arrays if all are concrete, and the traced ones."""
@@ -176,7 +176,7 @@ class Jit:
         if self._key is not None:
             key = _spelt(self._key, signature)
             trace = functools.partial(_stage_closed, flat, specs, self._name)
-            return self._keep(signature, (Traced(trace, key, self._patient, self._hot), []), stale)
+            return self._keep(signature, (Traced(trace, key, self._patient), []), stale)
         # Imported on first use, as most of the compiler is.
         from probkit.compiler.calling.guards import Captures
         from probkit.compiler.calling.references import stage_with_references
@@ -200,7 +200,7 @@ class Jit:
         guards += on_bulk
         for variable in staged.variables:
             guards.append((getattr, variable, "device", variable.device, "a variable's device"))
-        entry = (Traced(lambda: staged, None, self._patient, self._hot, refers=lasting), guards)
+        entry = (Traced(lambda: staged, None, self._patient, refers=lasting), guards)
         return self._keep(signature, entry, stale) if lasting else entry
 
     def _keep(self, signature: tuple[Any, ...], entry: Entry, stale: Any) -> Entry:

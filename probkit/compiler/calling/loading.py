@@ -48,7 +48,7 @@ def load(key: Hashable | None, build: Callable[[], Executable | None]) -> native
                 return None
             if key:
                 cache.store(key, executable)
-        return CpuCode(executable).run
+        return CpuCode(executable)
     except machine.NoNativeCode as error:
         native.disable(str(error))
         return None

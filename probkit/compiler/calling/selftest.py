@@ -59,7 +59,7 @@ def run(name: str) -> None:
     # Code that may prove wrong is not kept, and what is kept shows nothing of compiling.
     with eagerly(), observing(None):
         graph = trace_graph(function, [wrap(x)])
-        found = CpuCode(build(lower(simplified(graph), "llvm"), keep=False)).run(x)
+        found = CpuCode(build(lower(simplified(graph), "llvm"), keep=False))(x)
         for native, interpreted in zip(found, graph.interpret(x)):
             if not np.allclose(native, interpreted, rtol=_TOLERANCE, atol=_TOLERANCE):
                 raise machine.NoNativeCode(f"the self-test of {name} gave a wrong answer")

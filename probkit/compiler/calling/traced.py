@@ -24,6 +24,7 @@ from probkit.core.variable import Variable
 
 if TYPE_CHECKING:
     from probkit.compiler.calling.compiled import Compiled
+    from probkit.compiler.llvm.runtime import LinkedCode
 
 _LARGEST_COMPILED = 30_000  # Nodes. LLVM would take minutes, so a larger graph is interpreted.
 
@@ -63,7 +64,6 @@ class Traced:
         stage: Callable[[], Staged],
         key: Hashable | None = None,
         patient: bool = False,
-        hot: bool = False,
         refers: bool = False,
     ) -> None:
         """With a `key`, `stage` is called only if the disk has no code for it. See `Jit`.
@@ -71,11 +71,10 @@ class Traced:
         If it `refers`, the tensors that it has captured are views of arrays that may change.
         """
         self._stage: Any = stage
-        self._key, self._patient, self._hot, self._refers = key, patient, hot, refers
+        self._key, self._patient, self._refers = key, patient, refers
         self._lock = threading.RLock()
         self._runners: dict[native.Runner, Callable[..., Any]] = {}
-        self._recalled: dict[Hashable, Callable[..., Any] | None] = {}
-        self._lenders: dict[Callable[..., Any], tuple[Any, Sequence[Array]]] = {}
+        self._recalled: dict[Hashable, tuple[native.Runner, Structure] | None] = {}
         self._waited = 0
 
     @property
@@ -121,11 +120,16 @@ class Traced:
     def _native(self) -> Compiled:
         graph, results = self.staged.graph, len(self.staged.results)
         first = len(graph.inputs) - len(self.staged.variables)
-        if not (self.staged.written or self._hot) and native.enabled() and self._small:
+        if not self.staged.written and native.enabled() and self._small:
             return native.runner(graph)  # type: ignore[return-value]
         places = {variable: first + j for j, variable in enumerate(self.staged.variables)}
         state = {results + i: places[v] for i, v in enumerate(self.staged.written)}
-        return _compiled(graph, state, self._hot)
+        return _compiled(graph, state)
+
+    @cached_property
+    def _hot(self) -> Compiled:
+        """As `_native`, but compiled as the body of a loop would be."""
+        return _compiled(self.staged.graph, hot=True)
 
     @cached_property
     def _small(self) -> bool:
@@ -148,40 +152,57 @@ class Traced:
         """
         key = self._key and (self._key, *[array.strides for array in arrays])
         with self._lock:
-            if key and (recalled := self._recall(key, len(arrays))):
-                return recalled, True
-            if not self._runs_natively:
+            if recalled := self._recall(key):
+                run, structure = recalled
+                surroundings: tuple[Any, ...] = structure, [], [], set()
+            elif not self._runs_natively:
                 return self._interpreted, True
-            if self._patient and self._waited < self._patience:
+            elif self._patient and self._waited < self._patience:
                 self._waited += 1
                 return self._stepwise, False
-            staged = self.staged
-            state = [_make_ready(variable, written=False) for variable in staged.variables]
-            views = [x._data for x in staged.captured]
-            run = without_collecting(self._native.for_strides_of, [*arrays, *views, *state])
+            else:
+                staged = self.staged
+                state = [_make_ready(variable, written=False) for variable in staged.variables]
+                views = [x._data for x in staged.captured]
+                run = self._code(self._native, key, [*arrays, *views, *state])
+                surroundings = staged.structure, views, staged.variables, set(staged.written)
             if run not in self._runners:
-                self._runners[run] = self._write_runner(
-                    run, len(arrays), staged.structure, views, staged.variables, set(staged.written)
-                )
-                if key and (content := self._native.keys.get(run)):
-                    _cache().store(("function", key), (content, staged.structure))
+                self._runners[run] = self._write_runner(run, len(arrays), *surroundings)
             return self._runners[run], True
 
-    def lender(self, arrays: Sequence[Array], kinds: Any) -> Callable[..., Any] | None:
-        """`CpuCode.lender` for these arguments, if it is such code, and uses no variable."""
-        code, views = self._lenders.get(self.runner(arrays)[0], (None, ()))
-        return code.lender([*arrays, *views], kinds) if hasattr(code, "lender") else None
+    def linked(self, arrays: Sequence[Array], kinds: Any) -> LinkedCode | None:
+        """Its code for another program's loops, if that is the CPU's, and uses no variable."""
+        from probkit.compiler.llvm.runtime import CpuCode, LinkedCode
 
-    def _recall(self, key: Hashable, count: int) -> Callable[..., Any] | None:
+        key = self._key and (self._key, "linked", *[array.strides for array in arrays])
+        with self._lock:
+            if recalled := self._recall(key):
+                code = recalled[0]
+            elif not self._runs_natively or self.staged.variables:
+                return None
+            else:
+                arrays = [*arrays, *[x._data for x in self.staged.captured]]
+                code = self._code(self._hot, key, arrays)
+        return LinkedCode(code, arrays, kinds) if isinstance(code, CpuCode) else None
+
+    def _code(self, compiled: Compiled, key: Hashable, arrays: Sequence[Array]) -> native.Runner:
+        """That for these strides, which `_recall` then finds by `key`, here or on disk."""
+        run = without_collecting(compiled.for_strides_of, arrays)
+        if key and (content := compiled.keys.get(run)):
+            self._recalled[key] = run, self.staged.structure
+            _cache().store(("function", key), (content, self.staged.structure))
+        return run
+
+    def _recall(self, key: Hashable) -> tuple[native.Runner, Structure] | None:
         """The disk maps the caller's key to the graph's, and that to code for this processor."""
-        if key not in self._recalled:
+        if key and key not in self._recalled:
             self._recalled[key] = None
             if native.enabled() and (found := _cache().load(("function", key))):
                 from probkit.compiler.calling.loading import load
 
                 if run := load(found[0], lambda: None):
-                    self._recalled[key] = self._write_runner(run, count, found[1], [], [], set())
-        return self._recalled[key]
+                    self._recalled[key] = run, found[1]
+        return self._recalled.get(key)
 
     @cached_property
     def _patience(self) -> int:
@@ -222,16 +243,14 @@ class Traced:
             body += [f"{array} = {own}._array", f"if not {own}._tidy{shared}: {mend}"]
         results = source.locals(structure.num_leaves)
         inputs = [*arrays, *map(known, views), *state]
-        body.append(f"[{', '.join(results)}] = {known(run)}({', '.join(inputs)})")
+        call = known(run.__call__)  # type: ignore[operator]  # Quicker than calling the object.
+        body.append(f"[{', '.join(results)}] = {call}({', '.join(inputs)})")
         tensors = (f"{known(wrap)}({result})" for result in results)
         if written:  # The next call must not find these arrays still held.
             body.append(f"del {', '.join(state)}")
             body = [f"with {known(self._lock)}:", *[f" {line}" for line in body]]
         source.lines += [*body, f"return {source.tree(structure, tensors)}"]
-        runner = source.function("run", arrays)
-        if not variables:
-            self._lenders[runner] = getattr(run, "__self__", None), views
-        return runner
+        return source.function("run", arrays)
 
 
 def _on_copies(staged: Staged) -> Staged:

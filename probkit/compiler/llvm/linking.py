@@ -31,7 +31,7 @@ def _evaluate(table: np.ndarray, x: np.ndarray, kinds: Any) -> list[np.ndarray]:
     return outputs
 
 
-# From the address of a table from `CpuCode.lender`, and a first input, to the outputs,
+# From the address of a table from `LinkedCode.lend`, and a first input, to the outputs,
 # whose shapes and dtypes are the `kinds` that it was made for. That input must be like the table's.
 linked_p = Primitive(
     "linked_call",

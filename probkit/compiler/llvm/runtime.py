@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import starmap
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -20,8 +19,6 @@ from probkit.core.stopping import stop_if_abandoned
 from probkit.core.tensor import wrap
 
 T = TypeVar("T")
-# It calls its argument with the address of a table that lasts for that call, and gives the result.
-Lender = Callable[[Callable[[np.ndarray], Any]], Any]
 OUT_OF_MEMORY, POLL = -1, -2  # What the host function is called with instead of a step's number.
 
 # Calls borrow an arena and give it back, so that its pages are not faulted in again each time.
@@ -81,37 +78,13 @@ class CpuCode:
         self._outputs, self._largest = executable.outputs, executable.largest
         self._arena_bytes = executable.arena_bytes
 
-    def run(self, *arrays: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         """The outputs for these inputs, which have the strides that the program was made for."""
         arena, outputs = self._memory(self._outputs)
         self._entry((*arrays, *outputs, arena, self._table, self._host))
         if len(arena) <= _LARGEST_KEPT_ARENA:
             _arenas.append(arena)
         return outputs
-
-    def lender(self, arrays: Sequence[np.ndarray], kinds: Any) -> Lender:
-        """For `linked_p` to run this on those inputs, where it expects these `kinds` of outputs."""
-        if self._outputs != [*kinds]:
-            raise TypeError(f"the linked program gives {self._outputs}, not {kinds}")
-        head = [
-            self._bare,
-            Word.ARRAYS + len(arrays),
-            0,
-            0,
-            self._table.ctypes.data,
-            id(self._host),
-        ]
-        words = np.array([*head, *[x.ctypes.data for x in arrays], *[0] * len(kinds)], np.uint64)
-        return partial(self._lend, words, arrays)
-
-    def _lend(self, words: np.ndarray, kept: Any, borrower: Callable[[np.ndarray], T]) -> T:
-        """The arrays that `words` point into are `kept` alive by being an argument."""
-        arena, table = self._memory([])[0], words.copy()
-        table[Word.ARENA] = arena.ctypes.data
-        result = borrower(np.array(table.ctypes.data, np.uint64))
-        if len(arena) <= _LARGEST_KEPT_ARENA:
-            _arenas.append(arena)
-        return result
 
     def _memory(self, outputs: Any) -> tuple[np.ndarray, list[np.ndarray]]:
         try:
@@ -125,6 +98,27 @@ class CpuCode:
             return arena, [*starmap(np.empty, outputs)]
         except (MemoryError, ValueError, OverflowError):
             raise out_of_memory(*self._largest) from None
+
+
+class LinkedCode:
+    """Code and its inputs, for `linked_p` to run where that expects these `kinds` of outputs."""
+
+    def __init__(self, code: CpuCode, arrays: Sequence[np.ndarray], kinds: Any) -> None:
+        if code._outputs != [*kinds]:
+            raise TypeError(f"the linked program gives {code._outputs}, not {kinds}")
+        self._code, self._arrays = code, arrays  # The words point into both.
+        head = code._bare, Word.ARRAYS + len(arrays), 0, 0, code._table.ctypes.data, id(code._host)
+        inputs = [x.ctypes.data for x in arrays]
+        self._words = np.array([*head, *inputs, *[0] * len(kinds)], np.uint64)
+
+    def lend(self, borrower: Callable[[np.ndarray], T]) -> T:
+        """`borrower` of the address of a table, which lasts for that call."""
+        arena, table = self._code._memory([])[0], self._words.copy()
+        table[Word.ARENA] = arena.ctypes.data
+        result = borrower(np.array(table.ctypes.data, np.uint64))
+        if len(arena) <= _LARGEST_KEPT_ARENA:
+            _arenas.append(arena)
+        return result
 
 
 class _Host:

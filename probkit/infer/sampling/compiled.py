@@ -11,12 +11,13 @@ import functools
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from probkit.compiler import Jit
 from probkit.compiler.llvm.linking import linked_p
+from probkit.compiler.llvm.runtime import LinkedCode
 from probkit.compiler.llvm.threads import thread_count
 from probkit.core import ops
 from probkit.core.context import searching, tolerating_failures
@@ -40,6 +41,13 @@ _MOST_CENTRINGS = 16  # Kept ready. Each chain has its own, and changes it in wa
 _NONE = np.array(0)
 
 
+class _Given(NamedTuple):
+    """What a density takes after a position, and its code for those, if that can be linked."""
+
+    arrays: list[Any]
+    linked: LinkedCode | None
+
+
 class CompiledDensity:
     """A density's code, for every chain and every stage.
 
@@ -58,7 +66,7 @@ class CompiledDensity:
         self.name = os.urandom(16).hex()  # What workers know it by.
         self.size, self.arrays = size, list[Any]()
         self.coordinates: Coordinates | None = None
-        self._given: dict[bytes, Any] = {}
+        self._given: dict[bytes, _Given] = {}
         self.rows = min(max(_RECORDED // size, 4), 1024)
         self.steps_a_second = 1e3
         # Kept, and shared with its copies, because finding the loaded libraries takes a while.
@@ -83,7 +91,7 @@ class CompiledDensity:
         kernel._given = {}
         return kernel
 
-    def given(self, centring: np.ndarray) -> Any:
+    def given(self, centring: np.ndarray) -> _Given:
         """What the density takes after a position, as its code wants it."""
         if (found := self._given.get(key := centring.tobytes())) is None:
             if len(self._given) >= _MOST_CENTRINGS:
@@ -106,22 +114,23 @@ class _Code:
     """`_program` for one density, as a function of its arrays and of the three jobs."""
 
     def __init__(self, evaluate: Callable[..., Any], form: Any, key: Any, device: str) -> None:
-        self._gradient = Jit(evaluate, False, key, hot=True) if device == CPU else None
+        self._gradient = Jit(evaluate, False, key) if device == CPU else None
         self._shared = _shared_program(*form)
         # Only the CPU's native code has a pointer. A GPU's kernel cannot call a subroutine either.
         self._own = Jit(functools.partial(_program, self._gradient or evaluate, *form), False)
 
-    def prepared(self, size: int, arrays: list[Any]) -> Any:
-        """The first argument of a call: what lends the gradient's pointer, or else the arrays."""
+    def prepared(self, size: int, arrays: list[Any]) -> _Given:
+        """The first argument of a call."""
+        if self._gradient is None:
+            return _Given(arrays, None)
         position = np.zeros(size)
         with searching():
-            lend = self._gradient and self._gradient._lender(_results(position), position, *arrays)
-        return lend or arrays
+            return _Given(arrays, self._gradient._linked(_results(position), position, *arrays))
 
-    def __call__(self, given: Any, *jobs: Any) -> Any:
-        if isinstance(given, list):
-            return self._own(given, *jobs)
-        return given(lambda table: self._shared([table], *jobs))
+    def __call__(self, given: _Given, *jobs: Any) -> Any:
+        if given.linked is None:
+            return self._own(given.arrays, *jobs)
+        return given.linked.lend(lambda table: self._shared([table], *jobs))
 
 
 def _results(position: Any) -> tuple[Any, ...]:
@@ -179,7 +188,7 @@ def _program(
 class _CompiledSurface:
     """See `paths.Surface`."""
 
-    def __init__(self, kernel: CompiledDensity, given: Any) -> None:
+    def __init__(self, kernel: CompiledDensity, given: _Given) -> None:
         self._kernel, self._call = kernel, functools.partial(kernel._code, given, kernel._no_draws)
 
     def __call__(self, positions: np.ndarray) -> Point:
