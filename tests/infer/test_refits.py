@@ -7,6 +7,7 @@ from multiprocessing import get_context
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -269,6 +270,16 @@ def test_with_data_drops_rows_as_the_model_does():
         pk.regression("y ~ x + kind + (1 | g)", table.dropna()).fit().log_likelihood,
     )
     assert "Dropped" in str(found)
+
+
+def test_a_cox_regression_scores_other_rows_only_together():
+    model = pk.regression("np.exp(y) ~ x", TABLE[:200], family="cox")
+    fit, new = model.fit(), TABLE[200:260]
+    with pytest.warns(pk.FitWarning, match="partial likelihood of the given rows"):
+        found = fit.log_likelihood_of(new).sum()
+    assert_allclose(found, sm.PHReg(np.exp(new.y), new[["x"]]).loglike(fit.estimates))
+    with pytest.raises(ValueError, match="Cox regression gives no row a density"):
+        model.cross_validate()
 
 
 def test_a_cox_regression_is_resampled_by_rows():

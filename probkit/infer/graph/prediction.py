@@ -163,7 +163,12 @@ class Retraced(Predictor):
             or any(node and is_foreign(node) for node in nodes)
         )
         across = across or any(map(structure.is_statistic, used))
-        if across or (hidden and not self._same_beside_fitted(columns, vector)):
+        if across and getattr(fitted.definition.recipe, "family", None) == "cox":
+            warn(
+                "a Cox regression gives no row a density: these are the terms of the partial "
+                "likelihood of the given rows alone, so only their sum means anything"
+            )
+        elif across or (hidden and not self._same_beside_fitted(columns, vector)):
             warn(
                 "the model computes across its rows (a lag, say, or a mean beside it or in NumPy), "
                 "and does so afresh for the new ones; to centre or scale a column, do it in the "

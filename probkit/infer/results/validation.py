@@ -22,6 +22,7 @@ from probkit.infer.results.approximation import Approximation
 from probkit.infer.results.estimates import estimate
 from probkit.infer.results.jobs import each
 from probkit.infer.results.scoring import log_likelihood_of
+from probkit.infer.results.survival import is_cox
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,6 +69,11 @@ def cross_validate(
 ) -> CrossValidation:
     """See `Model.cross_validate`."""
     model, generator = source.graph, random.as_generator(seed)
+    if is_cox(model):
+        raise ValueError(
+            "a Cox regression gives no row a density of its own, since risk sets couple the rows; "
+            "cross-validate a family such as 'weibull', or sum fit.log_likelihood_of(held_out)"
+        )
     length = variants.require_one_table(model, "cross_validate")
     units = (
         np.arange(length) if groups is None else read_groups(groups, model.data.rows, length).values
