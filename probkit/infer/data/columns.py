@@ -112,7 +112,8 @@ def warn_of_totals(columns: Iterable[Column], rows: Rows) -> None:
 def _ends_in_sum(values: np.ndarray) -> bool:
     """To the four digits that a rounded total keeps. A few terms could add up by chance."""
     rest, last = values[:-1], values[-1]
-    return bool(abs(last - np.nansum(rest)) < 1e-4 * abs(last) and np.count_nonzero(rest) > 3)
+    total = np.nansum(rest) if np.isnan(total := rest.sum()) else total  # `nansum` makes a copy.
+    return bool(abs(last - total) < 1e-4 * abs(last) and np.count_nonzero(rest) > 3)
 
 
 def refuse_infinite(name: str, values: np.ndarray, rows: Rows) -> None:

@@ -6,7 +6,7 @@ It uses one core for such products, or leaves its threads spinning against the p
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from probkit.core.tensor import wrap
 
 T = TypeVar("T")
 BLOCK_ROWS = 4096  # A table that is stored by rows is read once, a block at a time.
+_CACHED_ROWS = 2**14  # A few columns of so many fit in the second-level cache.
 _THREADED_ROWS = 2**15  # In smaller blocks, threads spend their time waiting for the GIL.
 _FEWEST_CELLS = 2**23  # With fewer, compiling and starting threads take longer than they save.
 _WIDEST = 64  # Columns. With more, BLAS does as well.
@@ -58,6 +59,17 @@ def cross_products(
         operands = map(wrap, [w, *a, *(() if b is None else b)])
         product = stride * _cross(*operands, p=len(a), stride=stride).numpy()
     return np.tril(product) + np.tril(product, -1).T if b is None else product
+
+
+def row_by_row(function: Callable[..., np.ndarray], first: np.ndarray, *others: Any) -> np.ndarray:
+    """An elementwise function of columns or numbers, by blocks, so its temporaries stay cached."""
+    if len(first) <= _CACHED_ROWS:
+        return function(first, *others)
+    result, columns = np.empty(len(first)), np.broadcast_arrays(first, *others)
+    for start in range(0, len(first), _CACHED_ROWS):
+        some = slice(start, start + _CACHED_ROWS)
+        result[some] = function(*[column[some] for column in columns])
+    return result
 
 
 def over_rows(function: Callable[[slice], T], matrix: np.ndarray) -> list[T]:

@@ -11,6 +11,7 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.tensor import Tensor
+from probkit.infer.data.tall import row_by_row
 from probkit.infer.formulas.columns import Recipe
 from probkit.infer.formulas.design import Design, on
 from probkit.infer.formulas.effects import Columns, GroupEffects, SeriesEffects, SmoothEffects
@@ -127,10 +128,10 @@ class Statement:
         """The response on the link's scale, coefficients for it, and the means if they matter."""
         kind, link = FAMILIES[self.family], LINKS[self.link]
         offset = sum(array for key, array in arrays.items() if key.startswith("offset"))
-        inside = kind.inside(arrays["y"], arrays.get("trials", 1))
+        inside = row_by_row(kind.inside, arrays["y"], arrays.get("trials", 1))
         centre = link.forward(np.mean(inside, keepdims=True))[0] - np.mean(offset)
-        target = link.forward(inside) - offset
-        target = np.where(np.isfinite(target), target, centre)
+        target = row_by_row(lambda mean, shift: link.forward(mean) - shift, inside, offset)
+        target[~np.isfinite(target)] = centre
         start = _least_squares(self._design, arrays, target)
         if self.link == kind.links[0] and kind.guess is None:
             return target, start, None
