@@ -6,8 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import probkit as pk
+from probkit import distributions as dist
 from probkit.core.tensor import peek
-from probkit.infer.data import tall
+from probkit.infer.data import tables, tall
+from probkit.infer.fitting.objective import Likelihood
+from probkit.infer.fitting.starts import Starts
 from probkit.infer.formulas.loose import LooseDesign
 
 
@@ -116,23 +119,30 @@ def test_loose_columns_serve_what_follows_a_fit(monkeypatch, tmp_path):
         assert_allclose(found, wanted, rtol=1e-5, atol=1e-9)
 
 
+def plane(m, x0, x1, y):
+    mean = m.param("a") + m.param("b") * x0 + m.param("c") * x1
+    m.observe("y", dist.Normal(mean, 1.0), y)
+
+
 @pytest.mark.parametrize("form", ["frame", "series", "arrays"])
-def test_later_edits_of_the_table_do_not_reach_the_model(form, any_is_tall):
+def test_later_edits_of_the_table_do_not_reach_the_model(form, any_is_tall, monkeypatch):
+    monkeypatch.setattr(tables, "_FEWEST_LENT", 1)
     table = frame()[["x0", "x1", "y"]].copy()
     design = np.column_stack([np.ones(len(table)), table.x0, table.x1])
     expected = np.linalg.lstsq(design, table.y)[0]
     if form != "frame":
         take = pd.Series.copy if form == "series" else np.array
         table = {name: take(table[name]) for name in table}
-    model = pk.regression("y ~ x0 + x1", table)
-    if int(pd.__version__[0]) >= 3:
-        shared = np.shares_memory(peek(model.data.columns["x[1]"]), np.asarray(table["x0"]))
+    models = {"x[1]": pk.regression("y ~ x0 + x1", table), "x0": pk.Model(plane, table)}
+    for name, model in models.items() if int(pd.__version__[0]) >= 3 else ():
+        shared = np.shares_memory(peek(model.data.columns[name]), np.asarray(table["x0"]))
         assert shared == (form != "arrays")
     if form == "frame":
         table.iloc[:100, 0] = 9.0
     else:
         table["x0"][:100] = 9.0
-    assert_allclose(model.fit().estimates[:3], expected)
+    for model in models.values():
+        assert_allclose(model.fit().estimates[:3], expected)
 
 
 def test_ill_conditioned_columns_are_made_orthogonal(any_is_tall):
@@ -142,3 +152,21 @@ def test_ill_conditioned_columns_are_made_orthogonal(any_is_tall):
     assert type(model.recipe.designs["x"]) is not LooseDesign
     expected = np.polynomial.Polynomial.fit(year, table.y, 2).convert().coef
     assert_allclose(model.fit().estimates[:3], expected, rtol=1e-7)
+
+
+def test_starts_are_chosen_on_a_sample_but_must_suit_every_row(monkeypatch):
+    monkeypatch.setattr("probkit.infer.fitting.objective._BLOCK_CELLS", 1)
+    monkeypatch.setattr("probkit.infer.fitting.objective.CELLS", 1000)
+    monkeypatch.setattr("probkit.infer.fitting.objective._MOST_COPIED", 1000)
+    y = np.tile([1.0, 3.0], 15_000)
+
+    def model(m, y):
+        top = m.param("top", support=dist.positive)
+        m.observe("y", dist.Uniform(0.0, top), y)
+
+    objective = Likelihood(pk.Model(lambda m, y: plane(m, y, y * y, 3 * y), {"y": y}).graph)
+    assert_allclose(objective.rough()(np.ones(3)), objective.value(np.ones(3)), rtol=0.01)
+    y[7] = 50
+    graph = pk.Model(model, {"y": y}).graph
+    assert np.isfinite(Likelihood(graph).rough()(np.array([2.0])))
+    assert_allclose(Starts(graph, Likelihood(graph), None).first(), np.log(50), atol=0.5)

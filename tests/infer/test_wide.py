@@ -13,6 +13,7 @@ from probkit import distributions as dist
 from probkit.infer.fitting.blocks import likelihood_program
 from probkit.infer.fitting.gram import Gram
 from probkit.infer.formulas import indicators
+from probkit.infer.graph.linear import LinearPredictors
 
 pytestmark = pytest.mark.filterwarnings("error")
 LEVELS, ROWS = 160, 1600
@@ -51,7 +52,19 @@ def reused(m, X, y):
     m.observe("y", dist.Normal(X @ beta + beta[3] ** 2, 1.0), y)
 
 
-@pytest.mark.parametrize("function", [robust, two_way, choices, reused])
+def spelt_out(m, X, g, k, y):
+    b = [m.param(f"b{j}") for j in range(12)]
+    early = m.param("a") + b[0] * X[:, 0] + X[:, 1] * b[1] + 2 * X[:, 2] + b[0] * k
+    mean = sum([b[j] * X[:, j] for j in range(2, 12)], early + m.param("own", by="g")[g])
+    m.observe("y", dist.Normal(mean - b[4] * X[:, 25], pk.exp(early)), y)
+
+
+def test_a_sum_of_terms_is_one_predictor():
+    found = LinearPredictors(likelihood_program(pk.Model(spelt_out, DATA).graph))
+    assert sorted(map(len, found.sums)) == [1, 2] and found.direct.sum() == 1
+
+
+@pytest.mark.parametrize("function", [robust, two_way, choices, reused, spelt_out])
 def test_the_hessian_through_linear_predictors_is_the_dense_one(function):
     graph = pk.Model(function, DATA).graph
     x = np.random.default_rng(1).normal(0, 0.1, graph.layout.size)

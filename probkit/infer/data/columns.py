@@ -13,7 +13,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.ops.sparse_products import SparseRows, is_sparse
 from probkit.core.tensor import Tensor
-from probkit.infer.data.tables import Column, Table, read_column
+from probkit.infer.data.tables import Column, Table, is_lent, read_column
 from probkit.infer.messages import counted, listed, warn
 
 POLICIES = ("raise", "drop", "keep", "impute")
@@ -167,7 +167,7 @@ class Data:
     def of(cls, columns: Mapping[str, Any], rows: Rows, device: str | None) -> Data:
         """Hold `columns`, which have only the rows in use."""
         arrays = {name: c for name, c in columns.items() if isinstance(c, Column)}
-        tensors = {name: hold(column.values, device) for name, column in arrays.items()}
+        tensors = {k: hold(c.values, device, copy=not is_lent(c.values)) for k, c in arrays.items()}
         levels = {name: c.levels for name, c in arrays.items() if c.levels is not None}
         lengths = Counter(len(column.values) for column in arrays.values())
         length = max(lengths, key=lambda n: (lengths[n], n), default=0)

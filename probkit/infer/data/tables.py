@@ -28,6 +28,7 @@ _NUMBER = re.compile(
 )
 _PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "null", "<na>", "?", "-", "--", "."}
 _MOST_PADDING, _FREE_PADDING = 16, 10**6  # For each entry of a sparse matrix, and in all.
+_FEWEST_LENT = 2**17  # Rows. A shorter column is copied in a tenth of a millisecond.
 _CHECKED_AT_ONCE = 2**15  # Entries, whose copy then stays in the cache.
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
@@ -310,7 +311,7 @@ def _read_pandas(name: str, series: Any) -> Column | None:
         return _read_objects(name, np.asarray(distinct, object), None).take(codes)
     if isinstance(dtype, np.dtype):
         array = series.to_numpy()  # It is read-only if pandas copies on write.
-        lend = array.dtype == np.float64 and not array.flags.writeable
+        lend = len(array) >= _FEWEST_LENT and array.dtype == float and not array.flags.writeable
         return _read_array(name, np.asarray(_Loan(series)) if lend else array, None)
     return None
 

@@ -17,6 +17,8 @@ from probkit.infer.graph.programs import ModelProgram, RowCut
 from probkit.infer.graph.sites import by_row, total
 from probkit.infer.graph.trace import ModelGraph
 
+_GOLDEN = (5**0.5 - 1) / 2  # The fractional parts of its multiples are the most evenly spread.
+
 
 def likelihood_program(model: ModelGraph, *, priors: bool = True) -> ModelProgram:
     """The longest terms of the log likelihood by row, the sum of the others, and the log prior."""
@@ -74,6 +76,12 @@ class Blocks:
             taken = np.moveaxis(peek(x), axis, -1).take(rows, -1)  # Rows stay the fastest axis.
             found.append(np.moveaxis(np.moveaxis(taken, -2, 0).copy(), -1, axis + 1))
         return found
+
+    def sample(self) -> list[Tensor]:
+        """The arguments of one block that stands for all. No period in the rows can match its."""
+        rows = np.sort(np.arange(self.length) * _GOLDEN % 1 * self.rows).astype(int)
+        parts = [x[0, ...] for x in self.gathered(rows[None])]
+        return [*map(wrap, [np.full(self.length, self.rows / self.length), np.ones(()), *parts])]
 
     def copies(self) -> list[list[Tensor]]:
         """The arguments of every block. The last repeats a row, with no weight."""

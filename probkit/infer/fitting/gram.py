@@ -12,12 +12,12 @@ from probkit.core.linalg.tall import Columns
 from probkit.core.tensor import Tensor
 from probkit.infer.data.tall import cross_products
 from probkit.infer.graph.evaluation import along
-from probkit.infer.graph.linear import LinearPredictor, LinearPredictors
+from probkit.infer.graph.linear import LinearPredictors, LinearTerm
 from probkit.infer.graph.programs import Function, ModelProgram
 from probkit.infer.graph.sites import total
 
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, columns and values. Repeats add up.
-_MOST_PREDICTORS = 12  # Each pair of them has a weight for each row.
+_MOST_TERMS = 12  # Each pair of them takes a pass over the rows.
 
 
 def _call(function: Function, x: Tensor) -> list[Tensor]:
@@ -29,10 +29,11 @@ class Gram:
 
     def __init__(self, program: ModelProgram, patient: bool = True) -> None:
         self._program, self._predictors = program, LinearPredictors(program)
-        columns, direct = self._predictors.columns, self._predictors.direct
-        self.size, self.is_sparse = len(direct), any(c.columns is None for c in columns)
-        passes = int(direct.sum()) + len(columns) ** 2
-        self.pays = 0 < len(columns) <= _MOST_PREDICTORS and 2 * passes < self.size
+        sums, direct = self._predictors.sums, self._predictors.direct
+        self._terms = [(i, term) for i, terms in enumerate(sums) for term in terms]
+        self.size, self.is_sparse = len(direct), any(t.columns is None for _, t in self._terms)
+        passes = int(direct.sum()) + len(sums) * len(self._terms)
+        self.pays = 0 < len(self._terms) <= _MOST_TERMS and 2 * passes < self.size
         self._pairs: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         if self.pays:
             weights = ModelProgram(self._predictors.weights, program.graph.inputs[0])
@@ -60,10 +61,10 @@ class Gram:
         return tuple(map(np.concatenate, zip(*found)))  # type: ignore[return-value]
 
     def _of_rows(self, x: np.ndarray, stride: int) -> Iterator[Entries]:
-        columns, weights = self._predictors.columns, iter(self._weights(x))
-        for a, one in enumerate(columns):
-            for b, other in enumerate(columns[: a + 1]):
-                w = next(weights)
+        weights = self._weights(x)
+        for a, (i, one) in enumerate(self._terms):
+            for b, (j, other) in enumerate(self._terms[: a + 1]):
+                w = weights[i * (i + 1) // 2 + j]
                 if one.columns is None and other.columns is None:
                     entries = self._coded(a, b, w)
                 elif one.columns is None or other.columns is None:
@@ -80,7 +81,7 @@ class Gram:
     def _coded(self, a: int, b: int, weights: np.ndarray) -> Entries:
         """Two lookups meet at the pairs of places that some row has."""
         if (a, b) not in self._pairs:
-            first, second = (self._predictors.columns[i].places + 1 for i in (a, b))
+            first, second = (self._terms[i][1].places + 1 for i in (a, b))
             self._pairs[a, b] = np.unique(first * (self.size + 1) + second, return_inverse=True)
         keys, pairs = self._pairs[a, b]
         rows, columns = np.divmod(keys, self.size + 1)
@@ -93,7 +94,7 @@ def _are_same(a: Columns, b: Columns) -> bool:
     return a is b or where(a) == where(b)
 
 
-def _mixed(dense: LinearPredictor, coded: LinearPredictor, weights: np.ndarray) -> Entries:
+def _mixed(dense: LinearTerm, coded: LinearTerm, weights: np.ndarray) -> Entries:
     codes = coded.places + 1
     used = np.flatnonzero(np.bincount(codes))
     sums = [np.bincount(codes, weights * column)[used] for column in dense.columns]  # type: ignore[union-attr]

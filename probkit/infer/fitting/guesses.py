@@ -9,7 +9,7 @@ import numpy as np
 
 from probkit import distributions as dist
 from probkit.core import ops
-from probkit.core.tensor import Tensor, is_concrete
+from probkit.core.tensor import Tensor, is_concrete, peek
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.trace import ModelGraph
 
@@ -19,7 +19,7 @@ _PREDICTORS = 4  # A curve is seldom along a later column, and each adds eight g
 
 def _thinned(x: Tensor) -> np.ndarray:
     """Some of a tensor's rows, as a matrix of floats without gaps."""
-    values = np.atleast_1d(x.numpy())
+    values = np.atleast_1d(peek(x))
     values = values[:: len(values) // _SAMPLE + 1].astype(float)
     values = values.reshape(len(values), -1)
     return values[np.isfinite(values).all(axis=1)]

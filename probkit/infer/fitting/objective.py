@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ _BLOCK_CELLS = 2**18  # Rows times directions in one block of a Hessian.
 _SMALL_BLOCK = 1024  # Rows, whose arithmetic then takes about as long as a call's overhead.
 _MOST_COPIED = 2**17  # Rows. With more, a pass on two cores soon repays compiling for them.
 _FEWEST_BLOCK_ROWS = 2048  # In a smaller block, the call costs more than the arithmetic.
+_FEWEST_BLOCKS = 10  # A compiled pass over so many takes as long as interpreting one.
 _ROUGH_BLOCKS = 3  # Enough for a Hessian that only scales a search.
 _ROUGH_ROWS = 4000  # For each parameter, which gives such a Hessian to 3%.
 _MOST_CANCELLED = 1e6  # In turning X'WX to a basis, which leaves ten digits.
@@ -70,6 +72,10 @@ class Objective:
     def value(self, x: np.ndarray) -> float:
         """The value alone."""
         return self.value_and_grad(x)[0]
+
+    def rough(self) -> Callable[[np.ndarray], float] | None:
+        """If the rows are very many: the value as a sample of them estimates it."""
+        return None
 
     def log_likelihood(self, x: np.ndarray) -> float:
         """The likelihood's part, with its own sign."""
@@ -151,6 +157,10 @@ def _first_order(terms: Function, x: Tensor, *block: Tensor) -> Tensor:
     return ops.concat([value.to(x.device)[None], likelihood.to(x.device)[None], gradient])
 
 
+def _value(terms: Function, x: Tensor, *block: Tensor) -> Tensor:
+    return -total(terms(x, *block))
+
+
 def _hessian_times(terms: Function, x: Tensor, directions: Tensor, *block: Tensor) -> Tensor:
     return vmap(lambda v: hvp(lambda at: -total(terms(at, *block)), x, v))(directions)
 
@@ -187,6 +197,13 @@ class Likelihood(OnePass):
 
     def first_order(self, x: np.ndarray) -> np.ndarray:
         return self._first([x], self._copies)
+
+    def rough(self) -> Callable[[np.ndarray], float] | None:
+        large = self._large if self.model.device == CPU else None
+        if large is None or self.rows < _FEWEST_BLOCKS * large.length:
+            return None
+        value, blocks = large.program.summed(_value, self._patient), [large.sample()]
+        return lambda x: float(value([x], blocks))
 
     def kinked(self) -> Objective | None:
         nodes = self._program.graph.walk()

@@ -15,8 +15,22 @@ from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import no_finite_start, starting_point
 
 Descent = Callable[..., Optimum]
+Score = Callable[[np.ndarray], float]
 _WORK = 4e6  # Rows times unknowns times starts, beyond which extra starts need a reason.
 _MOST_TURNS = 32  # Sites. More come from a loop, which makes them alike.
+
+
+def _remembered(function: Score) -> Score:
+    """It is infinite wherever the function is not finite."""
+    values: dict[bytes, float] = {}
+
+    def score(x: np.ndarray) -> float:
+        if (key := x.tobytes()) not in values:
+            value = function(x)
+            values[key] = value if np.isfinite(value) else np.inf
+        return values[key]
+
+    return score
 
 
 class Starts:
@@ -35,15 +49,10 @@ class Starts:
         # A formula's start comes from its first table, which `with_data` may have left far behind.
         self._inherited = model.definition.recipe is not None and not init
         self.random = np.random.default_rng(0)
-        self._values: dict[bytes, float] = {}
+        self._value = self._rough = _remembered(objective.value)
         if self.spans:
             self.guesses = Guesses(model, self.vector)
-
-    def _value(self, x: np.ndarray) -> float:
-        if x.tobytes() not in self._values:
-            value = self.objective.value(x)
-            self._values[x.tobytes()] = value if np.isfinite(value) else np.inf
-        return self._values[x.tobytes()]
+            self._rough = _remembered(rough) if (rough := objective.rough()) else self._value
 
     def usable(self, x: np.ndarray) -> bool:
         """Whether a search can start at `x`."""
@@ -57,7 +66,7 @@ class Starts:
                 x[self.spans[name]] = value
         return x
 
-    def _improve(self, x: np.ndarray, choices: Mapping[str, list[Any]]) -> np.ndarray:
+    def _improve(self, x: np.ndarray, choices: Mapping[str, list[Any]], score: Score) -> np.ndarray:
         """Let each site in turn take its best choice, twice over. Many sites go by kind."""
         teams: dict[Any, list[str]] = {}
         for name, found in choices.items():
@@ -65,7 +74,7 @@ class Starts:
             teams.setdefault(name if len(choices) <= _MOST_TURNS else alike, []).append(name)
         for names in [*teams.values()] * 2:
             together = zip(*[choices[name] for name in names])
-            x = min([x, *[self._with(x, dict(zip(names, c))) for c in together]], key=self._value)
+            x = min([x, *[self._with(x, dict(zip(names, c))) for c in together]], key=score)
         return x
 
     def _wide(self) -> np.ndarray:
@@ -75,10 +84,11 @@ class Starts:
     def first(self) -> np.ndarray:
         """The best of the usual guesses. Raises if no point with a finite density turns up."""
         choices = {name: self.guesses.usual(name) for name in self.spans}
-        options = [self._improve(x, choices) for x in (self._wide(), self.given)]
-        for option in sorted(options, key=self._value):
-            if self.usable(option):
-                return option
+        for score in (self._rough, self._value):  # A row outside the sample may rule a guess out.
+            options = [self._improve(x, choices, score) for x in (self._wide(), self.given)]
+            for option in sorted(options, key=self._value):
+                if self.usable(option):
+                    return option
         if insist := getattr(self.objective, "insist", None):
             insist(self.given)
             if self.usable(self.given):
@@ -94,7 +104,7 @@ class Starts:
                     values[name] = signs * 10.0 ** self.random.uniform(-1, reach, len(span))
             trial = self._with(self.given, values)
             if self.usable(trial):
-                better = self._improve(trial, choices)
+                better = self._improve(trial, choices, self._value)
                 return better if self.usable(better) else trial
         raise no_finite_start(self.model, self.vector)
 
@@ -114,10 +124,8 @@ class Starts:
         choices = {name: guesses.usual(name)[1:] + guesses.unusual(name) for name in self.spans}
         nonzero = {name: [c for c in found if np.any(c)] for name, found in choices.items()}
         start = self._with(self._wide(), dict.fromkeys(real, level))
-        return min(
-            [self._improve(start, order) for order in (nonzero, dict(reversed(nonzero.items())))],
-            key=self._value,
-        )
+        orders = nonzero, dict(reversed(nonzero.items()))
+        return min([self._improve(start, order, self._rough) for order in orders], key=self._value)
 
     def _near(self, first: np.ndarray) -> np.ndarray:
         x = first.copy()

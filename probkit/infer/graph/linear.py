@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.context import searching
 from probkit.core.derivatives import Linearization, grad
+from probkit.core.dtypes import float64
 from probkit.core.linalg.tall import Columns, combine_p
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.lookup import gather_p
@@ -22,8 +25,10 @@ from probkit.core.structure.slicing import Along, Slicer
 from probkit.core.tensor import Tensor, peek
 from probkit.infer.graph.programs import ModelProgram
 
+_FEWEST_PLACES = 3  # For fewer coefficients, products with the Hessian cost less than weights do.
 
-class LinearPredictor(NamedTuple):
+
+class LinearTerm(NamedTuple):
     """A number for each row: `X @ mixes @ x[places]`, or with no X `x[places]` itself.
 
     X is given as its `columns`, and no `mixes` is the identity. A place of -1 is a constant.
@@ -38,6 +43,9 @@ class LinearPredictor(NamedTuple):
         return sums if self.mixes is None else self.mixes.T @ sums
 
 
+Predictor = list[LinearTerm]  # Their sum.
+
+
 class LinearPredictors:
     """Those of a program whose first result runs over independent rows, each column apart.
 
@@ -50,20 +58,22 @@ class LinearPredictors:
         graph, slicer = self._slicer.graph, self._slicer
         self._x, rows = graph.inputs[0], graph.outputs[0]
         self._moving = slicer.downstream([self._x])
-        self._data = self._replay(None)
+        self._data, self._rows = self._replay(None), len(rows)
+        self._found: dict[Tensor, list[Predictor]] = {}
         with searching():
             self._places = {self._x: ops.arange(len(self._x))}
-            found: dict[Tensor, list[LinearPredictor]] = {}
             for node in graph.nodes:
                 self._follow(node)
-                if node.outputs and (columns := self._columns(node, len(rows))):
-                    found[node.outputs[0]] = columns
+                if node.outputs and (own := self._predictors(node)):
+                    self._found[node.outputs[0]] = own
+        width = lambda own: sum(len(term.places) for term in own[0])
+        found = {y: own for y, own in self._found.items() if width(own) >= _FEWEST_PLACES}
         along = Along("rows", len(rows))
         reach = slicer.reach([(rows, along)], found)
         others = [*reach.whole, *[x for x, _ in reach.blocked]]
         others += [x for x, way in reach.leaves if x not in found or way != along]
         self._values = [x for x, way in reach.leaves if x in found and way == along]
-        self.columns = [column for x in self._values for column in found[x]]
+        self.sums = [predictor for x in self._values for predictor in found[x]]
         self.direct, self.elsewhere = self._feeding(others), self._feeding(graph.outputs[1:])
 
     def _replay(self, x: Tensor | None) -> Replay:
@@ -84,28 +94,49 @@ class LinearPredictors:
             indices = map(self._data, inputs[len(moved) :])
             self._places[outputs[0]] = primitive(*places, *indices, **params)
 
-    def _columns(self, node: Node, length: int) -> list[LinearPredictor]:
-        y = node.outputs[0]
-        if y.shape[:1] != (length,):
+    def _predictors(self, node: Node) -> list[Predictor]:
+        """One for each column of a node's result, or none."""
+        primitive, inputs, (y, *_), _ = node
+        if y.shape[:1] != (self._rows,):
             return []
-        if node.primitive is gather_p and y in self._places:
-            return [*map(LinearPredictor, peek(self._places[y]).reshape(length, -1).T)]
-        if node.primitive is combine_p and y.ndim == 1:
-            beta, *data = node.inputs
-            if beta in self._places and self._moving.isdisjoint(data):
-                mixes, *columns = (peek(self._data(x)) for x in data)
-                return [LinearPredictor(peek(self._places[beta]), columns, mixes)]
-        if node.primitive in (matvec_p, matmul_p):
-            matrix, factor = node.inputs
-            if (
-                matrix not in self._moving
-                and factor in self._places
-                and factor.ndim <= matrix.ndim == 2
-            ):
-                places = peek(self._places[factor]).reshape(len(factor), -1)
-                transposed = peek(self._data(matrix)).T
-                return [LinearPredictor(own, transposed) for own in places.T]
-        return []
+        if primitive is gather_p and y in self._places:
+            return [[LinearTerm(own)] for own in peek(self._places[y]).reshape(len(y), -1).T]
+        if primitive in (matvec_p, matmul_p):
+            matrix, factor = inputs
+            if matrix in self._moving or factor not in self._places:
+                return []
+            if not factor.ndim <= matrix.ndim == 2:
+                return []
+            places, columns = peek(self._places[factor]), peek(self._data(matrix)).T
+            return [[LinearTerm(own, columns)] for own in places.reshape(len(factor), -1).T]
+        terms = self._terms(node) if y.ndim == 1 and y.dtype == float64 else None
+        return [terms] if terms else []
+
+    def _terms(self, node: Node) -> Predictor | None:
+        """Those of a vector that is columns times coefficients, or a sum of such things."""
+        if node.primitive is ops.add:
+            a, b = map(self._summand, node.inputs)
+            return None if a is None or b is None else _joined(a + b)
+        if node.primitive not in (ops.multiply, combine_p):
+            return None
+        beta, *data = sorted(node.inputs, key=lambda x: x not in self._moving)
+        if beta not in self._places or not self._moving.isdisjoint(data):
+            return None
+        places, arrays = peek(self._places[beta]).ravel(), [peek(self._data(x)) for x in data]
+        if node.primitive is combine_p:
+            return [LinearTerm(places, arrays[1:], arrays[0])] if beta is node.inputs[0] else None
+        return [LinearTerm(places, arrays)] if beta.size == 1 < arrays[0].size else None
+
+    def _summand(self, x: Tensor) -> Predictor | None:
+        if x not in self._moving:  # An offset changes no derivative.
+            return []
+        if x in self._places and x.size == 1:
+            return [LinearTerm(peek(self._places[x]).ravel(), [self._ones])]
+        return self._found[x][0] if x in self._found else None
+
+    @cached_property
+    def _ones(self) -> np.ndarray:
+        return np.ones(self._rows)
 
     def _feeding(self, values: Iterable[Tensor]) -> np.ndarray:
         """Which coordinates some values are made from."""
@@ -116,7 +147,7 @@ class LinearPredictors:
         return used[:-1]
 
     def weights(self, x: Tensor) -> list[Tensor]:
-        """Minus each row's second derivative in each pair of columns (a, b) with b <= a."""
+        """Minus each row's second derivative in each pair of `sums` (a, b) with b <= a."""
         plain = self._replay(x)
         values = [plain(y) for y in self._values]
         columns = [column for y in values for column in ops.unstack(y.reshape(len(y), -1), axis=1)]
@@ -133,3 +164,13 @@ class LinearPredictors:
             unit = [ops.full_like(column, a == b) for b, column in enumerate(columns)]
             found += slopes.push(unit)[: a + 1]
         return found
+
+
+def _joined(terms: Predictor) -> Predictor:
+    """The same sum, with its plain products as one."""
+    is_plain = lambda term: term.columns is not None and term.mixes is None
+    if len(plain := [*filter(is_plain, terms)]) < 2:
+        return terms
+    columns = [column for term in plain for column in term.columns]  # type: ignore[union-attr]
+    whole = LinearTerm(np.concatenate([term.places for term in plain]), columns)
+    return [whole, *itertools.filterfalse(is_plain, terms)]
