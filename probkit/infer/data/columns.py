@@ -14,6 +14,7 @@ from probkit.core import ops
 from probkit.core.ops.sparse_products import SparseRows, is_sparse
 from probkit.core.tensor import Tensor
 from probkit.infer.data.tables import Column, Table, is_lent, read_column
+from probkit.infer.data.tall import BLOCK_ROWS, over_rows
 from probkit.infer.messages import counted, listed, warn
 
 POLICIES = ("raise", "drop", "keep", "impute")
@@ -142,8 +143,12 @@ def same_values(a: Any, b: Any) -> bool:
 
 def hold(array: np.ndarray, device: str | None, *, copy: bool = True) -> Tensor:
     """An array as a tensor in column-major order, which compiled loops over rows read fastest."""
-    array = np.array(array, order="F", copy=copy or None)
-    return ops.asarray(array, device=device, copy=False)
+    if array.ndim == 2 and len(array) > BLOCK_ROWS and not array.flags.f_contiguous:
+        held = np.empty_like(array, order="F")  # NumPy alone would read it once for each column.
+        over_rows(lambda some: np.copyto(held[some], array[some]), held)
+    else:
+        held = np.array(array, order="F", copy=copy or None)
+    return ops.asarray(held, device=device, copy=False)
 
 
 @dataclass(frozen=True)
