@@ -6,27 +6,32 @@ left to the ordinary search, which can say what is amiss.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from probkit.compiler.llvm.threads import thread_count
 from probkit.core import ops
 from probkit.core.batching import vmap
 from probkit.core.context import eagerly
 from probkit.core.control import scan
 from probkit.core.derivatives import Linearization, value_and_grad
 from probkit.core.devices import CPU
+from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor, wrap
 from probkit.infer.fitting.blocks import Blocks, fitting_length, likelihood_program
 from probkit.infer.graph.programs import Function, RowCut
 from probkit.infer.graph.trace import ModelGraph
 
+T = TypeVar("T")
 _MOST_PARAMETERS = 64  # Beyond this, one fit's arithmetic outweighs its overheads anyway.
 _LONGEST = 512  # Rows in a block, whose products with a few directions then stay in the cache.
 _TOGETHER = 128  # Blocks in one compiled call.
 _GPU_CELLS = 2**25  # Blocks times rows times parameters in one call on a GPU: 256 MB an array.
+_BATCH_CELLS = 2**18  # Fits times rows whose weights are held at once: 2 MB, within the cache.
+_GPU_BATCH_CELLS = 2**22  # Enough to fill a GPU, in 32 MB.
 _STEPS = 40  # A sound fit takes under ten, and some more if steps have to be halved.
 _QUADRATIC = 1e-2  # The last step cuts the gain by this. Towards infinity each cuts it by 1 / e.
 _CONDITION = 1e-7  # The least eigenvalue of a Hessian with unit diagonal that counts as regular.
@@ -88,6 +93,14 @@ def blocks_for(model: ModelGraph, rows: float) -> Blocks | None:
         return None
     cut = RowCut(likelihood_program(model))
     return Blocks(cut, fitting_length(rows, _LONGEST), model.vector) if cut.is_separable else None
+
+
+def in_batches(work: Callable[[slice], T], count: int, rows: int, device: str) -> Iterator[T]:
+    """`work` on each batch of `count` fits, of about so many `rows` each, on all cores."""
+    cells, threads = (_BATCH_CELLS, thread_count()) if device == CPU else (_GPU_BATCH_CELLS, 1)
+    size = max(cells // rows, 1)
+    with stoppable_threads(threads, "probkit-refit") as pool:
+        yield from pool.map(work, [slice(first, first + size) for first in range(0, count, size)])
 
 
 def _evaluator(blocks: Blocks, problems: Problems, size: int) -> tuple[int, Callable[..., Any]]:

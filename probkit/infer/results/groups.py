@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -159,9 +160,14 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
         return {}
     if not pooled.proper or largest.layout != model.layout:
         return {}
-    rows, weights, owners = padded(groups, blocks.length)
-    problems = many.Problems(blocks.gathered(rows), np.arange(len(rows)), weights, owners)
-    found = many.solve(blocks, problems, pooled.x, pooled.basis, _TOLERANCE)
+
+    def batch(some: slice) -> many.Solutions:
+        rows, weights, owners = padded(groups[some], blocks.length)
+        problems = many.Problems(blocks.gathered(rows), np.arange(len(rows)), weights, owners)
+        return many.solve(blocks, problems, pooled.x, pooled.basis, _TOLERANCE)
+
+    batches = many.in_batches(batch, len(groups), math.ceil(sizes.mean()), model.device)
+    found = many.Solutions(*map(np.concatenate, zip(*batches)))
     if not len(solved := np.flatnonzero(found.solved)):
         return {}
     x, whitened = found.x[solved], pooled.basis.T @ found.hessian[solved] @ pooled.basis

@@ -11,15 +11,12 @@ import numpy as np
 
 from probkit import distributions as dist
 from probkit.compiler import Jit
-from probkit.compiler.llvm.threads import thread_count
 from probkit.core import ops, random
 from probkit.core.context import eagerly
-from probkit.core.devices import CPU
 from probkit.core.ops.lookup import gather_p
 from probkit.core.options import as_count, interval_tails
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
-from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import hold, read_groups
 from probkit.infer.fitting import many
@@ -42,8 +39,6 @@ from probkit.infer.results.summary import Summary
 from probkit.infer.results.survival import is_cox
 
 _KINDS = ("rows", "cluster", "parametric")
-_BATCH_CELLS = 2**19  # Draws times rows whose weights are held at once: 4 MB, within the cache.
-_GPU_BATCH_CELLS = 2**22  # Enough to fill a GPU, in 32 MB.
 _TOLERANCE = 1e-4  # A step that gains this little leaves an error of about as many standard errors.
 _TOLERATED = 0.025  # The share of failed refits beyond which they could fill a 95% interval's tail.
 
@@ -218,24 +213,20 @@ def _together(
     if len(sets) > 1 or (blocks := many.blocks_for(model, sets[0].length)) is None:
         return
     rows = padded([np.arange(blocks.rows)], blocks.length)[0]
-    cells, threads = (
-        (_BATCH_CELLS, thread_count()) if model.device == CPU else (_GPU_BATCH_CELLS, 1)
-    )
-    arrays, size = blocks.gathered(rows), max(cells // rows.size, 1)
+    arrays = blocks.gathered(rows)
 
-    def batch(first: int) -> int:
-        own = keys[first : first + size]
+    def batch(some: slice) -> int:
+        own = keys[some]
         by_block = np.zeros((len(own), rows.size))
         by_block[:, : blocks.rows] = weights(own)
         owners, numbers = np.divmod(np.arange(len(own) * len(rows)), len(rows))
         problems = many.Problems(arrays, numbers, by_block.reshape(-1, blocks.length), owners)
         solutions = many.solve(blocks, problems, start, basis, _TOLERANCE)
-        found[first : first + size][solutions.solved] = solutions.x[solutions.solved]
+        found[some][solutions.solved] = solutions.x[solutions.solved]
         return int(solutions.solved.sum())
 
-    with stoppable_threads(threads, "probkit-refit") as pool:
-        for solved in pool.map(batch, range(0, len(keys), size)):
-            bar.update(solved)
+    for solved in many.in_batches(batch, len(keys), rows.size, model.device):
+        bar.update(solved)
 
 
 def _drawing(fit: PointEstimate, model: ModelGraph) -> Callable[[Any], ModelGraph]:
