@@ -1,11 +1,13 @@
-"""The regression that finds a diffuse start from the Kalman filter's errors, and its rank."""
+"""A diffuse start: when its directions enter the Kalman filter, and the regression for it."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from probkit.core import linalg, ops
-from probkit.core.control import cond, scan
+from probkit.core import linalg, ops, tree
+from probkit.core.control import cond, scan, while_loop
 from probkit.core.linalg.orthogonal import svd_p
 from probkit.core.linalg.triangular import cholesky_p, substitute
 from probkit.core.ops.arithmetic import overwrite
@@ -15,21 +17,28 @@ from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matr
 LAST_DIGIT = 1e-15  # The error of a short sum, beside its terms.
 ROUNDING = 1e-14  # A sum this small beside its terms has cancelled.
 RESIDUE = 1e-8  # The same, where the terms carry the rounding of many steps.
-FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
+_DECAYED = math.log(1e-3)  # A direction that decays less before it is seen costs only three digits.
+_LARGEST_POWER = 600  # Of e, to stay finite and so leave zeros as they are.
 # Singular values of the regression, which in units of the head start are at most 1.
 _CLEAR = 1e-4  # Above this, their squares keep half the digits.
 _APART = 1e-6  # Above this, they are not a sequence that merely dwindles into the hidden ones.
-_REVEALED = 1e-9  # Above this, a direction keeps about six digits.
-_HIDDEN = 1e-12  # Below this, it is rounding, and the data say nothing of the direction.
+REVEALED = 1e-9  # Above this, a direction keeps about six digits.
+HIDDEN = 1e-12  # Below this, it is rounding, and the data say nothing of the direction.
 _RIDGE = 1e-14  # It keeps a QR decomposition differentiable, and reveals nothing.
 COLLINEAR = (
     "the series tells the diffuse states apart too poorly for an exact diffuse start, as when it "
     "covers little of a seasonal period; give an initial_covariance, or use fewer states"
 )
-_LONG_GAP = (
-    "over the first {} steps, which are missing, part of the diffuse start decays to rounding; "
-    "start the series at its first observation, or give an initial_covariance"
-)
+
+
+class Entries(NamedTuple):
+    """When each of d directions of the start enters the filter, and as what."""
+
+    times: Tensor  # The length of the series, for one that no observation reaches.
+    slopes: Tensor  # (n, d): of the state at those times.
+    origins: Tensor  # (d, d): the directions as diffuse elements of the first state.
+    log_volume: Tensor  # That of their determinant, which may overflow.
+    waiting: Tensor  # (time, n, d): a basis of the directions that have not yet entered.
 
 
 class Start(NamedTuple):
@@ -42,31 +51,103 @@ class Start(NamedTuple):
     sound: Tensor  # Whether each direction is clearly revealed or clearly hidden.
 
 
-def column_scales(design: Tensor, terms: Tensor, sizes: Tensor) -> Tensor:
-    """Divisors for the columns of `design` (time, p + r, d), so that only rounding looks hidden.
+class _Basis(NamedTuple):
+    """Directions of the state, `columns * exp(sizes)`, which began as `origins`."""
 
-    A column that has decayed with the `sizes` (time, d) of its slopes, as over a long gap, keeps
-    all its digits. One whose `terms` grow and cancel, as for two like trends, loses some.
+    columns: Tensor
+    sizes: Tensor
+    origins: Tensor
+
+
+def product(a: Tensor, b: Tensor, least: float = RESIDUE) -> Tensor:
+    """`a @ b`, or zero where it has cancelled: a residue would pass for a diffuse direction."""
+    return _cleaned(a @ b, least * (abs(a) @ abs(b)))
+
+
+def rarely(needs: Tensor, change: Callable[[Tensor, Any], Any], x: Any) -> Any:
+    """`change(needs, x)` if any of `needs` holds, else `x`.
+
+    A batch skips a loop that no member needs, but runs both sides of a `cond`. Work that depends on
+    neither argument is hoisted out of the loop, and so is always done.
     """
-    seen = ops.max(abs(design), axis=1)
-    best = ops.max(seen, axis=0)
-    left = ops.maximum(best, ops.max(ops.where(seen == best, sizes, 0), axis=0))
-    left = ops.where((left > FADED / ROUNDING) & (left < 1), left, 1)
-    return ops.maximum(left, ops.sqrt(ops.sum(terms * terms, axis=(0, 1))) * (LAST_DIGIT / _HIDDEN))
+    once = lambda state: (ops.zeros_like(needs), change(*state))
+    return while_loop(lambda state: ops.any(state[0]), once, (needs, x))[1]
 
 
-def refuse_faded(slopes: Tensor, steps: Tensor) -> None:
-    """Raise if the `steps` before any observation have left a direction in tiny rows alone.
+def _cleaned(x: Tensor, rounding: Tensor) -> Tensor:
+    return overwrite(x, ops.where(abs(x) < rounding, 0, x))
 
-    It would pass for one that the data never reveal.
+
+def _exp(x: Tensor) -> Tensor:
+    return ops.exp(ops.minimum(x, _LARGEST_POWER))
+
+
+def _with_columns(b: _Basis, columns: Tensor) -> _Basis:
+    """With new columns, which are scaled to a largest entry of 1."""
+    largest = ops.max(abs(ops.stop_gradient(columns)), axis=0)
+    largest = ops.where(largest > 0, largest, 1)
+    return _Basis(columns / largest, b.sizes + ops.log(largest), b.origins)
+
+
+def _eliminate(b: _Basis, row: Tensor, pivot: Tensor, others: Tensor) -> _Basis:
+    """Take such multiples of the `pivot` column from the `others` that their `row` is zero."""
+    ratios = ops.where(others & (row[pivot] != 0), row / row[pivot], 0)
+    less = lambda x, ratios: _cleaned(x - x[:, pivot, None] * ratios, HIDDEN * abs(x))
+    origins = less(b.origins, ratios * _exp(b.sizes - b.sizes[pivot]))
+    return _with_columns(b._replace(origins=origins), less(b.columns, ratios))
+
+
+def find_entries(
+    transition: Tensor, views: Tensor, units: Tensor, diffuse: tuple[int, ...]
+) -> Entries:
+    """Let each direction enter when a row of `views` (time, p, n) first reaches it, at size 1.
+
+    Until then only the transitions move it. They would shrink some directions to nothing and turn
+    others alike, so the waiting ones are scaled and kept apart by Gaussian elimination.
     """
-    slopes = ops.stop_gradient(slopes)
-    rows = ops.max(abs(slopes), axis=1, keepdims=True)
-    _, values, _ = svd_p(
-        ops.stack([slopes, slopes / ops.where(rows > 0, rows, 1)]), vectors="reduced"
-    )
-    ranks = ops.sum(values > _REVEALED * values[:, :1], axis=1)
-    ops.check((steps == 0) | (ranks[0] >= ranks[1]), ValueError, _LONG_GAP, steps)
+    length, n, d = len(views), len(units), len(diffuse)
+    index, first = ops.arange(d, device=units.device), identity(n, units)[:, list(diffuse)]
+    scales, outset = units @ first, ops.zeros_like(index)
+    origins, log_volume = diagonal_matrix(scales), ops.sum(ops.log(scales))
+    nothing = ops.zeros((length, n, d), device=units.device)
+    plain = Entries(outset, units[:, None] * first, origins, log_volume, nothing)
+    if not d:
+        return plain
+
+    def see(state: tuple[_Basis, Tensor], z: Tensor) -> tuple[Any, None]:
+        b, waiting = state
+        row = ops.where(waiting, product(z * units, b.columns, HIDDEN), 0)
+        pivot = ops.argmax(abs(row))
+        waiting = waiting & ~((index == pivot) & (row != 0))
+        return (_eliminate(b, row, pivot, waiting), waiting), None
+
+    def separate(state: tuple[_Basis, Tensor], _: None) -> tuple[Any, None]:
+        b, rest = state
+        pivot = ops.argmax(ops.where(rest & ops.any(b.columns != 0, axis=0), b.sizes, -math.inf))
+        row, rest = b.columns[ops.argmax(abs(b.columns[:, pivot]))], rest & (index != pivot)
+        return (_eliminate(b, row, pivot, rest), rest), None
+
+    def advance(b: _Basis, times: Tensor, z: Tensor, t: Tensor) -> tuple[_Basis, Tensor]:
+        a, waiting = transition[t] if transition.ndim == 3 else transition, times == length
+        moved = product(a * units / units[:, None], b.columns, HIDDEN)
+        b = _with_columns(b, ops.where(waiting & (t > 0), moved, b.columns))
+        b, left = scan(see, (b, waiting), z)[0]
+        b = cond(
+            ops.all(left == waiting), lambda: scan(separate, (b, left), length=d)[0][0], lambda: b
+        )
+        return b, ops.where(left == waiting, times, t)
+
+    def step(state: tuple[_Basis, Tensor], item: tuple[Tensor, Tensor]) -> tuple[Any, Tensor]:
+        b, times = cond(ops.all(state[1] < length), lambda: state, lambda: advance(*state, *item))
+        return (b, times), ops.where(times == length, units[:, None] * b.columns, 0)
+
+    start = _Basis(first, ops.zeros_like(scales), origins), outset + length
+    (b, times), waiting = scan(step, start, (views, ops.arange(length, device=units.device)))
+    sizes = ops.where(times < length, b.sizes, 0)
+    origins, log_volume = b.origins * _exp(-sizes), log_volume - ops.sum(sizes)
+    late = Entries(times, units[:, None] * b.columns, origins, log_volume, waiting)
+    # Entering late hides the derivatives of any zeros that kept a direction from view.
+    return tree.map(lambda x, y: ops.where(ops.min(sizes) < _DECAYED, x, y), late, plain)
 
 
 def _spectrum(design: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,17 +161,17 @@ def _spectrum(design: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _regress(rows: Tensor, units: Tensor) -> Start:
+def regress(rows: Tensor, origins: Tensor) -> Start:
     """Least squares for the errors `rows @ [*start, 1]`.
 
     An SVD finds the rank, and a basis in which the columns are orthonormal. That is held constant,
     since an SVD has no derivative at ties. In it, the normal equations lose no digits.
     """
-    error, design, unit = rows[:, -1], rows[:, :-1], identity(len(units), rows)
+    error, design, unit = rows[:, -1], rows[:, :-1], identity(len(origins), rows)
     values, turn = _spectrum(ops.stop_gradient(design))
-    hidden = values < _REVEALED
+    hidden = values < REVEALED
     sizes, spare = ops.where(hidden, 1, values), ops.where(hidden, unit, 0)
-    residue = hidden & (abs(turn.T) < ops.minimum(_HIDDEN / ops.min(sizes), RESIDUE))
+    residue = hidden & (abs(turn.T) < ops.minimum(HIDDEN / ops.min(sizes), RESIDUE))
     basis = ops.where(residue, 0, turn.T) / sizes
     design = design @ basis
     gram = ops.where(hidden[:, None], 0, design.T @ design)
@@ -101,34 +182,57 @@ def _regress(rows: Tensor, units: Tensor) -> Start:
     # The hidden directions are right as they are, but turn with the parameters.
     vague = basis @ (spare - overwrite(inverse.T @ inverse @ gram @ spare, 0 * spare))
     # The flat prior has density 1 in the states' own units, across the revealed directions.
-    across = linalg.qr(ops.concat([units[:, None] * vague, unit - spare])).R
-    volumes = diagonal(factor) * sizes / units * abs(diagonal(across))
+    across = linalg.qr(ops.concat([origins @ vague, unit - spare])).R
+    volumes = diagonal(factor) * sizes * abs(diagonal(across))
     peak = ops.sum(ops.where(hidden, 0, HALF_LOG_TAU) - ops.log(volumes))
-    sound = ~(ops.any(hidden) & ops.any((values > _HIDDEN) & (values < _APART)))
+    sound = ~(ops.any(hidden) & ops.any((values > HIDDEN) & (values < _APART)))
     return Start(basis @ best, basis @ inverse.T, vague, peak - residual @ residual / 2, sound)
 
 
-def solve_start(slopes: Tensor, errors: Tensor, *, running: bool = False) -> Start:
-    """The start given all the errors, or if `running`, given those up to each time.
+def _update(start: Start, row: Tensor) -> Start:
+    """Potter's update of a start that is all revealed, by one more error. Its density is stale."""
+    reach = row[:-1] @ start.root
+    variance, cross = 1 + reach @ reach, start.root @ reach
+    mean = start.mean - cross * ((row[:-1] @ start.mean + row[-1]) / variance)
+    root = start.root - cross[:, None] * (reach / (variance + ops.sqrt(variance)))
+    return start._replace(mean=mean, root=root)
 
-    `slopes` are those of the first state's mean in it.
+
+def solve_start(entries: Entries, errors: Tensor, terms: Tensor, *, running: bool) -> Start:
+    """The start given all the standardised `errors` (time, p, d + 1), or those up to each time.
+
+    `terms` are the sizes of what their slopes are sums of.
     """
-    rows, units = ops.reshape(errors, (-1, errors.shape[-1])), ops.sum(slopes, axis=0)
-    if not len(units):
-        nothing = identity(0, rows)
-        return Start(units, nothing, nothing, -0.5 * ops.sum(rows * rows), ops.asarray(True))
-    if not running:
-        start = _regress(rows, units)
+    d, flat = len(entries.times), lambda x: ops.reshape(x, (-1, x.shape[-1]))
+    if not d:
+        nothing = identity(0, errors)
+        return Start(
+            diagonal(nothing), nothing, nothing, -0.5 * ops.sum(errors**2), ops.asarray(True)
+        )
+    # A column whose terms grow and cancel, as for two like trends, is shrunk until its rounding
+    # looks hidden.
+    rounding = LAST_DIGIT * ops.sqrt(ops.sum(flat(ops.stop_gradient(terms)) ** 2, axis=0))
+    scales = ops.maximum(rounding / HIDDEN, 1)
+    errors, origins = errors / ops.pad(scales, (0, 1), constant_values=1), entries.origins / scales
+
+    def step(state: tuple[Tensor, Start], row: Tensor) -> tuple[Any, Start]:
+        def solve(_: Tensor, state: tuple[Tensor, Start]) -> tuple[Tensor, Start]:
+            triangle = linalg.qr(ops.concat([state[0], row[None]])).R
+            return triangle, regress(triangle, origins)
+
+        clear = ops.all(state[1].vague == 0) & (ops.sum(state[1].root ** 2) < _CLEAR**-2)
+        state = rarely(~clear, solve, (state[0], _update(state[1], row)))
+        return state, state[1]
+
+    if running:
+        ridge = ops.concat([ops.full_like(scales, _RIDGE), ops.ones_like(scales[:1])])
+        unit, p = identity(d, errors), errors.shape[1]
+        unknown = Start(0 * scales, 0 * unit, unit, 0 * scales[0], ops.asarray(True))
+        starts = scan(step, (diagonal_matrix(ridge), unknown), flat(errors))[1]
+        start = tree.map(lambda x: x[p - 1 :: p], starts)
+    else:
+        start = regress(flat(errors), origins)
         ops.check(start.sound, ValueError, COLLINEAR)
-        return start
-
-    def step(triangle: Tensor, new: Tensor) -> tuple[Tensor, Start]:
-        triangle = linalg.qr(ops.concat([triangle, new])).R
-        root = substitute(triangle[:-1, :-1], identity(len(units), rows), lower=False)
-        # Once all is revealed, no SVD is needed. Nothing reads a running density.
-        plain = Start(-root @ triangle[:-1, -1], root, 0 * root, 0 * root[0, 0], ops.asarray(True))
-        revealed = ops.sum(root * root) < _REVEALED**-2
-        return triangle, cond(revealed, lambda: plain, lambda: _regress(triangle, units))
-
-    ridge = ops.concat([ops.full_like(units, _RIDGE), ops.ones_like(units[:1])])
-    return scan(step, diagonal_matrix(ridge), errors)[1]
+    log_density = start.log_density + entries.log_volume - ops.sum(ops.log(scales))
+    root, vague = start.root / scales[:, None], start.vague / scales[:, None]
+    return Start(start.mean / scales, root, vague, log_density, start.sound)

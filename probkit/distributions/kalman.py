@@ -6,12 +6,13 @@ observation of this one.
 
 A diffuse start is a regression (de Jong, 1991). The filter also carries the slopes of the mean in
 the diffuse elements, so its errors are linear in those, and least squares finds them from all the
-data at once (`diffuse.py`).
+data at once (`diffuse.py`). Directions that would decay before they are seen enter it late.
 """
 
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 from probkit.core import ops, tree
@@ -20,20 +21,29 @@ from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
 from probkit.distributions.diffuse import (
     COLLINEAR,
-    FADED,
+    HIDDEN,
     LAST_DIGIT,
     RESIDUE,
+    REVEALED,
     ROUNDING,
+    Entries,
     Start,
-    column_scales,
-    refuse_faded,
+    find_entries,
+    product,
+    rarely,
+    regress,
     solve_start,
 )
 from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matrix, identity
 
 # Matrices and vectors, by the names of `LinearGaussianStateSpace`'s arguments.
 Arrays = dict[str, Tensor]
-_LEAST_SHARE = 1e-9  # Of a variance that has mostly cancelled, which leaves it about six digits.
+_FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
+_FIXED = 1e-11  # Slopes this small beside their first size are the rounding of a few projections.
+_LONG_GAP = (
+    "part of the diffuse start decays so far over missing values that the states before them have "
+    "no digits left; start the series after the gap, or give an initial_covariance"
+)
 
 
 class System(NamedTuple):
@@ -45,11 +55,16 @@ class System(NamedTuple):
 
 
 class Belief(NamedTuple):
-    """A normal state, given the d diffuse elements: its mean is `mean + slopes @ start`."""
+    """A normal state, given the d diffuse elements: its mean is `mean + slopes @ start`.
+
+    Its covariance is `covariance + slopes @ slopes.T`. The second part is the head start, which
+    loses half as many digits to nearly collinear observations when it is kept as a root.
+    """
 
     mean: Tensor
     slopes: Tensor  # (n, d)
     covariance: Tensor
+    free: Tensor  # How many of the d directions no exact observation has fixed.
 
 
 class Errors(NamedTuple):
@@ -59,8 +74,16 @@ class Errors(NamedTuple):
     slopes: Tensor
     terms: Tensor  # The size of what each slope is a sum of.
     variance: Tensor  # Infinite for an observation that tells nothing.
-    impossible: Tensor
-    sound: Tensor  # Whether rounding has left the variance some digits.
+    miss: Tensor  # The relative error of a value that the past had fixed.
+    share: Tensor  # For one that fixes a direction, how little of its slopes has not cancelled.
+
+
+class Run(NamedTuple):
+    """What the filter finds. The errors are those of the series and of the extra measurements."""
+
+    entries: Entries
+    beliefs: Belief
+    errors: Errors
 
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:
@@ -71,12 +94,6 @@ def _symmetric(x: Tensor) -> Tensor:
     return (x + x.mT) * 0.5 if x.shape[-1] > 1 else x
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, or zero where it has cancelled: a residue would pass for a diffuse direction."""
-    total = a @ b
-    return overwrite(total, ops.where(abs(total) <= RESIDUE * (abs(a) @ abs(b)), 0, total))
-
-
 def without_residues(transition: Tensor) -> Tensor:
     """With zeros for entries such as `cos(pi / 2)`, which would reach diffuse directions too."""
     largest = ops.max(abs(transition), axis=-1, keepdims=True)
@@ -84,25 +101,38 @@ def without_residues(transition: Tensor) -> Tensor:
 
 
 def _observe(
-    b: Belief, z: Tensor, noise: Tensor, y: Tensor, y_slopes: Tensor, seen: Tensor, before: Tensor
+    b: Belief, z: Tensor, noise: Tensor, y: Tensor, seen: Tensor, before: Tensor, least: Tensor
 ) -> tuple[Belief, Errors]:
-    """The belief after seeing `y + y_slopes @ start = z @ state + noise`."""
-    error, slopes, cross = y - z @ b.mean, y_slopes - z @ b.slopes, b.covariance @ z
-    variance = z @ cross + noise
+    """The belief after seeing `y[0] = z @ state + noise`. The rest of `y` is for further slopes."""
+    d = b.slopes.shape[1] - len(y[1:])
+    error, reach, cross = y[0] - z @ b.mean, z @ b.slopes, b.covariance @ z
+    own, head = z @ cross + noise, reach[:d] @ reach[:d]
+    terms = ops.stop_gradient(abs(z) @ abs(b.slopes[:, :d]))
     # Observations with no noise can cancel the variances that the states had `before`, and leave
-    # only their rounding.
+    # only their rounding. That of the head start is `least`.
     cancelled = ops.where(noise == 0, (z * z) @ before, 0)
+    exact = seen & (own <= ROUNDING * (abs(z) @ abs(b.covariance) @ abs(z) + cancelled))
+    rounding = _FIXED**2 * (terms @ terms) + (z * z) @ least
     # A value that the past has already fixed tells nothing, and must not be divided by.
-    fixed = variance <= ROUNDING * (abs(z) @ abs(b.covariance) @ abs(z) + cancelled)
+    fixed = exact & (head <= rounding)
     used = seen & ~fixed
-    gain = cross * ops.where(used, 1 / variance, 0)
+    gain = (cross + b.slopes[:, :d] @ reach[:d]) * ops.where(used, 1 / (own + head), 0)
     half = b.covariance - _outer(gain, cross)
     covariance = _symmetric(half + _outer(noise * gain - half @ z, gain))
-    impossible = seen & fixed & (abs(error) > RESIDUE * (abs(y) + abs(z) @ abs(b.mean)))
-    sound = ~(used & (variance < _LEAST_SHARE * cancelled))
-    terms = ops.stop_gradient(abs(z) @ abs(b.slopes))
-    errors = Errors(error, slopes, terms, ops.where(used, variance, math.inf), impossible, sound)
-    return Belief(b.mean + gain * error, b.slopes + _outer(gain, slopes), covariance), errors
+    error_slopes = ops.pad(y[1:], (d, 0)) - reach
+    slopes = b.slopes + _outer(gain, error_slopes)
+    free = ops.where(exact & used, b.free - 1, b.free)
+    spent = (free == 0) & (ops.arange(len(reach), device=z.device) < d)
+    errors = Errors(
+        error,
+        error_slopes,
+        terms,
+        ops.where(used, own + head, math.inf),
+        ops.where(fixed & (error != 0), abs(error) / (abs(y[0]) + abs(z) @ abs(b.mean)), 0),
+        ops.where(exact & used, _FIXED * ops.sqrt(head / rounding), 1),
+    )
+    slopes = overwrite(slopes, ops.where(spent, 0, slopes))
+    return Belief(b.mean + gain * error, slopes, covariance, free), errors
 
 
 def _elimination(noise: Tensor, i: Any, scale: Tensor) -> Tensor:
@@ -112,24 +142,22 @@ def _elimination(noise: Tensor, i: Any, scale: Tensor) -> Tensor:
 
 
 def _condition(
-    b: Belief, matrix: Tensor, noise: Tensor, y: Tensor, y_slopes: Tensor, before: Tensor
+    b: Belief, matrix: Tensor, noise: Tensor, y: Tensor, least: Tensor
 ) -> tuple[Belief, Errors]:
-    """The belief after seeing the elements of `y` that are not NaN, and the errors of each."""
-    seen = y == y
-    y, scale = ops.where(seen, y, 0), diagonal(noise)
+    """The belief after seeing the rows of `y` that are not NaN, and the errors of each."""
+    seen, before = y[:, 0] == y[:, 0], diagonal(b.covariance)
+    y, scale = ops.where(seen[:, None], y, 0), diagonal(noise)
     if len(y) == 1:
-        b, errors = _observe(b, matrix[0], noise[0, 0], y[0], y_slopes[0], seen[0], before)
+        b, errors = _observe(b, matrix[0], noise[0, 0], y[0], seen[0], before, least)
         return b, tree.map(lambda x: x[None], errors)
 
     def step(state: tuple[Any, ...], i: Tensor) -> tuple[tuple[Any, ...], Errors]:
-        b, y, matrix, noise, y_slopes = state
-        b, errors = _observe(b, matrix[i], noise[i, i], y[i], y_slopes[i], seen[i], before)
+        b, matrix, noise, y = state
+        b, errors = _observe(b, matrix[i], noise[i, i], y[i], seen[i], before, least)
         multiples = ops.where(seen[i], _elimination(noise, i, scale), 0)
-        rest = [x - _outer(multiples, x[i]) for x in (matrix, noise, y_slopes)]
-        return (b, y - multiples * y[i], *rest), errors
+        return (b, *[x - _outer(multiples, x[i]) for x in (matrix, noise, y)]), errors
 
-    rows = ops.arange(len(y), device=y.device)
-    (b, *_), errors = scan(step, (b, y, matrix, noise, y_slopes), rows)
+    (b, *_), errors = scan(step, (b, matrix, noise, y), ops.arange(len(y), device=y.device))
     return b, errors
 
 
@@ -178,7 +206,7 @@ def _head_start(system: System) -> Tensor:
         slopes, covariance = state
         variance = ops.sum(z @ covariance * z, axis=1) + noise
         variance = ops.where(variance > 0, variance, _least(variance, 1))
-        moved = _product(slopes, a), a @ covariance @ a.T + shocks
+        moved = product(slopes, a), a @ covariance @ a.T + shocks
         return moved, _least(variance[:, None] / slopes**2, 0)
 
     # The shocks get a few steps to reach the observations, as those of a smooth trend need.
@@ -190,91 +218,101 @@ def _kinds(arrays: Arrays) -> list[str]:
     return [kind for kind in ("observation", "measurement") if f"{kind}_matrix" in arrays]
 
 
-def _first(system: System) -> tuple[Belief, Tensor]:
-    """The first belief, and a unit for each element of the state."""
-    mean, covariance = system.fixed["initial_mean"], system.fixed["initial_covariance"]
-    if not system.diffuse:
-        return Belief(mean, covariance[:, :0], covariance), ops.ones_like(mean)
-    # The start is counted in deviations of the head start, so the states' units decide no rank.
-    units = ops.sqrt(_head_start(system))
-    slopes = diagonal_matrix(units)[:, list(system.diffuse)]
-    return Belief(mean, slopes, covariance + slopes @ slopes.T), units
-
-
 def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
-    """What a scan over time runs through: the varying arrays, and whether it is the first step."""
-    device = system.fixed["initial_mean"].device
-    return system.varying, ops.arange(length, device=device) == 0
+    """What a scan over time runs through: the varying arrays, and the number of the step."""
+    return system.varying, ops.arange(length, device=system.fixed["initial_mean"].device)
 
 
-def _run(system: System, y: Tensor) -> tuple[Belief, Belief, Tensor, Tensor]:
-    """The first belief, those after each row of `y` (time, p), the standardised errors (time,
-    p + r, d + 1) of it and of the extra measurements, and their log density at errors of zero."""
+def _views(now: Arrays, y: Tensor) -> list[tuple[Tensor, ...]]:
+    """The matrix, the noise and the values of the series, and of any extra measurements."""
+    values = {"observation": y, "measurement": now.get("measurements", y)}
+    return [(now[f"{k}_matrix"], now[f"{k}_covariance"], values[k]) for k in _kinds(now)]
+
+
+def _run(system: System, y: Tensor) -> Run:
+    """Filter `y` (time, p)."""
+    mean, covariance = system.fixed["initial_mean"], system.fixed["initial_covariance"]
+    given, d = system.fixed | system.varying, len(system.diffuse)
+    y = y - given["observation_shift"] if "observation_shift" in given else y
+    # The start is counted in deviations of the head start, so the states' units decide no rank.
+    units = ops.sqrt(_head_start(system)) if d else ops.zeros_like(mean)
+    views = [ops.where((x == x)[..., None], z, 0) for z, _, x in _views(given, y)]
+    entries = find_entries(
+        given["transition_matrix"], ops.concat(views, axis=1), units, system.diffuse
+    )
 
     def step(b: Belief, item: tuple[Any, ...]) -> tuple[Belief, Any]:
-        y, (varying, first) = item
+        y, (varying, t) = item
         now = system.fixed | varying
-        a = now["transition_matrix"]
-        slopes = ops.where(first, b.slopes, a @ b.slopes)
+        a, slopes = now["transition_matrix"], now["transition_matrix"] @ b.slopes
         moved = _symmetric(a @ b.covariance @ a.T) + now["transition_covariance"]
+        slopes = ops.where((abs(slopes) < _FADED) & (slopes != 0), 0, slopes)
         b = Belief(
-            _add(ops.where(first, b.mean, a @ b.mean), now, "state_shift"),
-            ops.where((abs(slopes) < FADED) & (slopes != 0), 0, slopes),
-            _add(ops.where(first, b.covariance, moved), now, "state_noise"),
+            _add(ops.where(t == 0, b.mean, a @ b.mean), now, "state_shift"),
+            slopes + ops.where(t == entries.times, entries.slopes, 0),
+            _add(ops.where(t == 0, b.covariance, moved), now, "state_noise"),
+            b.free,
         )
-        y = y - now["observation_shift"] if "observation_shift" in now else y
         found = []
-        for kind, values in zip(_kinds(now), (y, now.get("measurements"))):
-            matrix, noise = now[f"{kind}_matrix"], now[f"{kind}_covariance"]
-            flat = ops.zeros_like(matrix @ slopes)
-            b, errors = _condition(b, matrix, noise, values, flat, before)
+        for matrix, noise, values in _views(now, y):
+            b, errors = _condition(b, matrix, noise, values[:, None], (_FIXED * units) ** 2)
             found.append(errors)
-        size = ops.stop_gradient(weights @ abs(slopes))
-        return b, (b, tree.map(lambda *parts: ops.concat(parts), *found), size)
+        return b, (b, tree.map(lambda *parts: ops.concat(parts), *found))
 
-    first, units = _first(system)
-    before, weights = ops.sum(first.slopes**2, axis=1), 1 / units
-    beliefs, errors, sizes = scan(step, first, (y, _times(system, len(y))))[1]
-    precision = (1 / ops.sqrt(errors.variance))[..., None]
-    if system.diffuse:
-        ops.check(errors.sound, ValueError, COLLINEAR)
-        columns = errors.slopes * precision, errors.terms * precision, sizes
-        scales = column_scales(*ops.stop_gradient(columns))
-        first, beliefs = (b._replace(slopes=b.slopes / scales) for b in (first, beliefs))
-        errors = errors._replace(slopes=errors.slopes / scales)
-        begun = ops.argmax(ops.any(errors.variance < math.inf, axis=1))
-        refuse_faded(beliefs.slopes[ops.maximum(begun - 1, 0)] * weights[:, None], begun)
-    peaks = -0.5 * ops.log(errors.variance) - HALF_LOG_TAU
-    peak = ops.sum(ops.where((errors.variance == math.inf) & ~errors.impossible, 0, peaks))
+    first = Belief(mean, ops.zeros_like(entries.slopes), covariance, ops.asarray(float(d)))
+    run = Run(entries, *scan(step, first, (y, _times(system, len(y))))[1])
+    if d:
+        ops.check(run.errors.share > REVEALED, ValueError, COLLINEAR)
+    return run
+
+
+def _rows(errors: Errors) -> Tensor:
+    """The slopes of the standardised errors, and then their values."""
     rows = ops.concat([errors.slopes, errors.value[..., None]], axis=-1)
-    return first, beliefs, rows * precision, peak
+    return rows * (1 / ops.sqrt(errors.variance))[..., None]
 
 
-def _moments(system: System, first: Belief, b: Belief, start: Start) -> tuple[Tensor, ...]:
+def _start(run: Run, *, running: bool = False) -> Start:
+    terms = run.errors.terms * (1 / ops.sqrt(run.errors.variance))[..., None]
+    return solve_start(run.entries, _rows(run.errors), terms, running=running)
+
+
+def _carried(system: System, slopes: Tensor, times: Tensor | int, length: int) -> Tensor:
+    """Columns of `slopes` that the transitions alone move, from their `times` on.
+
+    Hidden directions move so, since no observation reaches them, and get none of its rounding.
+    """
+
+    def step(before: Tensor, item: tuple[Arrays, Tensor]) -> tuple[Tensor, Tensor]:
+        moved = product((system.fixed | item[0])["transition_matrix"], before)
+        return (now := ops.where(item[1] == times, slopes, moved)), now
+
+    return scan(step, ops.zeros_like(slopes), _times(system, length))[1]
+
+
+def _moments(b: Belief, start: Start, vague: Tensor) -> tuple[Tensor, ...]:
     """Each state's mean, and the finite and infinite parts of its covariance."""
-    if not system.diffuse:
-        return b.mean, b.covariance, ops.zeros_like(b.covariance)
-
-    # No observation moves the hidden directions, so the transitions alone carry them, with none of
-    # the filter's rounding.
-    def step(slopes: Tensor, item: tuple[Arrays, Tensor]) -> tuple[Tensor, Tensor]:
-        a = (system.fixed | item[0])["transition_matrix"]
-        slopes = ops.where(item[1], slopes, _product(a, slopes))
-        return slopes, slopes
-
-    carried = scan(step, first.slopes, _times(system, len(b.mean)))[1]
-    vague = ops.stop_gradient(_product(carried, start.vague))
-    spread = b.slopes @ start.root
+    spread, vague = b.slopes @ start.root, ops.stop_gradient(vague)
     mean = b.mean + (b.slopes @ start.mean[..., None])[..., 0]
     return mean, _symmetric(b.covariance + spread @ spread.mT), vague @ vague.mT
+
+
+def _whole(b: Belief, d: int) -> Belief:
+    """With the head start moved into the covariance."""
+    return b._replace(covariance=b.covariance + b.slopes[..., :d] @ b.slopes[..., :d].mT)
 
 
 def log_likelihood(system: System, y: Tensor) -> Tensor:
     """The log density of `y`, given the extra measurements."""
 
     def joint(y: Tensor) -> Tensor:
-        first, _, errors, peak = _run(system, y)
-        return peak + solve_start(first.slopes, errors).log_density
+        run = _run(system, y)
+        variance, miss = run.errors.variance, ops.max(run.errors.miss)
+        if system.diffuse:  # Exact values that are nearly collinear magnify their own rounding.
+            clear = (miss <= RESIDUE) | (miss * ops.min(run.errors.share) > HIDDEN)
+            ops.check(clear | (miss != miss), ValueError, COLLINEAR)
+        peaks = ops.where(variance == math.inf, 0, -0.5 * ops.log(variance) - HALF_LOG_TAU)
+        return ops.sum(peaks) + _start(run).log_density + ops.where(miss > RESIDUE, -math.inf, 0)
 
     if "measurements" not in system.varying:
         return joint(y)
@@ -283,34 +321,64 @@ def log_likelihood(system: System, y: Tensor) -> Tensor:
 
 def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor, ...]:
     """Each state's moments, given the past. Unless `running`, they hold from the last value on."""
-    first, beliefs, errors, _ = _run(system, y)
-    return _moments(system, first, beliefs, solve_start(first.slopes, errors, running=running))
+    run = _run(system, y)
+    start = _start(run, running=running)
+    slopes = _carried(system, run.entries.slopes, run.entries.times, len(y)) + run.entries.waiting
+    return _moments(_whole(run.beliefs, len(system.diffuse)), start, product(slopes, start.vague))
+
+
+def _forget(errors: Errors, waiting: Tensor, b: Belief) -> Belief:
+    """The belief if only these errors say anything of the slopes' `waiting` columns."""
+    rows, d = _rows(errors), len(waiting)
+    design = ops.where(waiting, rows[:, :d], 0)
+    root = regress(ops.pad(design, ((0, 0), (0, 1))), identity(d, design)).root
+    spread = b.slopes[:, :d] @ root
+    moves = spread @ ((design @ root).T @ rows)
+    slopes = ops.where(ops.pad(waiting, (0, len(rows))), 0, b.slopes - moves[:, :-1])
+    return Belief(b.mean - moves[:, -1], slopes, b.covariance + spread @ spread.T, b.free)
 
 
 def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
     """The same, given the whole series."""
-    (first, beliefs, errors, _), d = _run(system, y), len(system.diffuse)
+    run, d = _run(system, y), len(system.diffuse)
+    entries, start = run.entries, _start(run)
     exact = ops.any(diagonal(_entry(system, "observation_covariance")) == 0)
-    cancelled = ops.where(exact, ops.sum(_first(system)[0].slopes ** 2, axis=1), 0)
+    head = ops.sum(entries.slopes**2, axis=1)
 
-    def step(after: Belief, item: tuple[Belief, Arrays]) -> tuple[Belief, Belief]:
-        b, following = item[0], system.fixed | item[1]
+    def step(after: Belief, item: tuple[Any, ...]) -> tuple[Belief, Any]:
+        b, early, (varying, t) = item
+        following = system.fixed | varying
         target = after.mean - following["state_shift"] if "state_shift" in following else after.mean
         noise = _add(following["transition_covariance"], following, "state_noise")
+        # Directions that never enter matter only while others are still mixed with them.
+        gap = ops.any((t <= entries.times) & (entries.times < len(y)))
+        slopes = b.slopes + ops.where(gap, early, 0)
+        # Here gains magnify the rounding of a whole covariance, and not only that of a root.
+        least = ROUNDING * (ops.sum(slopes**2, axis=1) + ops.where(exact, head, 0))
         # The further slopes find how this state's mean depends on the next state.
-        b = b._replace(slopes=ops.concat([b.slopes, ops.zeros_like(noise)], axis=1))
-        slopes = ops.concat([after.slopes, identity(len(noise), noise)], axis=1)
-        before = diagonal(b.covariance) + cancelled
-        b = _condition(b, following["transition_matrix"], noise, target, slopes, before)[0]
-        slopes, gain = b.slopes[:, :d], b.slopes[:, d:]
-        now = Belief(b.mean, slopes, b.covariance + _symmetric(gain @ after.covariance @ gain.T))
-        return now, now
+        b = b._replace(slopes=ops.concat([slopes, ops.zeros_like(noise)], axis=1))
+        targets = ops.concat([target[:, None], identity(len(noise), noise)], axis=1)
+        b, errors = _condition(b, following["transition_matrix"], noise, targets, least)
+        b = _whole(b, d)
+        if d:
+            b = rarely(gap & (t <= entries.times), partial(_forget, errors), b)
+        gain = b.slopes[:, d:]
+        covariance = b.covariance + _symmetric(gain @ after.covariance @ gain.T)
+        now = b._replace(slopes=b.slopes[:, :d] + gain @ after.slopes, covariance=covariance)
+        terms = (abs(gain) @ ops.sqrt(abs(diagonal(after.covariance)))) ** 2
+        return now, (now, gap & (REVEALED * terms > diagonal(covariance) + head))
 
-    last = tree.map(lambda x: x[-1], beliefs)
-    items = tree.map(lambda x: x[:-1], beliefs), tree.map(lambda x: x[1:], system.varying)
-    earlier = scan(step, last, items, reverse=True)[1]
+    last = _whole(tree.map(lambda x: x[-1], run.beliefs), d)
+    items = tree.map(lambda x: x[:-1], (run.beliefs, entries.waiting))
+    following = tree.map(lambda x: x[1:], _times(system, len(y)))
+    earlier, lost = scan(step, last, (*items, following), reverse=True)[1]
+    if d:
+        ops.check(~lost, ValueError, _LONG_GAP)
     beliefs = tree.map(lambda x, end: ops.concat([x, end[None]]), earlier, last)
-    return _moments(system, first, beliefs, solve_start(first.slopes, errors))
+    hidden = identity(len(head), head)[:, list(system.diffuse)] @ product(
+        entries.origins, start.vague
+    )
+    return _moments(beliefs, start, _carried(system, hidden, 0, len(y)))
 
 
 def _entry(system: System, name: str) -> Tensor:
@@ -341,14 +409,14 @@ def simulate(system: System, normals: Arrays) -> Tensor:
     roots = {name: _root(x) for name, x in system.fixed.items() if name.endswith("covariance")}
 
     def step(x: Tensor, item: tuple[Any, ...]) -> tuple[Tensor, Arrays]:
-        normals, (varying, first) = item
+        normals, (varying, t) = item
         now = system.fixed | varying
 
         def noise(name: str) -> Tensor:
             return (roots[name] if name in roots else _root(now[name])) @ normals[name]
 
         moved = now["transition_matrix"] @ x + noise("transition_covariance")
-        x = _add(ops.where(first, x, moved), now, "state_shift")
+        x = _add(ops.where(t == 0, x, moved), now, "state_shift")
         x = x + noise("state_noise") if "state_noise" in now else x
         return x, {k: now[f"{k}_matrix"] @ x + noise(f"{k}_covariance") for k in _kinds(now)}
 

@@ -1,5 +1,6 @@
 """The Kalman filter, against one dense joint normal and against statsmodels."""
 
+import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -369,12 +370,122 @@ def test_a_large_regressor_that_repeats_at_the_start(units):
     assert_allclose(d.log_prob(y), -(fit + 28 * np.log(2 * np.pi)) / 2 - np.log(units))
 
 
-@pytest.mark.parametrize("gap", [33, 60, 200])
-def test_a_damped_trend_behind_a_long_gap_is_refused(gap):
-    def log_prob(gap):
-        y = np.r_[np.full(gap, np.nan), np.sin(np.arange(30.0))]
-        return StateSpace(len(y), [[1, 1], [0, 0.5]], 1, [1, 0], 1).log_prob(y)
+def precisely(transition, noise, seen, scatter, y):
+    """The log density, and the filtered and smoothed means and variances (time, 2, n), by the
+    textbook's recursions in 400 digits from a prior variance of 1e120, which the series reveals."""
+    exact = np.vectorize(mpmath.mpf, otypes=[object])
+    with mpmath.workdps(400):
+        a, noise, seen = exact(transition), np.diag(exact(noise)), exact(np.atleast_2d(seen))
+        prior, n = mpmath.mpf(10) ** 120, len(a)
+        mean, covariance = exact(np.zeros(n)), exact(np.eye(n)) * prior
+        log_prob, filtered, predicted = n * mpmath.log(2 * mpmath.pi * prior) / 2, [], []
+        for values in y.reshape(len(y), -1):
+            for z, value in zip(seen[values == values], values[values == values]):
+                error, cross = value - z @ mean, covariance @ z
+                variance = z @ cross + scatter
+                log_prob -= (mpmath.log(2 * mpmath.pi * variance) + error**2 / variance) / 2
+                mean = mean + cross * (error / variance)
+                covariance = covariance - np.outer(cross, cross / variance)
+            filtered.append((mean, covariance))
+            mean, covariance = a @ mean, a @ covariance @ a.T + noise
+            predicted.append((mean, covariance))
+        smoothed = [filtered[-1]]
+        for (mean, covariance), ahead in zip(filtered[-2::-1], predicted[-2::-1]):
+            regular = mpmath.matrix(ahead[1].tolist()) + mpmath.eye(n) / prior
+            gain = covariance @ a.T @ np.array((regular**-1).tolist())
+            moves = [x - y for x, y in zip(smoothed[0], ahead)]
+            smoothed.insert(0, (mean + gain @ moves[0], covariance + gain @ moves[1] @ gain.T))
+    rounded = lambda moments: np.array([(m, np.diag(c)) for m, c in moments], float)
+    return float(log_prob), rounded(filtered), rounded(smoothed)
 
-    assert log_prob(12).item() == pytest.approx(log_prob(0).item() + 12 * np.log(2))
-    with pytest.raises(ValueError, match=f"first {gap} steps, which are missing"):
-        log_prob(gap)
+
+def damped(rate):
+    return np.array([[1, 1], [0, rate]])
+
+
+def after_a_gap(gap):
+    return np.r_[np.full(gap, np.nan), np.sin(np.arange(15.0))]
+
+
+LATE_SERIES = np.c_[np.cos(np.arange(55.0)), after_a_gap(40)]
+
+
+@pytest.mark.parametrize(
+    ("transition", "noise", "seen", "scatter", "y"),
+    [
+        (damped(0.5), [1, 1], [1, 0], 1.0, after_a_gap(33)),
+        (damped(0.1), [1, 1], [1, 0], 0.0, after_a_gap(33)),
+        ([[1.5, -0.5], [1, 0]], [1, 0], [1, 0], 0.0, after_a_gap(60)),
+        (linalg.block_diag(damped(0.5), -1), [1, 1, 1], [1, 0, 1], 1.0, after_a_gap(60)),
+        (linalg.block_diag(1, damped(0.5)), [1, 1, 1], [[1, 0, 0], [0, 1, 0]], 1.0, LATE_SERIES),
+    ],
+)
+def test_states_that_decay_over_a_long_gap(transition, noise, seen, scatter, y):
+    log_prob, filtered, smoothed = precisely(transition, noise, seen, scatter, y)
+    d = StateSpace(len(y), transition, noise, seen, scatter)
+    assert_allclose(d.log_prob(y), log_prob, rtol=1e-11)
+    for ours, theirs in (d.filter(y), filtered), (d.smooth(y), smoothed):
+        unknown = (theirs is filtered) & (theirs[:, 1] > 1e30)
+        assert_allclose(ours.mean, np.where(unknown, np.nan, theirs[:, 0]), atol=1e-9)
+        assert_allclose(ours.stddev**2, np.where(unknown, np.inf, theirs[:, 1]), atol=1e-9)
+
+
+@pytest.mark.parametrize("gap", [12, 60, 200, 2000])
+def test_a_gap_before_a_damped_trend_adds_only_the_volume_that_it_loses(gap, maybe_jit):
+    def log_prob(rate, y):
+        transition = np.array([[1, 1], [0, 0]]) + rate * np.diag([0, 1])
+        return StateSpace(len(y), transition, 1, [1, 0], 1).log_prob(y)
+
+    f = pk.value_and_grad(log_prob)
+    value, slope = f(0.5, after_a_gap(0))
+    expected = value + gap * np.log(2), slope - gap / 0.5
+    assert_allclose(maybe_jit(f)(0.5, after_a_gap(gap)), expected, rtol=1e-10)
+
+
+def test_a_batch_in_which_only_some_states_decay():
+    y, transitions = after_a_gap(40), np.array([damped(0.5), damped(1)])
+    d = StateSpace(len(y), transitions, 1, [1, 0], 1)
+    found = d.log_prob(y), d.filter(y).mean, d.smooth(y).mean
+    for transition, log_prob, filtered, smoothed in zip(transitions, *found):
+        expected = precisely(transition, [1, 1], [1, 0], 1, y)
+        assert_allclose(log_prob, expected[0])
+        assert_allclose(filtered[41:], expected[1][41:, 0])
+        assert_allclose(smoothed, expected[2][:, 0])
+
+
+def test_states_that_decay_over_a_gap_and_are_never_told_apart():
+    y, share = after_a_gap(40), 1 + 3**2
+    d = StateSpace(len(y), np.diag([1, 0.5, 0.5]), 1, [1, 1, 3], 1)
+    log_prob, _, smoothed = precisely(np.diag([1, 0.5]), [1, share], [1, 1], 1, y)
+    assert_allclose(d.log_prob(y), log_prob - np.log(share) / 2)
+    assert_allclose(d.smooth(y).mean, smoothed[:, 0, :1] * [1, np.nan, np.nan])
+
+
+def test_smoothing_back_over_a_gap_that_leaves_no_digits_is_refused():
+    y = np.r_[1.0, after_a_gap(50)]
+    model = linalg.block_diag(1, [[0.7, -0.1], [1, 0]]), [1, 1, 0], [1, 1, 0], 1.0
+    d = StateSpace(len(y), *model)
+    assert_allclose(d.log_prob(y), precisely(*model, y)[0])
+    with pytest.raises(ValueError, match="start the series after the gap"):
+        d.smooth(y)
+
+
+@pytest.mark.parametrize(("period", "count"), [(52, 3), (365, 1), (365, 2)])
+def test_harmonics_with_no_noise_at_all(period, count):
+    transition, _, seen = harmonics(period, count)
+    n, powers = len(seen), np.array([np.linalg.matrix_power(transition, t) for t in range(60)])
+    states = powers @ np.random.default_rng(0).normal(size=n)
+    d, y = StateSpace(60, transition, 0.0, seen, 0.0), states @ seen
+    log_prob = precisely(transition, np.zeros(n), seen, 0.0, y[:n])[0]
+    assert_allclose(d.log_prob(y), log_prob)
+    assert_allclose(d.smooth(y).mean, states, atol=1e-5)
+    assert_allclose(d.forecast(y[:50], 10).mean, y[50:], atol=1e-6)
+    assert d.log_prob(y + (np.arange(60) == 40)) == -np.inf
+
+
+def test_exact_values_whose_own_rounding_could_make_them_impossible_are_refused():
+    transition, _, seen = harmonics(365, 2)
+    y = np.array([seen @ np.linalg.matrix_power(transition, t) @ seen for t in range(60)])
+    y[40] *= 1 + 1e-6
+    with pytest.raises(ValueError, match="give an initial_covariance"):
+        StateSpace(60, transition, 0.0, seen, 0.0).log_prob(y)
