@@ -17,7 +17,7 @@ from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matr
 LAST_DIGIT = 1e-15  # The error of a short sum, beside its terms.
 ROUNDING = 1e-14  # A sum this small beside its terms has cancelled.
 RESIDUE = 1e-8  # The same, where the terms carry the rounding of many steps.
-_DECAYED = math.log(1e-3)  # A direction that decays less before it is seen costs only three digits.
+_DECAYED = 1e-3  # A direction that decays less before it is seen costs only three digits.
 _LARGEST_POWER = 600  # Of e, to stay finite and so leave zeros as they are.
 # Singular values of the regression, which in units of the head start are at most 1.
 _CLEAR = 1e-4  # Above this, their squares keep half the digits.
@@ -114,12 +114,20 @@ def find_entries(
     if not d:
         return plain
 
-    def see(state: tuple[_Basis, Tensor], z: Tensor) -> tuple[Any, None]:
-        b, waiting = state
-        row = ops.where(waiting, product(z * units, b.columns, HIDDEN), 0)
+    def see(state: tuple[_Basis, Tensor], item: tuple[Tensor, Tensor]) -> tuple[Any, Tensor]:
+        (b, waiting), z, floor = state, item[0] * units, item[1]
+        row, terms = z @ b.columns, abs(z) @ abs(b.columns)
+        # A column that cancels from view decays, but its rounding may not. So that is removed, and
+        # its size is kept as a `floor`, in case a gap lets it come back.
+        rounding = ops.maximum(floor, ops.log(HIDDEN * terms) + b.sizes)
+        cancels = waiting & (terms > 0) & (ops.log(abs(row)) + b.sizes < rounding)
+        excess = abs(b.columns) * ops.sign(z)[:, None] * ops.where(cancels, row / terms, 0)
+        b = b._replace(columns=overwrite(b.columns, b.columns - excess))
+        row = ops.where(waiting, overwrite(row, ops.where(cancels, 0, row)), 0)
         pivot = ops.argmax(abs(row))
         waiting = waiting & ~((index == pivot) & (row != 0))
-        return (_eliminate(b, row, pivot, waiting), waiting), None
+        floor = ops.stop_gradient(ops.where(cancels, rounding, floor))
+        return (_eliminate(b, row, pivot, waiting), waiting), floor
 
     def separate(state: tuple[_Basis, Tensor], _: None) -> tuple[Any, None]:
         b, rest = state
@@ -127,27 +135,27 @@ def find_entries(
         row, rest = b.columns[ops.argmax(abs(b.columns[:, pivot]))], rest & (index != pivot)
         return (_eliminate(b, row, pivot, rest), rest), None
 
-    def advance(b: _Basis, times: Tensor, z: Tensor, t: Tensor) -> tuple[_Basis, Tensor]:
+    def advance(b: _Basis, times: Tensor, floors: Tensor, z: Tensor, t: Tensor) -> tuple[Any, ...]:
         a, waiting = transition[t] if transition.ndim == 3 else transition, times == length
         moved = product(a * units / units[:, None], b.columns, HIDDEN)
         b = _with_columns(b, ops.where(waiting & (t > 0), moved, b.columns))
-        b, left = scan(see, (b, waiting), z)[0]
-        b = cond(
-            ops.all(left == waiting), lambda: scan(separate, (b, left), length=d)[0][0], lambda: b
-        )
-        return b, ops.where(left == waiting, times, t)
+        (b, left), floors = scan(see, (b, waiting), (z, floors))
+        apart = lambda b: scan(separate, (b, left), length=d)[0][0]
+        b = cond(ops.all(left == waiting), apart, lambda b: b, b)
+        return b, ops.where(left == waiting, times, t), floors
 
-    def step(state: tuple[_Basis, Tensor], item: tuple[Tensor, Tensor]) -> tuple[Any, Tensor]:
-        b, times = cond(ops.all(state[1] < length), lambda: state, lambda: advance(*state, *item))
-        return (b, times), ops.where(times == length, units[:, None] * b.columns, 0)
+    def step(state: tuple[Any, ...], item: tuple[Tensor, Tensor]) -> tuple[Any, Tensor]:
+        state = cond(ops.all(state[1] < length), lambda: state, lambda: advance(*state, *item))
+        return state, ops.where(state[1] == length, units[:, None] * state[0].columns, 0)
 
-    start = _Basis(first, ops.zeros_like(scales), origins), outset + length
-    (b, times), waiting = scan(step, start, (views, ops.arange(length, device=units.device)))
+    floors = ops.full((views.shape[1], d), -math.inf, device=units.device)
+    start = _Basis(first, ops.zeros_like(scales), origins), outset + length, floors
+    (b, times, _), waiting = scan(step, start, (views, ops.arange(length, device=units.device)))
     sizes = ops.where(times < length, b.sizes, 0)
     origins, log_volume = b.origins * _exp(-sizes), log_volume - ops.sum(sizes)
     late = Entries(times, units[:, None] * b.columns, origins, log_volume, waiting)
     # Entering late hides the derivatives of any zeros that kept a direction from view.
-    return tree.map(lambda x, y: ops.where(ops.min(sizes) < _DECAYED, x, y), late, plain)
+    return tree.map(lambda x, y: ops.where(ops.min(sizes) < math.log(_DECAYED), x, y), late, plain)
 
 
 def _spectrum(design: Tensor) -> tuple[Tensor, Tensor]:
@@ -209,10 +217,10 @@ def solve_start(entries: Entries, errors: Tensor, terms: Tensor, *, running: boo
         return Start(
             diagonal(nothing), nothing, nothing, -0.5 * ops.sum(errors**2), ops.asarray(True)
         )
-    # A column whose terms grow and cancel, as for two like trends, is shrunk until its rounding
-    # looks hidden.
-    rounding = LAST_DIGIT * ops.sqrt(ops.sum(flat(ops.stop_gradient(terms)) ** 2, axis=0))
-    scales = ops.maximum(rounding / HIDDEN, 1)
+    # Columns are scaled so that only rounding looks hidden. One that has decayed keeps its digits,
+    # and one whose terms grow and cancel, as for two like trends, loses some.
+    sizes = ops.sqrt(ops.sum(flat(ops.stop_gradient(terms)) ** 2, axis=0))
+    scales = ops.maximum(ops.clip(sizes, _DECAYED, 1), sizes * (LAST_DIGIT / HIDDEN))
     errors, origins = errors / ops.pad(scales, (0, 1), constant_values=1), entries.origins / scales
 
     def step(state: tuple[Tensor, Start], row: Tensor) -> tuple[Any, Start]:

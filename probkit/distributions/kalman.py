@@ -96,8 +96,12 @@ def _symmetric(x: Tensor) -> Tensor:
 
 def without_residues(transition: Tensor) -> Tensor:
     """With zeros for entries such as `cos(pi / 2)`, which would reach diffuse directions too."""
-    largest = ops.max(abs(transition), axis=-1, keepdims=True)
-    return overwrite(transition, ops.where(abs(transition) <= LAST_DIGIT * largest, 0, transition))
+    size, on_diagonal = abs(transition), identity(transition.shape[-1], transition) > 0
+    # The second measure is the same in any units of the states, as the diagonal is.
+    largest = ops.max(size, axis=-1, keepdims=True)
+    turning = ops.where(on_diagonal, ops.sqrt(ops.max(size * size.mT, axis=-1, keepdims=True)), 0)
+    residue = size <= LAST_DIGIT * ops.maximum(largest, turning)
+    return overwrite(transition, ops.where(residue, 0, transition))
 
 
 def _observe(
@@ -142,10 +146,14 @@ def _elimination(noise: Tensor, i: Any, scale: Tensor) -> Tensor:
 
 
 def _condition(
-    b: Belief, matrix: Tensor, noise: Tensor, y: Tensor, least: Tensor
+    b: Belief, matrix: Tensor, noise: Tensor, y: Tensor, head: Tensor, share: float
 ) -> tuple[Belief, Errors]:
-    """The belief after seeing the rows of `y` that are not NaN, and the errors of each."""
-    seen, before = y[:, 0] == y[:, 0], diagonal(b.covariance)
+    """The belief after seeing the rows of `y` that are not NaN, and the errors of each.
+
+    `head` has the head start's variances, of which a `share` is rounding.
+    """
+    least = share * head
+    seen, before = y[:, 0] == y[:, 0], diagonal(b.covariance) + head
     y, scale = ops.where(seen[:, None], y, 0), diagonal(noise)
     if len(y) == 1:
         b, errors = _observe(b, matrix[0], noise[0, 0], y[0], seen[0], before, least)
@@ -255,7 +263,7 @@ def _run(system: System, y: Tensor) -> Run:
         )
         found = []
         for matrix, noise, values in _views(now, y):
-            b, errors = _condition(b, matrix, noise, values[:, None], (_FIXED * units) ** 2)
+            b, errors = _condition(b, matrix, noise, values[:, None], units**2, _FIXED**2)
             found.append(errors)
         return b, (b, tree.map(lambda *parts: ops.concat(parts), *found))
 
@@ -353,12 +361,12 @@ def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
         # Directions that never enter matter only while others are still mixed with them.
         gap = ops.any((t <= entries.times) & (entries.times < len(y)))
         slopes = b.slopes + ops.where(gap, early, 0)
-        # Here gains magnify the rounding of a whole covariance, and not only that of a root.
-        least = ROUNDING * (ops.sum(slopes**2, axis=1) + ops.where(exact, head, 0))
+        sizes = ops.sum(slopes**2, axis=1) + ops.where(exact, head, 0)
         # The further slopes find how this state's mean depends on the next state.
         b = b._replace(slopes=ops.concat([slopes, ops.zeros_like(noise)], axis=1))
         targets = ops.concat([target[:, None], identity(len(noise), noise)], axis=1)
-        b, errors = _condition(b, following["transition_matrix"], noise, targets, least)
+        # Here gains magnify the rounding of a whole covariance, and not only that of a root.
+        b, errors = _condition(b, following["transition_matrix"], noise, targets, sizes, ROUNDING)
         b = _whole(b, d)
         if d:
             b = rarely(gap & (t <= entries.times), partial(_forget, errors), b)
