@@ -40,6 +40,7 @@ from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matr
 Arrays = dict[str, Tensor]
 _FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
 _FIXED = 1e-11  # Slopes this small beside their first size are the rounding of a few projections.
+_SPENT = 1e-12  # The same for their variance in the smoother, whose gains magnify rounding.
 _LONG_GAP = (
     "part of the diffuse start decays so far over missing values that the states before them have "
     "no digits left; start the series after the gap, or give an initial_covariance"
@@ -365,8 +366,7 @@ def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
         # The further slopes find how this state's mean depends on the next state.
         b = b._replace(slopes=ops.concat([slopes, ops.zeros_like(noise)], axis=1))
         targets = ops.concat([target[:, None], identity(len(noise), noise)], axis=1)
-        # Here gains magnify the rounding of a whole covariance, and not only that of a root.
-        b, errors = _condition(b, following["transition_matrix"], noise, targets, sizes, ROUNDING)
+        b, errors = _condition(b, following["transition_matrix"], noise, targets, sizes, _SPENT)
         b = _whole(b, d)
         if d:
             b = rarely(gap & (t <= entries.times), partial(_forget, errors), b)

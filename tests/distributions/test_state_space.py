@@ -461,6 +461,29 @@ def test_states_that_decay_over_a_gap_and_are_never_told_apart():
     assert_allclose(d.smooth(y).mean, smoothed[:, 0, :1] * [1, np.nan, np.nan])
 
 
+@pytest.mark.parametrize("gap", [0, 20])
+def test_rounding_does_not_reveal_a_hidden_direction_that_decays(gap):
+    y, seen = np.r_[np.cos(np.arange(20.0)), after_a_gap(gap)], np.array([0.7, 1])
+    # What is seen of these two states is a random walk.
+    d, walk = StateSpace(len(y), damped(0.3), 1, seen, 1), StateSpace(len(y), 1, seen @ seen, 1, 1)
+    assert_allclose(d.log_prob(y), walk.log_prob(y) - np.log(seen @ seen) / 2)
+
+
+def test_a_quarter_turn_between_states_in_unlike_units():
+    turn = harmonics(4, 1)[0][2:, 2:] * [[1, 1e4], [1e-4, 1]]
+    d = StateSpace(3, turn, 0, [1, 0], 1, initial_covariance=[0, 1], diffuse=[True, False])
+    assert_allclose(d.filter(np.full(3, np.nan)).stddev, [[np.inf, 1], [1e4, np.inf], [np.inf, 1]])
+
+
+def test_second_derivatives_behind_a_long_gap():
+    def curvature(y):
+        transition = lambda rate: np.array([[1, 1], [0, 0]]) + rate * np.diag([0, 1])
+        f = lambda rate: StateSpace(len(y), transition(rate), 1, [1, 0], 1).log_prob(y)
+        return pk.grad(pk.grad(f))(0.5)
+
+    assert_allclose(curvature(after_a_gap(60)), curvature(after_a_gap(0)) + 60 / 0.5**2)
+
+
 def test_smoothing_back_over_a_gap_that_leaves_no_digits_is_refused():
     y = np.r_[1.0, after_a_gap(50)]
     model = linalg.block_diag(1, [[0.7, -0.1], [1, 0]]), [1, 1, 0], [1, 1, 0], 1.0
