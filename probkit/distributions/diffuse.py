@@ -135,7 +135,8 @@ def find_entries(
         row, rest = b.columns[ops.argmax(abs(b.columns[:, pivot]))], rest & (index != pivot)
         return (_eliminate(b, row, pivot, rest), rest), None
 
-    def advance(b: _Basis, times: Tensor, floors: Tensor, z: Tensor, t: Tensor) -> tuple[Any, ...]:
+    def advance(state: tuple[Any, ...], item: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
+        (b, times, floors), (z, t) = state, item
         a, waiting = transition[t] if transition.ndim == 3 else transition, times == length
         moved = product(a * units / units[:, None], b.columns, HIDDEN)
         b = _with_columns(b, ops.where(waiting & (t > 0), moved, b.columns))
@@ -145,7 +146,7 @@ def find_entries(
         return b, ops.where(left == waiting, times, t), floors
 
     def step(state: tuple[Any, ...], item: tuple[Tensor, Tensor]) -> tuple[Any, Tensor]:
-        state = cond(ops.all(state[1] < length), lambda: state, lambda: advance(*state, *item))
+        state = cond(ops.all(state[1] < length), lambda: state, lambda: advance(state, item))
         return state, ops.where(state[1] == length, units[:, None] * state[0].columns, 0)
 
     floors = ops.full((views.shape[1], d), -math.inf, device=units.device)
@@ -169,7 +170,7 @@ def _spectrum(design: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def regress(rows: Tensor, origins: Tensor) -> Start:
+def _regress(rows: Tensor, origins: Tensor) -> Start:
     """Least squares for the errors `rows @ [*start, 1]`.
 
     An SVD finds the rank, and a basis in which the columns are orthonormal. That is held constant,
@@ -226,7 +227,7 @@ def solve_start(entries: Entries, errors: Tensor, terms: Tensor, *, running: boo
     def step(state: tuple[Tensor, Start], row: Tensor) -> tuple[Any, Start]:
         def solve(_: Tensor, state: tuple[Tensor, Start]) -> tuple[Tensor, Start]:
             triangle = linalg.qr(ops.concat([state[0], row[None]])).R
-            return triangle, regress(triangle, origins)
+            return triangle, _regress(triangle, origins)
 
         clear = ops.all(state[1].vague == 0) & (ops.sum(state[1].root ** 2) < _CLEAR**-2)
         state = rarely(~clear, solve, (state[0], _update(state[1], row)))
@@ -239,7 +240,7 @@ def solve_start(entries: Entries, errors: Tensor, terms: Tensor, *, running: boo
         starts = scan(step, (diagonal_matrix(ridge), unknown), flat(errors))[1]
         start = tree.map(lambda x: x[p - 1 :: p], starts)
     else:
-        start = regress(flat(errors), origins)
+        start = _regress(flat(errors), origins)
         ops.check(start.sound, ValueError, COLLINEAR)
     log_density = start.log_density + entries.log_volume - ops.sum(ops.log(scales))
     root, vague = start.root / scales[:, None], start.vague / scales[:, None]

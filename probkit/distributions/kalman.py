@@ -15,8 +15,9 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
-from probkit.core import ops, tree
+from probkit.core import linalg, ops, tree
 from probkit.core.control import scan
+from probkit.core.linalg.triangular import substitute
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
 from probkit.distributions.diffuse import (
@@ -31,7 +32,6 @@ from probkit.distributions.diffuse import (
     find_entries,
     product,
     rarely,
-    regress,
     solve_start,
 )
 from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matrix, identity
@@ -41,10 +41,6 @@ Arrays = dict[str, Tensor]
 _FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
 _FIXED = 1e-11  # Slopes this small beside their first size are the rounding of a few projections.
 _SPENT = 1e-12  # The same for their variance in the smoother, whose gains magnify rounding.
-_LONG_GAP = (
-    "part of the diffuse start decays so far over missing values that the states before them have "
-    "no digits left; start the series after the gap, or give an initial_covariance"
-)
 
 
 class System(NamedTuple):
@@ -98,8 +94,8 @@ def _symmetric(x: Tensor) -> Tensor:
 def without_residues(transition: Tensor) -> Tensor:
     """With zeros for entries such as `cos(pi / 2)`, which would reach diffuse directions too."""
     size, on_diagonal = abs(transition), identity(transition.shape[-1], transition) > 0
-    # The second measure is the same in any units of the states, as the diagonal is.
     largest = ops.max(size, axis=-1, keepdims=True)
+    # Unlike that, this is the same in any units of the states, as the diagonal is.
     turning = ops.where(on_diagonal, ops.sqrt(ops.max(size * size.mT, axis=-1, keepdims=True)), 0)
     residue = size <= LAST_DIGIT * ops.maximum(largest, turning)
     return overwrite(transition, ops.where(residue, 0, transition))
@@ -336,15 +332,26 @@ def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor
     return _moments(_whole(run.beliefs, len(system.diffuse)), start, product(slopes, start.vague))
 
 
-def _forget(errors: Errors, waiting: Tensor, b: Belief) -> Belief:
+def _forget(errors: Errors, never: Tensor, waiting: Tensor, b: Belief) -> Belief:
     """The belief if only these errors say anything of the slopes' `waiting` columns."""
     rows, d = _rows(errors), len(waiting)
-    design = ops.where(waiting, rows[:, :d], 0)
-    root = regress(ops.pad(design, ((0, 0), (0, 1))), identity(d, design)).root
-    spread = b.slopes[:, :d] @ root
-    moves = spread @ ((design @ root).T @ rows)
+    # The next state reveals a direction that will enter, but may lose one that `never` does.
+    ridge = diagonal_matrix(ops.where(waiting, ops.where(never, math.sqrt(HIDDEN), 0), 1))
+    turn, triangle = linalg.qr(ops.concat([ops.where(waiting, rows[:, :d], 0), ridge]))
+    root = substitute(triangle, identity(d, rows), lower=False)
+    spread = ops.where(waiting, b.slopes[:, :d], 0) @ root
+    moves = spread @ (turn[:-d].T @ rows)
     slopes = ops.where(ops.pad(waiting, (0, len(rows))), 0, b.slopes - moves[:, :-1])
     return Belief(b.mean - moves[:, -1], slopes, b.covariance + spread @ spread.T, b.free)
+
+
+def _lost(gain: Tensor, after: Tensor, covariance: Tensor, units: Tensor) -> Tensor:
+    """Whether `gain` carries such large variances back that small ones keep under six digits."""
+    spreads, scale = ops.sqrt(abs(diagonal(after))), ops.sqrt(abs(diagonal(covariance))) + units
+    cancelled = math.sqrt(REVEALED) * (abs(gain) @ spreads)
+    # A gain that should be zero is often rounding, through which the largest spreads leak.
+    reached = ops.where((gain != 0) & (units > 0), spreads / units, 0)
+    return ~ops.all(cancelled + _FIXED * units * ops.sum(reached, axis=1) <= scale)
 
 
 def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
@@ -352,7 +359,7 @@ def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
     run, d = _run(system, y), len(system.diffuse)
     entries, start = run.entries, _start(run)
     exact = ops.any(diagonal(_entry(system, "observation_covariance")) == 0)
-    head = ops.sum(entries.slopes**2, axis=1)
+    head, never = ops.sum(entries.slopes**2, axis=1), entries.times == len(y)
 
     def step(after: Belief, item: tuple[Any, ...]) -> tuple[Belief, Any]:
         b, early, (varying, t) = item
@@ -360,33 +367,36 @@ def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
         target = after.mean - following["state_shift"] if "state_shift" in following else after.mean
         noise = _add(following["transition_covariance"], following, "state_noise")
         # Directions that never enter matter only while others are still mixed with them.
-        gap = ops.any((t <= entries.times) & (entries.times < len(y)))
+        gap = ops.any((t <= entries.times) & ~never)
         slopes = b.slopes + ops.where(gap, early, 0)
         sizes = ops.sum(slopes**2, axis=1) + ops.where(exact, head, 0)
+        units = ops.sqrt(head + abs(diagonal(b.covariance)))
         # The further slopes find how this state's mean depends on the next state.
         b = b._replace(slopes=ops.concat([slopes, ops.zeros_like(noise)], axis=1))
         targets = ops.concat([target[:, None], identity(len(noise), noise)], axis=1)
         b, errors = _condition(b, following["transition_matrix"], noise, targets, sizes, _SPENT)
         b = _whole(b, d)
         if d:
-            b = rarely(gap & (t <= entries.times), partial(_forget, errors), b)
+            b = rarely(gap & (t <= entries.times), partial(_forget, errors, never), b)
         gain = b.slopes[:, d:]
         covariance = b.covariance + _symmetric(gain @ after.covariance @ gain.T)
         now = b._replace(slopes=b.slopes[:, :d] + gain @ after.slopes, covariance=covariance)
-        terms = (abs(gain) @ ops.sqrt(abs(diagonal(after.covariance)))) ** 2
-        return now, (now, gap & (REVEALED * terms > diagonal(covariance) + head))
+        return now, (now, gap & _lost(gain, after.covariance, covariance, units))
 
     last = _whole(tree.map(lambda x: x[-1], run.beliefs), d)
     items = tree.map(lambda x: x[:-1], (run.beliefs, entries.waiting))
     following = tree.map(lambda x: x[1:], _times(system, len(y)))
     earlier, lost = scan(step, last, (*items, following), reverse=True)[1]
-    if d:
-        ops.check(~lost, ValueError, _LONG_GAP)
     beliefs = tree.map(lambda x, end: ops.concat([x, end[None]]), earlier, last)
     hidden = identity(len(head), head)[:, list(system.diffuse)] @ product(
         entries.origins, start.vague
     )
-    return _moments(beliefs, start, _carried(system, hidden, 0, len(y)))
+    mean, covariance, vague = _moments(beliefs, start, _carried(system, hidden, 0, len(y)))
+    # Variances grow back over a gap. Where they cancel or overflow, the states up to it are lost.
+    steps = _times(system, len(y))[1]
+    last_lost = ops.max(ops.where(ops.pad(lost, (0, 1)), steps, -1))
+    blank = (steps <= last_lost)[:, None, None]
+    return mean, covariance, ops.where(blank, identity(len(head), head), vague)
 
 
 def _entry(system: System, name: str) -> Tensor:

@@ -414,6 +414,7 @@ LATE_SERIES = np.c_[np.cos(np.arange(55.0)), after_a_gap(40)]
     ("transition", "noise", "seen", "scatter", "y"),
     [
         (damped(0.5), [1, 1], [1, 0], 1.0, after_a_gap(33)),
+        (damped(1e-10), [1, 1], [1, 0], 1.0, after_a_gap(3)),
         (damped(0.1), [1, 1], [1, 0], 0.0, after_a_gap(33)),
         ([[1.5, -0.5], [1, 0]], [1, 0], [1, 0], 0.0, after_a_gap(60)),
         (linalg.block_diag(damped(0.5), -1), [1, 1, 1], [1, 0, 1], 1.0, after_a_gap(60)),
@@ -440,6 +441,13 @@ def test_a_gap_before_a_damped_trend_adds_only_the_volume_that_it_loses(gap, may
     value, slope = f(0.5, after_a_gap(0))
     expected = value + gap * np.log(2), slope - gap / 0.5
     assert_allclose(maybe_jit(f)(0.5, after_a_gap(gap)), expected, rtol=1e-10)
+
+
+def test_smoothed_states_that_overflow_in_a_gap_are_nan():
+    smoothed = lambda y: StateSpace(len(y), damped(0.5), 1, [1, 0], 1).smooth(y).mean.numpy()
+    late = smoothed(after_a_gap(2000))
+    assert_allclose(late[2000:], smoothed(after_a_gap(0)))
+    assert np.isnan(late[:1400]).all()
 
 
 def test_a_batch_in_which_only_some_states_decay():
@@ -484,13 +492,17 @@ def test_second_derivatives_behind_a_long_gap():
     assert_allclose(curvature(after_a_gap(60)), curvature(after_a_gap(0)) + 60 / 0.5**2)
 
 
-def test_smoothing_back_over_a_gap_that_leaves_no_digits_is_refused():
-    y = np.r_[1.0, after_a_gap(50)]
+@pytest.mark.parametrize("gap", [50, 100])
+def test_states_before_a_gap_that_leaves_them_no_digits_are_unknown(gap):
+    y = np.r_[1.0, after_a_gap(gap)]
     model = linalg.block_diag(1, [[0.7, -0.1], [1, 0]]), [1, 1, 0], [1, 1, 0], 1.0
     d = StateSpace(len(y), *model)
-    assert_allclose(d.log_prob(y), precisely(*model, y)[0])
-    with pytest.raises(ValueError, match="start the series after the gap"):
-        d.smooth(y)
+    log_prob, _, smoothed = precisely(*model, y)
+    assert_allclose(d.log_prob(y), log_prob)
+    mean = d.smooth(y).mean.numpy()
+    known = ~np.isnan(mean)
+    assert known[gap - 20 :].all() and not known[0].any()
+    assert_allclose(mean[known], smoothed[:, 0][known], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("period", "count"), [(52, 3), (365, 1), (365, 2)])
