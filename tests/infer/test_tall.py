@@ -54,6 +54,7 @@ def test_a_tall_design_gives_the_same_fit(monkeypatch):
 
     expected = fit()
     monkeypatch.setattr(tall, "_FEWEST_CELLS", 1)
+    monkeypatch.setattr(tall, "_FEWEST_THREADED", 1)
     found = fit()
     assert_allclose(found.estimates, expected.estimates, atol=1e-8)
     assert_allclose(found.errors, expected.errors, rtol=1e-8)

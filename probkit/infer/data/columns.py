@@ -145,7 +145,7 @@ def hold(array: np.ndarray, device: str | None, *, copy: bool = True) -> Tensor:
     """An array as a tensor in column-major order, which compiled loops over rows read fastest."""
     if array.ndim == 2 and len(array) > BLOCK_ROWS and not array.flags.f_contiguous:
         held = np.empty_like(array, order="F")  # NumPy alone would read it once for each column.
-        over_rows(lambda some: np.copyto(held[some], array[some]), held)
+        over_rows(lambda some: np.copyto(held[some], array[some]), len(held))
     else:
         held = np.array(array, order="F", copy=copy or None)
     return ops.asarray(held, device=device, copy=False)

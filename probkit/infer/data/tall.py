@@ -17,9 +17,9 @@ from probkit.core.tensor import wrap
 
 T = TypeVar("T")
 BLOCK_ROWS = 4096  # A table that is stored by rows is read once, a block at a time.
-_CACHED_ROWS = 2**14  # A few columns of so many fit in the second-level cache.
 _THREADED_ROWS = 2**15  # In smaller blocks, threads spend their time waiting for the GIL.
-_FEWEST_CELLS = 2**23  # With fewer, compiling and starting threads take longer than they save.
+_FEWEST_THREADED = 2**18  # Rows. With fewer, starting threads takes longer than they save.
+_FEWEST_CELLS = 2**23  # With fewer, compiling takes longer than it saves.
 _WIDEST = 64  # Columns. With more, BLAS does as well.
 _MOST_THREADS = 4  # Copying soon takes all the memory's bandwidth.
 
@@ -61,22 +61,11 @@ def cross_products(
     return np.tril(product) + np.tril(product, -1).T if b is None else product
 
 
-def row_by_row(function: Callable[..., np.ndarray], first: np.ndarray, *others: Any) -> np.ndarray:
-    """An elementwise function of columns or numbers, by blocks, so its temporaries stay cached."""
-    if len(first) <= _CACHED_ROWS:
-        return function(first, *others)
-    result, columns = np.empty(len(first)), np.broadcast_arrays(first, *others)
-    for start in range(0, len(first), _CACHED_ROWS):
-        some = slice(start, start + _CACHED_ROWS)
-        result[some] = function(*[column[some] for column in columns])
-    return result
-
-
-def over_rows(function: Callable[[slice], T], matrix: np.ndarray) -> list[T]:
-    """`function` of each block of a matrix's rows; on several threads, if it is tall."""
-    step = _THREADED_ROWS if (tall := is_tall(matrix.T)) else BLOCK_ROWS
-    blocks = [slice(start, start + step) for start in range(0, len(matrix), step)]
-    if not tall:
+def over_rows(function: Callable[[slice], T], length: int) -> list[T]:
+    """`function` of each block of so many rows; on several threads, if they are very many."""
+    step = BLOCK_ROWS if (few := length < _FEWEST_THREADED) else _THREADED_ROWS
+    blocks = [slice(start, start + step) for start in range(0, length, step)]
+    if few:
         return [*map(function, blocks)]
     from concurrent.futures import ThreadPoolExecutor
 
@@ -89,3 +78,15 @@ def over_rows(function: Callable[[slice], T], matrix: np.ndarray) -> list[T]:
             lambda i: [*map(function, blocks[i : i + share])], range(0, len(blocks), share)
         )
         return [result for part in parts for result in part]
+
+
+def row_by_row(function: Callable[..., np.ndarray], first: np.ndarray, *others: Any) -> np.ndarray:
+    """An elementwise function of columns or numbers, by blocks, so its temporaries stay cached."""
+    result = np.empty(len(first))
+
+    def fill(some: slice) -> None:
+        with np.errstate(all="ignore"):
+            result[some] = function(first[some], *[x[some] if np.ndim(x) else x for x in others])
+
+    over_rows(fill, len(first))
+    return result

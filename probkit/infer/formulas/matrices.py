@@ -91,7 +91,7 @@ def design_matrix(
 ) -> np.ndarray:
     """A new column-major matrix."""
     matrix = unchecked_matrix(blocks, values, length)
-    if not all(over_rows(lambda some: np.isfinite(matrix[some]).all(), matrix)):
+    if not all(over_rows(lambda some: np.isfinite(matrix[some]).all(), length)):
         refuse_infinite_columns(blocks, matrix.T, rows)
     return matrix
 
@@ -114,7 +114,7 @@ def unchecked_matrix(
             for block, first, last in zip(blocks, ends, ends[1:]):
                 matrix[some, first:last] = block.columns(values, some)
 
-    over_rows(fill, matrix)
+    over_rows(fill, length)
     return matrix
 
 

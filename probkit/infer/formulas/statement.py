@@ -128,9 +128,11 @@ class Statement:
         """The response on the link's scale, coefficients for it, and the means if they matter."""
         kind, link = FAMILIES[self.family], LINKS[self.link]
         offset = sum(array for key, array in arrays.items() if key.startswith("offset"))
-        inside = row_by_row(kind.inside, arrays["y"], arrays.get("trials", 1))
-        centre = link.forward(np.mean(inside, keepdims=True))[0] - np.mean(offset)
-        target = row_by_row(lambda mean, shift: link.forward(mean) - shift, inside, offset)
+        y, trials = arrays["y"], arrays.get("trials", 1)
+        typical = np.mean(row_by_row(kind.inside, y, trials), keepdims=True)
+        centre = link.forward(typical)[0] - np.mean(offset)
+        linked = lambda y, trials, offset: link.forward(kind.inside(y, trials)) - offset
+        target = row_by_row(linked, y, trials, offset)
         target[~np.isfinite(target)] = centre
         start = _least_squares(self._design, arrays, target)
         if self.link == kind.links[0] and kind.guess is None:
@@ -145,7 +147,7 @@ class Statement:
             mean = link.mean(ops.asarray(_fitted(self._design, arrays, beta) + offset)).numpy()
             if self.link == kind.links[0] or np.isfinite(LINKS[kind.links[0]].forward(mean)).all():
                 return target, beta, mean
-        return target, unit * centre, ones * inside.mean()
+        return target, unit * centre, ones * typical
 
     def constrain(self, priors: Mapping[str, Any], fixed: Mapping[str, float]) -> None:
         """Take the user's priors and fixed values, after checking them."""

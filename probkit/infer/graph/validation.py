@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from probkit.core.tensor import is_concrete
+from probkit.core.tensor import is_concrete, peek
 from probkit.infer.data.columns import Data
 from probkit.infer.graph.sites import Observation
 
@@ -30,7 +30,7 @@ def check_observation(site: Observation, data: Data, allow_missing: bool) -> int
             )
     if site.value is None or not is_concrete(site.value):
         return 0
-    values = site.value.numpy()
+    values = peek(site.value)
     if not values.size:
         raise ValueError(f"site {site.name!r} has no observations: the data have no rows")
     gaps = np.isnan(values)
@@ -42,7 +42,7 @@ def check_observation(site: Observation, data: Data, allow_missing: bool) -> int
     inside = support.contains(site.value)
     bad = np.isinf(values)
     if not bad.any() and is_concrete(inside):
-        bad = ~inside.numpy() & ~gaps.any(axis=tuple(range(-support.event_ndims, 0)))
+        bad = ~peek(inside) & ~gaps.any(axis=tuple(range(-support.event_ndims, 0)))
     if bad.any():
         raise ValueError(
             f"site {site.name!r} observes {values[bad][0]}{place(data, bad)}, outside the support "
