@@ -138,6 +138,28 @@ def test_the_interpreter_takes_over_with_one_warning(fault, tmp_path):
         assert (done.returncode, done.stderr) == (0, "")
 
 
+AT_A_LIMIT = """
+import re, resource, numpy as np, probkit as pk, pytest
+def wavy(x):
+    for i in range(20):
+        x = pk.sin(x) * x[::-1] + i / 50
+    return pk.sum(x)
+pk.jit(pk.sin)(1.0)
+used = 1024 * int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1])
+limits, slope = resource.getrlimit(resource.RLIMIT_DATA), pk.jit(pk.grad(wavy))
+resource.setrlimit(resource.RLIMIT_DATA, (used + 2**22, limits[1]))
+pytest.raises(MemoryError, slope, np.ones(100)).match("compiling needs")
+resource.setrlimit(resource.RLIMIT_DATA, limits)
+np.testing.assert_allclose(slope(np.ones(100)), pk.grad(wavy)(np.ones(100)))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_compiling_at_a_hard_limit_on_memory_raises(tmp_path):
+    done = run(AT_A_LIMIT, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_self_test_runs_once_for_an_installation(tmp_path):
     assert run(WORK, tmp_path).returncode == 0
     done = run("import probkit.compiler.calling.selftest as s; s.run = None" + WORK, tmp_path)

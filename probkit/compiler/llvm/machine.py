@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import ctypes
+import mmap
 import os
 import threading
 import weakref
@@ -21,6 +22,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 CACHE_LINE = 64  # Bytes.
 _ONE_ARGUMENT = 8  # METH_O.
+_LEAST_ROOM = 2**25  # Bytes, for a thread's stack and a small job, twice over.
+_ROOM_A_CHARACTER = 64  # Of IR. LLVM was measured to take about half that many bytes.
 
 _lock = threading.RLock()  # Compiling shares one target machine and one table of symbols.
 if hasattr(os, "register_at_fork"):
@@ -40,6 +43,17 @@ def _let_llvm_finish() -> None:
 
 class NoNativeCode(RuntimeError):
     """LLVM cannot be loaded, or cannot make code that runs here."""
+
+
+def _require_room(size: int) -> None:
+    """At a hard limit on memory, LLVM would abort the process, and a new thread could hang it."""
+    try:
+        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        raise MemoryError(
+            f"compiling needs {size >> 20} MiB, which this process may not allocate; free some "
+            "memory, raise its limit, or set PROBKIT_JIT=0"
+        ) from None
 
 
 def exclusive(function: Callable[P, T]) -> Callable[P, T]:
@@ -68,6 +82,7 @@ def exclusive(function: Callable[P, T]) -> Callable[P, T]:
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         if _lock._is_owned() or threading.get_ident() != threading.main_thread().ident:  # type: ignore[attr-defined]
             return locked(*args, **kwargs)
+        _require_room(_LEAST_ROOM)
         outcome: SimpleQueue[Any] = SimpleQueue()
         try:
             _thread.start_new_thread(report, (outcome, args, kwargs))
@@ -143,6 +158,7 @@ _machine = cache(_new_machine)
 @exclusive
 def emit_object(source: str, of: Target) -> bytes:
     """The text is already vectorised and hoisted, so a few clean-up passes are enough."""
+    _require_room(_LEAST_ROOM + _ROOM_A_CHARACTER * len(source))
     llvm, machine = _binding(), _machine(of)
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = of.triple, str(machine.target_data)
