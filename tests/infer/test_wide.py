@@ -64,7 +64,19 @@ def test_a_sum_of_terms_is_one_predictor():
     assert sorted(map(len, found.sums)) == [1, 2] and found.direct.sum() == 1
 
 
-@pytest.mark.parametrize("function", [robust, two_way, choices, reused, spelt_out])
+def with_odd_terms(m, X, k, y):
+    a, b, s = m.param("a"), m.param("b", shape=20), m.param("s", support=dist.positive)
+    mean = a + b[0] * X[:, 0] * X[:, 1] - s * pk.sin(a * k)
+    mean = sum([b[j] * X[:, j] for j in range(1, 20)], mean) - X[:, 25]
+    m.observe("y", dist.Normal(mean, s), y)
+
+
+def test_an_odd_term_leaves_the_rest_of_its_sum_linear():
+    graph = pk.Model(with_odd_terms, DATA).graph
+    assert LinearPredictors(likelihood_program(graph)).direct.sum() == 3
+
+
+@pytest.mark.parametrize("function", [robust, two_way, choices, reused, spelt_out, with_odd_terms])
 def test_the_hessian_through_linear_predictors_is_the_dense_one(function):
     graph = pk.Model(function, DATA).graph
     x = np.random.default_rng(1).normal(0, 0.1, graph.layout.size)

@@ -37,6 +37,7 @@ class LinearTerm(NamedTuple):
     places: np.ndarray
     columns: Columns | None = None
     mixes: np.ndarray | None = None
+    is_odd: bool = False  # Then it is some other function of `x[places]`, which are `direct`.
 
     def mixed(self, sums: np.ndarray) -> np.ndarray:
         """From sums with a row for each column, those with a row for each place."""
@@ -60,21 +61,26 @@ class LinearPredictors:
         self._moving = slicer.downstream([self._x])
         self._data, self._rows = self._replay(None), len(rows)
         self._found: dict[Tensor, list[Predictor]] = {}
+        self._few: dict[Tensor, set[int]] = {}  # The coordinates behind values that have few.
         with searching():
             self._places = {self._x: ops.arange(len(self._x))}
             for node in graph.nodes:
                 self._follow(node)
+                self._count(node)
                 if node.outputs and (own := self._predictors(node)):
                     self._found[node.outputs[0]] = own
-        width = lambda own: sum(len(term.places) for term in own[0])
+        width = lambda own: sum(len(term.places) for term in own[0] if not term.is_odd)
         found = {y: own for y, own in self._found.items() if width(own) >= _FEWEST_PLACES}
         along = Along("rows", len(rows))
         reach = slicer.reach([(rows, along)], found)
         others = [*reach.whole, *[x for x, _ in reach.blocked]]
         others += [x for x, way in reach.leaves if x not in found or way != along]
         self._values = [x for x, way in reach.leaves if x in found and way == along]
-        self.sums = [predictor for x in self._values for predictor in found[x]]
+        sums = [predictor for x in self._values for predictor in found[x]]
+        self.sums = [[term for term in terms if not term.is_odd] for terms in sums]
         self.direct, self.elsewhere = self._feeding(others), self._feeding(graph.outputs[1:])
+        for term in (term for terms in sums for term in terms if term.is_odd):
+            self.direct[term.places] = True
 
     def _replay(self, x: Tensor | None) -> Replay:
         inputs = zip(self._slicer.graph.inputs, [x, *self._program.arrays])
@@ -93,6 +99,15 @@ class LinearPredictors:
             ]
             indices = map(self._data, inputs[len(moved) :])
             self._places[outputs[0]] = primitive(*places, *indices, **params)
+
+    def _count(self, node: Node) -> None:
+        """Note the coordinates behind a node's results, if they are too few for a predictor."""
+        behind = [self._few.get(x) for x in node.inputs if x in self._moving]
+        for y in node.outputs:
+            if y in self._places and y.size < _FEWEST_PLACES:
+                self._few[y] = {*peek(self._places[y]).flat} - {-1}
+            elif None not in behind and len(union := set().union(*behind)) < _FEWEST_PLACES:  # type: ignore[arg-type]
+                self._few[y] = union
 
     def _predictors(self, node: Node) -> list[Predictor]:
         """One for each column of a node's result, or none."""
@@ -114,8 +129,9 @@ class LinearPredictors:
 
     def _terms(self, node: Node) -> Predictor | None:
         """Those of a vector that is columns times coefficients, or a sum of such things."""
-        if node.primitive is ops.add:
-            a, b = map(self._summand, node.inputs)
+        if node.primitive in (ops.add, ops.subtract):
+            a = self._summand(node.inputs[0])
+            b = (self._summand if node.primitive is ops.add else self._odd)(node.inputs[1])
             return None if a is None or b is None else _joined(a + b)
         if node.primitive not in (ops.multiply, combine_p):
             return None
@@ -128,11 +144,15 @@ class LinearPredictors:
         return [LinearTerm(places, arrays)] if beta.size == 1 < arrays[0].size else None
 
     def _summand(self, x: Tensor) -> Predictor | None:
-        if x not in self._moving:  # An offset changes no derivative.
-            return []
         if x in self._places and x.size == 1:
             return [LinearTerm(peek(self._places[x]).ravel(), [self._ones])]
-        return self._found[x][0] if x in self._found else None
+        return self._found[x][0] if x in self._found else self._odd(x)
+
+    def _odd(self, x: Tensor) -> Predictor | None:
+        """Any term of a sum, unless it may hold a predictor of its own."""
+        if x not in self._moving:  # An offset changes no derivative.
+            return []
+        return [LinearTerm(np.array([*self._few[x]], int), is_odd=True)] if x in self._few else None
 
     @cached_property
     def _ones(self) -> np.ndarray:
@@ -167,7 +187,10 @@ class LinearPredictors:
 
 
 def _joined(terms: Predictor) -> Predictor:
-    """The same sum, with its plain products as one."""
+    """The same sum, with its plain products as one, and its odd terms too."""
+    if odd := [term.places for term in terms if term.is_odd]:
+        rest = _joined([term for term in terms if not term.is_odd])
+        return [*rest, LinearTerm(np.unique(np.concatenate(odd)), is_odd=True)]
     is_plain = lambda term: term.columns is not None and term.mixes is None
     if len(plain := [*filter(is_plain, terms)]) < 2:
         return terms
