@@ -3,12 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import probkit as pk
 from probkit import distributions as dist
 from probkit.core.tensor import peek
 from probkit.infer.data import tables, tall
+from probkit.infer.fitting.blocks import likelihood_program
+from probkit.infer.fitting.gram import Gram
 from probkit.infer.fitting.objective import Likelihood
 from probkit.infer.fitting.starts import Starts
 from probkit.infer.formulas.loose import LooseDesign
@@ -171,3 +175,26 @@ def test_starts_are_chosen_on_a_sample_but_must_suit_every_row(monkeypatch):
     graph = pk.Model(model, {"y": y}).graph
     assert np.isfinite(Likelihood(graph).rough()(np.array([2.0])))
     assert_allclose(Starts(graph, Likelihood(graph), None).first(), np.log(50), atol=0.5)
+
+
+def spelt_out(terms, rows):
+    """A logistic regression with a site for each coefficient, and statsmodels' fit of it."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, terms))
+    y = x[:, 0] + rng.logistic(size=rows) > 0
+
+    def function(m, y, **columns):
+        logits = sum(m.param(name) * column for name, column in columns.items())
+        m.observe("y", dist.Bernoulli(logits=logits), y)
+
+    model = pk.Model(function, {f"x{j}": x[:, j] for j in range(terms)} | {"y": y})
+    return model, sm.Logit(y, x).fit(disp=0)
+
+
+def test_a_long_sum_of_long_columns_is_one_predictor():
+    model, expected = spelt_out(40, 8000)
+    program = likelihood_program(model.graph)
+    assert Gram(program).pays and max(x.size for x in program.arrays) == 8000
+    fit = model.fit()
+    assert_allclose(fit.estimates, expected.params, atol=1e-7)
+    assert_allclose(fit.errors, expected.bse, rtol=1e-6)

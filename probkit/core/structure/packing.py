@@ -16,7 +16,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.batching import run_batched
 from probkit.core.graph import Graph
-from probkit.core.ops.arithmetic import add
+from probkit.core.ops.arithmetic import add, multiply
 from probkit.core.ops.lookup import gather_p
 from probkit.core.ops.shaping import concat_p, slice_p
 from probkit.core.primitive import Kind, Node
@@ -24,13 +24,14 @@ from probkit.core.tensor import Tensor, peek, placeholder
 from probkit.core.tracing import trace_graph
 
 FEWEST = 24  # Like nodes. Fewer compile quickly as they are, and fuse better than a stack of them.
+_LONGEST = 2**12  # Rows. A sum of longer columns times numbers soon repays compiling it as it is.
 
 
 def packed(graph: Graph) -> Graph:
     """The same function, in which like nodes at one depth are a single node. Sums may reorder."""
     if max(Counter(node.primitive for node in graph.nodes).values(), default=0) < FEWEST:
         return graph
-    graph = _with_long_sums(_without_repeats(graph))
+    graph, apart = _with_long_sums(_without_repeats(graph))
     depths: dict[Tensor, int] = {}
     groups: dict[tuple[int, Hashable], list[Node]] = defaultdict(list)
     last_effect = 0
@@ -39,7 +40,7 @@ def packed(graph: Graph) -> Graph:
         if node.primitive.effect == "calls" or node.primitive.kind is Kind.CONTROL:
             depth = last_effect = max(depth, last_effect)  # Callbacks keep their order.
         depths.update(dict.fromkeys(node.outputs, depth))
-        groups[depth, _likeness(node) or i].append(node)
+        groups[depth, (apart.isdisjoint(node.outputs) and _likeness(node)) or i].append(node)
     if all(len(nodes) < FEWEST for nodes in groups.values()):
         return graph
 
@@ -85,8 +86,19 @@ def _without_repeats(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, [*map(name, graph.outputs)])
 
 
-def _with_long_sums(graph: Graph) -> Graph:
-    """`a + b + c + ...` as the sum of a stack, since each addition has a depth of its own."""
+def _scales_a_column(node: Node) -> bool:
+    if node.primitive is not multiply:
+        return False
+    number, column = sorted(node.inputs, key=lambda x: x.size)
+    return number.size == 1 and column.size > _LONGEST and column._data is not None
+
+
+def _with_long_sums(graph: Graph) -> tuple[Graph, set[Tensor]]:
+    """`a + b + c + ...` as the sum of a stack, since each addition has a depth of its own.
+
+    A linear predictor stays as it is, since a stack would copy its columns and hide its form. The
+    second result holds the terms of those.
+    """
     uses = Counter([*graph.outputs, *[x for node in graph.nodes for x in node.inputs]])
     terms: dict[Tensor, list[Tensor]] = {}
     for primitive, inputs, outputs, _ in graph.nodes:
@@ -95,10 +107,12 @@ def _with_long_sums(graph: Graph) -> Graph:
             longer, shorter = sorted(parts, key=len, reverse=True)
             longer += shorter
             terms[outputs[0]] = longer
-    nodes = []
+    scaled = {node.outputs[0] for node in graph.nodes if _scales_a_column(node)}
+    linear = {y for y, parts in terms.items() if len(scaled.intersection(parts)) > len(parts) / 2}
+    long = {y for y, parts in terms.items() if len(parts) >= FEWEST}
+    stacked, nodes = long - linear, []
     for node in graph.nodes:
-        parts = [terms.get(y, []) for y in node.outputs[:1]]
-        if not parts or len(parts[0]) < FEWEST:
+        if stacked.isdisjoint(node.outputs):
             nodes.append(node)
             continue
         (y,) = node.outputs
@@ -106,12 +120,13 @@ def _with_long_sums(graph: Graph) -> Graph:
             ops.sum(ops.stack([ops.broadcast_to(x.to(y.device), y.shape) for x in xs]), 0)
         ]
         inner = trace_graph(
-            total, [placeholder(x.shape, x.dtype, x.device, None) for x in parts[0]]
+            total, [placeholder(x.shape, x.dtype, x.device, None) for x in terms[y]]
         )
-        names = dict(zip([*inner.inputs, *inner.outputs], [*parts[0], y]))
+        names = dict(zip([*inner.inputs, *inner.outputs], [*terms[y], y]))
         rename = lambda xs, names=names: tuple(names.get(x, x) for x in xs)
         nodes += [Node(p, rename(xs), rename(ys), params) for p, xs, ys, params in inner.nodes]
-    return Graph(graph.inputs, nodes, graph.outputs).pruned()
+    apart = {x for y in long & linear for x in terms[y]}
+    return Graph(graph.inputs, nodes, graph.outputs).pruned(), apart
 
 
 class _Packs:
