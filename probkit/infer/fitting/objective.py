@@ -34,7 +34,7 @@ _BLOCK_CELLS = 2**18  # Rows times directions in one block of a Hessian.
 _SMALL_BLOCK = 1024  # Rows, whose arithmetic then takes about as long as a call's overhead.
 _MOST_COPIED = 2**17  # Rows. With more, a pass on two cores soon repays compiling for them.
 _FEWEST_BLOCK_ROWS = 2048  # In a smaller block, the call costs more than the arithmetic.
-_FEWEST_BLOCKS = 10  # A compiled pass over so many takes as long as interpreting one.
+_FEWEST_SAMPLED = 4 * _SMALL_BLOCK  # Rows. With fewer, a sample of one block saves little.
 _ROUGH_BLOCKS = 3  # Enough for a Hessian that only scales a search.
 _ROUGH_ROWS = 4000  # For each parameter, which gives such a Hessian to 3%.
 _MOST_CANCELLED = 1e6  # In turning X'WX to a basis, which leaves ten digits.
@@ -74,7 +74,7 @@ class Objective:
         return self.value_and_grad(x)[0]
 
     def rough(self) -> Callable[[np.ndarray], float] | None:
-        """If the rows are very many: the value as a sample of them estimates it."""
+        """If the rows are many: the value as a sample of them estimates it."""
         return None
 
     def log_likelihood(self, x: np.ndarray) -> float:
@@ -157,10 +157,6 @@ def _first_order(terms: Function, x: Tensor, *block: Tensor) -> Tensor:
     return ops.concat([value.to(x.device)[None], likelihood.to(x.device)[None], gradient])
 
 
-def _value(terms: Function, x: Tensor, *block: Tensor) -> Tensor:
-    return -total(terms(x, *block))
-
-
 def _hessian_times(terms: Function, x: Tensor, directions: Tensor, *block: Tensor) -> Tensor:
     return vmap(lambda v: hvp(lambda at: -total(terms(at, *block)), x, v))(directions)
 
@@ -181,17 +177,21 @@ class Likelihood(OnePass):
         self._copies: list[Any] = [[]]
         small = model.device == CPU and self.size <= _MANY_PARAMETERS
         if small and self._cut and self._cut.is_separable and self._cut.rows <= _MOST_COPIED:
-            blocks = Blocks(self._cut, _SMALL_BLOCK, model.vector)
-            program, self._copies, self._cut = blocks.program, blocks.copies(), None
+            program, self._copies = self._small.program, self._small.copies()
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)
         )
 
     @cached_property
+    def _small(self) -> Blocks:
+        assert self._cut
+        return Blocks(self._cut, _SMALL_BLOCK, self.model.vector)
+
+    @cached_property
     def _large(self) -> Blocks | None:
         """Blocks for a Hessian of many rows, whose temporaries then fit in the cache."""
         cut, length = self._cut, max(_BLOCK_CELLS // self.size, _FEWEST_BLOCK_ROWS)
-        if self.costly and cut and cut.local and length < cut.rows:
+        if self.costly and not self._copies[0] and cut and cut.local and length < cut.rows:
             return Blocks(cut, length, self.model.vector)
         return None
 
@@ -199,11 +199,12 @@ class Likelihood(OnePass):
         return self._first([x], self._copies)
 
     def rough(self) -> Callable[[np.ndarray], float] | None:
-        large = self._large if self.model.device == CPU else None
-        if large is None or self.rows < _FEWEST_BLOCKS * large.length:
+        cut = self._cut if self.model.device == CPU else None
+        if not (cut and cut.local and cut.rows >= _FEWEST_SAMPLED):
             return None
-        value, blocks = large.program.summed(_value, self._patient), [large.sample()]
-        return lambda x: float(value([x], blocks))
+        first = self._small.program.summed(_first_order, self._patient)
+        blocks = [self._small.sample()]
+        return lambda x: float(first([x], blocks)[0])
 
     def kinked(self) -> Objective | None:
         nodes = self._program.graph.walk()
