@@ -206,3 +206,10 @@ def test_guesses_take_no_pass_over_a_table_of_middling_size(monkeypatch):
     model, expected = spelt_out(6, 10_000)
     assert_allclose(model.fit().estimates, expected.params, atol=1e-7)
     assert len(passes) < 100
+
+
+def test_a_default_prior_does_not_depend_on_the_order_of_the_rows():
+    rng = np.random.default_rng(0)
+    y = rng.gamma(2.0 * rng.poisson(0.5, 3 * tall.BLOCK_ROWS))
+    models = [pk.regression("y ~ 1", {"y": x}, family="tweedie") for x in (y, np.sort(y))]
+    assert_allclose(*[model.log_density([9.0, 0.0, 0.0]) for model in models], rtol=1e-12)

@@ -75,7 +75,8 @@ class Family(NamedTuple):
     """`law(eta, link, **others)` is the distribution, and `links[0]` the default link.
 
     `spread` names the parameter that a dispersion formula models, and `guess(y, mean)` is a rough
-    value for it. `inside(y, trials)` moves responses off any edge that a link sends to infinity.
+    value for it. `inside(y, trials, mean)` moves responses off any edge that a link sends to
+    infinity. It gets some rows at a time, and the mean of all.
     `shape` names a further parameter. The `outcome` is a "number", "successes" out of trials, a
     "time" with an open baseline, or one of "two", "ordered" or unordered "levels".
     """
@@ -84,7 +85,7 @@ class Family(NamedTuple):
     links: tuple[str, ...]
     spread: str | None = None
     guess: Callable[[np.ndarray, np.ndarray], Any] | None = None
-    inside: Callable[[np.ndarray, Any], np.ndarray] = lambda y, trials: y
+    inside: Callable[[np.ndarray, Any, float], np.ndarray] = lambda y, trials, mean: y
     shape: str | None = None
     outcome: str = "number"
 
@@ -92,8 +93,8 @@ class Family(NamedTuple):
 _REAL = ("identity", "log", "inverse")
 _POSITIVE = ("log", "identity", "inverse", "sqrt")
 _UNIT = ("logit", "probit", "cloglog", "log", "identity")
-_proportion = lambda y, trials: (y + 0.25) / (trials + 0.5)
-_count = lambda y, trials: y + 0.5
+_proportion = lambda y, trials, mean: (y + 0.25) / (trials + 0.5)
+_count = lambda y, trials, mean: y + 0.5
 
 FAMILIES = {
     "normal": Family(
@@ -168,7 +169,7 @@ FAMILIES = {
         _POSITIVE,
         "dispersion",
         lambda y, mean: np.mean((y - mean) ** 2 / mean**1.5),
-        lambda y, trials: (y + y.mean()) / 2,
+        lambda y, trials, mean: (y + mean) / 2,
         "power",
     ),
     "ordinal": Family(_ordinal, _UNIT[:3], outcome="ordered"),

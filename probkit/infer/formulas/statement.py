@@ -128,11 +128,11 @@ class Statement:
         """The response on the link's scale, coefficients for it, and the means if they matter."""
         kind, link = FAMILIES[self.family], LINKS[self.link]
         offset = sum(array for key, array in arrays.items() if key.startswith("offset"))
-        y, trials = arrays["y"], arrays.get("trials", 1)
-        typical = np.mean(row_by_row(kind.inside, y, trials), keepdims=True)
+        response = arrays["y"], arrays.get("trials", 1), arrays["y"].mean()
+        typical = np.mean(row_by_row(kind.inside, *response), keepdims=True)
         centre = link.forward(typical)[0] - np.mean(offset)
-        linked = lambda y, trials, offset: link.forward(kind.inside(y, trials)) - offset
-        target = row_by_row(linked, y, trials, offset)
+        linked = lambda *some: link.forward(kind.inside(*some[:-1])) - some[-1]
+        target = row_by_row(linked, *response, offset)
         target[~np.isfinite(target)] = centre
         start = _least_squares(self._design, arrays, target)
         if self.link == kind.links[0] and kind.guess is None:
