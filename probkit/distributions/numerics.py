@@ -12,13 +12,14 @@ from probkit.core.autodiff import or_zeros, pushforward
 from probkit.core.catalogue import first_argument, internal
 from probkit.core.context import tolerating_failures
 from probkit.core.ops.elementwise import FLOAT, Elementwise
-from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete, peek
+from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete, is_differentiated, peek
 from probkit.core.tracing import is_fixed
 
 EULER = 0.5772156649015329
 NEAR = 1 / 16
 LOG_2 = math.log(2)
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+_FEWEST_REPEATS = 1000  # Counts, beyond the largest of them. With fewer, a table saves nothing.
 
 Function = Callable[..., Tensor]
 
@@ -108,7 +109,21 @@ def gammaln_rest(a: Tensor) -> Tensor:
 
 
 def log_factorial_rest(k: Tensor) -> Tensor:
-    """`log k! - (k log k - k)`."""
+    """`log k! - (k log k - k)`. Observed counts repeat, so they are looked up in a table."""
+    if k.size > _FEWEST_REPEATS and is_fixed(k) and not is_differentiated(k):
+        counts = peek(k)
+        top = counts.max()
+        if (
+            counts.min() >= 0
+            and top < k.size - _FEWEST_REPEATS
+            and (counts.round() == counts).all()
+        ):
+            every = ops.arange(int(top) + 1, dtype=k.dtype, device=k.device)
+            return _log_factorial_rest(every)[ops.astype(k, int)]
+    return _log_factorial_rest(k)
+
+
+def _log_factorial_rest(k: Tensor) -> Tensor:
     return ops.where(k == 0, 0, special.stirling_remainder(k) + 0.5 * ops.log(k) + HALF_LOG_TAU)
 
 

@@ -213,3 +213,10 @@ def test_a_default_prior_does_not_depend_on_the_order_of_the_rows():
     y = rng.gamma(2.0 * rng.poisson(0.5, 3 * tall.BLOCK_ROWS))
     models = [pk.regression("y ~ 1", {"y": x}, family="tweedie") for x in (y, np.sort(y))]
     assert_allclose(*[model.log_density([9.0, 0.0, 0.0]) for model in models], rtol=1e-12)
+
+
+@pytest.mark.parametrize("last", [3.0, 1e9, 2.5, -1.0])
+def test_many_counts_have_their_densities(last):
+    k = np.append(np.random.default_rng(0).poisson(8, 5000), last)
+    found = dist.Poisson(7.0).log_prob(k).numpy()
+    assert_allclose(found, stats.poisson.logpmf(k, 7.0), rtol=1e-12)
