@@ -10,7 +10,6 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.context import eagerly
-from probkit.core.ops.shaping import slice_axis
 from probkit.core.tensor import Tensor, peek, wrap
 from probkit.core.tracing import Spec
 from probkit.infer.graph.programs import ModelProgram, RowCut
@@ -61,8 +60,9 @@ class Blocks:
         for start in range(0, self.rows, length * stride):
             first = min(start, self.rows - length)  # The last block overlaps the one before.
             weights = stride * (np.arange(first, first + length) >= start).astype(float)
+            some = slice(first, first + length)  # NumPy's own slicing, as the columns may be many.
+            parts = [wrap(x._data[(slice(None),) * axis + (some,)]) for x, axis in self._arrays]
             with eagerly():
-                parts = [slice_axis(x, axis, first, first + length) for x, axis in self._arrays]
                 block = [
                     ops.asarray(x, device=self.device)
                     for x in (weights, np.array(float(not start)))

@@ -81,7 +81,7 @@ class Averages:
         ones = {
             key: np.ones(length) for key in ("trials", "precision") if key in self.recipe.values
         }
-        columns = {key: hold(x, device) for key, x in {**arrays, **ones}.items()}
+        columns = {key: hold(x, device, copy=False) for key, x in {**arrays, **ones}.items()}
         data = Data(columns, self.model.data.levels, length=length)
         if arrays.get("indicators", np.zeros(0)).ndim == 2:  # The graph looks up one level a row.
             predictor: Predictor = Retraced(self.model, data, "laws", self.fit.vector, False)
