@@ -88,13 +88,13 @@ class Averages:
         else:
             predictor = predictor_for(self.model, data, self.fit.vector)
 
-        def function(vector: Tensor) -> Tensor:
+        def twice(vector: Tensor) -> tuple[Tensor, Tensor]:
             (mean,) = centres(predictor, vector).values()
-            return reduce(mean) if reduce else mean
+            mean = reduce(mean) if reduce else mean
+            return mean, mean
 
-        return Estimates(
-            *evaluate(lambda at: (function(at), jacobian(function)(at)), self.fit.vector)
-        )
+        slopes, values = evaluate(jacobian(twice, has_aux=True), self.fit.vector)
+        return Estimates(values, slopes)
 
     def errors(self, estimates: Estimates) -> tuple[np.ndarray, np.ndarray]:
         """The standard error and degrees of freedom of each, as flat arrays."""
