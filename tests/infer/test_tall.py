@@ -203,7 +203,7 @@ def test_a_long_sum_of_long_columns_is_one_predictor():
 def test_guesses_take_no_pass_over_a_table_of_middling_size(monkeypatch):
     passes, first_order = [], Likelihood.first_order
     monkeypatch.setattr(Likelihood, "first_order", lambda *a: passes.append(1) or first_order(*a))
-    model, expected = spelt_out(6, 10_000)
+    model, expected = spelt_out(8, 40_000)
     assert_allclose(model.fit().estimates, expected.params, atol=1e-7)
     assert len(passes) < 100
 

@@ -199,7 +199,8 @@ class Likelihood(OnePass):
         return self._first([x], self._copies)
 
     def rough(self) -> Callable[[np.ndarray], float] | None:
-        cut = self._cut if self.model.device == CPU else None
+        large = self.rows * self.size > _BLOCK_CELLS  # Else all rows are quick, and judge better.
+        cut = self._cut if large and self.model.device == CPU else None
         if not (cut and cut.local and cut.rows >= _FEWEST_SAMPLED):
             return None
         first = self._small.program.summed(_first_order, self._patient)
