@@ -11,6 +11,7 @@ from probkit.core import linalg, ops, special
 from probkit.core.autodiff import or_zeros, pushforward
 from probkit.core.catalogue import first_argument, internal
 from probkit.core.context import tolerating_failures
+from probkit.core.devices import CPU
 from probkit.core.ops.elementwise import FLOAT, Elementwise
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete, is_differentiated, peek
 from probkit.core.tracing import is_fixed
@@ -110,16 +111,11 @@ def gammaln_rest(a: Tensor) -> Tensor:
 
 def log_factorial_rest(k: Tensor) -> Tensor:
     """`log k! - (k log k - k)`. Observed counts repeat, so they are looked up in a table."""
-    if k.size > _FEWEST_REPEATS and is_fixed(k) and not is_differentiated(k):
+    if k.size > _FEWEST_REPEATS and k.device == CPU and is_fixed(k) and not is_differentiated(k):
         counts = peek(k)
-        top = counts.max()
-        if (
-            counts.min() >= 0
-            and top < k.size - _FEWEST_REPEATS
-            and (counts.round() == counts).all()
-        ):
-            every = ops.arange(int(top) + 1, dtype=k.dtype, device=k.device)
-            return _log_factorial_rest(every)[ops.astype(k, int)]
+        few = counts.min() >= 0 and (top := counts.max()) < k.size - _FEWEST_REPEATS
+        if few and (counts.round() == counts).all():
+            return _log_factorial_rest(ops.arange(int(top) + 1, dtype=k.dtype))[ops.astype(k, int)]
     return _log_factorial_rest(k)
 
 
