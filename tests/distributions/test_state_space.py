@@ -370,13 +370,13 @@ def test_a_large_regressor_that_repeats_at_the_start(units):
     assert_allclose(d.log_prob(y), -(fit + 28 * np.log(2 * np.pi)) / 2 - np.log(units))
 
 
-def precisely(transition, noise, seen, scatter, y):
+def precisely(transition, noise, seen, scatter, y, prior=None):
     """The log density, and the filtered and smoothed means and variances (time, 2, n), by the
-    textbook's recursions in 400 digits from a prior variance of 1e120, which the series reveals."""
+    textbook's recursions in 700 digits, by default from a variance of 1e200 that `y` reveals."""
     exact = np.vectorize(mpmath.mpf, otypes=[object])
-    with mpmath.workdps(400):
+    with mpmath.workdps(700):
         a, noise, seen = exact(transition), np.diag(exact(noise)), exact(np.atleast_2d(seen))
-        prior, n = mpmath.mpf(10) ** 120, len(a)
+        prior, n = mpmath.mpf(prior or 1e200), len(a)
         mean, covariance = exact(np.zeros(n)), exact(np.eye(n)) * prior
         log_prob, filtered, predicted = n * mpmath.log(2 * mpmath.pi * prior) / 2, [], []
         for values in y.reshape(len(y), -1):
@@ -391,7 +391,7 @@ def precisely(transition, noise, seen, scatter, y):
             predicted.append((mean, covariance))
         smoothed = [filtered[-1]]
         for (mean, covariance), ahead in zip(filtered[-2::-1], predicted[-2::-1]):
-            regular = mpmath.matrix(ahead[1].tolist()) + mpmath.eye(n) / prior
+            regular = mpmath.matrix(ahead[1].tolist()) + mpmath.eye(n) * 1e-200
             gain = covariance @ a.T @ np.array((regular**-1).tolist())
             moves = [x - y for x, y in zip(smoothed[0], ahead)]
             smoothed.insert(0, (mean + gain @ moves[0], covariance + gain @ moves[1] @ gain.T))
@@ -493,16 +493,83 @@ def test_second_derivatives_behind_a_long_gap():
 
 
 @pytest.mark.parametrize("gap", [50, 100])
-def test_states_before_a_gap_that_leaves_them_no_digits_are_unknown(gap):
+def test_states_before_a_gap_in_the_middle_of_a_series(gap):
     y = np.r_[1.0, after_a_gap(gap)]
     model = linalg.block_diag(1, [[0.7, -0.1], [1, 0]]), [1, 1, 0], [1, 1, 0], 1.0
     d = StateSpace(len(y), *model)
     log_prob, _, smoothed = precisely(*model, y)
     assert_allclose(d.log_prob(y), log_prob)
-    mean = d.smooth(y).mean.numpy()
+    assert_allclose(d.smooth(y).mean, smoothed[:, 0], rtol=1e-6)
+    assert_allclose(d.smooth(y).stddev ** 2, smoothed[:, 1], rtol=1e-6)
+
+
+def test_a_smoothed_state_that_cancels_over_a_gap_is_unknown():
+    # With no noise, the first value of the second series is all in the last digits of later ones.
+    transition, seen = linalg.block_diag(1, damped(0.5)), np.array([[1, 0, 0], [0, 1, 0]])
+    states = np.array([np.linalg.matrix_power(transition, t) @ [0.3, 0.7, 1.1] for t in range(70)])
+    y = states @ seen.T
+    y[:60, 1] = np.nan
+    mean = StateSpace(70, transition, 0, seen, 0).smooth(y).mean.numpy()
     known = ~np.isnan(mean)
-    assert known[gap - 20 :].all() and not known[0].any()
-    assert_allclose(mean[known], smoothed[:, 0][known], rtol=1e-6)
+    assert known[35:].all() and known[:, 0].all() and not known[0, 1:].any()
+    assert_allclose(mean[known], states[known], atol=1e-6)
+
+
+ARIMA = np.array([[1.5, -0.5], [1, 0]])
+DENSE = np.array([[0.6, -0.3, 0.2], [0.4, 0.5, -0.1], [0.3, 0.2, 0.1]])
+
+
+@pytest.mark.parametrize("prior", [None, 1.0, 1e6])
+@pytest.mark.parametrize("transition", [ARIMA, DENSE])
+def test_smoothing_states_that_decay_with_no_noise(transition, prior, maybe_jit):
+    y, n = with_gaps(60), len(transition)
+    model = transition, np.zeros(n), np.eye(n)[0], 0.7
+    smoothed = maybe_jit(StateSpace(60, *model, initial_covariance=prior).smooth)(y)
+    expected = precisely(*model, y, prior)[2]
+    assert_allclose(smoothed.mean, expected[:, 0], rtol=1e-7, atol=1e-8)
+    assert_allclose(smoothed.stddev**2, expected[:, 1], rtol=1e-7, atol=1e-12)
+
+
+@pytest.mark.parametrize(("prior", "gap", "error"), [(1e10, 0, 1e-5), (1.0, 500, 1e-9)])
+def test_smoothing_where_the_filter_is_far_less_certain(prior, gap, error):
+    y, model = np.r_[with_gaps(5), after_a_gap(gap)], (TREND, [0.3, 0.1], [1, 0], 0.7)
+    smoothed = StateSpace(len(y), *model, initial_covariance=prior).smooth(y)
+    expected = precisely(*model, y, prior)[2]
+    assert_allclose(smoothed.mean, expected[:, 0], rtol=error, atol=error)
+    assert_allclose(smoothed.stddev**2, expected[:, 1], rtol=error)
+
+
+def test_a_known_state_that_would_explode_leaves_the_others_smoothed():
+    y, level = with_gaps(1200), StateSpace(1200, 1, 0.3, 1, 0.7, initial_covariance=1)
+    both = StateSpace(1200, [1, 2], [0.3, 0], [1, 1], 0.7, initial_covariance=[1, 0])
+    for ours, theirs in zip(pk.jit(both.smooth)(y)[::2], pk.jit(level.smooth)(y)[::2]):
+        assert_allclose(ours, theirs * np.array([1, 0]))
+
+
+def test_a_long_straight_line_is_smoothed_as_a_regression():
+    y, design = np.sin(np.arange(10_000.0)), np.c_[np.ones(10_000), np.arange(10_000)]
+    smoothed = pk.jit(StateSpace(len(y), TREND, 0, [1, 0], 1).smooth)(y)
+    assert_allclose(smoothed.mean[0], np.linalg.lstsq(design, y)[0], rtol=1e-7)
+    assert_allclose(smoothed.covariance[0], np.linalg.inv(design.T @ design), rtol=1e-9)
+
+
+@pytest.mark.parametrize(("prior", "gap"), [(None, 0), (None, 15), (1e6, 0)])
+def test_derivatives_of_smoothed_states(prior, gap):
+    y, at = after_a_gap(gap), np.array([0.5, 0.0, 0.7])
+    model = lambda v: (
+        np.array([[1, 1], [0, 0]]) + v[0] * np.diag([0, 1]),
+        v[1] * np.ones(2),
+        [1, 0],
+        v[2],
+    )
+
+    def first(v):
+        smoothed = StateSpace(len(y), *model(v), initial_covariance=prior).smooth(y)
+        return smoothed.mean[0].sum() + smoothed.covariance[0, 0, 0] + smoothed.covariance[0, 1, 1]
+
+    exactly = lambda v: precisely(*model(v), y, prior)[2][0].sum()
+    expected = [(exactly(at + step) - exactly(at - step)) / 2e-7 for step in 1e-7 * np.eye(3)]
+    assert_allclose(pk.jit(pk.grad(first))(at), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("period", "count"), [(52, 3), (365, 1), (365, 2)])

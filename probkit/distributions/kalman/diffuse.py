@@ -39,6 +39,7 @@ class Entries(NamedTuple):
     origins: Tensor  # (d, d): the directions as diffuse elements of the first state.
     log_volume: Tensor  # That of their determinant, which may overflow.
     waiting: Tensor  # (time, n, d): a basis of the directions that have not yet entered.
+    mixing: Tensor  # (time, d, d): each time's basis, in terms of the last one moved on.
 
 
 class Start(NamedTuple):
@@ -57,6 +58,7 @@ class _Basis(NamedTuple):
     columns: Tensor
     sizes: Tensor
     origins: Tensor
+    mixing: Tensor  # What this step has done to the columns, besides the transition.
 
 
 def product(a: Tensor, b: Tensor, least: float = RESIDUE) -> Tensor:
@@ -86,7 +88,7 @@ def _with_columns(b: _Basis, columns: Tensor) -> _Basis:
     """With new columns, which are scaled to a largest entry of 1."""
     largest = ops.max(abs(ops.stop_gradient(columns)), axis=0)
     largest = ops.where(largest > 0, largest, 1)
-    return _Basis(columns / largest, b.sizes + ops.log(largest), b.origins)
+    return _Basis(columns / largest, b.sizes + ops.log(largest), b.origins, b.mixing / largest)
 
 
 def _eliminate(b: _Basis, row: Tensor, pivot: Tensor, others: Tensor) -> _Basis:
@@ -94,7 +96,8 @@ def _eliminate(b: _Basis, row: Tensor, pivot: Tensor, others: Tensor) -> _Basis:
     ratios = ops.where(others & (row[pivot] != 0), row / row[pivot], 0)
     less = lambda x, ratios: _cleaned(x - x[:, pivot, None] * ratios, HIDDEN * abs(x))
     origins = less(b.origins, ratios * _exp(b.sizes - b.sizes[pivot]))
-    return _with_columns(b._replace(origins=origins), less(b.columns, ratios))
+    b = b._replace(origins=origins, mixing=less(b.mixing, ratios))
+    return _with_columns(b, less(b.columns, ratios))
 
 
 def find_entries(
@@ -109,8 +112,8 @@ def find_entries(
     index, first = ops.arange(d, device=units.device), identity(n, units)[:, list(diffuse)]
     scales, outset = units @ first, ops.zeros_like(index)
     origins, log_volume = diagonal_matrix(scales), ops.sum(ops.log(scales))
-    nothing = ops.zeros((length, n, d), device=units.device)
-    plain = Entries(outset, units[:, None] * first, origins, log_volume, nothing)
+    nothing = [ops.zeros((length, rows, d), device=units.device) for rows in (n, d)]
+    plain = Entries(outset, units[:, None] * first, origins, log_volume, *nothing)
     if not d:
         return plain
 
@@ -145,16 +148,22 @@ def find_entries(
         b = cond(ops.all(left == waiting), apart, lambda b: b, b)
         return b, ops.where(left == waiting, times, t), floors
 
-    def step(state: tuple[Any, ...], item: tuple[Tensor, Tensor]) -> tuple[Any, Tensor]:
+    def step(state: tuple[Any, ...], item: tuple[Tensor, Tensor]) -> tuple[Any, Any]:
+        state = state[0]._replace(mixing=identity(d, units)), *state[1:]
         state = cond(ops.all(state[1] < length), lambda: state, lambda: advance(state, item))
-        return state, ops.where(state[1] == length, units[:, None] * state[0].columns, 0)
+        b, times, _ = state
+        return state, (ops.where(times == length, units[:, None] * b.columns, 0), b.mixing)
 
     floors = ops.full((views.shape[1], d), -math.inf, device=units.device)
-    start = _Basis(first, ops.zeros_like(scales), origins), outset + length, floors
+    start = (
+        _Basis(first, ops.zeros_like(scales), origins, identity(d, units)),
+        outset + length,
+        floors,
+    )
     (b, times, _), waiting = scan(step, start, (views, ops.arange(length, device=units.device)))
     sizes = ops.where(times < length, b.sizes, 0)
     origins, log_volume = b.origins * _exp(-sizes), log_volume - ops.sum(sizes)
-    late = Entries(times, units[:, None] * b.columns, origins, log_volume, waiting)
+    late = Entries(times, units[:, None] * b.columns, origins, log_volume, *waiting)
     # Entering late hides the derivatives of any zeros that kept a direction from view.
     return tree.map(lambda x, y: ops.where(ops.min(sizes) < math.log(_DECAYED), x, y), late, plain)
 

@@ -1,8 +1,7 @@
-"""Kalman filtering, smoothing and simulation of one series, in float64.
+"""The Kalman filter, and the likelihood that it gives.
 
 One step does all the conditioning: on a single number at a time, in Joseph's form, which keeps a
-covariance positive. It also skips what is missing, and smooths, by taking the next state as an
-observation of this one.
+covariance positive. It also skips what is missing.
 
 A diffuse start is a regression (de Jong, 1991). The filter also carries the slopes of the mean in
 the diffuse elements, so its errors are linear in those, and least squares finds them from all the
@@ -12,15 +11,13 @@ data at once (`diffuse.py`). Directions that would decay before they are seen en
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
-from probkit.core import linalg, ops, tree
+from probkit.core import ops, tree
 from probkit.core.control import scan
-from probkit.core.linalg.triangular import substitute
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
-from probkit.distributions.diffuse import (
+from probkit.distributions.kalman.diffuse import (
     COLLINEAR,
     HIDDEN,
     LAST_DIGIT,
@@ -31,7 +28,6 @@ from probkit.distributions.diffuse import (
     Start,
     find_entries,
     product,
-    rarely,
     solve_start,
 )
 from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matrix, identity
@@ -39,8 +35,7 @@ from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matr
 # Matrices and vectors, by the names of `LinearGaussianStateSpace`'s arguments.
 Arrays = dict[str, Tensor]
 _FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
-_FIXED = 1e-11  # Slopes this small beside their first size are the rounding of a few projections.
-_SPENT = 1e-12  # The same for their variance in the smoother, whose gains magnify rounding.
+FIXED = 1e-11  # Slopes this small beside their first size are the rounding of a few projections.
 
 
 class System(NamedTuple):
@@ -69,6 +64,8 @@ class Errors(NamedTuple):
 
     value: Tensor
     slopes: Tensor
+    view: Tensor  # The row of the matrix, once its noise is free of the earlier rows'.
+    gain: Tensor
     terms: Tensor  # The size of what each slope is a sum of.
     variance: Tensor  # Infinite for an observation that tells nothing.
     miss: Tensor  # The relative error of a value that the past had fixed.
@@ -83,11 +80,11 @@ class Run(NamedTuple):
     errors: Errors
 
 
-def _outer(a: Tensor, b: Tensor) -> Tensor:
+def outer(a: Tensor, b: Tensor) -> Tensor:
     return a[:, None] * b
 
 
-def _symmetric(x: Tensor) -> Tensor:
+def symmetric(x: Tensor) -> Tensor:
     return (x + x.mT) * 0.5 if x.shape[-1] > 1 else x
 
 
@@ -104,54 +101,52 @@ def without_residues(transition: Tensor) -> Tensor:
 def _observe(
     b: Belief, z: Tensor, noise: Tensor, y: Tensor, seen: Tensor, before: Tensor, least: Tensor
 ) -> tuple[Belief, Errors]:
-    """The belief after seeing `y[0] = z @ state + noise`. The rest of `y` is for further slopes."""
-    d = b.slopes.shape[1] - len(y[1:])
-    error, reach, cross = y[0] - z @ b.mean, z @ b.slopes, b.covariance @ z
-    own, head = z @ cross + noise, reach[:d] @ reach[:d]
-    terms = ops.stop_gradient(abs(z) @ abs(b.slopes[:, :d]))
+    """The belief after seeing `y = z @ state + noise`."""
+    error, reach, cross = y - z @ b.mean, z @ b.slopes, b.covariance @ z
+    own, head = z @ cross + noise, reach @ reach
+    terms = ops.stop_gradient(abs(z) @ abs(b.slopes))
     # Observations with no noise can cancel the variances that the states had `before`, and leave
     # only their rounding. That of the head start is `least`.
     cancelled = ops.where(noise == 0, (z * z) @ before, 0)
     exact = seen & (own <= ROUNDING * (abs(z) @ abs(b.covariance) @ abs(z) + cancelled))
-    rounding = _FIXED**2 * (terms @ terms) + (z * z) @ least
+    rounding = FIXED**2 * (terms @ terms) + (z * z) @ least
     # A value that the past has already fixed tells nothing, and must not be divided by.
     fixed = exact & (head <= rounding)
     used = seen & ~fixed
-    gain = (cross + b.slopes[:, :d] @ reach[:d]) * ops.where(used, 1 / (own + head), 0)
-    half = b.covariance - _outer(gain, cross)
-    covariance = _symmetric(half + _outer(noise * gain - half @ z, gain))
-    error_slopes = ops.pad(y[1:], (d, 0)) - reach
-    slopes = b.slopes + _outer(gain, error_slopes)
+    gain = (cross + b.slopes @ reach) * ops.where(used, 1 / (own + head), 0)
+    half = b.covariance - outer(gain, cross)
+    covariance = symmetric(half + outer(noise * gain - half @ z, gain))
+    slopes = b.slopes - outer(gain, reach)
     free = ops.where(exact & used, b.free - 1, b.free)
-    spent = (free == 0) & (ops.arange(len(reach), device=z.device) < d)
     errors = Errors(
         error,
-        error_slopes,
+        -reach,
+        z,
+        gain,
         terms,
         ops.where(used, own + head, math.inf),
-        ops.where(fixed & (error != 0), abs(error) / (abs(y[0]) + abs(z) @ abs(b.mean)), 0),
-        ops.where(exact & used, _FIXED * ops.sqrt(head / rounding), 1),
+        ops.where(fixed & (error != 0), abs(error) / (abs(y) + abs(z) @ abs(b.mean)), 0),
+        ops.where(exact & used, FIXED * ops.sqrt(head / rounding), 1),
     )
-    slopes = overwrite(slopes, ops.where(spent, 0, slopes))
+    slopes = overwrite(slopes, ops.where(free == 0, 0, slopes))
     return Belief(b.mean + gain * error, slopes, covariance, free), errors
 
 
-def _elimination(noise: Tensor, i: Any, scale: Tensor) -> Tensor:
+def elimination(noise: Tensor, i: Any, scale: Tensor) -> Tensor:
     """The multiples of row `i` that free later rows' noise of it. A zero pivot has none."""
     later = ops.arange(len(noise), device=noise.device) > i
     return ops.where(later & (noise[i, i] > ROUNDING * scale[i]), noise[i] / noise[i, i], 0)
 
 
-def _condition(
-    b: Belief, matrix: Tensor, noise: Tensor, y: Tensor, head: Tensor, share: float
+def condition(
+    b: Belief, matrix: Tensor, noise: Tensor, y: Tensor, seen: Tensor, head: Tensor
 ) -> tuple[Belief, Errors]:
-    """The belief after seeing the rows of `y` that are not NaN, and the errors of each.
+    """The belief after seeing the values that are `seen`, and the errors of each.
 
-    `head` has the head start's variances, of which a `share` is rounding.
+    `head` has the head start's variances.
     """
-    least = share * head
-    seen, before = y[:, 0] == y[:, 0], diagonal(b.covariance) + head
-    y, scale = ops.where(seen[:, None], y, 0), diagonal(noise)
+    before, least = diagonal(b.covariance) + head, FIXED**2 * head
+    y, scale = ops.where(seen, y, 0), diagonal(noise)
     if len(y) == 1:
         b, errors = _observe(b, matrix[0], noise[0, 0], y[0], seen[0], before, least)
         return b, tree.map(lambda x: x[None], errors)
@@ -159,26 +154,15 @@ def _condition(
     def step(state: tuple[Any, ...], i: Tensor) -> tuple[tuple[Any, ...], Errors]:
         b, matrix, noise, y = state
         b, errors = _observe(b, matrix[i], noise[i, i], y[i], seen[i], before, least)
-        multiples = ops.where(seen[i], _elimination(noise, i, scale), 0)
-        return (b, *[x - _outer(multiples, x[i]) for x in (matrix, noise, y)]), errors
+        multiples = ops.where(seen[i], elimination(noise, i, scale), 0)
+        matrix, noise = (x - outer(multiples, x[i]) for x in (matrix, noise))
+        return (b, matrix, noise, y - multiples * y[i]), errors
 
     (b, *_), errors = scan(step, (b, matrix, noise, y), ops.arange(len(y), device=y.device))
     return b, errors
 
 
-def _root(covariance: Tensor) -> Tensor:
-    """A triangular square root of a covariance, which may be singular."""
-    scale = diagonal(covariance)
-
-    def step(rest: Tensor, i: Tensor) -> tuple[Tensor, Tensor]:
-        multiples = _elimination(rest, i, scale)
-        column = (multiples + identity(len(rest), rest)[i]) * ops.sqrt(ops.clip(rest[i, i], 0))
-        return rest - _outer(multiples, rest[i]), column
-
-    return scan(step, covariance, ops.arange(len(scale), device=scale.device))[1].T
-
-
-def _add(x: Tensor, now: Arrays, name: str) -> Tensor:
+def add_input(x: Tensor, now: Arrays, name: str) -> Tensor:
     return x + ops.reshape(now[name], x.shape) if name in now else x
 
 
@@ -188,7 +172,7 @@ def _least(x: Tensor, otherwise: Any) -> Tensor:
     return ops.where(least < math.inf, least, otherwise)
 
 
-def _head_start(system: System) -> Tensor:
+def head_start(system: System) -> Tensor:
     """A variance for each element: about that which its best single observation would leave.
 
     Adding it to an infinite variance changes no result, but keeps the errors' variances positive
@@ -200,7 +184,7 @@ def _head_start(system: System) -> Tensor:
     shocks = diagonal(given["transition_covariance"] + given.get("state_noise", 0))
     shocks = diagonal_matrix(_least(ops.reshape(shocks, (-1, n)), 0))
     views, noises = [], []
-    for kind in _kinds(given):
+    for kind in kinds(given):
         z, noise = given[f"{kind}_matrix"], diagonal(given[f"{kind}_covariance"])
         noise = _least(ops.reshape(noise, (-1, noise.shape[-1])), 0)
         views.append(ops.reshape(z, (-1, n)))
@@ -219,11 +203,11 @@ def _head_start(system: System) -> Tensor:
     return _least(found, _least(ops.reshape(found, (-1,)), 1))
 
 
-def _kinds(arrays: Arrays) -> list[str]:
+def kinds(arrays: Arrays) -> list[str]:
     return [kind for kind in ("observation", "measurement") if f"{kind}_matrix" in arrays]
 
 
-def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
+def steps(system: System, length: int) -> tuple[Arrays, Tensor]:
     """What a scan over time runs through: the varying arrays, and the number of the step."""
     return system.varying, ops.arange(length, device=system.fixed["initial_mean"].device)
 
@@ -231,16 +215,16 @@ def _times(system: System, length: int) -> tuple[Arrays, Tensor]:
 def _views(now: Arrays, y: Tensor) -> list[tuple[Tensor, ...]]:
     """The matrix, the noise and the values of the series, and of any extra measurements."""
     values = {"observation": y, "measurement": now.get("measurements", y)}
-    return [(now[f"{k}_matrix"], now[f"{k}_covariance"], values[k]) for k in _kinds(now)]
+    return [(now[f"{k}_matrix"], now[f"{k}_covariance"], values[k]) for k in kinds(now)]
 
 
-def _run(system: System, y: Tensor) -> Run:
+def run_filter(system: System, y: Tensor) -> Run:
     """Filter `y` (time, p)."""
     mean, covariance = system.fixed["initial_mean"], system.fixed["initial_covariance"]
     given, d = system.fixed | system.varying, len(system.diffuse)
     y = y - given["observation_shift"] if "observation_shift" in given else y
     # The start is counted in deviations of the head start, so the states' units decide no rank.
-    units = ops.sqrt(_head_start(system)) if d else ops.zeros_like(mean)
+    units = ops.sqrt(head_start(system)) if d else ops.zeros_like(mean)
     views = [ops.where((x == x)[..., None], z, 0) for z, _, x in _views(given, y)]
     entries = find_entries(
         given["transition_matrix"], ops.concat(views, axis=1), units, system.diffuse
@@ -250,39 +234,39 @@ def _run(system: System, y: Tensor) -> Run:
         y, (varying, t) = item
         now = system.fixed | varying
         a, slopes = now["transition_matrix"], now["transition_matrix"] @ b.slopes
-        moved = _symmetric(a @ b.covariance @ a.T) + now["transition_covariance"]
+        moved = symmetric(a @ b.covariance @ a.T) + now["transition_covariance"]
         slopes = ops.where((abs(slopes) < _FADED) & (slopes != 0), 0, slopes)
         b = Belief(
-            _add(ops.where(t == 0, b.mean, a @ b.mean), now, "state_shift"),
+            add_input(ops.where(t == 0, b.mean, a @ b.mean), now, "state_shift"),
             slopes + ops.where(t == entries.times, entries.slopes, 0),
-            _add(ops.where(t == 0, b.covariance, moved), now, "state_noise"),
+            add_input(ops.where(t == 0, b.covariance, moved), now, "state_noise"),
             b.free,
         )
         found = []
         for matrix, noise, values in _views(now, y):
-            b, errors = _condition(b, matrix, noise, values[:, None], units**2, _FIXED**2)
+            b, errors = condition(b, matrix, noise, values, values == values, units**2)
             found.append(errors)
         return b, (b, tree.map(lambda *parts: ops.concat(parts), *found))
 
     first = Belief(mean, ops.zeros_like(entries.slopes), covariance, ops.asarray(float(d)))
-    run = Run(entries, *scan(step, first, (y, _times(system, len(y))))[1])
+    run = Run(entries, *scan(step, first, (y, steps(system, len(y))))[1])
     if d:
         ops.check(run.errors.share > REVEALED, ValueError, COLLINEAR)
     return run
 
 
-def _rows(errors: Errors) -> Tensor:
-    """The slopes of the standardised errors, and then their values."""
-    rows = ops.concat([errors.slopes, errors.value[..., None]], axis=-1)
-    return rows * (1 / ops.sqrt(errors.variance))[..., None]
+def columns(errors: Errors) -> Tensor:
+    """The slopes of the errors, and then their values."""
+    return ops.concat([errors.slopes, errors.value[..., None]], axis=-1)
 
 
-def _start(run: Run, *, running: bool = False) -> Start:
-    terms = run.errors.terms * (1 / ops.sqrt(run.errors.variance))[..., None]
-    return solve_start(run.entries, _rows(run.errors), terms, running=running)
+def find_start(run: Run, *, running: bool = False) -> Start:
+    weights = (1 / ops.sqrt(run.errors.variance))[..., None]
+    rows, terms = columns(run.errors) * weights, run.errors.terms * weights
+    return solve_start(run.entries, rows, terms, running=running)
 
 
-def _carried(system: System, slopes: Tensor, times: Tensor | int, length: int) -> Tensor:
+def carried(system: System, slopes: Tensor, times: Tensor | int, length: int) -> Tensor:
     """Columns of `slopes` that the transitions alone move, from their `times` on.
 
     Hidden directions move so, since no observation reaches them, and get none of its rounding.
@@ -292,32 +276,34 @@ def _carried(system: System, slopes: Tensor, times: Tensor | int, length: int) -
         moved = product((system.fixed | item[0])["transition_matrix"], before)
         return (now := ops.where(item[1] == times, slopes, moved)), now
 
-    return scan(step, ops.zeros_like(slopes), _times(system, length))[1]
+    return scan(step, ops.zeros_like(slopes), steps(system, length))[1]
 
 
-def _moments(b: Belief, start: Start, vague: Tensor) -> tuple[Tensor, ...]:
+def moments(b: Belief, start: Start, vague: Tensor) -> tuple[Tensor, ...]:
     """Each state's mean, and the finite and infinite parts of its covariance."""
     spread, vague = b.slopes @ start.root, ops.stop_gradient(vague)
     mean = b.mean + (b.slopes @ start.mean[..., None])[..., 0]
-    return mean, _symmetric(b.covariance + spread @ spread.mT), vague @ vague.mT
+    return mean, symmetric(b.covariance + spread @ spread.mT), vague @ vague.mT
 
 
-def _whole(b: Belief, d: int) -> Belief:
+def whole(b: Belief) -> Belief:
     """With the head start moved into the covariance."""
-    return b._replace(covariance=b.covariance + b.slopes[..., :d] @ b.slopes[..., :d].mT)
+    return b._replace(covariance=b.covariance + b.slopes @ b.slopes.mT)
 
 
 def log_likelihood(system: System, y: Tensor) -> Tensor:
     """The log density of `y`, given the extra measurements."""
 
     def joint(y: Tensor) -> Tensor:
-        run = _run(system, y)
+        run = run_filter(system, y)
         variance, miss = run.errors.variance, ops.max(run.errors.miss)
         if system.diffuse:  # Exact values that are nearly collinear magnify their own rounding.
             clear = (miss <= RESIDUE) | (miss * ops.min(run.errors.share) > HIDDEN)
             ops.check(clear | (miss != miss), ValueError, COLLINEAR)
         peaks = ops.where(variance == math.inf, 0, -0.5 * ops.log(variance) - HALF_LOG_TAU)
-        return ops.sum(peaks) + _start(run).log_density + ops.where(miss > RESIDUE, -math.inf, 0)
+        return (
+            ops.sum(peaks) + find_start(run).log_density + ops.where(miss > RESIDUE, -math.inf, 0)
+        )
 
     if "measurements" not in system.varying:
         return joint(y)
@@ -326,77 +312,10 @@ def log_likelihood(system: System, y: Tensor) -> Tensor:
 
 def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor, ...]:
     """Each state's moments, given the past. Unless `running`, they hold from the last value on."""
-    run = _run(system, y)
-    start = _start(run, running=running)
-    slopes = _carried(system, run.entries.slopes, run.entries.times, len(y)) + run.entries.waiting
-    return _moments(_whole(run.beliefs, len(system.diffuse)), start, product(slopes, start.vague))
-
-
-def _forget(errors: Errors, never: Tensor, waiting: Tensor, b: Belief) -> Belief:
-    """The belief if only these errors say anything of the slopes' `waiting` columns."""
-    rows, d = _rows(errors), len(waiting)
-    # The next state reveals a direction that will enter, but may lose one that `never` does.
-    ridge = diagonal_matrix(ops.where(waiting, ops.where(never, math.sqrt(HIDDEN), 0), 1))
-    turn, triangle = linalg.qr(ops.concat([ops.where(waiting, rows[:, :d], 0), ridge]))
-    root = substitute(triangle, identity(d, rows), lower=False)
-    spread = ops.where(waiting, b.slopes[:, :d], 0) @ root
-    moves = spread @ (turn[:-d].T @ rows)
-    slopes = ops.where(ops.pad(waiting, (0, len(rows))), 0, b.slopes - moves[:, :-1])
-    return Belief(b.mean - moves[:, -1], slopes, b.covariance + spread @ spread.T, b.free)
-
-
-def _lost(gain: Tensor, after: Tensor, covariance: Tensor, units: Tensor) -> Tensor:
-    """Whether `gain` carries such large variances back that small ones keep under six digits."""
-    spreads, scale = ops.sqrt(abs(diagonal(after))), ops.sqrt(abs(diagonal(covariance))) + units
-    cancelled = math.sqrt(REVEALED) * (abs(gain) @ spreads)
-    # A gain that should be zero is often rounding, through which the largest spreads leak.
-    reached = ops.where((gain != 0) & (units > 0), spreads / units, 0)
-    return ~ops.all(cancelled + _FIXED * units * ops.sum(reached, axis=1) <= scale)
-
-
-def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
-    """The same, given the whole series."""
-    run, d = _run(system, y), len(system.diffuse)
-    entries, start = run.entries, _start(run)
-    exact = ops.any(diagonal(_entry(system, "observation_covariance")) == 0)
-    head, never = ops.sum(entries.slopes**2, axis=1), entries.times == len(y)
-
-    def step(after: Belief, item: tuple[Any, ...]) -> tuple[Belief, Any]:
-        b, early, (varying, t) = item
-        following = system.fixed | varying
-        target = after.mean - following["state_shift"] if "state_shift" in following else after.mean
-        noise = _add(following["transition_covariance"], following, "state_noise")
-        # Directions that never enter matter only while others are still mixed with them.
-        gap = ops.any((t <= entries.times) & ~never)
-        slopes = b.slopes + ops.where(gap, early, 0)
-        sizes = ops.sum(slopes**2, axis=1) + ops.where(exact, head, 0)
-        units = ops.sqrt(head + abs(diagonal(b.covariance)))
-        # The further slopes find how this state's mean depends on the next state.
-        b = b._replace(slopes=ops.concat([slopes, ops.zeros_like(noise)], axis=1))
-        targets = ops.concat([target[:, None], identity(len(noise), noise)], axis=1)
-        b, errors = _condition(b, following["transition_matrix"], noise, targets, sizes, _SPENT)
-        b = _whole(b, d)
-        if d:
-            b = rarely(gap & (t <= entries.times), partial(_forget, errors, never), b)
-        gain = b.slopes[:, d:]
-        covariance = b.covariance + _symmetric(gain @ after.covariance @ gain.T)
-        now = b._replace(slopes=b.slopes[:, :d] + gain @ after.slopes, covariance=covariance)
-        return now, (now, gap & _lost(gain, after.covariance, covariance, units))
-
-    last = _whole(tree.map(lambda x: x[-1], run.beliefs), d)
-    items = tree.map(lambda x: x[:-1], (run.beliefs, entries.waiting))
-    following = tree.map(lambda x: x[1:], _times(system, len(y)))
-    earlier, lost = scan(step, last, (*items, following), reverse=True)[1]
-    beliefs = tree.map(lambda x, end: ops.concat([x, end[None]]), earlier, last)
-    hidden = identity(len(head), head)[:, list(system.diffuse)] @ product(
-        entries.origins, start.vague
-    )
-    mean, covariance, vague = _moments(beliefs, start, _carried(system, hidden, 0, len(y)))
-    # Variances grow back over a gap. Where they cancel or overflow, the states up to it are lost.
-    steps = _times(system, len(y))[1]
-    last_lost = ops.max(ops.where(ops.pad(lost, (0, 1)), steps, -1))
-    blank = (steps <= last_lost)[:, None, None]
-    return mean, covariance, ops.where(blank, identity(len(head), head), vague)
+    run = run_filter(system, y)
+    start = find_start(run, running=running)
+    slopes = carried(system, run.entries.slopes, run.entries.times, len(y)) + run.entries.waiting
+    return moments(whole(run.beliefs), start, product(slopes, start.vague))
 
 
 def _entry(system: System, name: str) -> Tensor:
@@ -416,41 +335,6 @@ def observed(system: System, states: tuple[Tensor, ...]) -> tuple[Tensor, Tensor
         (covariance + covariance.mT) / 2,
         ops.where(abs(reached) > 1e-12 * bound, reached, 0),
     )
-
-
-def simulate(system: System, normals: Arrays) -> Tensor:
-    """A series (time, p), from standard normals for each covariance. A diffuse start is its mean.
-
-    With extra measurements, a free draw is moved by the effect of how far its own measurements
-    miss them (Durbin and Koopman, 2002).
-    """
-    roots = {name: _root(x) for name, x in system.fixed.items() if name.endswith("covariance")}
-
-    def step(x: Tensor, item: tuple[Any, ...]) -> tuple[Tensor, Arrays]:
-        normals, (varying, t) = item
-        now = system.fixed | varying
-
-        def noise(name: str) -> Tensor:
-            return (roots[name] if name in roots else _root(now[name])) @ normals[name]
-
-        moved = now["transition_matrix"] @ x + noise("transition_covariance")
-        x = _add(ops.where(t == 0, x, moved), now, "state_shift")
-        x = x + noise("state_noise") if "state_noise" in now else x
-        return x, {k: now[f"{k}_matrix"] @ x + noise(f"{k}_covariance") for k in _kinds(now)}
-
-    normals = dict(normals)
-    start = system.fixed["initial_mean"] + roots["initial_covariance"] @ normals.pop("initial")
-    length = len(normals["transition_covariance"])
-    draws = scan(step, start, (normals, _times(system, length)))[1]
-    y = _add(draws["observation"], system.varying, "observation_shift")
-    if "measurement" not in draws:
-        return y
-    varying = {name: x for name, x in system.varying.items() if not name.endswith("shift")}
-    varying["measurements"] = varying["measurements"] - draws["measurement"]
-    centred = System(
-        system.fixed | {"initial_mean": ops.zeros_like(start)}, varying, system.diffuse
-    )
-    return y + observed(centred, smoothed(centred, ops.full_like(y, math.nan)))[0]
 
 
 def _accumulated(transition: Tensor, noise: Tensor, doublings: int) -> tuple[Tensor, Tensor]:

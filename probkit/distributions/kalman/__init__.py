@@ -1,0 +1,23 @@
+"""Kalman filtering, smoothing and simulation of one series, in float64."""
+
+from probkit.distributions.kalman.filtering import (
+    System,
+    filtered,
+    log_likelihood,
+    observed,
+    stationary_covariance,
+    without_residues,
+)
+from probkit.distributions.kalman.simulation import simulate
+from probkit.distributions.kalman.smoothing import smoothed
+
+__all__ = [
+    "System",
+    "filtered",
+    "log_likelihood",
+    "observed",
+    "simulate",
+    "smoothed",
+    "stationary_covariance",
+    "without_residues",
+]
