@@ -515,6 +515,15 @@ def test_a_smoothed_state_that_cancels_over_a_gap_is_unknown():
     assert_allclose(mean[known], states[known], atol=1e-6)
 
 
+def test_exact_values_behind_a_gap_leave_no_variance_beside_a_noisy_series():
+    transition, seen = linalg.block_diag(1, damped(0.5)), np.array([[1, 0, 0], [0, 1, 0]])
+    states = np.array([np.linalg.matrix_power(transition, t) @ [0.3, 0.7, 1.1] for t in range(30)])
+    y = np.c_[with_gaps(30), np.where(np.arange(30) < 22, np.nan, states[:, 1])]
+    smoothed = StateSpace(30, transition, [1, 0, 0], seen, [1, 0]).smooth(y)
+    assert_allclose(smoothed.mean[:, 1:], states[:, 1:], atol=1e-7)
+    assert_allclose(smoothed.stddev[:, 1:], 0, atol=1e-7)
+
+
 ARIMA = np.array([[1.5, -0.5], [1, 0]])
 DENSE = np.array([[0.6, -0.3, 0.2], [0.4, 0.5, -0.1], [0.3, 0.2, 0.1]])
 

@@ -13,7 +13,7 @@ from probkit.core.batching import vmap
 from probkit.core.control import scan
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
-from probkit.distributions.kalman.diffuse import LAST_DIGIT, Entries, product, rarely
+from probkit.distributions.kalman.diffuse import LAST_DIGIT, ROUNDING, Entries, product, rarely
 from probkit.distributions.kalman.filtering import (
     FIXED,
     Belief,
@@ -130,18 +130,23 @@ def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
     if not d:
         return moments(b, start, hidden)
 
-    # With no noise, the start's variance is all head start, and what is left of that is rounding.
+    # The start's variance includes the head start's, which is 1, and is just that for a direction
+    # that exact observations fix. With no noise at all, any other variance is rounding too.
     given = system.fixed | system.varying
     noises = [x for name, x in given.items() if name.endswith(("covariance", "noise"))]
     noisy = ops.any(ops.stack([ops.any(x != 0) for x in noises]))
-    spreads = ops.where(noisy, ops.sum(abs(start.root), axis=1), ops.max(abs(start.mean)))
+    variances = ops.sum(start.root**2, axis=1)
+    uncertain = noisy & ((b.free[-1] == d) | (abs(variances - 1) > ROUNDING))
+    spreads = ops.where(uncertain, ops.sqrt(variances), ops.max(abs(start.mean)))
     early, rounding = _before_entry(entries, ops.stop_gradient(abs(start.mean) + spreads))
-    # A direction gets its head start when it enters, but the start's variance includes it.
-    surplus = early @ early.mT
-    b = b._replace(slopes=b.slopes + early, covariance=b.covariance - surplus)
+    # A direction gets its head start only when it enters, so before then that is taken off.
+    loose = ops.where(uncertain, early, 0)
+    surplus = loose @ loose.mT
+    mean = b.mean + (early - loose) @ start.mean
+    b = Belief(mean, b.slopes + loose, covariance - surplus, b.free)
     mean, covariance, vague = moments(b, start, hidden)
     covariance = overwrite(covariance, ops.where(noisy, covariance, 0))
     scale = mean**2 + abs(diagonal(covariance)) + head
-    lost = (rounding > _KEPT**2 * scale) | noisy & (LAST_DIGIT * diagonal(surplus) > _KEPT * scale)
+    lost = (rounding > _KEPT**2 * scale) | (LAST_DIGIT * diagonal(surplus) > _KEPT * scale)
     lost = lost | ~ops.isfinite(scale + rounding)
     return mean, covariance, vague + diagonal_matrix(ops.where(lost, 1.0, 0))
