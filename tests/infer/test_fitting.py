@@ -220,6 +220,25 @@ def test_a_curve_needs_no_start():
     assert_allclose(pk.Model(model, {"year": year, "y": y}).fit().estimates, [2050, 40, 3e4])
 
 
+@pytest.mark.parametrize(("heights", "origin"), [([3.0], 0), ([-3.0], 4000), ([4.0, 2.5], 0)])
+def test_narrow_peaks_need_no_start(heights, origin):
+    def spectrum(m, t, y):
+        centres, width = (
+            m.param("centres", shape=len(heights)),
+            m.param("width", support=dist.positive),
+        )
+        bells = pk.exp(-(((t[:, None] - centres) / width) ** 2))
+        mean = m.param("level") + bells @ m.param("heights", shape=len(heights))
+        m.observe("y", dist.Normal(mean, 1.0), y)
+
+    rng, centres = np.random.default_rng(0), origin + np.array([21.0, 62.0])[: len(heights)]
+    t = origin + rng.uniform(0, 100, 1000)
+    y = 5 + np.exp(-((t[:, None] - centres) ** 2)) @ heights + rng.normal(size=1000)
+    fit = pk.Model(spectrum, {"t": t, "y": y}).fit()
+    assert fit.converged
+    assert_allclose(np.sort(fit.params["centres"]), centres, 0, 0.5)
+
+
 def test_init_chooses_the_optimum():
     model = pk.Model(lambda m: m.factor("f", pk.cos(m.param("x"))), {})
     assert_allclose(model.fit(init={"x": 12}).params["x"], 4 * np.pi)

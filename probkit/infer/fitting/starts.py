@@ -10,6 +10,7 @@ import numpy as np
 
 from probkit.infer.fitting.guesses import Guesses
 from probkit.infer.fitting.objective import Objective
+from probkit.infer.fitting.peaks import at_peaks
 from probkit.infer.fitting.search import Optimum, descend, polish, scout
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import no_finite_start, starting_point
@@ -116,6 +117,11 @@ class Starts:
         )
         return filter(self.usable, itertools.chain([self._curved()], attempts))
 
+    def peaked(self, first: np.ndarray) -> np.ndarray | None:
+        """For a curve with centres, a start that puts them on the data's peaks."""
+        x = at_peaks(self.model, first, self.spans, self.guesses.kinds, self._rough)
+        return x if x is not None and self.usable(x) else None
+
     def _curved(self) -> np.ndarray:
         """While a curve's height is zero nothing else shows, so no site starts at zero."""
         guesses = self.guesses
@@ -188,6 +194,10 @@ def best_optimum(
 def _look_further(starts: Starts, first: np.ndarray, best: Optimum, descend: Descent) -> Optimum:
     """Try more starts: few if they agree, and as many as are affordable if they do not."""
     objective, mixture = starts.objective, starts.guesses.mixture
+    if (peaked := starts.peaked(first)) is not None:
+        end, minimum = scout(objective, peaked)
+        if best.value - objective.value(end) > 1e-6 if best.settled else minimum:
+            best = _better(best, descend(objective, end, smooth=mixture))
     work = max(starts.model.data.length, 100) * max(objective.size, 1)
     work *= 200 if objective.costly else 1
     allowed = int(np.clip(_WORK // work, 4 if mixture or not best.settled else 0, 30))
