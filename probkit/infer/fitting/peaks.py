@@ -96,15 +96,14 @@ def at_peaks(
     for t, y, names in _shifts(model):
         peak = next(peaks.setdefault(t.tobytes() + y.tobytes(), find_peaks(t, y)), None)
         centres = [int(i) for name in names for i in spans.get(name, ()) if i in free]
-        # Later peaks keep the first one's baseline, and may share its width and height too.
         roles = [
             (centre, *others)
-            for count in ((1, 2, 3) if found is None else (0, 1, 2))
+            for count in range(len(Peak._fields))  # Peaks may share a width, say.
             for centre in centres
             for others in itertools.permutations([i for i in free if i != centre], count)
         ]
         if peak is not None and roles:
             best = min(roles[:_MOST_TRIALS], key=lambda places: score(placed(x, places, peak)))
             found = x = placed(x, best, peak)
-            free = [i for i in free if i not in best]
+            free.remove(best[0])
     return found
