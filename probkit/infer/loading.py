@@ -21,7 +21,9 @@ from probkit.infer.data.columns import (
     hold,
     warn_of_totals,
 )
-from probkit.infer.data.tables import Column, Table, check_levels
+from probkit.infer.data.reading import Column
+from probkit.infer.data.slips import check_levels
+from probkit.infer.data.tables import Table
 from probkit.infer.graph.building import continuous
 from probkit.infer.graph.imputation import Imputing, imputing
 from probkit.infer.graph.new_rows import open_ended

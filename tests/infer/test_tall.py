@@ -10,7 +10,7 @@ from scipy import stats
 import probkit as pk
 from probkit import distributions as dist
 from probkit.core.tensor import peek
-from probkit.infer.data import tables, tall
+from probkit.infer.data import reading, tall
 from probkit.infer.fitting.blocks import likelihood_program
 from probkit.infer.fitting.gram import Gram
 from probkit.infer.fitting.objective import Likelihood
@@ -131,7 +131,7 @@ def plane(m, x0, x1, y):
 
 @pytest.mark.parametrize("form", ["frame", "series", "arrays"])
 def test_later_edits_of_the_table_do_not_reach_the_model(form, any_is_tall, monkeypatch):
-    monkeypatch.setattr(tables, "_FEWEST_LENT", 1)
+    monkeypatch.setattr(reading, "_FEWEST_LENT", 1)
     table = frame()[["x0", "x1", "y"]].copy()
     design = np.column_stack([np.ones(len(table)), table.x0, table.x1])
     expected = np.linalg.lstsq(design, table.y)[0]

@@ -13,7 +13,8 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.ops.sparse_products import SparseRows, is_sparse
 from probkit.core.tensor import Tensor
-from probkit.infer.data.tables import Column, Table, is_lent, read_column
+from probkit.infer.data.reading import Column, is_lent, read_column
+from probkit.infer.data.tables import Table
 from probkit.infer.data.tall import BLOCK_ROWS, over_rows
 from probkit.infer.messages import counted, listed, warn
 

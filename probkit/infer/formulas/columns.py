@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data.columns import Data, Rows, hold, refuse_infinite
-from probkit.infer.data.tables import Column, Table
+from probkit.infer.data.reading import Column
+from probkit.infer.data.tables import Table
 from probkit.infer.formulas.design import Design, is_random
 from probkit.infer.formulas.factors import Expected, FormulaFactor, common_length, complete
 from probkit.infer.formulas.families import FAMILIES, LINKS, Link

@@ -14,7 +14,9 @@ import numpy as np
 
 from probkit.infer.data.columns import Rows, complete_rows, warn_of_totals
 from probkit.infer.data.partitions import NotInParts
-from probkit.infer.data.tables import Column, Table, check_levels, read_column
+from probkit.infer.data.reading import Column, read_column
+from probkit.infer.data.slips import check_levels
+from probkit.infer.data.tables import Table
 from probkit.infer.formulas import nodes
 from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value

@@ -12,7 +12,7 @@ import numpy as np
 
 from probkit.core.linalg.tall import Columns
 from probkit.infer.data.columns import Rows, refuse_infinite
-from probkit.infer.data.tables import is_lent
+from probkit.infer.data.reading import is_lent
 from probkit.infer.data.tall import is_plain, over_rows
 from probkit.infer.formulas.contrasts import Categories, Coding
 from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit.infer.data.tables import Column
+from probkit.infer.data.reading import Column
 from probkit.infer.formulas.operations import OPERATIONS, Operation, lag, pandas
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from probkit.core.extras import optional
 from probkit.infer.data.levels import as_time
-from probkit.infer.data.tables import read_column
+from probkit.infer.data.reading import read_column
 from probkit.infer.formulas.splines import tensor_spline
 
 

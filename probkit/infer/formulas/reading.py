@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit.infer.data.tables import Column, Table
+from probkit.infer.data.reading import Column
+from probkit.infer.data.tables import Table
 from probkit.infer.formulas import contrasts, nodes
 from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value

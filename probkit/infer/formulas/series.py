@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data.columns import Rows
-from probkit.infer.data.tables import Column
+from probkit.infer.data.reading import Column
 from probkit.infer.formulas.factors import FormulaFactor
 
 _LATEST = 2**31  # Bounds a time's size, so that it and its group fit in one integer.

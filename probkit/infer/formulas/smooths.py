@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.infer.data.columns import refuse_infinite
-from probkit.infer.data.tables import Column
+from probkit.infer.data.reading import Column
 from probkit.infer.formulas.contrasts import Coding
 from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame
 from probkit.infer.formulas.matrices import ColumnBlock, limit_width

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from probkit.infer.data.tables import read_column
+from probkit.infer.data.reading import read_column
 from probkit.infer.formulas.operations import formulaic, pandas
 
 # The name of an operation, and its arguments after the first.

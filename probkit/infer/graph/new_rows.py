@@ -9,7 +9,8 @@ import numpy as np
 
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Data, complete_rows, hold
-from probkit.infer.data.tables import Column, Table
+from probkit.infer.data.reading import Column
+from probkit.infer.data.tables import Table
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from probkit.infer.data.columns import Rows, complete_rows
 from probkit.infer.data.partitions import NotInParts
-from probkit.infer.data.tables import Column, Table
+from probkit.infer.data.reading import Column
+from probkit.infer.data.tables import Table
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.loading import check_options, column_arguments, load
 from probkit.infer.messages import listed

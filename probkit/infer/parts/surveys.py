@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data.columns import NoRows, Rows
-from probkit.infer.data.tables import Column
+from probkit.infer.data.reading import Column
 from probkit.infer.parts.runners import Runner
 
 _FOR_A_LEVEL = 20  # Rows, with which its outcomes are seldom all alike.

@@ -17,7 +17,8 @@ from probkit.core.options import interval_tails
 from probkit.core.tensor import Tensor
 from probkit.distributions.numerics import slope
 from probkit.infer.data.columns import Data, hold
-from probkit.infer.data.tables import Column, Table, read_column
+from probkit.infer.data.reading import Column, read_column
+from probkit.infer.data.tables import Table
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.prediction import Retraced, predictor_for
 from probkit.infer.graph.predictor import Predictor

@@ -9,7 +9,8 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.options import interval_tails
-from probkit.infer.data.tables import Column, Table
+from probkit.infer.data.reading import Column
+from probkit.infer.data.tables import Table
 from probkit.infer.messages import warn
 from probkit.infer.results.marginal import Averages, Estimates, frame
 from probkit.infer.results.wald import critical_t, two_sided
