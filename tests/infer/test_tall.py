@@ -33,6 +33,8 @@ def test_cross_products(rows, p, q, any_is_tall):
     a, b, w = by_columns(rng, rows, p), by_columns(rng, rows, q), rng.normal(size=rows)
     assert_allclose(tall.cross_products([*a.T]), a.T @ a, atol=1e-9)
     assert_allclose(tall.cross_products(a.T, weights=w), a.T * w @ a, atol=1e-9)
+    beside = [*a.T, np.broadcast_to(2.0, rows)]
+    assert_allclose(tall.cross_products(beside, None, w), beside * w @ np.transpose(beside))
     for right in (a, b, np.ascontiguousarray(b)):
         assert_allclose(tall.cross_products(a.T, right.T), a.T @ right, atol=1e-9)
         assert_allclose(tall.cross_products(a.T, right.T, w), a.T * w @ right, atol=1e-9)

@@ -16,7 +16,7 @@ from probkit.compiler.llvm import machine
 from probkit.compiler.llvm.builder import Function, IRValue, SharedFunction, constant
 from probkit.compiler.llvm.instructions import INSTRUCTIONS, add
 from probkit.compiler.llvm.steps import Writer
-from probkit.compiler.loops.ir import External, muladd
+from probkit.compiler.loops.ir import BufferView, External, muladd
 from probkit.core import ops
 from probkit.core.dtypes import float64
 
@@ -25,28 +25,37 @@ _DOWN, _ACROSS = 4, 3  # A tile's twelve sums and four operands fill AVX2's sixt
 # of three of any vector, and no power of two, which would put all its columns in one cache set.
 _DEPTH = 264
 _CHUNKS = 16
-_WORDS = dict.fromkeys(["weights", "out", "panels", "columns"], "ptr")
+_WORDS = dict.fromkeys(["weights", "out", "panels", "columns", "strides"], "ptr")
 _WORDS |= dict.fromkeys(["count", "rows", "chunk_rows", "step", "p"], "i64")
 
 
 def cross_products(writer: Writer, step: External) -> bool:
     """Write `cross_p`. Each chunk of the rows keeps a vector of partial sums for each entry."""
     (weights, *columns), (out,) = step.inputs, step.outputs
-    if {x.strides[0] for x in columns} | {weights.strides[0] or 1} != {1}:
+    if not {x.strides[0] for x in step.inputs} <= {0, 1}:
         return False
     (p, q), (rows,), gap = out.shape, weights.shape, _DEPTH * step.params["stride"]
     lanes = machine.host().vector_bytes // float64.itemsize
     sums = writer.scratch((_CHUNKS, p, q, lanes), float64)
     writer.clear(sums)
     panels = writer.scratch((_CHUNKS, len(columns) + _DOWN, _DEPTH), float64)
-    table = writer.f.table([("ptr", writer.address(view)) for view in columns])
-    words: list[Any] = [*map(writer.address, (weights, sums, panels)), table]
+    table = writer.f.table([("ptr", _readable(writer, view)) for view in columns])
+    strides = writer.f.table([("i64", str(view.strides[0])) for view in columns])
+    words: list[Any] = [*map(writer.address, (weights, sums, panels)), table, strides]
     words += [len(columns), rows, -(-rows // (_CHUNKS * gap)) * gap, gap, p]
     routine = _routine(lanes, len(columns) == p, bool(weights.strides[0]))
     writer.in_chunks(routine, [*zip(_WORDS.values(), words)], _CHUNKS)
     writer.clear(out)
     writer.copy(sums, out._replace(shape=sums.shape, strides=(0, q, 1, 0)), "add")
     return True
+
+
+def _readable(writer: Writer, column: BufferView) -> str:
+    """A column's address. One number that is repeated is written out for a panel's rows."""
+    if column.strides[0]:
+        return writer.address(column)
+    writer.copy(column._replace(shape=(_DEPTH,)), repeated := writer.scratch((_DEPTH,), float64))
+    return writer.address(repeated)
 
 
 @cache
@@ -84,7 +93,8 @@ class _Chunk:
 
     def source(self, number: str, row: str) -> str:
         """Where a row of a column lies outside the panel."""
-        return self.at(self.f.word(self.job.columns, number, "ptr"), row)
+        place = self.f.integer("mul", row, self.f.word(self.job.strides, number))
+        return self.at(self.f.word(self.job.columns, number, "ptr"), place)
 
     def numbers(self, first: str, count: int, end: str) -> list[str]:
         """Those from `first`, of which any that reach `end` repeat the one before it."""

@@ -1,6 +1,7 @@
 """Products of tall matrices that are given as their columns, which may lie anywhere in memory.
 
-Each column is (n,). Native code takes their cross products if each is contiguous and float64.
+Each column is (n,). Native code takes their cross products if each is float64, and contiguous or
+one number repeated.
 """
 
 from __future__ import annotations

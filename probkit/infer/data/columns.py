@@ -147,6 +147,8 @@ def hold(array: np.ndarray, device: str | None, *, copy: bool = True) -> Tensor:
     if array.ndim == 2 and len(array) > BLOCK_ROWS and not array.flags.f_contiguous:
         held = np.empty_like(array, order="F")  # NumPy alone would read it once for each column.
         over_rows(lambda some: np.copyto(held[some], array[some]), len(held))
+    elif not copy and array.strides == (0,):
+        held = array
     else:
         held = np.array(array, order="F", copy=copy or None)
     return ops.asarray(held, device=device, copy=False)

@@ -27,7 +27,7 @@ _cross = Jit(cross_p, False, "cross_products")
 
 
 def is_tall(columns: Columns) -> bool:
-    """Whether they make such a matrix, and each lies in one piece."""
+    """Whether they make such a matrix, and each `is_plain`."""
     return _are_few(columns) and has_tall_shape(len(columns[0]), len(columns))
 
 
@@ -42,7 +42,7 @@ def _are_few(columns: Columns) -> bool:
 
 def is_plain(column: np.ndarray) -> bool:
     """Whether native code can read a column where it lies."""
-    return column.dtype == np.float64 and column.strides == (column.itemsize,)
+    return column.dtype == np.float64 and column.strides in ((column.itemsize,), (0,))
 
 
 def cross_products(
@@ -83,10 +83,16 @@ def over_rows(function: Callable[[slice], T], length: int) -> list[T]:
 def row_by_row(function: Callable[..., np.ndarray], first: np.ndarray, *others: Any) -> np.ndarray:
     """An elementwise function of columns or numbers, by blocks, so its temporaries stay cached."""
     result = np.empty(len(first))
-
-    def fill(some: slice) -> None:
-        with np.errstate(all="ignore"):
-            result[some] = function(first[some], *[x[some] if np.ndim(x) else x for x in others])
-
-    over_rows(fill, len(first))
+    over_rows(lambda some: np.copyto(result[some], _at(function, some, first, *others)), len(first))
     return result
+
+
+def sum_of(function: Callable[..., np.ndarray], first: np.ndarray, *others: Any) -> float:
+    """The sum of `row_by_row`'s result, which is never held whole."""
+    part = lambda some: np.sum(_at(function, some, first, *others))
+    return float(sum(over_rows(part, len(first))))
+
+
+@np.errstate(all="ignore")
+def _at(function: Callable[..., np.ndarray], rows: slice, *columns: Any) -> np.ndarray:
+    return function(*[x[rows] if np.ndim(x) else x for x in columns])

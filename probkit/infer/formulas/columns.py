@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data.columns import Data, Rows, hold, refuse_infinite
-from probkit.infer.data.reading import Column
+from probkit.infer.data.reading import Column, is_lent
 from probkit.infer.data.tables import Table
 from probkit.infer.formulas.design import Design, is_random
 from probkit.infer.formulas.factors import Expected, FormulaFactor, common_length, complete
@@ -286,10 +286,10 @@ def role(key: str) -> str:
 
 
 def _checked(key: str, name: str, values: np.ndarray, rows: Rows) -> np.ndarray:
-    """A new array for one of the recipe's values."""
+    """An array that the model may keep, for one of the recipe's values."""
     if values.shape[1:] not in ((), (1,)) or values.dtype.kind == "c":
         raise ValueError(f"the {role(key)} {name!r} must give one real number a row")
-    values = values.astype(float).ravel()
+    values = values if is_lent(values) else values.astype(float).ravel()
     refuse_infinite(name, values, rows)
     is_flag = key in ("left", "right", "event")
     if is_flag:

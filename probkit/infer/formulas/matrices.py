@@ -64,8 +64,10 @@ class ColumnBlock:
             codes = codes * len(coding.table) + places[values[factor]]
         return np.minimum(codes, self.width)
 
-    def lent(self, values: Mapping[FormulaFactor, np.ndarray]) -> np.ndarray | None:
-        """The table's own column, if that is all that it has."""
+    def lent(self, values: Mapping[FormulaFactor, np.ndarray], length: int) -> np.ndarray | None:
+        """Its one column, if that needs no memory: the table's own, or the intercept."""
+        if not self.factors:
+            return np.broadcast_to(float(self.scale), length)
         if len(self.factors) != 1 or self.factors[0].levels is not None or self.scale != 1:
             return None
         return x if is_lent(x := values[self.factors[0]]) and is_plain(x) else None
@@ -122,7 +124,7 @@ def loose_columns(
     blocks: Sequence[ColumnBlock], values: Mapping[FormulaFactor, np.ndarray], length: int
 ) -> list[np.ndarray]:
     """The columns of `unchecked_matrix`. Those that the table has lent are not copied."""
-    lent = [block.lent(values) for block in blocks]
+    lent = [block.lent(values, length) for block in blocks]
     made = iter(unchecked_matrix([b for b, x in zip(blocks, lent) if x is None], values, length).T)
     pairs = zip(blocks, lent)
     return [next(made) if x is None else x for block, x in pairs for _ in range(block.width)]

@@ -11,7 +11,7 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.tensor import Tensor
-from probkit.infer.data.tall import row_by_row
+from probkit.infer.data.tall import row_by_row, sum_of
 from probkit.infer.formulas.columns import Recipe
 from probkit.infer.formulas.design import Design, on
 from probkit.infer.formulas.effects import Columns, GroupEffects, SeriesEffects, SmoothEffects
@@ -78,13 +78,15 @@ class Statement:
         target, start, mean = self._first_guess({**arrays, "y": y})
         # Where the link is not a plain change of units, one is a large effect.
         measured = self.link in ("identity", "inverse", "sqrt")
-        spread = (target.std() or 1.0) if measured else max(target.std(), 1.0)
+        level = target.mean()
+        deviation = (sum_of(lambda x: (x - level) ** 2, target) / len(target)) ** 0.5
+        spread = (deviation or 1.0) if measured else max(deviation, 1.0)
         residual = (
             np.std(target - _fitted(self._design, arrays, start))
             if parts.random or parts.smooths or parts.series
             else 0
         )
-        self._add_predictor(parts, recipe, "", start, target.mean(), spread, residual or 1.0)
+        self._add_predictor(parts, recipe, "", start, level, spread, residual or 1.0)
         if kind.guess is None:
             return
         size = abs(y).max() or 1.0
@@ -129,7 +131,7 @@ class Statement:
         kind, link = FAMILIES[self.family], LINKS[self.link]
         offset = sum(array for key, array in arrays.items() if key.startswith("offset"))
         response = arrays["y"], arrays.get("trials", 1), arrays["y"].mean()
-        typical = np.mean(row_by_row(kind.inside, *response), keepdims=True)
+        typical = np.array([sum_of(kind.inside, *response) / len(arrays["y"])])
         centre = link.forward(typical)[0] - np.mean(offset)
         linked = lambda *some: link.forward(kind.inside(*some[:-1])) - some[-1]
         target = row_by_row(linked, *response, offset)

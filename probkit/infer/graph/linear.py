@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -145,7 +144,7 @@ class LinearPredictors:
 
     def _summand(self, x: Tensor) -> Predictor | None:
         if x in self._places and x.size == 1:
-            return [LinearTerm(peek(self._places[x]).ravel(), [self._ones])]
+            return [LinearTerm(peek(self._places[x]).ravel(), [np.broadcast_to(1.0, self._rows)])]
         return self._found[x][0] if x in self._found else self._odd(x)
 
     def _odd(self, x: Tensor) -> Predictor | None:
@@ -153,10 +152,6 @@ class LinearPredictors:
         if x not in self._moving:  # An offset changes no derivative.
             return []
         return [LinearTerm(np.array([*self._few[x]], int), is_odd=True)] if x in self._few else None
-
-    @cached_property
-    def _ones(self) -> np.ndarray:
-        return np.ones(self._rows)
 
     def _feeding(self, values: Iterable[Tensor]) -> np.ndarray:
         """Which coordinates some values are made from."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit import distributions as dist
+from probkit.infer.data.tall import sum_of
 from probkit.infer.graph.sites import Observation
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import counted, warn
@@ -45,8 +46,7 @@ def tally(model: ModelGraph) -> Tally:
 
 
 def _magnitude(x: np.ndarray) -> float:
-    total = abs(x).sum()
-    return float(np.nansum(abs(x)) if np.isnan(total) else total)  # `nansum` makes two copies.
+    return sum_of(lambda some: np.fmax(abs(some), 0), np.atleast_1d(x))  # `fmax` drops NaN.
 
 
 def flag_counts(model: ModelGraph) -> dict[str, float]:

@@ -21,7 +21,7 @@ from probkit.core.random.generator import Stream
 from probkit.core.random.keys import fold_in
 from probkit.core.structure.replay import Key, Replay
 from probkit.core.structure.slicing import Slicer
-from probkit.core.tensor import Tensor, TensorLike, as_tensor
+from probkit.core.tensor import Tensor, TensorLike, as_tensor, peek
 from probkit.core.tracing import Follower, Spec
 from probkit.infer.data.columns import Data
 from probkit.infer.data.levels import as_numbers
@@ -212,13 +212,14 @@ class ModelGraph:
         return {name: table[ops.astype(codes, int)] for name, codes in outcomes.items()}
 
     def settled(self, values: Iterable[Any]) -> list[np.ndarray | None]:
-        """The arrays of those values that the data alone settle, and None for the others."""
+        """Read-only arrays of those values that the data alone settle, and None for the others."""
+
+        def array(x: Tensor) -> np.ndarray:
+            return np.broadcast_to(peek(as_tensor(replay(x))), x.shape)
+
         with searching():
             replay = Replay(self.slicer, self.inputs())
-            return [
-                None if x is None or x in self.moving else as_tensor(replay(as_tensor(x))).numpy()
-                for x in values
-            ]
+            return [None if x is None or x in self.moving else array(as_tensor(x)) for x in values]
 
     def parameters_of(self, x: Any) -> int:
         """How many entries the parameters have that `x` is made from."""
