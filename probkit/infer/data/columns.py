@@ -15,7 +15,7 @@ from probkit.core.ops.sparse_products import SparseRows, is_sparse
 from probkit.core.tensor import Tensor
 from probkit.infer.data.reading import Column, is_lent, read_column
 from probkit.infer.data.tables import Table
-from probkit.infer.data.tall import BLOCK_ROWS, over_rows
+from probkit.infer.data.tall import BLOCK_ROWS, over_rows, sum_of
 from probkit.infer.messages import counted, listed, warn
 
 POLICIES = ("raise", "drop", "keep", "impute")
@@ -114,7 +114,7 @@ def warn_of_totals(columns: Iterable[Column], rows: Rows) -> None:
 def _ends_in_sum(values: np.ndarray) -> bool:
     """To the four digits that a rounded total keeps. A few terms could add up by chance."""
     rest, last = values[:-1], values[-1]
-    total = np.nansum(rest) if np.isnan(total := rest.sum()) else total  # `nansum` makes a copy.
+    total = sum_of(np.nansum, rest)
     return bool(abs(last - total) < 1e-4 * abs(last) and np.count_nonzero(rest) > 3)
 
 

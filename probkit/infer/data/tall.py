@@ -13,6 +13,7 @@ import numpy as np
 from probkit.compiler import Jit
 from probkit.core.context import eagerly
 from probkit.core.linalg.tall import Columns, by_blocks, cross_p
+from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import wrap
 
 T = TypeVar("T")
@@ -67,13 +68,11 @@ def over_rows(function: Callable[[slice], T], length: int) -> list[T]:
     blocks = [slice(start, start + step) for start in range(0, length, step)]
     if few:
         return [*map(function, blocks)]
-    from concurrent.futures import ThreadPoolExecutor
-
     from probkit.compiler.llvm.threads import thread_count
 
     threads = min(thread_count(), _MOST_THREADS)
     share = -(-len(blocks) // threads)
-    with ThreadPoolExecutor(threads) as pool:
+    with stoppable_threads(threads, "probkit-rows") as pool:
         parts = pool.map(
             lambda i: [*map(function, blocks[i : i + share])], range(0, len(blocks), share)
         )
@@ -88,7 +87,7 @@ def row_by_row(function: Callable[..., np.ndarray], first: np.ndarray, *others: 
 
 
 def sum_of(function: Callable[..., np.ndarray], first: np.ndarray, *others: Any) -> float:
-    """The sum of `row_by_row`'s result, which is never held whole."""
+    """The sum of what `function` gives for each block of the rows, which is never held whole."""
     part = lambda some: np.sum(_at(function, some, first, *others))
     return float(sum(over_rows(part, len(first))))
 

@@ -194,10 +194,18 @@ def best_optimum(
 def _look_further(starts: Starts, first: np.ndarray, best: Optimum, descend: Descent) -> Optimum:
     """Try more starts: few if they agree, and as many as are affordable if they do not."""
     objective, mixture = starts.objective, starts.guesses.mixture
-    if (peaked := starts.peaked(first)) is not None:
-        end, minimum = scout(objective, peaked)
-        if best.value - objective.value(end) > 1e-6 if best.settled else minimum:
+
+    def tried(best: Optimum, start: np.ndarray) -> tuple[Optimum, bool]:
+        """The best so far, after a scout from `start`; and whether that shows other optima."""
+        end, minimum = scout(objective, start)
+        gain = best.value - objective.value(end)
+        several = (minimum and mixture and gain < -1e-4) or (best.settled and gain > 1e-4)
+        if gain > 1e-6 if best.settled else minimum:
             best = _better(best, descend(objective, end, smooth=mixture))
+        return best, several
+
+    if (peaked := starts.peaked(first)) is not None:
+        best, _ = tried(best, peaked)
     work = max(starts.model.data.length, 100) * max(objective.size, 1)
     work *= 200 if objective.costly else 1
     allowed = int(np.clip(_WORK // work, 4 if mixture or not best.settled else 0, 30))
@@ -205,12 +213,9 @@ def _look_further(starts: Starts, first: np.ndarray, best: Optimum, descend: Des
     if objective.costly and not mixture:
         allowed = patience = 0 if best.proper else min(allowed, 2)
     for count, start in zip(range(allowed), starts.others(first) if allowed else ()):
-        end, minimum = scout(objective, start)
-        gain = best.value - objective.value(end)
-        if (minimum and mixture and gain < -1e-4) or (best.settled and gain > 1e-4):
+        best, several = tried(best, start)
+        if several:
             patience = allowed
-        if gain > 1e-6 if best.settled else minimum:
-            best = _better(best, descend(objective, end, smooth=mixture))
         if count + 1 >= patience:
             break
     return best
