@@ -1,6 +1,7 @@
 """One model fitted many times: on other rows, by group, resampled and cross-validated."""
 
 import pickle
+from collections import OrderedDict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
@@ -15,6 +16,7 @@ from scipy import stats
 import probkit as pk
 from probkit import distributions as dist
 from probkit.core.random import next_key, split
+from probkit.infer.fitting import joint
 from probkit.infer.graph import programs
 from probkit.infer.results import resampling
 
@@ -59,6 +61,24 @@ def test_one_program_serves_any_number_of_rows():
             fit(rows).errors, smf.logit("hit ~ x", table_of(rows)).fit(disp=0).bse, 1e-6
         )
     assert compiled() <= before
+
+
+@pytest.mark.parametrize("effects", ["(1 | g)", "(x | g) + (1 | kind)"])
+def test_one_program_serves_mixed_models_of_near_sizes(effects, monkeypatch):
+    def fit(rows, groups):
+        table, rng = table_of(rows, groups), np.random.default_rng(1)
+        size, slope = rng.normal(size=(2, groups))[:, table.g] / 2
+        table["k"] = rng.poisson(np.exp(1 + size + slope * table.x + (table.kind == "a")))
+        return pk.regression(f"k ~ x + {effects}", table, family="poisson").fit()
+
+    monkeypatch.setattr(programs, "_forms", OrderedDict())
+    *_, last = fit(1024, 64), fit(700, 31), fit(333, 12)
+    assert len(programs._forms) == 1
+    monkeypatch.setattr(joint, "padded", lambda graph, stretchy: graph)
+    exact = fit(333, 12)
+    assert len(programs._forms) == 2
+    assert_allclose(last.log_likelihood, exact.log_likelihood, 1e-10)
+    assert_allclose(last.errors[:2], exact.errors[:2], 1e-4)
 
 
 def test_with_data_keeps_the_coding():

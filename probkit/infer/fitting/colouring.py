@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 Product = Callable[[np.ndarray], np.ndarray]  # Multiplies each row of its argument by the matrix.
-_SHORT = 1000  # Variables, whose product takes no longer than a call does.
+_SHORT = 8192  # Variables. Up to so many, products measured no slower together than in turn.
 _MOST_DEALT = 64  # Colours. With more, a search for fewer repays its pass over the variables.
 _MOST_CLASHES = 10**8  # Pairs of entries in one row. Listing them takes about a second.
 _SPARSEST_COUNTED = 8  # Slots for each entry, up to which counting is quicker than sorting.

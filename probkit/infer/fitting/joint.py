@@ -17,6 +17,7 @@ from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Kind
 from probkit.core.structure.dependence import Pattern, dependence
+from probkit.core.structure.padding import pad, padded
 from probkit.core.tensor import Tensor, is_concrete
 from probkit.core.tracing import stage
 from probkit.infer.graph.programs import ModelProgram
@@ -34,6 +35,7 @@ class Joint:
     `x` is the parameters, and `w = u[index]` the effects, followed by a private copy for each row
     of any that rows look up, if several sites are looked up. Crossed groups couple almost every
     pair of effects, but couple copies only within a row, so a few products give the whole Hessian.
+    Each part of `w` ends in padding that nothing depends on, so tables of near sizes share code.
     """
 
     def __init__(self, model: ModelGraph, integrated: Collection[str] = ()) -> None:
@@ -56,20 +58,27 @@ class Joint:
             graph = staged.graph
             places = Packing(u.free_shape for u in unknowns).split(np.cumsum(latent) - 1)
             own = zip(graph.inputs, places, model.layout.unknowns.values())
-            lookups = _lookups(
-                graph, {x: ops.asarray(at, device=x.device) for x, at, u in own if u.latent}
-            )
+            random = {x: ops.asarray(at, device=x.device) for x, at, u in own if u.latent}
+            lookups = _lookups(graph, {**random})
         shapes = [u.free_shape for u in unknowns if u.latent]
         sites = np.repeat(np.arange(len(shapes)), [math.prod(shape) for shape in shapes])
         if len({sites[index.flat[0]] for index in lookups.values()}) < 2:
             lookups = {}
         nodes = [node for node in graph.nodes if lookups.keys().isdisjoint(node.outputs)]
-        graph = Graph([*lookups, *graph.inputs], nodes, graph.outputs)
-        self.index = np.concatenate([np.arange(self.count), *[i.ravel() for i in lookups.values()]])
-        in_w = Packing([*shapes, *[index.shape for index in lookups.values()]])
+        picks = {x: at for x, at, u in zip(graph.inputs, places, unknowns) if u.latent} | lookups
+        exact = Graph([*lookups, *graph.inputs], nodes, graph.outputs)
+        with searching():
+            graph = padded(exact, {*random, *lookups})
+        longer = {x: y.shape for x, y in zip(exact.inputs, graph.inputs)}
+        in_w = Packing(longer[x] for x in picks)
+        self.index = in_w.join([pad(at, longer[x]) for x, at in picks.items()])
+        self._real = in_w.join([pad(np.ones(x.shape, bool), longer[x], "constant") for x in picks])
         self._in_x = in_x = Packing([u.free_shape for u in unknowns if not u.latent])
         apart = [u.name in integrated for u in unknowns if u.latent] + [False] * len(lookups)
-        self.strata = strata_of(in_w, apart)
+        strata = strata_of(Packing(x.shape for x in picks), apart)
+        self.effect_strata = strata[: self.count]
+        self.strata = np.full(in_w.size, strata.max(initial=0) + 1)
+        self.strata[self._real] = strata
 
         def joint(x: Sequence[Tensor], w: Tensor) -> list[Tensor]:
             parts = {False: iter(x), True: iter(in_w.split(w))}
@@ -83,8 +92,7 @@ class Joint:
 
     def collect(self, gradient: np.ndarray) -> np.ndarray:
         """A gradient in `w` as one in the effects."""
-        copied = len(self.index) > self.count
-        return np.bincount(self.index, gradient, self.count) if copied else gradient
+        return np.bincount(self.index, gradient, self.count)
 
     def curvature_inputs(self) -> tuple[np.ndarray, bool]:
         """Which of `x` the Hessian in `w` depends on, and whether it depends on `w` itself."""
@@ -110,7 +118,8 @@ class Joint:
         size, slope = len(self.index), grad(lambda x, w: self._joint(self._in_x.split(x), w)[0], 1)
         with searching():
             graph = stage(slope, self._like, "the model").graph
-            found = dependence(graph, [None, Pattern.seed(np.arange(size), size)])[0]
+            seed = Pattern.seed(np.where(self._real, np.arange(size), -1), size)
+            found = dependence(graph, [None, seed])[0]
         matrix = sparse.eye_array(size, dtype=bool, format="csr")
         if found is not None:
             if (entries := int(found.counts.sum())) > _MOST_ENTRIES:

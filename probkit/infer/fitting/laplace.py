@@ -82,7 +82,7 @@ class Marginal(Integrated):
         self._colouring = colouring = Colouring(joint.pattern(), joint.strata)
         merged = joint.index[colouring.rows] * joint.count + joint.index[colouring.columns]
         keys, self._target = np.unique(merged, return_inverse=True)
-        self._plan(keys, joint.strata[: joint.count])
+        self._plan(keys, joint.effect_strata)
 
     def _expand(
         self, x: np.ndarray, u: np.ndarray, entries: Any = None
