@@ -18,7 +18,7 @@ from probkit.core import random
 from probkit.core.tensor import peek
 from probkit.infer.sampling import nuts
 from probkit.infer.sampling.compiled import NO_CENTRING, CompiledDensity
-from probkit.infer.sampling.metric import Metric, diagonal, learn, with_fixed_shapes
+from probkit.infer.sampling.metric import Metric, diagonal, learn, widened, with_fixed_shapes
 
 _MOST_SEEN = 4096
 _FIRST_UPDATE = 8
@@ -28,6 +28,7 @@ SMOOTH_ERROR = 10.0  # An energy error that a well-behaved posterior seldom exce
 _NEAR_DIVERGENCE = 20.0  # and one that it never does.
 _EASY_STEPS = 10  # Twice what a standard normal takes in ten dimensions.
 _FEWEST_FOR_MIXING = 90  # Draws, which give an autocorrelation to about 0.1.
+_DRIFTING = 0.85  # An autocorrelation that a random walk shows after some twenty draws.
 _TARGETS = (0.8, 0.9, 0.95, 0.98)  # Acceptance rates: each near-divergent window moves on one.
 _TURN = (3.2, 4.0)  # Times. Trajectories of these lengths gave the most ESS for each gradient.
 _SHORT_STEP = 0.96  # Three longer steps nearly always make a U-turn.
@@ -101,7 +102,7 @@ class Sampler(CompiledDensity):
     ) -> tuple[ChainState, Transitions]:
         """A transition for each gain, or as many as take about `seconds`; at least one."""
         began, budget = time.perf_counter(), 1 + int(seconds * self.steps_a_second)
-        fixed = self.given(chain.centring), tuple(with_fixed_shapes(chain.metric))
+        fixed = self.given(chain.centring), tuple(with_fixed_shapes(chain.metric, self.width))
         form = chain.min_depth, np.array(max_depth), chain.stride
         point, step_size, parts, done, steps = chain.point, chain.step_size, [], 0, 0
         while done < len(gains) and steps < budget:
@@ -109,9 +110,12 @@ class Sampler(CompiledDensity):
             padded[:count] = gains[done : done + count]
             limits = np.array(chain.iteration + done), np.array(count), np.array(budget - steps)
             orders = nuts.Stretch(chain.key, *limits, form, chain.target, padded)
-            made, tuned, record = self.transitions(*fixed, tuple(point), step_size, tuple(orders))
-            parts.append([peek(table)[: made.item()].copy() for table in record])
-            positions, gradients, reports = parts[-1]
+            position, gradient = (widened(x, self.width) for x in point[::2])
+            start = position, point.log_density, gradient
+            made, tuned, record = self.transitions(*fixed, start, step_size, tuple(orders))
+            *vectors, reports = (peek(table)[: made.item()] for table in record)
+            positions, gradients = (table[:, : self.size].copy() for table in vectors)
+            parts.append([positions, gradients, reports.copy()])
             report = nuts.Report(*reports.T)
             point = nuts.Point(positions[-1], np.array(report.lp[-1]), gradients[-1])
             step_size = np.array(min(max(tuned.item(), 1e-100), 1e100))
@@ -298,11 +302,17 @@ def _is_easy(seen: Transitions) -> bool:
     mixes = count >= _FEWEST_FOR_MIXING and not _wanders(seen.positions)
     # The steps that a normal takes grow as the fourth root of its dimension.
     quick = steps < _EASY_STEPS or (mixes and steps < _EASY_STEPS * (size / 10) ** 0.25)
-    return bool(arrived and quick)
+    # Many quick directions turn a trajectory back early, however far a slow one has yet to go.
+    return bool(arrived and quick and not _correlated(seen.positions, _DRIFTING))
 
 
 def _wanders(positions: np.ndarray) -> bool:
     """Whether some coordinate's draws are correlated by over a half with the ones before."""
-    with np.errstate(all="ignore"):
-        jumps = np.mean(np.diff(positions, axis=0) ** 2, axis=0)
-        return len(positions) >= _FEWEST_FOR_MIXING and bool(np.any(jumps < positions.var(axis=0)))
+    return len(positions) >= _FEWEST_FOR_MIXING and _correlated(positions, 0.5)
+
+
+@np.errstate(all="ignore")
+def _correlated(positions: np.ndarray, least: float) -> bool:
+    """Whether some coordinate's autocorrelation at a lag of one exceeds `least`."""
+    jumps = np.mean(np.diff(positions, axis=0) ** 2, axis=0)
+    return bool(np.any(jumps < 2 * (1 - least) * positions.var(axis=0)))

@@ -71,10 +71,16 @@ def diagonal(scale: np.ndarray) -> Metric:
     return Metric(scale, np.zeros((0, len(scale))), np.zeros(0), np.array(0))
 
 
-def with_fixed_shapes(metric: Metric) -> Metric | DenseMetric:
-    """`metric` in arrays whose shapes depend on the dimension alone, so that code compiles once."""
-    scale, directions, stretch, rank = metric
-    size = len(scale)
+def widened(x: np.ndarray, width: int) -> np.ndarray:
+    """A copy whose last axis is filled up with zeros."""
+    wide = np.zeros((*x.shape[:-1], width))
+    wide[..., : x.shape[-1]] = x
+    return wide
+
+
+def with_fixed_shapes(metric: Metric, size: int) -> Metric | DenseMetric:
+    """`metric` in arrays whose shapes depend on `size` alone, so that code compiles once."""
+    scale, directions, stretch, rank = *[widened(x, size) for x in metric[:2]], *metric[2:]
     if size <= _LARGEST_DENSE:
         factor = scale[:, None] * (np.eye(size) + (directions.T * stretch) @ directions)
         return DenseMetric(factor, factor.T.copy())

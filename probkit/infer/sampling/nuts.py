@@ -141,6 +141,7 @@ def _add_leaf(
 
 def transition(
     evaluate: ValueAndGradient,
+    moving: Tensor,
     metric: Metric | DenseMetric,
     start: Point,
     step_size: Tensor,
@@ -150,12 +151,13 @@ def transition(
 ) -> tuple[Point, Report, _Span]:
     """One draw. `form` is the tree's least and greatest depth, and the steps between its points.
 
-    `stack` is scratch space, with more rows than the greater depth, and is handed back.
+    `stack` is scratch space, with more rows than the greater depth, and is handed back. Coordinates
+    that are not `moving` get no momentum, and must have no gradient.
     """
     min_depth, max_depth, stride = form
     # Each further step of a stride counts as a doubling.
     max_depth = ops.minimum(max_depth - (stride - 1), len(stack.total) - 1)
-    momentum = random.normal(start.position.shape, seed=key)
+    momentum = ops.where(moving, random.normal(start.position.shape, seed=key), 0)
     initial_energy = ops.sum(momentum * momentum) / 2 - start.log_density
 
     def leapfrog(carry: tuple[Any, ...], step: Tensor) -> tuple[Any, ...]:
@@ -252,6 +254,7 @@ class Stretch(NamedTuple):
 def run(
     evaluate: ValueAndGradient,
     levels: int,
+    moving: Tensor,
     metric: Metric | DenseMetric,
     point: Point,
     step_size: Tensor,
@@ -267,7 +270,7 @@ def run(
         i, steps, point, step_size, stack, record = carry
         key = random.fold_in(orders.key, orders.first + i)
         point, report, stack = transition(
-            evaluate, metric, point, step_size, orders.form, stack, key
+            evaluate, moving, metric, point, step_size, orders.form, stack, key
         )
         step_size *= ops.exp(row(orders.gains, i) * (report.acceptance_rate - orders.target))
         made = (point.position, point.gradient, ops.stack([1.0 * x for x in report]))

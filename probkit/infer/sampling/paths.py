@@ -57,6 +57,11 @@ class Paths(NamedTuple):
     def here(self) -> Point:
         return Point(self.position, self.log_density, self.gradient)
 
+    def resized(self, change: Callable[[np.ndarray], np.ndarray]) -> Paths:
+        """The paths with a `change` to each array whose last axis runs over the coordinates."""
+        names = "position", "gradient", "diagonal", "steps", "changes"
+        return self._replace(**{name: change(getattr(self, name)) for name in names})
+
     def normals(self) -> Normals:
         """The normal at each path's point, by Byrd, Nocedal and Schnabel's (1994) compact form."""
         scale = np.sqrt(self.diagonal)

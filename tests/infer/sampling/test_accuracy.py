@@ -45,7 +45,9 @@ def test_centred_eight_schools_warns_if_left_as_written(reference):
     with pytest.warns(
         pk.SamplingWarning, match="divergent, mostly where 'tau' is low.*non-centred"
     ):
-        pk.Model(centred, columns("eight_schools")).sample(seed=0, reparameterize=False)
+        # Left to choose, warm-up shortens its steps until some runs have no divergence.
+        model = pk.Model(centred, columns("eight_schools"))
+        model.sample(seed=0, reparameterize=False, target_accept=0.8)
 
 
 @pytest.mark.slow

@@ -7,9 +7,10 @@ from scipy import stats
 import probkit as pk
 from probkit.core import random
 from probkit.core.random.keys import unit
+from probkit.infer.sampling import compiled
 from probkit.infer.sampling.chain import Sampler, Settings, advance, begin
 from probkit.infer.sampling.diagnostics import diagnose
-from probkit.infer.sampling.metric import diagonal, learn, with_fixed_shapes
+from probkit.infer.sampling.metric import DenseMetric, diagonal, learn, with_fixed_shapes
 
 
 def banana(x):
@@ -66,6 +67,16 @@ def recursive_nuts(x, step, key, max_depth):
 @pytest.fixture(scope="module")
 def kernel():
     return Sampler(pk.value_and_grad(banana), 3, 10)
+
+
+def test_densities_of_near_sizes_share_one_sampler():
+    compiled._shared_program.cache_clear()
+    for size in (9, 13, 16):
+        scales = np.arange(1.0, 1 + size)
+        own = Sampler(pk.value_and_grad(lambda x, s=scales: -pk.sum((x / s) ** 2) / 2), size, 10)
+        draws = drawn(own, Settings(300, 2000, 10, None))[0]
+        np.testing.assert_allclose(draws.std(axis=0), scales, 0.1)
+    assert len(compiled._shared_program(DenseMetric, 10)._cache) == 1
 
 
 def started(kernel, settings, position=None):
@@ -165,7 +176,7 @@ def test_the_metric_of_a_normal_is_exact_even_from_the_wrong_draws():
     factor = correlated(5, 5)
     x = (np.random.default_rng(1).uniform(3, 4, size=(12, 5)) * [1, 9, 3, 0.5, 2]) @ factor.T
     metric = learn(x, -np.linalg.solve(factor @ factor.T, x.T).T, diagonal(np.ones(5)))
-    learned = with_fixed_shapes(metric).factor
+    learned = with_fixed_shapes(metric, len(metric.scale)).factor
     widths = np.linalg.svd(np.linalg.solve(factor, learned), compute_uv=False)
     np.testing.assert_allclose(widths, 1, rtol=0.01)
 

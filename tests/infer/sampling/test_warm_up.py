@@ -10,8 +10,8 @@ from scipy import stats
 
 import probkit as pk
 from probkit import distributions as dist
-from probkit.infer.sampling import compiled
-from probkit.infer.sampling.chain import Restart, Sampler, Settings, Transitions, begin
+from probkit.infer.sampling import compiled, nuts
+from probkit.infer.sampling.chain import Restart, Sampler, Settings, Transitions, _is_easy, begin
 from probkit.infer.sampling.nuts import Point
 from probkit.infer.sampling.pathfinder import rows_of
 from probkit.infer.sampling.paths import Paths, climb, uphill
@@ -89,6 +89,17 @@ def test_a_mirrored_factor_is_reported_and_a_curved_ridge_is_not():
     model = pk.Model(ridge, {"y": rng.normal(1000, 50, size=30)})
     for seed in range(3):
         assert not model.sample(seed=seed, chains=2).warnings
+
+
+def test_a_chain_with_short_trajectories_goes_on_learning_while_one_coordinate_drifts():
+    def is_easy(positions):
+        report = nuts.Report(*np.zeros((7, len(positions))))._replace(n_steps=np.full(100, 7))
+        return _is_easy(Transitions(positions, -positions, np.transpose(report)))
+
+    positions = np.random.default_rng(0).normal(size=(100, 30))
+    assert is_easy(positions)
+    positions[:, 4] = np.cumsum(positions[:, 4])
+    assert not is_easy(positions)
 
 
 def test_a_low_wide_mode_is_weighed_by_its_mass():
