@@ -25,8 +25,9 @@ from probkit.infer.data.reading import Column
 from probkit.infer.data.slips import check_levels
 from probkit.infer.data.tables import Table
 from probkit.infer.graph.building import continuous
+from probkit.infer.graph.codings import check_positions, recodings
 from probkit.infer.graph.imputation import Imputing, imputing
-from probkit.infer.graph.new_rows import open_ended
+from probkit.infer.graph.new_rows import extended_levels
 from probkit.infer.graph.recorder import UncodedColumn
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, trace_model
@@ -66,16 +67,12 @@ def load(
     missing: str,
     device: str | None,
     levels: Mapping[str, Sequence[Any]] | None,
-    extensible: Collection[str | None] = (),
 ) -> ModelGraph:
-    """The graph of `fn` on `data`, with `Model`'s options. `extensible` codings take new levels."""
+    """The graph of `fn` on `data`, with `Model`'s options."""
     check_options(fn, missing)
     table, name = Table(data).sealed(), getattr(fn, "__name__", type(fn).__name__)
     definition = Definition(name, fn, column_arguments(fn, table), device, missing)
     coding: dict[str, Any] = dict(levels or {})
-    for column in coding.keys() & extensible:
-        found = table.read(column).as_categories()
-        coding[column] = found.take(None).recode(coding[column], extend=True).levels
     model = (
         _imputed(definition, table, coding)
         if missing == "impute"
@@ -102,6 +99,7 @@ def load(
             "a | b if that is meant, and 1 * a + b to count"
         )
     with searching():
+        check_positions(model)
         return continuous(model)
 
 
@@ -114,7 +112,8 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
             function = definition.function.with_series(recipe.series)  # type: ignore[attr-defined]
             definition = replace(definition, function=function, recipe=recipe)
         return apply_recipe(definition, data)
-    options = definition.missing, definition.device, model.data.levels, open_ended(model)
+    levels = extended_levels(model, Table(data).read)
+    options = definition.missing, definition.device, levels
     function = definition.function
     return load(function.function if isinstance(function, Imputing) else function, data, *options)
 
@@ -129,7 +128,7 @@ def apply_recipe(definition: Definition, data: Any) -> ModelGraph:
 def _traced(
     definition: Definition, table: Table, coding: dict[str, Any], whole: Collection[str] = ()
 ) -> ModelGraph:
-    """Read the columns, and trace the function until every `by=` has found its levels.
+    """Read the columns, and trace the function until the columns' codings are settled.
 
     No rows are dropped from the columns in `whole`.
     """
@@ -152,13 +151,17 @@ def _traced(
             arrays[name] = column.as_categories() if known is None else column.recode(known)
         try:
             model = trace_model(definition, Data.of(read | arrays, rows, definition.device))
-            break
         except UncodedColumn as needed:
             coding[needed.args[0]] = None
+            continue
         except (ValueError, IndexError, TypeError):
             for column in arrays.values():  # Text in place of numbers is the deeper cause.
                 check_levels(column, rows.name)
             raise
+        declared = {name: read[name].levels or () for name in arrays}
+        if not (changes := recodings(model, coding, declared)):
+            break
+        coding |= changes
     grouping = {unknown.by for unknown in model.layout.unknowns.values()}
     for name, column in arrays.items():
         check_levels(replace(column, declared=column.declared or name in grouping), rows.name)

@@ -282,3 +282,29 @@ def test_bands_go_in_blocks_of_rows():
     tracemalloc.stop()
     assert peak < 4000 * 6000 * 8
     assert_allclose(found, [1 + 2 * (x - X.mean())] * 3)
+
+
+def test_a_site_on_picked_rows_is_predicted_for_the_new_ones():
+    def selected(m, x, seen, y):
+        m.observe("seen", dist.Bernoulli(logits=m.param("a") * x), seen)
+        m.observe("y", dist.Normal(m.param("b") * x[seen]), y[seen])
+
+    x = np.arange(1.0, 7.0)
+    fit = pk.Model(selected, {"x": x, "seen": x % 3 > 0, "y": 2 * x}).fit()
+    found = fit.predict({"x": [10.0, 20.0, 30.0], "seen": [True, False, True]})
+    assert_allclose(found["y"], [20, 60], rtol=1e-6)
+    with pytest.raises(ValueError, match="give it as weights="):
+        fit.cov("robust")
+
+
+def test_a_long_table_of_options_predicts_other_choosers():
+    def choice(m, price, chosen):
+        logits = (m.param("b") * price).reshape(-1, 3)
+        m.observe("choice", dist.Categorical(logits=logits), chosen.reshape(-1, 3).argmax(axis=1))
+
+    price = np.random.default_rng(0).normal(size=30)
+    fit = pk.Model(choice, {"price": price, "chosen": np.tile([1, 0, 0], 10)}).fit()
+    odds = np.exp(fit.params["b"] * price[6:12]).reshape(2, 3)
+    assert_allclose(fit.predict({"price": price[6:12]})["choice"], odds / odds.sum(1)[:, None])
+    with pytest.raises(ValueError, match="multiple of 3, not 4"):
+        fit.predict({"price": price[:4]})

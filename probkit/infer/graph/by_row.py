@@ -22,6 +22,7 @@ from probkit.core.structure.replay import Replay, take
 from probkit.core.structure.slicing import Along, Reach, Slicer, Wanted
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.infer.data.columns import Data, lacking, same_values
+from probkit.infer.graph.codings import sharing
 from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.predictor import OwnUnknowns, Predictor, is_process, is_uncertain
@@ -68,7 +69,8 @@ class ByRow(Predictor):
         model, codes = self.model, {}
         for name, levels in self.new.levels.items() if self.new else ():
             if len(levels) > (count := len(model.data.levels[name])) and name in model.columns:
-                self.counts[name], codes[model.columns[name]] = len(levels), Along(name, count)
+                along = Along(sharing(model, name)[0], count)
+                self.counts[name], codes[model.columns[name]] = len(levels), along
         for primitive, inputs, outputs, _ in model.graph.nodes if codes else ():
             same = primitive.kind is Kind.VIEW or primitive in (valid_index_p, identity)
             if same and inputs and inputs[0] in codes:
@@ -87,9 +89,22 @@ class ByRow(Predictor):
             if len(set(lengths.values())) > 1:
                 raise ValueError(f"the new columns differ in length: {lengths}")
             if lengths:
-                counts[rows] = max(lengths.values())
+                name, length = lengths.popitem()
+                each = self._entries_a_row(name)
+                if length % each:
+                    raise ValueError(
+                        f"the model reshapes every {each} entries of {name!r} into one row, so "
+                        f"the new columns' length must be a multiple of {each}, not {length}"
+                    )
+                counts[rows] = length // each
         self.counts |= counts or {rows: new.length if new else rows.length for rows in sets}
         return max([self.counts.get(rows, rows.length) for rows in sets], default=0)
+
+    def _entries_a_row(self, name: str) -> int:
+        """More than one in a long table, as for each chooser's options in `x.reshape(-1, 4)`."""
+        column = self.model.columns[name]
+        leaves = self.structure.reach.leaves
+        return next((x.shape[a.axis] // a.count for x, a in leaves if x is column), 1)
 
     def _wanted(self) -> Iterator[Needed]:
         run, structure = self.model.sites, self.structure
@@ -156,6 +171,17 @@ class ByRow(Predictor):
         mixed |= any(
             structure.row_axis(x) is not None for x in structure.from_rows & {*reach.whole}
         )
+        renewed = {
+            x
+            for rows in structure.row_sets
+            if rows in self.counts
+            for x in structure.columns_of(rows)
+        }
+        sites = self.model.sites.observations | self.model.sites.factors
+        staying = [sites[name] for name, rows in structure.rows.items() if rows not in self.counts]
+        kept = self.ways.keys() & self.model.substitute.tensors(staying)
+        if not renewed.isdisjoint(structure.sources(kept)):
+            raise NotByRow(mixed)  # A site's rows are picked from the others, as by `y[seen]`.
         constants = structure.constants(reach, by_value=not released)
         if mixed or constants or reach.blocked or reach.rigid:
             raise NotByRow(mixed or bool(constants and not released))
@@ -205,9 +231,10 @@ class ByRow(Predictor):
             for (_, along), site in self.drawn.items():
                 if _extends(site, along) and not is_uncertain(site.prior):
                     continue
-                if along.label in self.structure.columns_of(rows):
-                    codes = new.columns[along.label].numpy()  # type: ignore[index]
-                    mask |= (codes >= along.count).any(axis=tuple(range(1, codes.ndim)))
+                for column in self.structure.columns_of(rows).keys() & new.columns.keys():
+                    if along.label in sharing(self.model, column):
+                        codes = new.columns[column].numpy()
+                        mask |= (codes >= along.count).any(axis=tuple(range(1, codes.ndim)))
                 mask |= along.label == rows
             if mask.any():
                 found[name] = mask

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Data, complete_rows, hold
 from probkit.infer.data.reading import Column
 from probkit.infer.data.tables import Table
+from probkit.infer.graph.codings import sharing
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
+from probkit.infer.messages import listed
 
 
 def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
@@ -29,12 +32,14 @@ def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
     arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
     policy = "keep" if definition.missing == "keep" else "raise"
     judged = [c.as_categories() if name in own.levels else c for name, c in arrays.items()]
-    rows, extensible = complete_rows(table, judged, policy), open_ended(model)
+    rows, levels = complete_rows(table, judged, policy), extended_levels(model, arrays.get)
     for name, column in arrays.items():
         if name in own.sparse or column.width is not None:
             arrays[name] = _like_fitted(column, own.sparse.get(name), own.columns[name].shape[-1])
         elif name in own.levels:
-            arrays[name] = column.take(None).recode(own.levels[name], extend=name in extensible)
+            arrays[name] = column.take(None).recode(levels[name])
+            if name not in by_row and by_row and not own.aligned:
+                _require_same_order(model, arrays[name])
         elif column.levels is not None:
             arrays[name] = column.as_numbers()
         else:
@@ -42,7 +47,18 @@ def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
     new = Data.of(read | arrays, rows, definition.device)
     lengths = [len(x) for name in by_row if isinstance(x := new.columns[name], Tensor)]
     length = next(iter(lengths), table.length or own.length)
-    return replace(new, levels={**own.levels, **new.levels}, length=length, sparse=own.sparse)
+    return replace(new, levels=levels, length=length, sparse=own.sparse)
+
+
+def _require_same_order(model: ModelGraph, column: Column) -> None:
+    """A column that labels a lookup table's rows must leave each level in its place."""
+    labels = any(u.by == column.name for u in model.layout.unknowns.values())
+    counts_up = lambda codes: np.array_equal(codes, np.arange(len(codes)))
+    if labels and not counts_up(column.values) and counts_up(model.data.columns[column.name]):
+        raise ValueError(
+            f"column {column.name!r} labels a table's rows, so it must list the fitted levels in "
+            f"their order, {listed(model.data.levels[column.name], 4)}, before any new ones"
+        )
 
 
 def _like_fitted(column: Column, width: int | None, entries: int) -> Column:
@@ -54,10 +70,22 @@ def _like_fitted(column: Column, width: int | None, entries: int) -> Column:
     return replace(column, values=np.pad(column.values, [(0, 0), (0, 0), (0, spare)]))
 
 
-def open_ended(model: ModelGraph) -> set[str | None]:
+def open_ended(model: ModelGraph) -> set[str]:
     """The columns that only random effects use, which can therefore take new levels."""
-    unknowns = model.layout.unknowns.values()
-    return {u.by for u in unknowns if u.latent} - {u.by for u in unknowns if not u.latent}
+    using = [
+        (x, u.latent) for u in model.layout.unknowns.values() if u.by for x in sharing(model, u.by)
+    ]
+    return {x for x, latent in using if latent} - {x for x, latent in using if not latent}
+
+
+def extended_levels(model: ModelGraph, read: Callable[[str], Any]) -> dict[str, tuple[Any, ...]]:
+    """The fitted codings, and after them the new levels of those `open_ended` columns in `read`."""
+    levels, extensible = dict(model.data.levels), open_ended(model)
+    for name in [name for name in levels if name in extensible]:
+        if isinstance(column := read(name), Column):
+            found = column.as_categories().take(None).recode(levels[name], extend=True)
+            levels |= dict.fromkeys(sharing(model, name), found.levels or ())
+    return levels
 
 
 def without_effects(model: ModelGraph, data: Any) -> Data:
@@ -77,7 +105,7 @@ def without_effects(model: ModelGraph, data: Any) -> Data:
             raise ValueError(
                 f"{name!r} cannot be left out, since {unknown.by!r} has parameters too"
             )
-    counts = {name: len(own.levels[name]) for name in grouping if name}
+    counts = {name: len(own.levels[name]) for name in grouping}
     codes = {name: hold(np.full(new.length, count), device) for name, count in counts.items()}
     levels = {name: (*own.levels[name], object()) for name in counts}
     return replace(new, columns={**new.columns, **codes}, levels={**new.levels, **levels})

@@ -232,7 +232,9 @@ class Structure:
             if along.count > 1 and x in self.from_rows and not is_foreign(node):
                 return f"a row's density depends on other rows, through {node.primitive.name}"
         if shared := [n for n in self.sources(self.reach.whole) if n in self.row_columns]:
-            return f"a row's density depends on {listed(shared)} in other rows"
+            cure = "; if a mask picks a site's rows, as in y[seen], give it as weights= instead"
+            cure *= bool(self.model.released)
+            return f"a row's density depends on {listed(shared)} in other rows{cure}"
         ways: dict[Tensor, Along] = {}
         if any(ways.setdefault(x, a) != a for x, a in self.reach.leaves if x in self.from_rows):
             return "a column is read along two of its axes"

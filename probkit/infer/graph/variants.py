@@ -14,6 +14,7 @@ from probkit.core.context import searching
 from probkit.core.fingerprint import fingerprint
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.checks import valid_index_p
+from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Kind
 from probkit.core.structure.replay import Replay, Uniformly
 from probkit.core.tensor import Tensor, peek
@@ -21,6 +22,7 @@ from probkit.core.tracing import Follower, Spec, stage
 from probkit.infer.data.columns import Data, hold
 from probkit.infer.graph.building import build, continuous
 from probkit.infer.graph.by_row import ByRow, NotByRow
+from probkit.infer.graph.codings import sharing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.sites import Run
 from probkit.infer.graph.structure import structure_of
@@ -112,13 +114,19 @@ def is_exchangeable(model: ModelGraph, name: str) -> bool:
     """Whether a column's levels are exchangeable, so that one can be left out."""
 
     def check(model: ModelGraph) -> bool:
-        if name in model.columns and computes_with(model, name):
+        if sharing(model, name)[1:] or (name in model.columns and computes_with(model, name)):
             return False
         more = {**model.data.levels, name: (*model.data.levels[name], None)}
         try:
-            return not ByRow(model, replace(model.data, levels=more), "densities").linked
+            found = ByRow(model, replace(model.data, levels=more), "densities")
         except (NotByRow, ValueError):
             return False
+        own = found.slicer.downstream(
+            s.value for s in found.model.sites.sites.values() if s.by == name
+        )
+        # Any other index into its effects would keep the old codes.
+        indexed = (x for x, node in found.reach.whole.items() if node.primitive is gather_p)
+        return not found.linked and own.isdisjoint(indexed)
 
     return model.remember(check, ("looked up", name))
 
