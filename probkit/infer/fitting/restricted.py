@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from probkit.infer.fitting.integrated import Integrated
-from probkit.infer.fitting.roles import is_normal
+from probkit.infer.fitting.roles import is_normal, locations
 from probkit.infer.fitting.search import Optimum, Restriction
 from probkit.infer.graph.evaluation import along
 
@@ -17,7 +17,7 @@ _STEP = 1e-3  # In standard errors, for the central differences of the coefficie
 def restricted_optimum(marginal: Integrated, found: Optimum) -> Optimum:
     """The optimum of all the parameters, from that `found` for those that `marginal` leaves.
 
-    The coefficients are at their mode, and have their covariance given the others, as in lme4.
+    The coefficients are at their mode, and have their covariance given the spreads, as in lme4.
     """
     model = marginal.model
     parameters, integrated = ~model.layout.latent, ~model.layout.latent & ~marginal.outer
@@ -32,7 +32,16 @@ def restricted_optimum(marginal: Integrated, found: Optimum) -> Optimum:
         whole[own], whole[~own] = coefficients, x
         return whole
 
-    basis = np.hstack([widened(np.zeros((marginal.size, count)), root), widened(found.basis, 0)])
+    # A bounded parameter of the mean, such as a rate, is searched with the spreads, but unlike
+    # them it takes the coefficients along. A formula's mean has none.
+    in_mean = np.zeros(len(vector), bool)
+    for name in () if model.definition.recipe else locations(model):
+        in_mean[model.layout.unknowns[name].span] = True
+    dragged = in_mean[marginal.outer, None] * found.basis
+    moves = marginal.complete(found.x, dragged)[1][integrated] if dragged.any() else 0
+    basis = np.hstack(
+        [widened(np.zeros((marginal.size, count)), root), widened(found.basis, moves)]
+    )
     slopes, whiten = None, np.linalg.inv(root)
     if found.proper and marginal.quadratic and is_normal(model):
         steps = _STEP * found.basis.T

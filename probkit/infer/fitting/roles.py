@@ -51,8 +51,8 @@ def effect_scales(model: ModelGraph, *, past_links: bool = True) -> set[str]:
     return {site.name for site in sites if site.free in used and not site.latent}
 
 
-def coefficients(model: ModelGraph) -> list[str]:
-    """The unrestricted parameters that no spread depends on: those that REML integrates out."""
+def locations(model: ModelGraph) -> list[str]:
+    """The parameters that no spread depends on."""
     laws = [site.distribution for site in model.sites.observations.values()]
     frees = {site.free for site in model.sites.sites.values()}
     spreads = model.slicer.upstream(model.substitute.tensors([*map(_spreads, laws)])) & frees
@@ -60,11 +60,13 @@ def coefficients(model: ModelGraph) -> list[str]:
     return [
         name
         for name, site in model.sites.sites.items()
-        if site.support == dist.real
-        and not site.latent
-        and site.free not in spreads
-        and name not in others
+        if not site.latent and site.free not in spreads and name not in others
     ]
+
+
+def coefficients(model: ModelGraph) -> list[str]:
+    """The unrestricted `locations`: those that REML integrates out."""
+    return [name for name in locations(model) if model.sites.sites[name].support == dist.real]
 
 
 def is_normal(model: ModelGraph) -> bool:

@@ -14,6 +14,7 @@ from probkit.infer.fitting.roles import coefficients
 from probkit.infer.graph.building import build
 from probkit.infer.graph.observed import Digest, Tally, digest, flag_counts, flag_notes, tally
 from probkit.infer.graph.trace import ModelGraph
+from probkit.infer.graph.variants import started_at
 
 if TYPE_CHECKING:
     from probkit.infer.fitting.integrated import Integrated
@@ -130,6 +131,12 @@ class RowSource:
         if not integrated:
             return search(self.objective, descend_to_boundary)
         marginal = _integrating(self.graph, integrated)
+        if not marginal.quadratic and self.graph.definition.recipe is None:
+            # The coefficients' mode is only sought downhill, so it needs a start as good as a
+            # formula's.
+            vector = np.zeros(self.graph.layout.size)
+            vector[~self.graph.layout.latent] = RowSource(self.graph)._search(search).x
+            marginal = _integrating(started_at(self.graph, vector, integrated), integrated)
         return restricted_optimum(marginal, search(marginal, descend_to_boundary))
 
 

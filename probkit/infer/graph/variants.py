@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -70,6 +70,17 @@ def without_priors(model: ModelGraph) -> ModelGraph:
     def change(run: Run) -> None:
         run.sites = {n: s if s.latent else replace(s, prior=None) for n, s in run.sites.items()}
         run.prior_factors = {}
+
+    return _changed(model, {}, change)
+
+
+def started_at(model: ModelGraph, vector: np.ndarray, names: Collection[str]) -> ModelGraph:
+    """The model with some unrestricted parameters' own starting values taken from `vector`."""
+
+    def change(run: Run) -> None:
+        for name in names:
+            unknown = model.layout.unknowns[name]
+            run.sites[name].init = vector[unknown.span].reshape(unknown.shape)
 
     return _changed(model, {}, change)
 
