@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,11 +22,12 @@ from probkit.infer.data.columns import (
     hold,
     warn_of_totals,
 )
+from probkit.infer.data.levels import find_levels
 from probkit.infer.data.reading import Column
 from probkit.infer.data.slips import check_levels
 from probkit.infer.data.tables import Table
 from probkit.infer.graph.building import continuous
-from probkit.infer.graph.codings import check_positions, recodings
+from probkit.infer.graph.codings import check_positions, meets, recodings
 from probkit.infer.graph.imputation import Imputing, imputing
 from probkit.infer.graph.new_rows import extended_levels
 from probkit.infer.graph.recorder import UncodedColumn
@@ -90,9 +92,9 @@ def load(
             model = _traced(definition, table, coding, tables)
         structure = structure_of(model)
         structure.require_independent("missing='drop'", structure.order_dependence)
-    for column in coding.keys() & model.columns.keys():
-        if table.read(column).levels is None:
-            _refuse_arithmetic(model, column)
+    for column in model.data.levels:
+        _check_arithmetic(model, column, table)
+    _check_indexes(model, table)
     if any(n.primitive is add and n.outputs[0].dtype == bool for n in model.graph.walk()):
         warn(
             f"{name} adds booleans, which as in NumPy gives their OR and not their count; write "
@@ -200,11 +202,33 @@ def _with_allowed_gaps(
     return None
 
 
-def _refuse_arithmetic(model: ModelGraph, column: str) -> None:
-    """Raise if the model computes with codes that took the place of a column's own numbers."""
+def _check_arithmetic(model: ModelGraph, column: str, table: Table) -> None:
+    """Object if the model computes with codes that took the place of a column's own numbers."""
     levels = model.data.levels[column]
-    if levels != tuple(range(len(levels))) and computes_with(model, column):
+    numeric = all(isinstance(level, numbers.Real) for level in levels)
+    if not numeric or levels == tuple(range(len(levels))) or not computes_with(model, column):
+        return
+    if table.read(column).levels is None:
         raise ValueError(
             f"by= has turned column {column!r} into the codes 0, 1, ... of its levels, but the "
             "model computes with it. Index with it as it is, and for its numbers use a copy of it"
         )
+    warn(
+        f"column {column!r} is categorical, so the model computes with the codes 0, 1, ... and not "
+        f"with its levels {listed(levels, 4)}; convert it to the numbers that are meant"
+    )
+
+
+def _check_indexes(model: ModelGraph, table: Table) -> None:
+    """Raise if a Series lists the levels of a column that looks it up, but in another order."""
+    indexes = {name: table.own_index(name) for name in model.columns}
+    for name, index in indexes.items():
+        for column, levels in model.data.levels.items() if index is not None else ():
+            if len(index) != len(levels) or not meets(model, column, name):
+                continue
+            found = find_levels(list(index), levels)
+            if None not in found and found != list(range(len(levels))):
+                raise ValueError(
+                    f"{name!r} is read in the order of the levels of {column!r}, "
+                    f"{listed(levels, 4)}, but its index has them in another; reorder it with .loc"
+                )

@@ -137,3 +137,44 @@ def test_a_table_that_could_be_in_either_order_is_refused():
         pk.Model(either, table)
     fit = pk.Model(either, table, levels={"county": COUNTIES}).fit()
     assert_allclose(fit.params["slope"], 2, atol=1e-6)
+
+
+def test_a_series_with_the_levels_in_another_order_is_refused():
+    def looked_up(m, uranium, site, y):
+        m.observe("y", dist.Normal(m.param("slope") * uranium[site]), y)
+
+    def in_prior(m, uranium, site, y):
+        level = m.latent("level", dist.Normal(m.param("slope") * uranium), by="site")
+        m.observe("y", dist.Normal(level[site]), y)
+
+    series = pd.Series(URANIUM, COUNTIES)
+    for function in looked_up, in_prior:
+        with pytest.raises(ValueError, match=r"'uranium'.*its index has them in another"):
+            pk.Model(function, RADON | {"uranium": series})
+        fit = pk.Model(function, RADON | {"uranium": series.sort_index()}).fit()
+        assert_allclose(fit.params["slope"], 2, atol=1e-6)
+
+
+def test_values_with_labels_go_by_them():
+    def means(m, site, y):
+        m.observe("y", dist.Normal(m.param("mean", by="site")[site], 1e-9), y)
+
+    model, series = pk.Model(means, RADON), pd.Series(URANIUM, COUNTIES)
+    for given in series, series.to_dict(), series.sort_index().reset_index(drop=True):
+        assert_allclose(model.simulate({"mean": given}, seed=0)["y"], URANIUM.repeat(2), atol=1e-6)
+    with pytest.raises(ValueError, match="labels, which lack 'd'"):
+        model.fit(init={"mean": series[1:]})
+
+
+def test_arithmetic_on_the_codes_of_numbers_warns():
+    def line(m, dose, other, y):
+        m.observe("y", dist.Normal(m.param("slope") * dose), y)
+
+    def matched(m, dose, other, y):
+        m.observe("y", dist.Normal(m.param("slope") * (dose == other)), y)
+
+    table = {"dose": pd.Categorical([5, 10, 50, 50]), "other": pd.Categorical([10, 10, 50, 50])}
+    table["y"] = [7.0, 1.0, 2.0, 3.0]
+    with pytest.warns(pk.FitWarning, match="codes 0, 1, ... and not with its levels 5, 10 and 50"):
+        pk.Model(line, table)
+    assert_allclose(pk.Model(matched, table).fit().params["slope"], 2, atol=1e-6)

@@ -113,6 +113,11 @@ class Table:
         value = source.get_column(key) if hasattr(source, "to_native") else source[key]
         return self.read_beside(str(key), value)
 
+    def own_index(self, name: str) -> Any:
+        """The index of a mapping's pandas Series, or None."""
+        value: Any = self._source.get(self.find(name)) if isinstance(self._source, dict) else None
+        return value.index if is_pandas(value, "Series") else None
+
     def has_index(self, index: Any) -> bool:
         """Whether a pandas index is that of the table's rows."""
         return self._index is not None and index.equals(self._index)

@@ -77,20 +77,32 @@ def sharing(model: ModelGraph, name: str) -> tuple[str, ...]:
     return tuple(other for other in names if levels[other] == levels[name]) or (name,)
 
 
+def meets(model: ModelGraph, coded: str, table: str) -> bool:
+    """Whether the entries of the column `table` stand for the levels of the `coded` one."""
+    if any({coded, (model.columns[table], 0)} <= link for link in _links(model)):
+        return True
+    return table in _beside_levels(model, coded)
+
+
+def _beside_levels(model: ModelGraph, name: str) -> list[str]:
+    """The columns that meet the unknowns with `by=name` entry by entry."""
+    structure = structure_of(model)
+    own, find = structure.model, structure.axes.find
+    axes = {find(site.value, 0) for site in own.sites.sites.values() if site.by == name}
+    return [other for other, x in own.columns.items() if find(x, 0) in axes]
+
+
 def _in_row_order(model: ModelGraph, name: str, fixed: bool) -> Levels | None:
     """The levels of a column that lists each once, if data meet their unknowns by position."""
     levels, codes = model.data.levels[name], model.data.columns[name].numpy()
     every = np.arange(len(levels))
     if codes.shape != every.shape or (codes == every).all() or (np.sort(codes) != every).any():
         return None
-    structure = structure_of(model)
-    own, find = structure.model, structure.axes.find
-    axes = {find(site.value, 0) for site in own.sites.sites.values() if site.by == name}
-    beside = [other for other, x in own.columns.items() if find(x, 0) in axes]
-    if not beside:
+    if not (beside := _beside_levels(model, name)):
         return None
     # A column that the model never reads can only be there to label the others' rows.
-    labels = model.data.aligned or own.columns[name] not in own.slicer.upstream(own.graph.outputs)
+    read = model.columns[name] in model.slicer.upstream(model.graph.outputs)
+    labels = model.data.aligned or not read
     if labels != fixed:
         return tuple(levels[i] for i in codes) if labels else None
     raise ValueError(

@@ -12,11 +12,13 @@ from probkit.core import ops
 from probkit.core.dtypes import float64
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
+from probkit.infer.data.levels import find_levels
+from probkit.infer.data.reading import is_pandas
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.sites import Site, fits
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.validation import place
-from probkit.infer.messages import suggestion
+from probkit.infer.messages import listed, suggestion
 
 
 def assign(model: ModelGraph, replay: Replay, name: str, fill: Callable[[Site], None]) -> Site:
@@ -63,14 +65,28 @@ def starting_point(
 def checked_names(
     model: ModelGraph, given: Mapping[str, Any] | None, what: str
 ) -> Mapping[str, Any]:
-    """`given`, which must map the names of the model's quantities to values."""
+    """`given`, which must map the names of the model's quantities to values, in level order."""
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"{what} must map names to values, not be a {type(given).__name__}")
-    names = dict.fromkeys(quantity.name for quantity in model.layout.quantities)
+    names = {quantity.name: quantity.levels for quantity in model.layout.quantities}
     for name in given or {}:
         if name not in names:
             raise ValueError(f"{what} names {name!r}, no unknown; {suggestion(name, names)}")
-    return given or {}
+    return {name: _by_level(name, x, names[name]) for name, x in (given or {}).items()}
+
+
+def _by_level(name: str, value: Any, levels: tuple[Any, ...] | None) -> Any:
+    """A mapping or a Series goes by its labels. A Series that only numbers its rows has none."""
+    if levels is None or not (isinstance(value, Mapping) or is_pandas(value, "Series")):
+        return value
+    labels, entries = list(value.keys()), [entry for _, entry in value.items()]
+    found = find_levels(levels, labels)
+    if None not in found:
+        return np.array(entries)[np.array(found)]
+    if isinstance(value, Mapping) or labels != list(range(len(labels))):
+        absent = [level for level, i in zip(levels, found) if i is None]
+        raise ValueError(f"the values of {name!r} go by their labels, which lack {listed(absent)}")
+    return value
 
 
 def given_value(site: Site, given: Mapping[str, Any], device: str) -> Tensor | None:

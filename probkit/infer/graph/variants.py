@@ -14,6 +14,7 @@ from probkit.core.context import searching
 from probkit.core.fingerprint import fingerprint
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.checks import valid_index_p
+from probkit.core.ops.logic import equal, not_equal
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Kind
 from probkit.core.structure.replay import Replay, Uniformly
@@ -143,14 +144,16 @@ def is_exchangeable(model: ModelGraph, name: str) -> bool:
 
 
 def computes_with(model: ModelGraph, column: str) -> bool:
-    """Whether the model takes a column's codes for numbers, or compares them."""
+    """Whether the model takes a column's codes for numbers, or compares them with numbers."""
     codes, computed = {model.columns[column]}, False
+    alike = {model.columns[name] for name in sharing(model, column)}
     for primitive, inputs, outputs, _ in model.graph.nodes:
         if not codes.isdisjoint(inputs):
             if primitive.kind is Kind.VIEW or primitive is identity:
                 codes.update(outputs)
             elif primitive.kind in (Kind.ELEMENTWISE, Kind.PRODUCT):
-                computed |= primitive is not valid_index_p
+                matched = primitive in (equal, not_equal) and alike.issuperset(inputs)
+                computed |= primitive is not valid_index_p and not matched
     for site in model.sites.observations.values():
         labelled = isinstance(site.distribution, dist.Categorical)
         numbers = model.substitute.tensors(replace(site, value=None) if labelled else site)
