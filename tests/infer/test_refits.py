@@ -453,3 +453,23 @@ def test_other_rows_far_from_the_first_still_have_a_start():
     model = pk.regression("y ~ x", near, family="poisson")
     far = model.with_data(near | {"x": 1e4 * x + 1e6}).fit()
     assert far.params["x"] * 1e4 == pytest.approx(model.fit().params["x"])
+
+
+def test_an_ordinal_refit_names_the_level_that_its_rows_lack():
+    grades = pd.Categorical(list("abc" * 4 + "aac" * 4))
+    table = pd.DataFrame({"grade": grades, "late": np.arange(24) >= 12})
+    model = pk.regression("C(grade, levels=['a', 'b', 'c']) ~ 1", table, family="ordinal")
+    with pytest.warns(pk.FitWarning, match="No row has the response 'b'"):
+        fit = model.with_data(table[12:]).fit()
+    assert_allclose(fit.estimates, np.log(2), atol=1e-4)
+    with pytest.warns(pk.FitWarning, match="For True: No row has the response 'b'"):
+        model.fit_by("late")
+
+
+def test_residuals_cannot_be_drawn_in_place_of_data():
+    def residual(m, x, y):
+        m.observe("error", dist.Normal(), y - m.param("b", dist.Normal()) * x)
+
+    fit = pk.Model(residual, {"x": [1.0, 2.0, 3.0], "y": [2.0, 4.0, 7.0]}).fit()
+    with pytest.raises(ValueError, match="made from unknowns"):
+        fit.bootstrap(10, kind="parametric")

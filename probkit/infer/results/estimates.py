@@ -97,8 +97,10 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
         shown = (kinds == "param") & ~ended
         bounded = (np.isfinite(low) | np.isfinite(high))[shown]
         separating = _separating(model, vector, directions[:, first:], steps)
-        if not ended.any() or moved[shown].any():
+        absent = _absent_outcomes(model)
+        if not (ended.any() or absent) or moved[shown].any():
             doubts += _doubts(objective, rest, labels[shown], moved[shown], bounded, separating)
+        doubts += absent
     if (outside := (kinds == "derived") & ((estimates < low) | (estimates > high))).any():
         variance[outside] = np.nan
         doubts.append(
@@ -256,6 +258,21 @@ def _on_boundary(
         near = np.isfinite(bound) & (abs(estimates - bound) < 1e-5 * abs(away - bound))
         estimates, pinned = np.where(near, bound, estimates), pinned | near
     return estimates, pinned
+
+
+def _absent_outcomes(model: ModelGraph) -> list[str]:
+    """The doubt about levels of a formula's response that none of these rows has, if any."""
+    recipe, columns = model.definition.recipe, model.data.columns
+    if not (recipe and recipe.outcomes) or model.definition.absent_rows:
+        return []
+    weights = columns["weights"].numpy() if "weights" in columns else None
+    counts = np.bincount(columns["y"].numpy().astype(int), weights, len(recipe.outcomes))
+    if not (absent := [level for level, count in zip(recipe.outcomes, counts) if not count]):
+        return []
+    return [
+        f"No row has the response {listed(absent)}, so the likelihood is highest where that has no "
+        "chance at all. Merge it with another level, or make a new regression from these rows."
+    ]
 
 
 def _perfect_correlations(

@@ -239,6 +239,11 @@ def _drawing(fit: PointEstimate, model: ModelGraph) -> Callable[[Any], ModelGrap
                 f"site {name!r} has censoring or weights, and the model does not say how those "
                 "come about, so new data cannot be drawn; use kind='rows'"
             )
+        if site.value in model.moving:
+            raise ValueError(
+                f"site {name!r} observes a value made from unknowns, such as a residual, so its "
+                "draws are not new data; use kind='rows'"
+            )
     params = {q.name: fit.params[q.name] for q in fit.quantities if q.kind == "param"}
     simulate(model, params, None, 0)  # It warns, once, of what draws cannot allow for.
     return partial(_drawn, model, params)
