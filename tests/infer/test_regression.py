@@ -166,3 +166,33 @@ def test_default_priors_leave_an_uncentred_interaction_to_the_data(levels):
     model, name = pk.regression("y ~ year * C(g)", {"y": y, "year": year, "g": g}), "year:C(g)[T.1]"
     fit, draws = model.fit(), model.sample(seed=0, chains=2).draws
     assert abs(draws[name].mean() - fit.params[name]) < 0.5 * fit.stderr[name]
+
+
+@pytest.mark.parametrize("scale", [1e-160, 1e160])
+def test_a_scale_whose_square_cannot_be_held_is_refused(scale):
+    x = np.linspace(1, 2, 2**14)
+    table = pd.DataFrame({"x": x, "far": x**2 * scale, "g": np.arange(len(x)) % 40})
+    for formula in "x ~ far", "far ~ x", "x ~ far + C(g)":
+        with pytest.raises(ValueError, match=r"'far' is on a scale of 4e.160"):
+            pk.regression(formula, table)
+
+
+def test_a_scale_short_of_that_changes_only_the_units():
+    fit = pk.regression("cost ~ x", TABLE.assign(x=TABLE.x * 1e-130)).fit(reml=True)
+    assert_allclose(fit.stderr["x"] * 1e-130, smf.ols("cost ~ x", TABLE).fit().bse["x"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("term", ["log(x, 2)", "log(x, cost)", "np.maximum(x, n, cost)"])
+def test_a_further_argument_is_not_taken_for_numpys_output(term):
+    with pytest.raises(ValueError, match=r"takes \d argument"):
+        pk.regression(f"cost ~ {term}", TABLE)
+
+
+def test_a_grouping_column_may_be_wrapped_as_a_factor():
+    assert parse("y ~ (x | factor(g)/C(`a b`))").random == parse("y ~ (x | g/`a b`)").random
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_predictor_of_the_dispersion_alone_has_no_marginal_effect():
+    effects = pk.regression("cost ~ x", TABLE, dispersion="~ n").fit().marginal_effects()
+    assert effects.estimate["n"] == 0

@@ -26,6 +26,7 @@ from probkit.infer.formulas.matrices import (
 
 _ALIASED = 1e12  # How much must cancel in a combination of columns, for it to count as zero.
 _ROUNDING = 1e-9  # Beside 1, in the aliases of a design.
+_EXTREME = 1e140  # Its square leaves room, below 1e308, for sums and for the other columns' units.
 _INFLATION = 1e5  # Below this variance inflation, the columns' cross-products keep enough digits.
 
 
@@ -197,12 +198,25 @@ class Design:
 def mean_products(
     blocks: list[ColumnBlock], columns: Columns, length: int, rows: Rows
 ) -> np.ndarray:
-    """The columns' mean cross products. Raises if a column is not finite."""
+    """The columns' mean cross products. Raises if a column is not finite, or has no square."""
     with np.errstate(all="ignore"):
         products = cross_products(columns) / length
     if not np.isfinite(products).all():
         refuse_infinite_columns(blocks, columns, rows)
+    squares = products.diagonal()
+    for j in np.flatnonzero(~((squares > _EXTREME**-2) & (squares < _EXTREME**2))).tolist():
+        refuse_extreme([name for block in blocks for name in block.names][j], columns[j])
     return products
+
+
+def refuse_extreme(name: str, values: np.ndarray) -> None:
+    """Raise if a column's scale is too large or too small for variances to be held."""
+    size = max(float(values.max()), -float(values.min()))
+    if size and not 1 / _EXTREME < size < _EXTREME:
+        raise ValueError(
+            f"{name!r} is on a scale of {size:.0e}, where variances leave the range of floating "
+            "point; change its units"
+        )
 
 
 def is_random(key: str) -> bool:

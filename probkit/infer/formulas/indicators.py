@@ -14,7 +14,7 @@ from probkit.core import ops
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Rows
 from probkit.infer.data.tall import cross_products
-from probkit.infer.formulas.design import Design, normalised_aliases, on
+from probkit.infer.formulas.design import Design, normalised_aliases, on, refuse_extreme
 from probkit.infer.formulas.factors import FormulaFactor
 from probkit.infer.formulas.matrices import ColumnBlock, design_matrix
 
@@ -129,6 +129,9 @@ class CodedDesign(Design):
     ) -> tuple[CodedDesign, dict[str, np.ndarray]]:
         """The design and its arrays, on a `table` given as for `arrays`."""
         matrix, codes = _columns(blocks, place, *table)
+        others = [name for i, block in enumerate(blocks) if i != place for name in block.names]
+        for name, column in zip(others, matrix.T):
+            refuse_extreme(name, column)
         coded = _mask(blocks, place)
         shares, means, inner = _absorbed(matrix, codes, blocks[place].width)
         sizes, aliases = np.empty(len(coded)), np.empty((len(coded), inner.aliases.shape[1]))

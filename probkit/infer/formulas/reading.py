@@ -27,6 +27,7 @@ from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
 from probkit.infer.formulas.operations import CASTS, OPERATIONS, SECONDS, UFUNCS
 from probkit.infer.formulas.transforms import GROUP_STATISTICS, TRANSFORMS, group_statistic
+from probkit.infer.messages import counted
 
 _QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
 _ALIAS = re.compile(r"_quoted_([0-9a-f]*)_")
@@ -52,6 +53,8 @@ _SPELLINGS = {
     "relevel": "write C(g, contr.treatment('level'))",
     "ordered": "write C(g, contr.poly)",
     "ifelse": "write np.where(test, a, b)",
+    "pmax": "write np.maximum(a, b)",
+    "pmin": "write np.minimum(a, b)",
     "interaction": "write a:b",
     "c": "write a list, such as [1, 2]",
     "s": "add a smooth on its own, as in y ~ s(x) or y ~ g + s(x, by=g)",
@@ -295,6 +298,9 @@ class Reader:
 
     def _invoke(self, callee: Known, args: list[Known], options: dict[str, Known]) -> Known:
         function = callee.value.data
+        if isinstance(function, np.ufunc) and len(args) > function.nin:  # NumPy would write there.
+            cure = "; for another base, divide by its log" if function is np.log else ""
+            raise ValueError(f"{function.__name__} takes {counted(function.nin, 'argument')}{cure}")
         name = _name_of(function) if args else None
         settings = {key: x.value.plain for key, x in options.items()}
         if name == "I":

@@ -13,7 +13,7 @@ from probkit.core import ops
 from probkit.core.tensor import Tensor
 from probkit.infer.data.tall import row_by_row, sum_of
 from probkit.infer.formulas.columns import Recipe
-from probkit.infer.formulas.design import Design, on
+from probkit.infer.formulas.design import Design, on, refuse_extreme
 from probkit.infer.formulas.effects import Columns, GroupEffects, SeriesEffects, SmoothEffects
 from probkit.infer.formulas.families import FAMILIES, LINKS
 from probkit.infer.formulas.series import TimeIndex
@@ -53,6 +53,7 @@ class Statement:
         self.others: dict[str, Coefficients] = {}  # Those of the "dispersion" and of the "zero".
         outcome, design, y = FAMILIES[self.family].outcome, recipe.designs["x"], arrays["y"]
         self._design = design
+        refuse_extreme(self.response, y)
         self.centred = outcome in ("ordered", "time")  # Cuts or a baseline replace the intercept.
         if outcome in ("ordered", "levels"):
             counts = np.bincount(y.astype(int))

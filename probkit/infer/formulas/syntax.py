@@ -80,6 +80,12 @@ def unquoted(name: str) -> str:
     return name[1:-1] if re.fullmatch(r"`[^`]*`", name) else name
 
 
+def _grouping(text: str) -> str:
+    """The column that groups rows. Any column does so by its levels, so `C(g)` is only `g`."""
+    wrapped = re.fullmatch(r"(?:C|factor)\(\s*([\w.]+|`[^`]*`)\s*\)", text)
+    return unquoted(wrapped[1] if wrapped else text)
+
+
 def parse(formula: str, *, response: bool = True, own: Collection[str] = ()) -> Parts:
     """Split `response ~ terms`, or else `~ terms`, in which the tilde may be left out.
 
@@ -149,7 +155,7 @@ def _random_terms(text: str, sides: list[str]) -> list[RandomTerm]:
     found = []
     outer: list[str] = []
     for nested in _split(groups, "/"):
-        outer += [name for name in map(unquoted, _split(nested, ":")) if name not in outer]
+        outer += [name for name in map(_grouping, _split(nested, ":")) if name not in outer]
         found.append(RandomTerm(terms, tuple(outer), correlated=not middle))
     return found
 
@@ -172,4 +178,4 @@ def _series_term(text: str, sides: list[str]) -> SeriesTerm:
     if len(sides) != 2 or not all(sides):
         raise ValueError(f"cannot read the effect {text}; write it like ar1(time | g)")
     time = re.sub(r"^0\s*\+\s*|\s*(\+\s*0|-\s*1)$", "", sides[0])  # As glmmTMB needs it.
-    return SeriesTerm(time, tuple(map(unquoted, _split(sides[1], ":"))))
+    return SeriesTerm(time, tuple(map(_grouping, _split(sides[1], ":"))))

@@ -83,7 +83,8 @@ def marginal_effects(job: Averages, level: float) -> Any:
     reach = critical_t(interval_tails(level)[0], df) * error
     table = {"estimate": estimate, "stderr": error, "df": df}
     table |= {"low": estimate - reach, "high": estimate + reach}
-    table |= {"p": two_sided(estimate / error, df)}
+    with np.errstate(invalid="ignore"):  # A predictor of the dispersion alone gives 0 / 0.
+        table |= {"p": two_sided(estimate / error, df)}
     if whole.values.ndim > 1:
         return frame(table, [list(found), job.recipe.values["y"].levels], ["term", "outcome"])
     return frame(table, [list(found)], ["term"])
