@@ -342,3 +342,14 @@ def test_the_studentised_range(count, df):
     assert range_sf(range_quantile(0.05, count, df, *ends), count, df) == pytest.approx(0.05)
     # That of two means is a t statistic's, however far out.
     assert_allclose(range_sf(4 * q, 2, df), 2 * stats.t.sf(4 * q / 2**0.5, df), 1e-3)
+
+
+def test_an_entry_of_a_matrix_needs_no_space_in_its_name():
+    def means(m, y):
+        m.observe("y", dist.Normal(m.param("b", shape=(2, 2))), y)
+
+    fit = pk.Model(means, {"y": np.arange(4.0).reshape(1, 2, 2)}).fit()
+    assert_allclose(fit.test("b[1,1] = b[0, 1]").statistic, 2**2 / 2)
+    assert_allclose(fit.interval(names="b[1,0]")["b[1,0]"], stats.norm(2).interval(0.95))
+    with pytest.raises(ValueError, match="names no entry of 'b'"):
+        fit.test("b[2, 2] = 0")

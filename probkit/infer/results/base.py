@@ -46,6 +46,11 @@ def check_level(level: Any) -> None:
     interval_tails(level)
 
 
+def tight(label: str) -> str:
+    """The other spelling of an entry such as `b[0, 1]`: `b[0,1]`."""
+    return label.replace(", ", ",")
+
+
 class Result:
     """What was learnt of a model's quantities. It prints as its summary."""
 
@@ -88,6 +93,7 @@ class Result:
     def _positions(self, names: str | Collection[str]) -> list[tuple[str, Any]]:
         """Each name with its positions in `labels`, in the shape of what it names."""
         known: dict[str, Any] = {label: i for i, label in enumerate(self.labels)}
+        known = {tight(label): i for label, i in known.items()} | known
         known |= self.by_name(np.arange(len(self.labels)))
         names = [names] if isinstance(names, str) else names
         for name in names:

@@ -13,8 +13,9 @@ import numpy as np
 
 from probkit.core import special
 from probkit.core.extras import optional
-from probkit.infer.messages import suggestion
+from probkit.infer.messages import listed, suggestion
 from probkit.infer.results import covariance
+from probkit.infer.results.base import tight
 from probkit.infer.results.point import PointEstimate
 from probkit.infer.results.wald import satterthwaite
 
@@ -122,7 +123,7 @@ def _equations(fit: PointEstimate, text: str) -> np.ndarray:
     """Rows of weights on the parameters and on 1, whose products are zero if `text` holds."""
     entries = fit.entries(None, "param")
     names = {*fit.parameter_labels, *[q.name for q in fit.quantities if q.kind == "param"]}
-    spelt = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    spelt = "|".join(map(re.escape, sorted({*names, *map(tight, names)}, key=len, reverse=True)))
     forms: list[np.ndarray] = []
 
     def alias(found: re.Match[str]) -> str:
@@ -144,6 +145,9 @@ def _equations(fit: PointEstimate, text: str) -> np.ndarray:
                 return read(a)[0, -1] * read(b)
             case ast.BinOp(a, ast.Mult() | ast.Div() as op, b) if not read(b)[:, :-1].any():
                 return read(a) * float(read(b)[0, -1]) ** (1 if isinstance(op, ast.Mult) else -1)
+            case ast.Subscript(ast.Name(name)) if name in names:
+                own = listed(fit.labels[i] for i in fit.entries(name))
+                raise ValueError(f"{text!r} names no entry of {name!r}; there are only {own}")
             case ast.Name(name) | ast.Subscript(ast.Name(name)):
                 raise ValueError(f"{name!r} is no parameter; {suggestion(name, sorted(names))}")
         raise ValueError(
