@@ -178,3 +178,24 @@ def test_arithmetic_on_the_codes_of_numbers_warns():
     with pytest.warns(pk.FitWarning, match="codes 0, 1, ... and not with its levels 5, 10 and 50"):
         pk.Model(line, table)
     assert_allclose(pk.Model(matched, table).fit().params["slope"], 2, atol=1e-6)
+
+
+def test_an_observed_choice_shares_the_levels_of_its_options():
+    def choice(m, pick):
+        logits = m.param("appeal", dist.Normal(), by="brand")
+        m.observe("pick", dist.Categorical(logits=logits), pick)
+
+    appeal = pk.Model(choice, {"brand": list("abc"), "pick": list("bcbc")}).fit().params["appeal"]
+    chances = np.exp(appeal) / np.exp(appeal).sum()
+    assert_allclose(appeal, [0, 2, 2] - 4 * chances, atol=1e-6)  # Where the gradient vanishes.
+
+
+def test_a_response_with_fewer_levels_than_categories_needs_them_listed():
+    def shares(m, grade):
+        m.observe("grade", dist.Categorical(probs=m.param("p", dist.Dirichlet([2, 2, 2]))), grade)
+
+    table = {"grade": pd.Categorical(list("aacac"), list("abc"))}
+    with pytest.raises(ValueError, match="one of 3 categories, but has only 'a' and 'c'"):
+        pk.Model(shares, table)
+    fit = pk.Model(shares, table, levels={"grade": list("abc")}).fit()
+    assert_allclose(fit.params["p"], np.array([4, 1, 3]) / 8, atol=1e-6)

@@ -308,3 +308,20 @@ def test_a_long_table_of_options_predicts_other_choosers():
     assert_allclose(fit.predict({"price": price[6:12]})["choice"], odds / odds.sum(1)[:, None])
     with pytest.raises(ValueError, match="multiple of 3, not 4"):
         fit.predict({"price": price[:4]})
+
+
+def test_rows_whose_response_is_missing_are_predicted():
+    def line(m, x, y):
+        m.observe("y", dist.Normal(m.param("b") * x), y)
+
+    table = {"x": [1.0, 2.0, 3.0, 4.0], "y": [2, None, 6, 8]}
+    for model in (
+        pk.Model(line, table, missing="drop"),
+        pk.regression("y ~ 0 + x", {"x": [1, 1], "y": [1, 3]}),
+    ):
+        fit = model.fit()
+        assert_allclose(fit.predict(table)["y"], [2, 4, 6, 8], rtol=1e-6)
+        with pytest.raises(ValueError, match="'y' has a missing value"):
+            fit.log_likelihood_of(table)
+        with pytest.raises(ValueError, match="'x' has a missing value"):
+            fit.predict({"x": [1.0, None]})

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from probkit import distributions as dist
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.checks import valid_index_p
 from probkit.core.ops.elementwise import select
@@ -41,10 +42,28 @@ def _carriers(model: ModelGraph, names: Sequence[str]) -> dict[Tensor, set[str]]
     return found
 
 
+def _choices(model: ModelGraph, codes: Mapping[Tensor, set[str]]) -> Iterator[tuple[Tensor, Any]]:
+    """The codes that are observed as categories, each with its distribution."""
+    for site in model.sites.observations.values():
+        if site.value in codes and isinstance(site.distribution, dist.Categorical):
+            yield site.value, site.distribution
+
+
 def _links(model: ModelGraph) -> Iterator[set[Hashable]]:
     """Columns that are compared, and columns with the axes that they look up or label."""
     codes, sites = _carriers(model, [*model.data.levels]), model.sites.sites.values()
     stops = {site.value for site in sites}
+
+    def link(index: Tensor, table: Tensor, axis: int) -> set[Hashable]:
+        reached = model.slicer.reach(
+            [(table, Along("levels", table.shape[axis], axis))], stops
+        ).reached
+        axes = [(x, a.axis) for x, a in reached if a.count == x.shape[a.axis]]
+        return {*codes[index], *[key for key in axes if key[0] in model.slicer.varying]}
+
+    for index, law in _choices(model, codes):
+        for table in model.substitute.tensors([*map(law.parameters.get, ["probs", "logits"])]):
+            yield link(index, table, table.ndim - 1)
     for site in sites:
         if site.by:
             yield {site.by, (site.value, 0)}
@@ -53,10 +72,7 @@ def _links(model: ModelGraph) -> Iterator[set[Hashable]]:
             yield {name for x in inputs for name in codes.get(x, ())}
         for axis, index in enumerate(inputs[1:] if primitive is gather_p else ()):
             if index in codes:
-                wanted = inputs[0], Along("levels", inputs[0].shape[axis], axis)
-                reached = model.slicer.reach([wanted], stops).reached
-                axes = [(x, a.axis) for x, a in reached if a.count == x.shape[a.axis]]
-                yield {*codes[index], *[key for key in axes if key[0] in model.slicer.varying]}
+                yield link(index, inputs[0], axis)
 
 
 def _linked(model: ModelGraph) -> list[tuple[str, ...]]:
@@ -142,6 +158,14 @@ def recodings(
         kinds = lambda label: (isinstance(label, str), label)
         order = tuple(sorted(joint, key=whole[0].index if whole else kinds))
         return dict.fromkeys(names, given.pop() if given else order)
+    codes = _carriers(model, [name for name in levels if fixed.get(name) is None])
+    for value, law in _choices(model, codes):
+        name, count = min(codes[value]), int(law.support.high) + 1
+        if len(levels[name]) < count and levels[name] != tuple(range(len(levels[name]))):
+            raise ValueError(
+                f"column {name!r} is observed as one of {count} categories, but has only "
+                f"{listed(levels[name])}, so their places are not known; list them all in levels="
+            )
     return {}
 
 

@@ -31,7 +31,11 @@ def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
     read |= table.read_rows(by_row)
     arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
     policy = "keep" if definition.missing == "keep" else "raise"
-    judged = [c.as_categories() if name in own.levels else c for name, c in arrays.items()]
+    gappy = [name for name, c in arrays.items() if c.missing is not None]
+    unread = set(gappy) - _predictors(model.written) if gappy and not responses else set()
+    judged = [
+        c.as_categories() if n in own.levels else c for n, c in arrays.items() if n not in unread
+    ]
     rows, levels = complete_rows(table, judged, policy), extended_levels(model, arrays.get)
     for name, column in arrays.items():
         if name in own.sparse or column.width is not None:
@@ -48,6 +52,15 @@ def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
     lengths = [len(x) for name in by_row if isinstance(x := new.columns[name], Tensor)]
     length = next(iter(lengths), table.length or own.length)
     return replace(new, levels=levels, length=length, sparse=own.sparse)
+
+
+def _predictors(model: ModelGraph) -> set[str]:
+    """The columns that a prediction may read. The others, such as a response, may have gaps."""
+    run = model.sites
+    parts = [o.unobserved() for o in run.observations.values()], run.sites, run.deriveds
+    read = model.slicer.upstream(model.substitute.tensors(parts))
+    grouping = {site.by for site in run.sites.values() if site.by}
+    return {name for name, x in model.columns.items() if x in read} | model.released | grouping
 
 
 def _require_same_order(model: ModelGraph, column: Column) -> None:
