@@ -74,7 +74,11 @@ class GroupEffects:
         view = _Effects(tuple(f"({column} | {self.group})" for column in self.columns), factor)
         name = f"({' + '.join(self.columns)} | {self.group})"
         site = Site(name, dist.Normal(0.0, 1.0), dist.real, (count,), by, latent=True, view=view)
-        site.stretch = factor if self.correlation else ops.diagonal(factor)
+        site.stretch = ops.diagonal(factor)
+        if self.correlation:
+            # On orthonormal columns, the data bear on each of a group's effects by itself.
+            first = self.start[:, None] * self.start_factor
+            site.stretch = on(np.tril(np.linalg.inv(first)), factor) @ factor
         picked, z = m.declare(site)[columns[by]], columns[f"z{self.index}"]
         if count == 1:
             return z[:, 0] * picked[:, 0] * factor[0, 0]

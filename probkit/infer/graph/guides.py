@@ -85,16 +85,20 @@ class Outlined(Entrywise):
 
 
 class Correlated(Guide):
-    """Vectors `loc + factor @ w`. Given the stand-in, `w` has the precision `root @ root.T`."""
+    """Vectors `loc + factor @ w`. Given the stand-in, `w` has the precision `root @ root.T`.
+
+    The root is upper triangular, so the whole map is the Cholesky factor of their covariance.
+    Strong data then hold it still, where a lower root would turn as the prior's factor moves.
+    """
 
     def __init__(self, loc: Tensor, factor: Tensor, log_prior: Density, centring: Centring) -> None:
         self.log_prior, self._loc, self._factor = log_prior, loc, factor
         self._used, size = centring.weight[0] > 0, loc.shape[-1]
         precision, pull = (ops.reshape(x, loc.shape) for x in centring[1:])
-        inner = factor.mT @ (precision[..., None] * factor)
-        self._root = linalg.cholesky(inner + ops.eye(size, device=loc.device))
+        inner = factor.mT @ (precision[..., None] * factor) + ops.eye(size, device=loc.device)
+        self._root = linalg.cholesky(inner[..., ::-1, ::-1])[..., ::-1, ::-1]
         pulled = factor.mT @ (pull - precision * loc)[..., None]
-        self._mean = linalg.solve_triangular(self._root, pulled, lower=True)
+        self._mean = linalg.solve_triangular(self._root, pulled, lower=False)
         self.log_jacobian = ops.where(self._used, ops.sum(ops.log(self._stretch())), 0)
 
     def _stretch(self) -> Tensor:
@@ -102,7 +106,7 @@ class Correlated(Guide):
 
     def _white(self, z: Tensor) -> Tensor:
         moved = self._mean + ops.reshape(z, self._mean.shape)
-        return linalg.solve_triangular(self._root.mT, moved, lower=False)
+        return linalg.solve_triangular(self._root.mT, moved, lower=True)
 
     def _from_white(self, w: Tensor) -> Tensor:
         return (self._root.mT @ w - self._mean).ravel()
