@@ -60,6 +60,11 @@ _HOMES = {
     "SamplingWarning": "infer.sampling.findings",
 }
 __all__ += [*_HOMES, *_MODULES]
+# What other libraries call things. NumPy's own functions take tensors.
+_SPELLINGS = {"sigmoid": "pk.special.expit", "concatenate": "pk.concat", "power": "pk.pow"}
+_SPELLINGS |= {"cumsum": "pk.cumulative_sum", "cumprod": "pk.cumulative_prod"}
+_SPELLINGS |= {"array": "pk.asarray", "isin": "np.isin"}
+_SPELLINGS |= {x: f"pk.special.{x}" for x in ["expit", "logit", "softmax", "logsumexp", "gammaln"]}
 
 if _typing.TYPE_CHECKING:
     from probkit import (
@@ -95,7 +100,7 @@ else:
         if name in _MODULES:
             return _importlib.import_module(f"probkit.{name}")
         if name not in _HOMES:
-            hint = "; use pk.special.expit" if name == "sigmoid" else ""
+            hint = f"; use {_SPELLINGS[name]}" if name in _SPELLINGS else ""
             raise AttributeError(f"module 'probkit' has no attribute {name!r}{hint}")
         globals()[name] = getattr(_importlib.import_module(f"probkit.{_HOMES[name]}"), name)
         return globals()[name]

@@ -238,7 +238,8 @@ def concrete(x: Tensor, purpose: str) -> Array:
         f"none yet, at {place}\n    {linecache.getline(file, int(line)).strip()}\n"
         "Choose with pk.where or pk.cond, loop with pk.while_loop or pk.scan, reach NumPy through "
         "pk.callback, index a NumPy array as pk.asarray(array)[i], or pass the value as a Python "
-        "int, bool or string, which is not traced."
+        "int, bool or string, which is not traced. Join a list of tensors with pk.stack, and find "
+        "SciPy's functions in pk.special and pk.distributions."
     )
 
 

@@ -196,3 +196,16 @@ def test_a_grouping_column_may_be_wrapped_as_a_factor():
 def test_a_predictor_of_the_dispersion_alone_has_no_marginal_effect():
     effects = pk.regression("cost ~ x", TABLE, dispersion="~ n").fit().marginal_effects()
     assert effects.estimate["n"] == 0
+
+
+def test_what_r_spells_otherwise_is_named():
+    table = {"a": list("ababab"), "x": [1.0, 2, 4, 3, 7, 1], "y": [1.0, 2, 3, 4, 2, 7]}
+    with pytest.warns(pk.FitWarning, match="%in% also brings in a, which R's does not"):
+        nested = pk.regression("y ~ x %in% a", table).fit()
+    for formula in "y ~ a + x %in% a", "y ~ a / x":
+        assert_allclose(pk.regression(formula, table).fit().log_likelihood, nested.log_likelihood)
+    for term, cure in ("sin(pi * x)", "np.pi"), ("poly(x, 2, raw=TRUE)", "True"):
+        with pytest.raises(ValueError, match=f"for the constant, write {cure}"):
+            pk.regression(f"y ~ {term}", table)
+    with pytest.raises(AttributeError, match=r"use pk\.concat"):
+        _ = pk.concatenate

@@ -16,6 +16,13 @@ from probkit.infer.data.reading import Column, is_pandas, read_column
 from probkit.infer.messages import listed, suggestion
 
 _CHECKED_AT_ONCE = 2**15  # Entries, whose copy then stays in the cache.
+_CONSTANTS = {
+    "TRUE": "True",
+    "FALSE": "False",
+    "pi": "np.pi",
+    "Inf": "np.inf",
+    "NULL": "None",
+}  # R's.
 
 
 class Table:
@@ -100,6 +107,8 @@ class Table:
         """The error for a column that is not there."""
         if len(self.names) == 1 and re.search("[;\t|,]", str(self.names[0])):
             hint = f"its only column is {self.names[0]!r}: was it read with the wrong separator?"
+        elif name in _CONSTANTS:
+            hint = f"for the constant, write {_CONSTANTS[name]}"
         else:
             hint = suggestion(name, self.names)
         return ValueError(f"the data have no column {name!r}; {hint}")

@@ -35,6 +35,15 @@ def expand(text: str, others: Sequence[str]) -> list[Term]:
     terms = parser.sum([()])
     if parser.tokens:
         raise parser.error(f"it lacks an operator before {parser.describe()}")
+    if parser.implied:
+        in_r = {*map(frozenset, _Parser(text.replace("%in%", ":"), others).sum([()]))}
+        if extra := [
+            term_name(x) for x in terms if x in parser.implied and frozenset(x) not in in_r
+        ]:
+            warn(
+                f"in {text!r}, %in% also brings in {' + '.join(extra)}, which R's does not; write "
+                "a / x for a + a:x, and a:x for that alone"
+            )
     for term in terms:
         if term and all(atom.kind == "number" for atom in term):
             raise parser.error(f"{term[0].text} is no term; put arithmetic inside I(...)")
@@ -80,6 +89,7 @@ class _Parser:
 
     def __init__(self, text: str, others: Sequence[str]) -> None:
         self.text, self.others = text, others
+        self.implied: list[Term] = []  # What `%in%` brings in here, and not in R.
         try:
             self.tokens = _tokens(text)[::-1]
         except ValueError as error:
@@ -121,6 +131,7 @@ class _Parser:
                 left = self.distinct([*left, *right, *self.crossed(left, right)])
             else:
                 outer, inner = (left, right) if operator == "/" else (right, left)
+                self.implied += outer if operator == "%in%" else []
                 left = self.distinct([*outer, *self.crossed([sum(outer, ())], inner)])
         return left
 
