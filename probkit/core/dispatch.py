@@ -9,8 +9,8 @@ from __future__ import annotations
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Set
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -206,8 +206,23 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) 
     return _in_numpy(getattr(ufunc, method), name, args, kwargs)
 
 
+def _isin(element: Any, test_elements: Any, *_: Any, invert: bool = False, **__: Any) -> Any:
+    """For labels, which `==` knows how to find among codes, or refuses. None for plain numbers."""
+    if not isinstance(element, Operand) or isinstance(test_elements, Operand):
+        return None
+    listed = [*test_elements] if isinstance(test_elements, Set) else test_elements
+    tests = np.ravel(np.array(listed, object)).tolist()
+    numbered = not all(isinstance(x, str) for x in getattr(element, "_levels", ()))
+    if not tests or not (numbered or any(isinstance(x, str) for x in tests)):
+        return None
+    found = reduce(ops.bitwise_or, [element == x for x in tests])
+    return ~found if invert else found
+
+
 def call_function(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """A NumPy function on arguments that include a tensor."""
+    if function is np.isin and (found := _isin(*args, **kwargs)) is not None:
+        return found
     ours = _for_function(function)
     given = {k: v for k, v in kwargs.items() if v is not None or k not in ("out", "dtype")}
     if ours is not None and _accepts(ours, args, given):

@@ -27,7 +27,8 @@ from probkit.infer.data.reading import Column
 from probkit.infer.data.slips import check_levels
 from probkit.infer.data.tables import Table
 from probkit.infer.graph.building import continuous
-from probkit.infer.graph.codings import check_positions, meets, recodings
+from probkit.infer.graph.codings import check_lookups, check_positions, meets, recodings, row_labels
+from probkit.infer.graph.escapes import check_comparisons
 from probkit.infer.graph.imputation import Imputing, imputing
 from probkit.infer.graph.new_rows import extended_levels
 from probkit.infer.graph.recorder import UncodedColumn
@@ -94,6 +95,7 @@ def load(
         structure.require_independent("missing='drop'", structure.order_dependence)
     for column in model.data.levels:
         _check_arithmetic(model, column, table)
+    check_comparisons(model)
     _check_indexes(model, table)
     if any(n.primitive is add and n.outputs[0].dtype == bool for n in model.graph.walk()):
         warn(
@@ -114,7 +116,8 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
             function = definition.function.with_series(recipe.series)  # type: ignore[attr-defined]
             definition = replace(definition, function=function, recipe=recipe)
         return apply_recipe(definition, data)
-    levels = extended_levels(model, Table(data).read)
+    levels: dict[str, Any] = extended_levels(model, Table(data).read)
+    levels |= dict.fromkeys(row_labels(model))
     options = definition.missing, definition.device, levels
     function = definition.function
     return load(function.function if isinstance(function, Imputing) else function, data, *options)
@@ -134,6 +137,7 @@ def _traced(
 
     No rows are dropped from the columns in `whole`.
     """
+    changes: dict[str, Any] = {}
     while True:
         read = {name: table.read(name) for name in dict.fromkeys([*definition.arguments, *coding])}
         arrays = {name: c for name, c in read.items() if isinstance(c, Column)}
@@ -156,14 +160,19 @@ def _traced(
         except UncodedColumn as needed:
             coding[needed.args[0]] = None
             continue
-        except (ValueError, IndexError, TypeError):
+        except (ValueError, IndexError, TypeError) as error:
+            if len(changes) > 1:
+                error.add_note(
+                    f"The codes of {listed(changes)} meet in the model, so they share the levels "
+                    f"{listed(changes.popitem()[1])}; by= gives an unknown an entry for each."
+                )
             for column in arrays.values():  # Text in place of numbers is the deeper cause.
                 check_levels(column, rows.name)
             raise
-        declared = {name: read[name].levels or () for name in arrays}
-        if not (changes := recodings(model, coding, declared)):
+        if not (changes := recodings(model, coding, read)):
             break
         coding |= changes
+    check_lookups(model, {name: read[name] for name in arrays if coding.get(name) is None})
     grouping = {unknown.by for unknown in model.layout.unknowns.values()}
     for name, column in arrays.items():
         check_levels(replace(column, declared=column.declared or name in grouping), rows.name)
@@ -213,10 +222,11 @@ def _check_arithmetic(model: ModelGraph, column: str, table: Table) -> None:
             f"by= has turned column {column!r} into the codes 0, 1, ... of its levels, but the "
             "model computes with it. Index with it as it is, and for its numbers use a copy of it"
         )
-    warn(
-        f"column {column!r} is categorical, so the model computes with the codes 0, 1, ... and not "
-        f"with its levels {listed(levels, 4)}; convert it to the numbers that are meant"
-    )
+    if computes_with(model, column, but_to_place=True):
+        warn(
+            f"column {column!r} is categorical, so the model computes with the codes 0, 1, ... and "
+            f"not with its levels {listed(levels, 4)}; convert it to the numbers that are meant"
+        )
 
 
 def _check_indexes(model: ModelGraph, table: Table) -> None:

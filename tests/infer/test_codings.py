@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy.stats import norm
 
 import probkit as pk
 from probkit import distributions as dist
@@ -199,3 +200,185 @@ def test_a_response_with_fewer_levels_than_categories_needs_them_listed():
         pk.Model(shares, table)
     fit = pk.Model(shares, table, levels={"grade": list("abc")}).fit()
     assert_allclose(fit.params["p"], np.array([4, 1, 3]) / 8, atol=1e-6)
+
+
+def density_of(function, table, **options):
+    """The log density at the point 1, 2, 3, ..., beside that point."""
+    model = pk.Model(function, table, **options)
+    point = np.arange(1.0, model.log_density.size + 1)
+    return float(model.log_density(point)), point
+
+
+PAIRS = {"g": list("abcab"), "h": list("zyxxz"), "y": np.arange(5.0)}
+G, H = np.array([0, 1, 2, 0, 1]), np.array([2, 1, 0, 0, 2])
+PICK = pk.jit(lambda table, index: table[index])
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda b, g, h: b[0][g] + b[1][h],
+        lambda b, g, h: b[0, g] + b.T[h, 1],
+        lambda b, g, h: PICK(b[0], g) + PICK(b[1], h),
+    ],
+)
+def test_rows_of_one_matrix_serve_unrelated_columns(mean):
+    def additive(m, g, h, y):
+        m.observe("y", dist.Normal(mean(m.param("b", shape=(2, 3)), g, h)), y)
+
+    found, b = density_of(additive, PAIRS)
+    assert_allclose(found, norm.logpdf(PAIRS["y"], b[G] + b[3 + H]).sum())
+
+
+def test_a_table_of_scores_serves_unrelated_columns():
+    def scored(m, score, g, h, y):
+        m.observe("y", dist.Normal(m.param("b") * (score[g] + score[h])), y)
+
+    found = density_of(scored, PAIRS | {"score": [-1.0, 0.0, 1.0]})[0]
+    assert_allclose(found, norm.logpdf(PAIRS["y"], G + H - 2).sum())
+
+
+def test_declared_categories_keep_their_places():
+    def agreeing(m, g, h):
+        m.observe("g", dist.Categorical(logits=m.param("b", shape=4)), g)
+        m.factor("same", (g == h).sum())
+
+    table = {"g": pd.Categorical(PAIRS["g"], [*"abcd"]), "h": pd.Categorical(PAIRS["h"])}
+    found, b = density_of(agreeing, table)
+    assert_allclose(found, (b[G] - np.log(np.exp(b).sum())).sum() + (G == H).sum())
+
+
+@pytest.mark.parametrize(
+    "gap",
+    [
+        lambda s, a, b: pk.scan(lambda _, x: (None, s[x[0], 0] - s[x[1], 0]), None, (a, b))[1],
+        lambda s, a, b: PICK(s, a)[:, 0] - PICK(s, b)[:, 0],
+        lambda s, a, b: s[a.astype("int32"), 0] - s[:, 0][b.astype("int32")],
+    ],
+)
+def test_codes_meet_inside_loops_and_calls_and_after_casts(gap):
+    def played(m, home, away, margin):
+        m.observe("margin", dist.Normal(gap(m.param("s", shape=(6, 2)), home, away)), margin)
+
+    found, s = density_of(played, GAMES)
+    assert_allclose(found, norm.logpdf(MARGIN, DESIGN @ s[::2]).sum())
+
+
+def test_totals_by_one_column_are_looked_up_by_another():
+    def totals(m, g, y, asked):
+        m.factor("total", m.param("b") * pk.segment_sum(y, g, 3)[asked])
+
+    assert density_of(totals, PAIRS | {"asked": ["c", "b"]})[0] == 2 + 5
+
+
+def test_columns_that_are_ordered_or_subtracted_share_their_levels():
+    def change(m, home, away):
+        m.factor("change", m.param("b") * (10 * (home < away) + (home - away)))
+
+    assert density_of(change, GAMES)[0] == (10 * (HOME < AWAY) + HOME - AWAY).sum()
+
+
+def test_a_lookup_warns_if_its_codes_skip_a_level():
+    def dosed(m, g, y):
+        m.observe("y", dist.Normal(m.param("b") * pk.asarray([0.0, 5.0, 50.0])[g]), y)
+
+    table = PAIRS | {"y": [0, np.nan, 2, 3, np.nan]}
+    with pytest.warns(pk.FitWarning, match="skip the levels that these rows lack, 'b'"):
+        pk.Model(dosed, table, missing="drop")
+    fit = pk.Model(dosed, table, missing="drop", levels={"g": [*"abc"]}).fit()
+    assert_allclose(fit.params["b"], 2 / 50, atol=1e-8)
+
+
+def test_labels_that_are_read_as_positions_warn():
+    table = GAMES.assign(home=HOME % 4 + 1, away=AWAY % 5 + 1 + 2 * (HOME == 1))
+    with pytest.warns(pk.FitWarning, match="'home' looks up the unknowns with by='away'"):
+        pk.Model(league, table)
+
+
+def test_codes_that_only_find_places_do_not_warn():
+    def cells(m, g, h, won):
+        own = m.param("cell", shape=9)[3 * g + h] + (g[:, None] == pk.arange(3)) @ pk.ones(3)
+        m.observe("won", dist.Bernoulli(logits=own), won)
+
+    table = {"g": G + 1, "h": 10 * H, "won": [1, 2, 2, 1, 2]}
+    found, cell = density_of(cells, pd.DataFrame(table).astype("category"))
+    logits = cell[3 * G + H] + 1
+    assert_allclose(found, (logits * [0, 1, 1, 0, 1] - np.logaddexp(0, logits)).sum())
+
+
+def test_a_series_indexed_by_other_things_goes_by_position():
+    def means(m, g, y):
+        m.observe("y", dist.Normal(m.param("mean", by="g")[g], 1e-9), y)
+
+    given = {"mean": pd.Series([1.0, 2.0, 3.0], ["g[a]", "g[b]", "g[c]"])}
+    assert_allclose(pk.Model(means, PAIRS).simulate(given, seed=0)["y"], G + 1, atol=1e-6)
+
+
+def test_other_rows_bring_their_own_labels():
+    def pooled(m, y):
+        m.observe("y", dist.Normal(m.latent("own", dist.Normal(m.param("mu")), by="study")), y)
+
+    model = pk.Model(pooled, pd.DataFrame({"study": COUNTIES, "y": URANIUM}))
+    fit = model.with_data(pd.DataFrame({"study": list("zab"), "y": [0.0, 2.0, 10.0]})).fit()
+    assert fit.levels["own"] == tuple("zab")
+    assert_allclose(fit.params["own"], [2, 3, 7], atol=1e-6)
+
+
+def shifted(indicator):
+    def shift(m, g, y):
+        m.observe("y", dist.Normal(m.param("b") * pk.asarray(indicator(g))), y)
+
+    return pk.Model(shift, PAIRS)
+
+
+def test_isin_takes_labels():
+    fit = shifted(lambda g: np.isin(g, ["a", "b"])).fit()
+    assert_allclose(fit.predict({"g": ["c", "b"]})["y"], [0, 2], atol=1e-6)
+    assert_allclose(shifted(lambda g: np.isin(g, {"a"}, invert=True)).fit().params["b"], 7 / 3)
+    with pytest.raises(ValueError, match="'q' is not among"):
+        shifted(lambda g: np.isin(g, ["a", "q"]))
+
+
+@pytest.mark.parametrize(
+    "indicator",
+    [
+        lambda g: np.asarray(g) == "a",
+        lambda g: g[::-1].numpy() != "a",
+        lambda g: np.isin(np.asarray(g), ["a"]),
+        lambda g: [{"a": 1}.get(x, 0) for x in g],
+        lambda g: [x in {"a"} for x in g.tolist()],
+        lambda g: pd.Series(g).map({"a": 1}).fillna(0),
+    ],
+)
+def test_looking_for_a_label_among_bare_codes_is_refused(indicator):
+    with pytest.raises(ValueError, match="looks for 'a' in column 'g' through NumPy or Python"):
+        shifted(indicator)
+
+
+def test_bare_codes_still_serve_as_numbers():
+    for indicator in lambda g: np.asarray(g) == 1, lambda g: np.array([0, 1, 0])[g]:
+        assert_allclose(shifted(indicator).fit().params["b"], 2.5)
+
+
+@pytest.mark.parametrize(
+    "indicators", [lambda g, n: pk.eye(n)[g], lambda g, n: 1.0 * (g[:, None] == pk.arange(n))]
+)
+def test_indicators_that_multiply_one_unknown_share_their_levels(indicators):
+    def played(m, home, away, margin):
+        s = m.param("s", by="home")
+        gap = indicators(home, len(s)) @ s - (indicators(away, len(s)) * s).sum(1)
+        m.observe("margin", dist.Normal(gap), margin)
+
+    found, s = density_of(played, GAMES)
+    assert_allclose(found, norm.logpdf(MARGIN, DESIGN @ s).sum())
+
+
+def test_new_levels_are_followed_through_a_choice_of_codes():
+    def chosen(m, home, away, margin):
+        skill = m.latent("skill", dist.Normal(), by="away")
+        gap = skill[pk.where(home == away, away, home)] - skill[away]
+        m.observe("margin", dist.Normal(m.param("edge") + gap), margin)
+
+    found = pk.Model(chosen, GAMES).fit().predict({"home": ["A", "Z"], "away": ["Y", "B"]})
+    edge, a, b = ridge()[:3]
+    assert_allclose(found["margin"], [edge + a, edge - b], atol=1e-6)

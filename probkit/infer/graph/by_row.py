@@ -14,15 +14,12 @@ from typing import Any
 import numpy as np
 
 from probkit.core import ops
-from probkit.core.ops.arithmetic import identity
-from probkit.core.ops.checks import valid_index_p
 from probkit.core.ops.shaping import slice_axis
-from probkit.core.primitive import Kind
 from probkit.core.structure.replay import Replay, take
 from probkit.core.structure.slicing import Along, Reach, Slicer, Wanted
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.infer.data.columns import Data, lacking, same_values
-from probkit.infer.graph.codings import sharing
+from probkit.infer.graph.codings import carriers, sharing
 from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.predictor import OwnUnknowns, Predictor, is_process, is_uncertain
@@ -66,16 +63,12 @@ class ByRow(Predictor):
 
     def _new_levels(self) -> dict[Tensor, Along]:
         """The indices that are codes of a column with new levels."""
-        model, codes = self.model, {}
+        model, ways = self.model, {}
         for name, levels in self.new.levels.items() if self.new else ():
             if len(levels) > (count := len(model.data.levels[name])) and name in model.columns:
-                along = Along(sharing(model, name)[0], count)
-                self.counts[name], codes[model.columns[name]] = len(levels), along
-        for primitive, inputs, outputs, _ in model.graph.nodes if codes else ():
-            same = primitive.kind is Kind.VIEW or primitive in (valid_index_p, identity)
-            if same and inputs and inputs[0] in codes:
-                codes[outputs[0]] = codes[inputs[0]]
-        return codes
+                self.counts[name], ways[name] = len(levels), Along(sharing(model, name)[0], count)
+        found = carriers(model, [*ways]) if ways else {}
+        return {x: ways[min(names)] for x, names in found.items()}
 
     def _count_rows(self) -> int:
         """A set of rows about which the new data say nothing stays, unless all would."""

@@ -76,14 +76,15 @@ def checked_names(
 
 
 def _by_level(name: str, value: Any, levels: tuple[Any, ...] | None) -> Any:
-    """A mapping or a Series goes by its labels. A Series that only numbers its rows has none."""
+    """A mapping or a Series goes by its labels. A Series indexed by other things has none."""
     if levels is None or not (isinstance(value, Mapping) or is_pandas(value, "Series")):
         return value
     labels, entries = list(value.keys()), [entry for _, entry in value.items()]
     found = find_levels(levels, labels)
     if None not in found:
         return np.array(entries)[np.array(found)]
-    if isinstance(value, Mapping) or labels != list(range(len(labels))):
+    unlabelled = set(found) == {None} or labels == list(range(len(labels)))
+    if isinstance(value, Mapping) or not unlabelled:
         absent = [level for level, i in zip(levels, found) if i is None]
         raise ValueError(f"the values of {name!r} go by their labels, which lack {listed(absent)}")
     return value

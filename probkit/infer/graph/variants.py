@@ -12,7 +12,7 @@ from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.context import searching
 from probkit.core.fingerprint import fingerprint
-from probkit.core.ops.arithmetic import identity
+from probkit.core.ops.arithmetic import add, identity, multiply
 from probkit.core.ops.checks import valid_index_p
 from probkit.core.ops.logic import equal, not_equal
 from probkit.core.ops.lookup import gather_p
@@ -143,19 +143,29 @@ def is_exchangeable(model: ModelGraph, name: str) -> bool:
     return model.remember(check, ("looked up", name))
 
 
-def computes_with(model: ModelGraph, column: str) -> bool:
-    """Whether the model takes a column's codes for numbers, or compares them with numbers."""
+def computes_with(model: ModelGraph, column: str, *, but_to_place: bool = False) -> bool:
+    """Whether the model takes a column's codes for numbers, or compares them with numbers.
+
+    `but_to_place` allows for what needs codes: `a[i * 5 + j]`, `i[:, None] == arange(3)` and a
+    Bernoulli response.
+    """
     codes, computed = {model.columns[column]}, False
     alike = {model.columns[name] for name in sharing(model, column)}
+    every = np.arange(len(model.data.levels[column]))
+    is_every = lambda x: x is not None and np.array_equal(np.unique(x), every)
     for primitive, inputs, outputs, _ in model.graph.nodes:
         if not codes.isdisjoint(inputs):
-            if primitive.kind is Kind.VIEW or primitive is identity:
+            placing = but_to_place and primitive in (add, multiply) and outputs[0].dtype.kind == "i"
+            if primitive.kind is Kind.VIEW or primitive is identity or placing:
                 codes.update(outputs)
+            elif primitive in (equal, not_equal):
+                one_hot = but_to_place and any(map(is_every, map(model.slicer.constant, inputs)))
+                computed |= not (alike.issuperset(inputs) or one_hot)
             elif primitive.kind in (Kind.ELEMENTWISE, Kind.PRODUCT):
-                matched = primitive in (equal, not_equal) and alike.issuperset(inputs)
-                computed |= primitive is not valid_index_p and not matched
+                computed |= primitive is not valid_index_p
+    choices = (dist.Categorical, dist.Bernoulli) if but_to_place else dist.Categorical
     for site in model.sites.observations.values():
-        labelled = isinstance(site.distribution, dist.Categorical)
+        labelled = isinstance(site.distribution, choices)
         numbers = model.substitute.tensors(replace(site, value=None) if labelled else site)
         computed |= not codes.isdisjoint(numbers)
     return computed
