@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import inspect
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from probkit.core.context import current, searching
-from probkit.core.ops.arithmetic import add
+from probkit.core.ops.arithmetic import add, multiply
+from probkit.core.ops.elementary import power
+from probkit.core.ops.logic import bitwise_invert
 from probkit.core.tensor import Tensor, peek
 from probkit.infer.data.columns import (
     POLICIES,
@@ -36,6 +38,8 @@ from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, trace_model
 from probkit.infer.graph.variants import computes_with, redefined
 from probkit.infer.messages import listed, warn
+
+_GROWING: dict[Any, np.ufunc] = {multiply: np.multiply, power: np.power}
 
 
 def check_options(fn: Any, missing: str) -> None:
@@ -97,13 +101,10 @@ def load(
         _check_arithmetic(model, column, table)
     check_comparisons(model)
     _check_indexes(model, table)
-    if any(n.primitive is add and n.outputs[0].dtype == bool for n in model.graph.walk()):
-        warn(
-            f"{name} adds booleans, which as in NumPy gives their OR and not their count; write "
-            "a | b if that is meant, and 1 * a + b to count"
-        )
     with searching():
         check_positions(model)
+        for slip in dict.fromkeys(_slips(model)):
+            warn(f"{name} {slip}")
         return continuous(model)
 
 
@@ -116,7 +117,8 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
             function = definition.function.with_series(recipe.series)  # type: ignore[attr-defined]
             definition = replace(definition, function=function, recipe=recipe)
         return apply_recipe(definition, data)
-    levels: dict[str, Any] = extended_levels(model, Table(data).read)
+    (table := Table(data)).require_headers(model.data.headers)
+    levels: dict[str, Any] = extended_levels(model, table.read)
     levels |= dict.fromkeys(row_labels(model))
     options = definition.missing, definition.device, levels
     function = definition.function
@@ -227,6 +229,30 @@ def _check_arithmetic(model: ModelGraph, column: str, table: Table) -> None:
             f"column {column!r} is categorical, so the model computes with the codes 0, 1, ... and "
             f"not with its levels {listed(levels, 4)}; convert it to the numbers that are meant"
         )
+
+
+def _slips(model: ModelGraph) -> Iterator[str]:
+    """Where NumPy's rules for booleans and whole numbers are seldom what is meant."""
+    if any(n.primitive is add and n.outputs[0].dtype == bool for n in model.graph.walk()):
+        yield (
+            "adds booleans, which as in NumPy gives their OR and not their count; write "
+            "a | b if that is meant, and 1 * a + b to count"
+        )
+    whole = [n for n in model.graph.nodes if n.outputs and n.outputs[0].dtype == np.int64]
+    nodes = [n for n in whole if n.primitive in (bitwise_invert, *_GROWING)]
+    values = iter(model.settled(x for node in nodes for x in node.inputs) if nodes else ())
+    for node in nodes:
+        args: list[Any] = [next(values) for _ in node.inputs]
+        if any(x is None for x in args):
+            continue
+        if node.primitive is bitwise_invert:
+            if np.isin(args[0], (0, 1)).all():
+                yield "applies ~ to the numbers 0 and 1, which gives -1 and -2; write x == 0"
+            continue
+        with np.errstate(all="ignore"):
+            sizes = abs(_GROWING[node.primitive](*[x.astype(float) for x in args]))
+        if (sizes > 2.0**63).any():
+            yield "makes whole numbers too large for int64, which wrap round; write 1.0 * x first"
 
 
 def _check_indexes(model: ModelGraph, table: Table) -> None:

@@ -148,3 +148,20 @@ def test_a_state_space_series_may_have_gaps():
 
     model = pk.Model(model, {"y": [[1.0], [np.nan], [3.0], [2.0]]})
     assert np.isfinite(model.run(np.zeros(1)).log_likelihood().item())
+
+
+@pytest.mark.parametrize(
+    ("slip", "meant", "message"),
+    [
+        (lambda x: ~(x % 2), lambda x: ~(x % 2 == 1), "gives -1 and -2"),
+        (lambda x: x**6, lambda x: x**5, "too large for int64"),
+        (lambda x: x**3 * x**3, lambda x: 1.0 * x**3 * x**3, "too large for int64"),
+    ],
+)
+def test_slips_with_whole_numbers_warn(slip, meant, message):
+    def line(m, year, term):
+        m.observe("y", dist.Normal(m.param("b") * term(year)), [1.0, 2.0])
+
+    with pytest.warns(pk.FitWarning, match=message):
+        pk.Model(line, {"year": [2000, 2001], "term": slip})
+    pk.Model(line, {"year": [2000, 2001], "term": meant})

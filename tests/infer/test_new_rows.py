@@ -325,3 +325,27 @@ def test_rows_whose_response_is_missing_are_predicted():
             fit.log_likelihood_of(table)
         with pytest.raises(ValueError, match="'x' has a missing value"):
             fit.predict({"x": [1.0, None]})
+
+
+def test_a_matrix_must_keep_its_named_columns_in_place(tmp_path):
+    def plane(m, x, y):
+        m.observe("y", dist.Normal(x @ m.param("b", shape=2)), y)
+
+    x = pd.DataFrame({"a": [1.0, 2.0, 4.0], "b": [3.0, 1.0, 0.0]})
+    y = x.to_numpy() @ [1, 10]
+    fit = pk.Model(plane, {"x": x, "y": y}).fit()
+    pk.save(tmp_path / "fit", fit)
+    for use in fit.predict, pk.load(tmp_path / "fit").predict, fit.model.with_data:
+        with pytest.raises(ValueError, match="as 'a' and 'b', but these are 'b' and 'a'"):
+            use({"x": x[["b", "a"]], "y": y})
+    for same in x, x.to_numpy(), x.add_prefix("new "):
+        assert_allclose(fit.predict({"x": same})["y"], y)
+
+
+def test_a_length_that_is_given_as_a_number_is_blamed_in_a_refit():
+    def counted(m, n, y):
+        m.observe("y", dist.Normal(m.param("mu") + pk.zeros(n)), y)
+
+    with pytest.raises(ValueError, match="broadcast") as caught:
+        pk.Model(counted, {"n": 3, "y": [1.0, np.nan, 2.0]}, missing="drop")
+    assert "given 2 of 3 rows" in caught.value.__notes__[0]

@@ -161,7 +161,8 @@ class Data:
     `columns` holds tensors, and whatever else was given, such as numbers. `levels` has the labels
     behind each column of codes. `length` is the commonest among the columns, for messages and
     estimates of cost: which of them run over rows, only a model's graph shows, unless they are
-    `aligned`, as a DataFrame's are. `sparse` has the width of each matrix that is held packed.
+    `aligned`, as a DataFrame's are. `sparse` has the width of each matrix that is held packed,
+    and `headers` the names of the columns of each that came as a DataFrame.
     """
 
     columns: Mapping[str, Any]
@@ -170,6 +171,7 @@ class Data:
     length: int = 0
     aligned: bool = False
     sparse: Mapping[str, int] = field(default_factory=dict)
+    headers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, columns: Mapping[str, Any], rows: Rows, device: str | None) -> Data:
@@ -181,7 +183,8 @@ class Data:
         length = max(lengths, key=lambda n: (lengths[n], n), default=0)
         sparse = {name: c.width for name, c in arrays.items() if c.width is not None}
         aligned = bool(rows.table and rows.table.length)
-        return cls({**columns, **tensors}, levels, rows, length, aligned, sparse)
+        headers = {name: x for name in arrays if rows.table and (x := rows.table.header(name))}
+        return cls({**columns, **tensors}, levels, rows, length, aligned, sparse, headers)
 
     def argument(self, name: str, column: Any) -> Any:
         """One of the columns, as a model's function gets it."""

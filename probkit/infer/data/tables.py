@@ -127,6 +127,23 @@ class Table:
         value: Any = self._source.get(self.find(name)) if isinstance(self._source, dict) else None
         return value.index if is_pandas(value, "Series") else None
 
+    def header(self, name: str) -> tuple[str, ...]:
+        """The names of the columns of a mapping's DataFrame, unless its rows have them too."""
+        value: Any = self._source.get(self.find(name)) if isinstance(self._source, dict) else None
+        names = tuple(getattr(value, "columns", ()))
+        square = is_pandas(value, "DataFrame") and value.index.equals(value.columns)
+        return names if not square and all(isinstance(x, str) for x in names) else ()
+
+    def require_headers(self, fitted: Mapping[str, tuple[str, ...]]) -> None:
+        """Raise if a matrix has some of the `fitted` names, but not all in their places."""
+        for name, known in fitted.items():
+            own = self.header(name)
+            if len(own) == len(known) and own != known and not set(own).isdisjoint(known):
+                raise ValueError(
+                    f"the model reads the columns of {name!r} by position, as {listed(known)}, but "
+                    f"these are {listed(own)}; give those in that order, or pass .to_numpy()"
+                )
+
     def has_index(self, index: Any) -> bool:
         """Whether a pandas index is that of the table's rows."""
         return self._index is not None and index.equals(self._index)

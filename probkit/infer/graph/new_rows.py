@@ -25,6 +25,7 @@ def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
     table, own, definition = Table(data), model.data, model.definition
     if definition.recipe is not None:
         return definition.recipe.apply(table, definition.device, observed=responses)
+    table.require_headers(own.headers)
     present = [name for name in own.columns if table.find(name) is not None]
     by_row = [name for name in present if name in structure_of(model).row_columns]
     read = {name: table.read(name) for name in present if name not in by_row}

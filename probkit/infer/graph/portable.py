@@ -63,6 +63,7 @@ def graph_fields(model: ModelGraph) -> Fields:
         "length": model.data.length,
         "aligned": model.data.aligned,
         "sparse": dict(model.data.sparse),
+        "headers": dict(model.data.headers),
         "hidden": bool(model.released),
     }
     try:
@@ -154,7 +155,7 @@ def build_graph(fields: Fields, levels: Mapping[str, Any], recipe: Any) -> Model
         fields["name"], _Stored(fields), tuple(columns), None, fields["missing"], True, recipe
     )
     data = Data(columns, levels, length=fields["length"], aligned=fields["aligned"])
-    data = replace(data, sparse=fields.get("sparse", {}))
+    data = replace(data, sparse=fields.get("sparse", {}), headers=fields.get("headers", {}))
     return trace_model(replace(definition, absent_rows=absent), data)
 
 

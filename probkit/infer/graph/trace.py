@@ -294,8 +294,17 @@ def trace_here(definition: Definition, data: Data, fitted: Layout | None = None)
 
 def trace_model(definition: Definition, data: Data, fitted: Layout | None = None) -> ModelGraph:
     """`trace_here`, outside any trace or tape."""
-    with searching():
-        return trace_here(definition, data, fitted)
+    try:
+        with searching():
+            return trace_here(definition, data, fitted)
+    except ValueError as error:
+        if data.rows.kept is not None and "broadcast" in str(error):
+            error.add_note(
+                f"The function was given {len(data.rows.kept):,} of {data.rows.total:,} rows. An "
+                "array from outside it, or a number such as N, stays as it was: make the array a "
+                "column, and write len(y) for N."
+            )
+        raise
 
 
 def _refuse_random_densities(model: ModelGraph) -> None:
