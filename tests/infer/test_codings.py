@@ -382,3 +382,13 @@ def test_new_levels_are_followed_through_a_choice_of_codes():
     found = pk.Model(chosen, GAMES).fit().predict({"home": ["A", "Z"], "away": ["Y", "B"]})
     edge, a, b = ridge()[:3]
     assert_allclose(found["margin"], [edge + a, edge - b], atol=1e-6)
+
+
+def test_a_lookup_may_take_another_index_from_a_loop():
+    def counting(m, home, away, margin):
+        s = m.param("s", by="home", shape=2)
+        turn = pk.scan(lambda k, y: (1 - k, (k, y * s[0, 0])), 0, margin)[1][0]
+        m.observe("margin", dist.Normal(s[home, turn] - s[away, turn]), margin)
+
+    found, s = density_of(counting, GAMES)
+    assert_allclose(found, norm.logpdf(MARGIN, DESIGN @ s[::2]).sum())

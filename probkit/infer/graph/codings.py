@@ -56,6 +56,14 @@ def carriers(model: ModelGraph, names: Sequence[str]) -> Codes:
     return _moved(model.graph, {x: {name} for name, x in model.columns.items() if name in names})
 
 
+def literal(slicer: Slicer, x: Tensor) -> np.ndarray | None:
+    """The value of a constant, unless a loop makes it, whose other results may need the inputs."""
+    if x in slicer.varying:
+        return None
+    makers = [slicer.nodes[y] for y in slicer.upstream([x]) if y in slicer.nodes]
+    return None if any(map(subgraphs, makers)) else slicer.constant(x)
+
+
 def _choices(model: ModelGraph, codes: Codes) -> Iterator[tuple[Tensor, Any]]:
     """The codes that are observed as categories, each with its distribution."""
     for site in model.sites.observations.values():
@@ -123,8 +131,10 @@ class _Links:
                 self.loose.append(names)
             elif names and primitive in (gather_p, scatter_p):
                 indices = inputs[1 + (primitive is scatter_p) :]
-                fixed = [slicer.constant(index) for index in indices]
-                picks = tuple(x.flat[0] for x in fixed if x is not None and len(np.unique(x)) == 1)
+                fixed = [literal(slicer, index) for index in indices]
+                picks = tuple(
+                    x.flat[0] for x in fixed if x is not None and x.size and not np.ptp(x)
+                )
                 table = inputs[0] if primitive is gather_p else outputs[0]
                 for axis, index in enumerate(indices):
                     if index in codes:
@@ -176,7 +186,7 @@ def _makes_indicators(slicer: Slicer, node: Node) -> bool:
     if node.primitive not in (equal, gather_p) or node.outputs[0].ndim < 2:
         return False
     size = node.outputs[0].shape[-1]
-    known = [x for x in map(slicer.constant, node.inputs) if x is not None]
+    known = [x for y in node.inputs if (x := literal(slicer, y)) is not None]
     if node.primitive is equal:
         return any(x.shape[-1:] == (size,) and (x == np.arange(size)).all() for x in known)
     return any(x.shape == (size, size) and (x == np.eye(size)).all() for x in known)

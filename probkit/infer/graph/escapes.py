@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -39,11 +39,13 @@ def _watch(x: Tensor, levels: tuple[Any, ...], met: list[Any]) -> None:
     """Make a column, and the parts that are taken of it, give `_Code`s in place of numbers."""
     code = type("Code", (_Code,), {"levels": levels, "met": met})
 
+    codes = cache(lambda: np.fromiter(map(code, range(len(levels))), object))
+
     class Watched(Tensor):
         __slots__ = ()
 
         def _host(self, purpose: str) -> np.ndarray:
-            return np.asarray(np.frompyfunc(code, 1, 1)(super()._host(purpose)), object)
+            return codes()[super()._host(purpose), ...]
 
         def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
             return np.asarray(self._host("NumPy"), dtype)
