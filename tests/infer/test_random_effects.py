@@ -154,3 +154,14 @@ def test_a_variance_at_zero_is_named():
     low, high = fit.interval(method="profile", names=["(sd Intercept | g)"])["(sd Intercept | g)"]
     assert low == 0
     assert 0.5 < high < 2
+
+
+def test_an_effect_can_be_looked_up_inside_a_scan():
+    def model(m, g, y):
+        own = m.latent("own", dist.Normal(), by="g")
+        picked = pk.scan(lambda carry, i: (carry, own[i]), 0.0, g)[1]
+        m.observe("y", dist.Normal(m.param("mean") + picked), y)
+
+    fit = pk.Model(model, {"g": list("abcabcabc"), "y": np.arange(9.0)}).fit()
+    assert fit.params["mean"] == pytest.approx(4)
+    assert fit.stderr["mean"] == pytest.approx(np.sqrt(1 / 3 + 1 / 9))

@@ -111,8 +111,8 @@ def test_the_analysis_agrees_with_dense_jacobians(steps):
     assert not (dense & ~found.matrix().toarray()).any()
 
     joint = Joint(model.graph)
-    hessian = pk.hessian(lambda w: joint.program(pk.asarray(point[:1]), w)[0])(point[1:]).numpy()
-    assert set(np.flatnonzero(hessian)) <= set(joint.pattern())
+    hessian = pk.hessian(lambda w: joint.program(pk.asarray(point[:1]), w)[0])
+    assert set(np.flatnonzero(hessian(point[1:][joint.index]))) <= set(joint.pattern())
 
 
 @pytest.mark.parametrize("step", BY_ROW)

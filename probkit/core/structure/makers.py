@@ -56,12 +56,15 @@ class Makers:
         return x in self.nodes and self.nodes[x].primitive.kind is Kind.REDUCTION
 
     def constant(self, x: Tensor) -> np.ndarray | None:
-        """The value of `x`, or None if it depends on an input."""
+        """The value of `x`, or None if working it out needs an input."""
         if x._data is not None:
             return move(x._data, CPU)
         if x not in self.varying and x not in self._values:
+            nodes = self.graph.pruned([x], effects=False).nodes
+            if any(y in self.varying for node in nodes for y in node.inputs):
+                return None  # A loop makes it, beside other results.
             with searching():
-                (value,) = Graph((), self.graph.pruned([x], effects=False).nodes, [x])()
+                (value,) = Graph((), nodes, [x])()
             self._values[x] = move(value._data, CPU)
         return self._values.get(x)
 

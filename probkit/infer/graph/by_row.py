@@ -19,8 +19,8 @@ from probkit.core.structure.replay import Replay, take
 from probkit.core.structure.slicing import Along, Reach, Slicer, Wanted
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.infer.data.columns import Data, lacking, same_values
-from probkit.infer.graph.codings import carriers, sharing
 from probkit.infer.graph.layout import Layout
+from probkit.infer.graph.links import carriers, sharing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.predictor import OwnUnknowns, Predictor, is_process, is_uncertain
 from probkit.infer.graph.sites import Run, Site

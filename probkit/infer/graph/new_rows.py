@@ -12,7 +12,7 @@ from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Data, complete_rows, hold
 from probkit.infer.data.reading import Column
 from probkit.infer.data.tables import Table
-from probkit.infer.graph.codings import sharing
+from probkit.infer.graph.links import sharing
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import listed

@@ -23,7 +23,7 @@ from probkit.core.tracing import Follower, Spec, stage
 from probkit.infer.data.columns import Data, hold
 from probkit.infer.graph.building import build, continuous
 from probkit.infer.graph.by_row import ByRow, NotByRow
-from probkit.infer.graph.codings import literal, sharing
+from probkit.infer.graph.links import sharing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.sites import Run
 from probkit.infer.graph.structure import structure_of
@@ -159,7 +159,7 @@ def computes_with(model: ModelGraph, column: str, *, but_to_place: bool = False)
             if primitive.kind is Kind.VIEW or primitive is identity or placing:
                 codes.update(outputs)
             elif primitive in (equal, not_equal):
-                one_hot = but_to_place and any(is_every(literal(model.slicer, x)) for x in inputs)
+                one_hot = but_to_place and any(is_every(model.slicer.constant(x)) for x in inputs)
                 computed |= not (alike.issuperset(inputs) or one_hot)
             elif primitive.kind in (Kind.ELEMENTWISE, Kind.PRODUCT):
                 computed |= primitive is not valid_index_p
