@@ -340,7 +340,9 @@ class LinearGaussianStateSpace(Distribution):
         return self._each(lambda system, y: kalman.observed(system, states(system, y)), y)
 
     def _moments(self, parts: Sequence[Tensor], dtype: DType) -> Moments:
-        mean, covariance, vague = parts
+        mean, covariance, vague, root = parts
+        covariance = covariance + root @ root.mT
+        covariance = (covariance + covariance.mT) / 2
         unknown, size = diagonal(vague) > 0, mean.shape[-1]
         on_diagonal = identity(size, mean) > 0
         # Rounding each entry could make the matrix indefinite, but not after this.
@@ -379,7 +381,7 @@ class LinearGaussianStateSpace(Distribution):
         return self._value(self._each(kalman.simulate, normals, ndims))
 
     def _mean(self) -> Tensor:
-        mean, _, vague = self._predicted()
+        mean, _, vague, _ = self._predicted()
         known = ~(diagonal(vague) > 0)
         return self._value(self._defined(known, mean, "mean is undefined after a diffuse start"))
 

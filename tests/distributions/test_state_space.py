@@ -370,16 +370,18 @@ def test_a_large_regressor_that_repeats_at_the_start(units):
     assert_allclose(d.log_prob(y), -(fit + 28 * np.log(2 * np.pi)) / 2 - np.log(units))
 
 
-def precisely(transition, noise, seen, scatter, y, prior=None):
+def precisely(transition, noise, seen, scatter, y, prior=None, jumps=None):
     """The log density, and the filtered and smoothed means and variances (time, 2, n), by the
-    textbook's recursions in 700 digits, by default from a variance of 1e200 that `y` reveals."""
+    textbook's recursions in 700 digits, by default from a variance of 1e200 that `y` reveals.
+    `jumps` are the variances of a `state_noise`, which must be zero at first."""
     exact = np.vectorize(mpmath.mpf, otypes=[object])
     with mpmath.workdps(700):
         a, noise, seen = exact(transition), np.diag(exact(noise)), exact(np.atleast_2d(seen))
-        prior, n = mpmath.mpf(prior or 1e200), len(a)
+        diffuse, prior, n = prior is None, mpmath.mpf(prior or 1e200), len(a)
         mean, covariance = exact(np.zeros(n)), exact(np.eye(n)) * prior
-        log_prob, filtered, predicted = n * mpmath.log(2 * mpmath.pi * prior) / 2, [], []
-        for values in y.reshape(len(y), -1):
+        log_prob, filtered, predicted = diffuse * n * mpmath.log(2 * mpmath.pi * prior) / 2, [], []
+        jumps = exact(np.zeros((len(y), n)) if jumps is None else jumps)
+        for values, jump in zip(y.reshape(len(y), -1), np.roll(jumps, -1, axis=0)):
             for z, value in zip(seen[values == values], values[values == values]):
                 error, cross = value - z @ mean, covariance @ z
                 variance = z @ cross + scatter
@@ -387,7 +389,7 @@ def precisely(transition, noise, seen, scatter, y, prior=None):
                 mean = mean + cross * (error / variance)
                 covariance = covariance - np.outer(cross, cross / variance)
             filtered.append((mean, covariance))
-            mean, covariance = a @ mean, a @ covariance @ a.T + noise
+            mean, covariance = a @ mean, a @ covariance @ a.T + noise + np.diag(jump)
             predicted.append((mean, covariance))
         smoothed = [filtered[-1]]
         for (mean, covariance), ahead in zip(filtered[-2::-1], predicted[-2::-1]):
@@ -539,7 +541,7 @@ def test_smoothing_states_that_decay_with_no_noise(transition, prior, maybe_jit)
     assert_allclose(smoothed.stddev**2, expected[:, 1], rtol=1e-7, atol=1e-12)
 
 
-@pytest.mark.parametrize(("prior", "gap", "error"), [(1e10, 0, 1e-5), (1.0, 500, 1e-9)])
+@pytest.mark.parametrize(("prior", "gap", "error"), [(1e10, 0, 1e-12), (1.0, 500, 1e-9)])
 def test_smoothing_where_the_filter_is_far_less_certain(prior, gap, error):
     y, model = np.r_[with_gaps(5), after_a_gap(gap)], (TREND, [0.3, 0.1], [1, 0], 0.7)
     smoothed = StateSpace(len(y), *model, initial_covariance=prior).smooth(y)
@@ -600,3 +602,166 @@ def test_exact_values_whose_own_rounding_could_make_them_impossible_are_refused(
     y[40] *= 1 + 1e-6
     with pytest.raises(ValueError, match="give an initial_covariance"):
         StateSpace(60, transition, 0.0, seen, 0.0).log_prob(y)
+
+
+WIDE_MODELS = {
+    "trend": (TREND, [0.3, 0.1], [1, 0], 0.7),
+    "seasons": (*seasons(4), 0.7),
+    "nearly collinear": (*harmonics(52, 1), 0.7),
+    "exact": (ARIMA, [1, 0], [1, 0.4], 0.0),
+    "never told apart": (np.diag([1, 1, 0.5]), [0.1, 0.2, 1], [1, 3, 1], 0.7),
+    "vector": (DENSE, [1, 0.5, 0], [[1, 0.3, 0], [1, 0.3, 0], [0.2, 1, -1]], 0.7),
+}
+
+
+@pk.jit
+def everything(d, y):
+    return d.log_prob(y), d.filter(y), d.smooth(y)
+
+
+def assert_precise(found, expected):
+    """Means are compared on the scale of their deviations."""
+    assert_allclose(found[0], expected[0], rtol=1e-11)
+    for ours, theirs in zip(found[1:], expected[1:]):
+        deviation = np.sqrt(theirs[:, 1])
+        assert_allclose(ours.mean / deviation, theirs[:, 0] / deviation, rtol=1e-8, atol=1e-7)
+        assert_allclose(ours.stddev, deviation, rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", WIDE_MODELS)
+def test_wide_starts_and_breaks_keep_their_digits(name):
+    transition, noise, seen, scatter = WIDE_MODELS[name]
+    y, n = with_gaps((14, *np.shape(seen)[:-1])), len(noise)
+    y[0] = np.nan
+    breaks = np.outer(np.isin(np.arange(14), [1, 8, 9]), np.arange(1.0, n + 1))
+    breaks[8, 1:] = 0
+    for prior, jump, unit in (1e12, 0, 1), (1, 0, 1e-8), (1, 1e12, 1), (1e16, 1e10, 1):
+        model = transition, np.multiply(noise, unit**2), seen, scatter * unit**2
+        d = StateSpace(14, *model, initial_covariance=float(prior), state_noise=jump * breaks)
+        assert_precise(everything(d, y * unit), precisely(*model, y * unit, prior, jump * breaks))
+
+
+@pytest.mark.parametrize("prior", [None, 1.0])
+def test_huge_noise_at_every_step_beside_tiny_observation_noise(prior):
+    model = TREND, [1e9, 2e9], [[1, 0.3], [1, 0.3], [0.2, 1]], 1e-6
+    y = np.random.default_rng(0).normal(size=(8, 2)) * 3e4 @ np.transpose(model[2])
+    y += 1e-3 * np.cos(np.arange(24)).reshape(8, 3)
+    y[3, 2] = y[5, 0] = np.nan
+    d = StateSpace(8, *model, initial_covariance=prior)
+    (log_prob, *found), (expected, *states) = everything(d, y), precisely(*model, y, prior)
+    assert_allclose(log_prob, expected, rtol=1e-9)  # The values' last digit is 1e-8 deviations.
+    for ours, theirs in zip(found, states):
+        assert_allclose(ours.mean, theirs[:, 0], rtol=1e-10)
+        assert_allclose(ours.stddev**2, theirs[:, 1], rtol=1e-9)
+
+
+def test_a_wide_break_before_a_diffuse_start_is_revealed():
+    model, y = (TREND, [0, 0], [1, 0], 0.7), with_gaps(12)
+    jumps = np.outer(np.arange(12) == 1, [1e14, 1e14])
+    found = everything(StateSpace(12, *model, state_noise=jumps), y)
+    log_prob, _, smoothed = precisely(*model, y, jumps=jumps)
+    assert_allclose(found[0], log_prob, rtol=1e-10)
+    assert_allclose(found[2].stddev ** 2, smoothed[:, 1], rtol=1e-9)
+
+
+def test_a_wide_start_of_rank_one_is_a_regression_on_one_number():
+    y, direction = with_gaps(20), np.array([3.0, 1])
+    d = StateSpace(
+        20, TREND, 0, [1, 0], 1, initial_covariance=1e13 * np.outer(direction, direction)
+    )
+    x, seen = (3 + np.arange(20))[y == y], y[y == y]
+    precision = x @ x + 1e-13
+    squares = seen @ seen - (x @ seen) ** 2 / precision
+    expected = -(squares + np.log(1e13 * precision) + len(x) * np.log(2 * np.pi)) / 2
+    assert_allclose(d.log_prob(y), expected, rtol=1e-12)
+    assert_allclose(d.smooth(y).covariance[0], np.outer(direction, direction) / precision)
+
+
+def test_forecasts_of_wide_states_that_are_never_told_apart():
+    y = with_gaps(20)
+    two = StateSpace(20, np.eye(2), [0.1, 0.2], [1, 3], 0.7, initial_covariance=1e14).forecast(y, 1)
+    mean, variance = precisely([[1]], [1.9], [1], 0.7, np.r_[y, np.nan], 1e15)[1][-1, :, 0]
+    assert_allclose([two.mean[0], two.covariance[0]], [mean, variance + 0.7], rtol=1e-8)
+
+
+def test_every_input_with_a_wide_start_in_a_batch(maybe_jit):
+    g, y = general(3)
+    first = g["initial_covariance"]
+    batch = build(g | {"initial_covariance": np.array([first, 1e5 * first, 1e16 * first])})
+    log_prob, smoothed = maybe_jit(lambda d: (d.log_prob(y), d.smooth(y)))(batch)
+    seen = ~np.isnan(y.ravel())
+    for i, scale in enumerate([1, 1e5]):
+        h = g | {"initial_covariance": scale * first}
+        mean, covariance = block(given_values(h, y * np.nan, g["measurements"]), T * N, T * P)
+        law = stats.multivariate_normal(mean[seen], covariance[seen][:, seen])
+        assert_allclose(log_prob[i], law.logpdf(y.ravel()[seen]), rtol=1e-8)
+        assert_allclose(smoothed.mean[i].ravel(), given_values(h, y, g["measurements"])[0][: T * N])
+    limit = build(g, diffuse=True)
+    assert_allclose(log_prob[2], limit.log_prob(y), rtol=1e-9)
+    assert_allclose(smoothed.covariance[2], limit.smooth(y).covariance, rtol=1e-9)
+
+
+@pytest.mark.parametrize("scatter", [0.0, 0.7])
+def test_derivatives_with_wide_variances(scatter):
+    y, at = np.r_[np.nan, with_gaps(11)], np.array([0.8, 0.0, scatter, 1.0, 1.0])
+    breaks = np.outer(np.isin(np.arange(12), [1, 7]), [1e12, 3e12])
+
+    def given(v):
+        transition = damped(0) + v[0] * np.diag([0, 1])
+        return (transition, v[1] + np.array([0, 0.5]), [1, 0], v[2]), 1e12 * v[3], v[4] * breaks
+
+    def ours(v):
+        model, prior, jumps = given(v)
+        d = StateSpace(12, *model, initial_covariance=prior, state_noise=jumps)
+        filtered, smoothed = d.filter(y), d.smooth(y)
+        states = [x.mean[t, 1] + x.covariance[t, 1, 1] for x, t in ((filtered, 5), (smoothed, 1))]
+        return pk.stack([d.log_prob(y), sum(states)])
+
+    def exactly(v):
+        model, prior, jumps = given(v)
+        log_prob, filtered, smoothed = precisely(*model, y, prior, jumps)
+        return np.array([log_prob, filtered[5, :, 1].sum() + smoothed[1, :, 1].sum()])
+
+    expected = [(exactly(at + step) - exactly(at - step)) / 2e-6 for step in 1e-6 * np.eye(5)]
+    gradient = pk.jit(pk.grad(lambda v, weights: ours(v) @ weights))
+    for weights in np.eye(2):
+        assert_allclose(gradient(at, weights), expected @ weights, rtol=1e-6, atol=1e-8)
+
+
+def test_derivatives_of_states_in_an_observation_noise_that_has_all_but_vanished():
+    y, model = with_gaps(12), lambda scatter: (TREND, [0.3, 0.1], [1, 0], scatter)
+    slope = lambda h: StateSpace(12, *model(h), initial_covariance=1).filter(y).mean[-1, 1]
+    above, below = (precisely(*model(h), y, 1)[1][-1, 0, 1] for h in (1e-6, -1e-6))
+    assert_allclose(pk.grad(slope)(1e-30), (above - below) / 2e-6, rtol=1e-5)
+
+
+def test_a_diffuse_start_is_revealed_through_huge_noise_at_every_step():
+    y, seen = with_gaps((8, 2)), [[1, 0.3, 0], [0.2, 1, -1]]
+    d = StateSpace(8, DENSE, 0, seen, 0.7, state_noise=np.full((8, 3), 1e26))
+    assert_allclose(d.log_prob(y), precisely(DENSE, [1e26] * 3, seen, 0.7, y)[0], rtol=1e-11)
+
+
+def test_the_curvature_after_a_wide_start_is_that_after_a_diffuse_one():
+    def curvature(prior):
+        transition = lambda rate: damped(0) + rate * np.diag([0, 1])
+        model = lambda v: (transition(v[0]), v[1:3], [1, 0], v[3])
+        f = lambda v: StateSpace(20, *model(v), initial_covariance=prior).log_prob(with_gaps(20))
+        return pk.jit(pk.hessian(f))(np.array([0.8, 0.0, 0.1, 0.7]))
+
+    assert_allclose(curvature(1e14), curvature(None), rtol=1e-8)
+
+
+def test_a_start_so_wide_that_rounding_would_reveal_it_is_refused():
+    d = StateSpace(9, np.eye(2), [0.1, 0.2], [1, 3], 0.7, initial_covariance=1e30)
+    for method in d.log_prob, d.filter, d.smooth:
+        with pytest.raises(ValueError, match="too far above the variances"):
+            method(with_gaps(9))
+    twins = StateSpace(9, np.eye(2), 1e23, [[1, 0.3], [1, 0.3], [0.2, 1]], 0.7)
+    with pytest.raises(ValueError, match="too far above the variances"):
+        twins.smooth(np.ones((9, 3)))
+
+
+def test_a_start_of_any_width_is_kept_where_the_series_reveals_it():
+    model, y = WIDE_MODELS["trend"], with_gaps(9)
+    d = StateSpace(9, *model, initial_covariance=1e150)
+    assert_precise(everything(d, y), precisely(*model, y, 1e150))

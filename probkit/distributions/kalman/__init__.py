@@ -3,11 +3,11 @@
 from probkit.distributions.kalman.filtering import (
     System,
     filtered,
-    log_likelihood,
     observed,
     stationary_covariance,
     without_residues,
 )
+from probkit.distributions.kalman.likelihood import log_likelihood
 from probkit.distributions.kalman.simulation import simulate
 from probkit.distributions.kalman.smoothing import smoothed
 

@@ -17,6 +17,7 @@ from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matr
 LAST_DIGIT = 1e-15  # The error of a short sum, beside its terms.
 ROUNDING = 1e-14  # A sum this small beside its terms has cancelled.
 RESIDUE = 1e-8  # The same, where the terms carry the rounding of many steps.
+_FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
 _DECAYED = 1e-3  # A direction that decays less before it is seen costs only three digits.
 _LARGEST_POWER = 600  # Of e, to stay finite and so leave zeros as they are.
 # Singular values of the regression, which in units of the head start are at most 1.
@@ -61,9 +62,13 @@ class _Basis(NamedTuple):
     mixing: Tensor  # What this step has done to the columns, besides the transition.
 
 
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    return a[:, None] * b
+
+
 def product(a: Tensor, b: Tensor, least: float = RESIDUE) -> Tensor:
     """`a @ b`, or zero where it has cancelled: a residue would pass for a diffuse direction."""
-    return _cleaned(a @ b, least * (abs(a) @ abs(b)))
+    return cleaned(a @ b, least * (abs(a) @ abs(b)))
 
 
 def rarely(needs: Tensor, change: Callable[[Tensor, Any], Any], x: Any) -> Any:
@@ -76,8 +81,12 @@ def rarely(needs: Tensor, change: Callable[[Tensor, Any], Any], x: Any) -> Any:
     return while_loop(lambda state: ops.any(state[0]), once, (needs, x))[1]
 
 
-def _cleaned(x: Tensor, rounding: Tensor) -> Tensor:
+def cleaned(x: Tensor, rounding: Tensor) -> Tensor:
     return overwrite(x, ops.where(abs(x) < rounding, 0, x))
+
+
+def faded(x: Tensor, units: Tensor | float = 1) -> Tensor:
+    return ops.where((abs(x) < _FADED * units) & (x != 0), 0, x)
 
 
 def _exp(x: Tensor) -> Tensor:
@@ -94,7 +103,7 @@ def _with_columns(b: _Basis, columns: Tensor) -> _Basis:
 def _eliminate(b: _Basis, row: Tensor, pivot: Tensor, others: Tensor) -> _Basis:
     """Take such multiples of the `pivot` column from the `others` that their `row` is zero."""
     ratios = ops.where(others & (row[pivot] != 0), row / row[pivot], 0)
-    less = lambda x, ratios: _cleaned(x - x[:, pivot, None] * ratios, HIDDEN * abs(x))
+    less = lambda x, ratios: cleaned(x - x[:, pivot, None] * ratios, HIDDEN * abs(x))
     origins = less(b.origins, ratios * _exp(b.sizes - b.sizes[pivot]))
     b = b._replace(origins=origins, mixing=less(b.mixing, ratios))
     return _with_columns(b, less(b.columns, ratios))
@@ -216,10 +225,12 @@ def _update(start: Start, row: Tensor) -> Start:
     return start._replace(mean=mean, root=root)
 
 
-def solve_start(entries: Entries, errors: Tensor, terms: Tensor, *, running: bool) -> Start:
+def solve_start(
+    entries: Entries, errors: Tensor, terms: Tensor, shrink: Tensor, *, running: bool
+) -> Start:
     """The start given all the standardised `errors` (time, p, d + 1), or those up to each time.
 
-    `terms` are the sizes of what their slopes are sums of.
+    `terms` are the sizes of what their slopes are sums of, before wide noise made them `shrink`.
     """
     d, flat = len(entries.times), lambda x: ops.reshape(x, (-1, x.shape[-1]))
     if not d:
@@ -230,7 +241,7 @@ def solve_start(entries: Entries, errors: Tensor, terms: Tensor, *, running: boo
     # Columns are scaled so that only rounding looks hidden. One that has decayed keeps its digits,
     # and one whose terms grow and cancel, as for two like trends, loses some.
     sizes = ops.sqrt(ops.sum(flat(ops.stop_gradient(terms)) ** 2, axis=0))
-    scales = ops.maximum(ops.clip(sizes, _DECAYED, 1), sizes * (LAST_DIGIT / HIDDEN))
+    scales = shrink * ops.maximum(ops.clip(sizes, _DECAYED, 1), sizes * (LAST_DIGIT / HIDDEN))
     errors, origins = errors / ops.pad(scales, (0, 1), constant_values=1), entries.origins / scales
 
     def step(state: tuple[Tensor, Start], row: Tensor) -> tuple[Any, Start]:

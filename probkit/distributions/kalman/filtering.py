@@ -1,4 +1,4 @@
-"""The Kalman filter, and the likelihood that it gives.
+"""The Kalman filter.
 
 One step does all the conditioning: on a single number at a time, in Joseph's form, which keeps a
 covariance positive. It also skips what is missing.
@@ -6,6 +6,8 @@ covariance positive. It also skips what is missing.
 A diffuse start is a regression (de Jong, 1991). The filter also carries the slopes of the mean in
 the diffuse elements, so its errors are linear in those, and least squares finds them from all the
 data at once (`diffuse.py`). Directions that would decay before they are seen enter it late.
+
+The excess of a very wide variance is kept out of it, and has a second filter (`wide.py`).
 """
 
 from __future__ import annotations
@@ -14,27 +16,35 @@ import math
 from typing import Any, NamedTuple
 
 from probkit.core import ops, tree
+from probkit.core.batching import vmap
 from probkit.core.control import scan
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
+from probkit.distributions.kalman import wide
 from probkit.distributions.kalman.diffuse import (
     COLLINEAR,
-    HIDDEN,
     LAST_DIGIT,
-    RESIDUE,
     REVEALED,
     ROUNDING,
     Entries,
     Start,
+    faded,
     find_entries,
+    outer,
     product,
+    rarely,
     solve_start,
 )
-from probkit.distributions.numerics import HALF_LOG_TAU, diagonal, diagonal_matrix, identity
+from probkit.distributions.numerics import diagonal, diagonal_matrix, identity
 
 # Matrices and vectors, by the names of `LinearGaussianStateSpace`'s arguments.
 Arrays = dict[str, Tensor]
-_FADED = 1e-100  # Slopes decay, and would go on to subnormal numbers, which are slow.
+_NOISES = {"transition_covariance": 1, "state_noise": 0}  # The first time at which each is added.
+_SHOCKS = ("initial_covariance", *_NOISES)
+_LOWEST = 1e-9  # Beside an error's variance, a first filter's that leaves derivatives seven digits.
+_WIDEST_HEAD = 1e17  # Beside an error's variance, a head start this wide leaves six digits.
+_SETTLING = 4  # Steps for shocks to reach the observations, as those of a smooth trend need.
+KEPT = 1e-6  # A result whose relative error may be larger is refused, or marked as unknown.
 FIXED = 1e-11  # Slopes this small beside their first size are the rounding of a few projections.
 
 
@@ -72,16 +82,26 @@ class Errors(NamedTuple):
     share: Tensor  # For one that fixes a direction, how little of its slopes has not cancelled.
 
 
+class Tamed(NamedTuple):
+    """A system with no wide variance, and the roots of the excess of those that might have been."""
+
+    system: System
+    roots: Arrays
+    modest: Tensor
+    last: Tensor  # The last time at which a wide variance enters, or -1.
+    lasting: Tensor  # The variances that every step adds to the state, however wide.
+
+
 class Run(NamedTuple):
     """What the filter finds. The errors are those of the series and of the extra measurements."""
 
+    tamed: Tamed  # The system of the beliefs and errors.
     entries: Entries
     beliefs: Belief
     errors: Errors
-
-
-def outer(a: Tensor, b: Tensor) -> Tensor:
-    return a[:, None] * b
+    excess: wide.Excess
+    origins: Tensor  # Each time's earlier shocks, in terms of its own.
+    lessons: wide.Lesson  # These have the errors of the whole model.
 
 
 def symmetric(x: Tensor) -> Tensor:
@@ -172,17 +192,23 @@ def _least(x: Tensor, otherwise: Any) -> Tensor:
     return ops.where(least < math.inf, least, otherwise)
 
 
-def head_start(system: System) -> Tensor:
+def _shocks(system: System) -> Tensor:
+    """The variances that are added to the state: a row for each time, or one for all."""
+    given = system.fixed | system.varying
+    shocks = diagonal(given["transition_covariance"] + given.get("state_noise", 0))
+    return ops.stop_gradient(ops.reshape(shocks, (-1, shocks.shape[-1])))
+
+
+def head_start(tamed: Tamed) -> Tensor:
     """A variance for each element: about that which its best single observation would leave.
 
     Adding it to an infinite variance changes no result, but keeps the errors' variances positive
     where observations have no noise. Only its order of magnitude matters.
     """
-    given = tree.map(ops.stop_gradient, system.fixed | system.varying)
+    given = tree.map(ops.stop_gradient, tamed.system.fixed | tamed.system.varying)
     a, n = given["transition_matrix"], len(given["initial_mean"])
     a = ops.mean(ops.reshape(a, (-1, n, n)), axis=0)
-    shocks = diagonal(given["transition_covariance"] + given.get("state_noise", 0))
-    shocks = diagonal_matrix(_least(ops.reshape(shocks, (-1, n)), 0))
+    shocks = diagonal_matrix(ops.maximum(_least(_shocks(tamed.system), 0), tamed.lasting))
     views, noises = [], []
     for kind in kinds(given):
         z, noise = given[f"{kind}_matrix"], diagonal(given[f"{kind}_covariance"])
@@ -218,13 +244,140 @@ def _views(now: Arrays, y: Tensor) -> list[tuple[Tensor, ...]]:
     return [(now[f"{k}_matrix"], now[f"{k}_covariance"], values[k]) for k in kinds(now)]
 
 
-def run_filter(system: System, y: Tensor) -> Run:
-    """Filter `y` (time, p)."""
-    mean, covariance = system.fixed["initial_mean"], system.fixed["initial_covariance"]
-    given, d = system.fixed | system.varying, len(system.diffuse)
-    y = y - given["observation_shift"] if "observation_shift" in given else y
+def _quietest(system: System) -> Arrays:
+    """The matrices of a single step: with the least noise, and each entry at its largest."""
+    now, varying = tree.map(ops.stop_gradient, (system.fixed, system.varying))
+    for name, x in varying.items():
+        if name.endswith("matrix"):
+            high, low = ops.max(x, axis=0), ops.min(x, axis=0)
+            now[name] = ops.where(high > -low, high, low)
+        elif name.endswith(("covariance", "noise")):
+            now[name] = x[ops.argmin(ops.sum(diagonal(x), axis=1))]
+    return now
+
+
+def _modest(system: System, *, states: bool) -> Tensor:
+    """A variance for each element that costs the errors' variances no digits, or the `states`' too.
+
+    Only its order of magnitude matters. It comes from a few steps after a known start.
+    """
+    now = _quietest(system)
+    a, views = (
+        now["transition_matrix"],
+        [(now[f"{k}_matrix"], now[f"{k}_covariance"]) for k in kinds(now)],
+    )
+    z, noise = ops.concat([z for z, _ in views]), ops.concat([diagonal(x) for _, x in views])
+    n, zeros = len(a), ops.zeros_like(a[0])
+
+    def step(b: Belief, _: None) -> tuple[Belief, Tensor]:
+        moved = a @ b.covariance @ a.T + now["transition_covariance"]
+        b, found = b._replace(covariance=add_input(moved, now, "state_noise")), []
+        rounding = ROUNDING * (abs(z) @ ops.sqrt(abs(diagonal(b.covariance)))) ** 2
+        for matrix, noise in views:
+            b, errors = condition(b, matrix, noise, 0 * noise[0], noise[0] == noise[0], zeros)
+            found.append(errors.variance)
+        return b, ops.where(ops.concat(found) > rounding, ops.concat(found), 0)
+
+    settled = scan(step, Belief(zeros, a[:, :0], 0 * a, zeros[0]), length=min(n, _SETTLING))[1][-1]
+    floor = ops.maximum(ops.where(settled < math.inf, settled, 0), noise)
+    if states:
+        # Their variances may be as small as the noise. But derivatives in it lose the digits that
+        # those gain from a lower floor, so the two share the loss.
+        floor = ops.where(noise > 0, floor * ops.maximum(ops.sqrt(noise / floor), _LOWEST), floor)
+    reach = ops.max(scan(lambda z, _: (product(z, a), z * z), z, length=n)[1], axis=0)
+    # Where no noise lasts, the least variance that is seen at all takes its place.
+    given = tree.map(ops.stop_gradient, system.fixed | system.varying)
+    sizes = ops.concat([ops.reshape(diagonal(given[k]), (-1, n)) for k in _SHOCKS if k in given])
+    floor = ops.where(floor > 0, floor, _least((reach * _least(sizes, 0)).T, 0))
+    return _least(floor[:, None] / reach, math.inf)
+
+
+def tame(system: System, length: int, *, states: bool) -> Tamed:
+    """Split the wide variances. Unless `states`, only the errors need keep their digits."""
+    given, times = system.fixed | system.varying, steps(system, length)[1]
+    modest, last = ops.ones_like(given["initial_mean"]), ops.asarray(-1, device=times.device)
+    if system.diffuse:  # A finite variance adds nothing to an infinite one, but rounding.
+        proper = 1 - ops.sum(identity(len(modest), modest)[list(system.diffuse)], axis=0)
+        given["initial_covariance"] = given["initial_covariance"] * (mask := outer(proper, proper))
+        if "state_noise" in given:
+            given["state_noise"] = given["state_noise"] * ops.where(
+                times[:, None, None] > 0, 1, mask
+            )
+    # Noise that is the same at each step is in every error's variance, if a step has one error.
+    single = sum(given[f"{kind}_matrix"].shape[-2] for kind in kinds(given)) == 1
+    harmless = {
+        "initial_covariance": len(system.diffuse) == len(modest),
+        "transition_covariance": single and not states and "transition_covariance" in system.fixed,
+    }
+    parts = {k: (given[k], 0 * given[k]) for k in _SHOCKS if k in given and not harmless.get(k)}
+
+    def divide(_: Tensor, parts: dict[str, Any]) -> dict[str, Any]:
+        one = lambda x: wide.split(x, modest)
+        return {name: (vmap(one) if x.ndim > 2 else one)(x) for name, (x, _) in parts.items()}
+
+    if parts:
+        modest = _modest(system, states=states)
+        for name, (x, _) in parts.items():
+            when = times if x.ndim > 2 else times[0 if name == "initial_covariance" else -1]
+            when = ops.where(wide.is_wide(diagonal(x), modest), when, -1)
+            last = ops.maximum(last, ops.max(when))
+        parts = rarely(last >= 0, divide, parts)
+    given |= {name: kept for name, (kept, _) in parts.items()}
+    fixed, varying = ({name: given[name] for name in x} for x in (system.fixed, system.varying))
+    roots = {name: root for name, (_, root) in parts.items()}
+    lasting = ops.min(_shocks(system), axis=0)
+    return Tamed(System(fixed, varying, system.diffuse), roots, modest, last, lasting)
+
+
+def filter_step(
+    b: Belief, now: Arrays, y: Tensor, first: Tensor, entering: Tensor, head: Tensor
+) -> tuple[Belief, Errors]:
+    """The belief after the next values, which are the `first` if no transition precedes them."""
+    a, slopes = now["transition_matrix"], now["transition_matrix"] @ b.slopes
+    moved = symmetric(a @ b.covariance @ a.T) + now["transition_covariance"]
+    b = Belief(
+        add_input(ops.where(first, b.mean, a @ b.mean), now, "state_shift"),
+        faded(slopes) + entering,
+        add_input(ops.where(first, b.covariance, moved), now, "state_noise"),
+        b.free,
+    )
+    found = []
+    for matrix, noise, values in _views(now, y):
+        b, errors = condition(b, matrix, noise, values, values == values, head)
+        found.append(errors)
+    return b, tree.map(lambda *parts: ops.concat(parts), *found)
+
+
+def wide_step(tamed: Tamed, x: wide.Excess, t: Tensor, e: Errors) -> tuple[wide.Excess, Any]:
+    """The second filter's step at time `t`, when the first has made the errors `e`."""
+    now = lambda x: x[t] if x.ndim > 2 else x
+    a, roots = now(_entry(tamed.system, "transition_matrix")), tamed.roots
+    entering = [
+        ops.where(t >= first, now(roots[k]), 0) for k, first in _NOISES.items() if k in roots
+    ]
+    a = ops.where(t == 0, identity(len(a), a), a)
+    return wide.advance(x, a, entering, (e.view, e.gain, e.variance, columns(e)), tamed.modest)
+
+
+def outset(tamed: Tamed) -> tuple[Belief, wide.Excess]:
+    """What the two filters start from."""
+    (fixed, _, diffuse), covariance = tamed.system, tamed.system.fixed["initial_covariance"]
+    zeros = ops.zeros((len(covariance), len(diffuse) + 1), device=covariance.device)
+    b = Belief(fixed["initial_mean"], zeros[:, 1:], covariance, ops.asarray(float(len(diffuse))))
+    return b, wide.Excess(zeros, tamed.roots.get("initial_covariance", ops.zeros_like(covariance)))
+
+
+def unshifted(system: System, y: Tensor) -> Tensor:
+    return y - system.varying["observation_shift"] if "observation_shift" in system.varying else y
+
+
+def run_filter(system: System, y: Tensor, *, states: bool = True) -> Run:
+    """Filter `y` (time, p). Unless `states`, only the errors need keep their digits."""
+    tamed, y = tame(system, len(y), states=states), unshifted(system, y)
+    system, (first, excess) = tamed.system, outset(tamed)
+    given, d, n = system.fixed | system.varying, len(system.diffuse), len(first.mean)
     # The start is counted in deviations of the head start, so the states' units decide no rank.
-    units = ops.sqrt(head_start(system)) if d else ops.zeros_like(mean)
+    units = ops.sqrt(head_start(tamed)) if d else ops.zeros_like(first.mean)
     views = [ops.where((x == x)[..., None], z, 0) for z, _, x in _views(given, y)]
     entries = find_entries(
         given["transition_matrix"], ops.concat(views, axis=1), units, system.diffuse
@@ -232,26 +385,30 @@ def run_filter(system: System, y: Tensor) -> Run:
 
     def step(b: Belief, item: tuple[Any, ...]) -> tuple[Belief, Any]:
         y, (varying, t) = item
-        now = system.fixed | varying
-        a, slopes = now["transition_matrix"], now["transition_matrix"] @ b.slopes
-        moved = symmetric(a @ b.covariance @ a.T) + now["transition_covariance"]
-        slopes = ops.where((abs(slopes) < _FADED) & (slopes != 0), 0, slopes)
-        b = Belief(
-            add_input(ops.where(t == 0, b.mean, a @ b.mean), now, "state_shift"),
-            slopes + ops.where(t == entries.times, entries.slopes, 0),
-            add_input(ops.where(t == 0, b.covariance, moved), now, "state_noise"),
-            b.free,
-        )
-        found = []
-        for matrix, noise, values in _views(now, y):
-            b, errors = condition(b, matrix, noise, values, values == values, units**2)
-            found.append(errors)
-        return b, (b, tree.map(lambda *parts: ops.concat(parts), *found))
+        entering = ops.where(t == entries.times, entries.slopes, 0)
+        b, errors = filter_step(b, system.fixed | varying, y, t == 0, entering, units**2)
+        return b, (b, errors)
 
-    first = Belief(mean, ops.zeros_like(entries.slopes), covariance, ops.asarray(float(d)))
-    run = Run(entries, *scan(step, first, (y, steps(system, len(y))))[1])
+    beliefs, e = scan(step, first, (y, steps(system, len(y))))[1]
     if d:
-        ops.check(run.errors.share > REVEALED, ValueError, COLLINEAR)
+        ops.check(e.share > REVEALED, ValueError, COLLINEAR)
+
+    def widen(needed: Tensor, _: Any) -> Any:
+        def step(x: wide.Excess, item: tuple[Tensor, Errors]) -> tuple[wide.Excess, Any]:
+            x, found = wide_step(tamed, x, *item)
+            return x, (x, *found)
+
+        start = tree.map(lambda x: ops.where(needed, x, 0), excess)  # So that it is not hoisted.
+        return scan(step, start, (steps(system, len(y))[1], e))[1]
+
+    zeros = lambda k: ops.zeros((len(y), n, k), device=y.device)
+    origins = zeros(n + n * len(tamed.roots.keys() & _NOISES))
+    found = wide.Excess(zeros(d + 1), zeros(n)), origins, wide.no_lessons(columns(e), e.variance, n)
+    found = rarely(tamed.last >= 0, widen, found) if tamed.roots else found
+    run = Run(tamed, entries, beliefs, e, *found)
+    if tamed.roots:  # Wide noise at every step makes the head start wide too.
+        swamped = (tamed.last >= 0) & (ops.sum(e.terms**2, axis=-1) > _WIDEST_HEAD * e.variance)
+        ops.check(~(swamped | (run.lessons.doubt > KEPT)), ValueError, wide.TOO_WIDE)
     return run
 
 
@@ -261,9 +418,14 @@ def columns(errors: Errors) -> Tensor:
 
 
 def find_start(run: Run, *, running: bool = False) -> Start:
-    weights = (1 / ops.sqrt(run.errors.variance))[..., None]
-    rows, terms = columns(run.errors) * weights, run.errors.terms * weights
-    return solve_start(run.entries, rows, terms, running=running)
+    own, weights = (1 / ops.sqrt(x.variance[..., None]) for x in (run.errors, run.lessons))
+    rows, slopes = run.lessons.error * weights, run.errors.slopes
+    # Wide noise before a diffuse element is seen makes its slopes small, but does not hide it.
+    squares = lambda x: ops.sum(ops.stop_gradient(x) ** 2, axis=(0, 1))
+    before, after, terms = squares(slopes * own), squares(rows[..., :-1]), squares(slopes * weights)
+    ops.check(~(LAST_DIGIT**2 * terms > KEPT * after), ValueError, wide.TOO_WIDE)
+    shrink = ops.where((after > 0) & (after < before), ops.sqrt(after / before), 1)
+    return solve_start(run.entries, rows, run.errors.terms * own, shrink, running=running)
 
 
 def carried(system: System, slopes: Tensor, times: Tensor | int, length: int) -> Tensor:
@@ -279,11 +441,11 @@ def carried(system: System, slopes: Tensor, times: Tensor | int, length: int) ->
     return scan(step, ops.zeros_like(slopes), steps(system, length))[1]
 
 
-def moments(b: Belief, start: Start, vague: Tensor) -> tuple[Tensor, ...]:
-    """Each state's mean, and the finite and infinite parts of its covariance."""
+def moments(b: Belief, root: Tensor, start: Start, vague: Tensor) -> tuple[Tensor, ...]:
+    """Each state's mean, the finite and infinite parts of its covariance, and a root of more."""
     spread, vague = b.slopes @ start.root, ops.stop_gradient(vague)
     mean = b.mean + (b.slopes @ start.mean[..., None])[..., 0]
-    return mean, symmetric(b.covariance + spread @ spread.mT), vague @ vague.mT
+    return mean, b.covariance, vague @ vague.mT, ops.concat([spread, root], axis=-1)
 
 
 def whole(b: Belief) -> Belief:
@@ -291,23 +453,9 @@ def whole(b: Belief) -> Belief:
     return b._replace(covariance=b.covariance + b.slopes @ b.slopes.mT)
 
 
-def log_likelihood(system: System, y: Tensor) -> Tensor:
-    """The log density of `y`, given the extra measurements."""
-
-    def joint(y: Tensor) -> Tensor:
-        run = run_filter(system, y)
-        variance, miss = run.errors.variance, ops.max(run.errors.miss)
-        if system.diffuse:  # Exact values that are nearly collinear magnify their own rounding.
-            clear = (miss <= RESIDUE) | (miss * ops.min(run.errors.share) > HIDDEN)
-            ops.check(clear | (miss != miss), ValueError, COLLINEAR)
-        peaks = ops.where(variance == math.inf, 0, -0.5 * ops.log(variance) - HALF_LOG_TAU)
-        return (
-            ops.sum(peaks) + find_start(run).log_density + ops.where(miss > RESIDUE, -math.inf, 0)
-        )
-
-    if "measurements" not in system.varying:
-        return joint(y)
-    return joint(y) - joint(ops.full_like(y, math.nan))
+def shifted(b: Belief, move: Tensor) -> Belief:
+    """With its mean moved by `move @ [*start, 1]`."""
+    return b._replace(mean=b.mean + move[..., -1], slopes=b.slopes + move[..., :-1])
 
 
 def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor, ...]:
@@ -315,26 +463,24 @@ def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor
     run = run_filter(system, y)
     start = find_start(run, running=running)
     slopes = carried(system, run.entries.slopes, run.entries.times, len(y)) + run.entries.waiting
-    return moments(whole(run.beliefs), start, product(slopes, start.vague))
+    b = shifted(whole(run.beliefs), run.excess.shift)
+    return moments(b, run.excess.root, start, product(slopes, start.vague))
 
 
 def _entry(system: System, name: str) -> Tensor:
     return (system.fixed | system.varying)[name]
 
 
-def observed(system: System, states: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
+def observed(system: System, states: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """The moments of new observations of states with these moments."""
-    z, (mean, covariance, vague) = _entry(system, "observation_matrix"), states
+    z, (mean, covariance, vague, root) = _entry(system, "observation_matrix"), states
     mean = (z @ mean[..., None])[..., 0]
     if "observation_shift" in system.varying:
         mean = mean + system.varying["observation_shift"]
     covariance = z @ covariance @ z.mT + _entry(system, "observation_covariance")
     reached, bound = z @ vague @ z.mT, abs(z) @ abs(vague) @ abs(z).mT
-    return (
-        mean,
-        (covariance + covariance.mT) / 2,
-        ops.where(abs(reached) > 1e-12 * bound, reached, 0),
-    )
+    vague = ops.where(abs(reached) > 1e-12 * bound, reached, 0)
+    return mean, covariance, vague, product(z, root, ROUNDING)
 
 
 def _accumulated(transition: Tensor, noise: Tensor, doublings: int) -> tuple[Tensor, Tensor]:

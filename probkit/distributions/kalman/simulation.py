@@ -8,6 +8,7 @@ from typing import Any
 from probkit.core import ops
 from probkit.core.control import scan
 from probkit.core.tensor import Tensor
+from probkit.distributions.kalman.diffuse import outer
 from probkit.distributions.kalman.filtering import (
     Arrays,
     System,
@@ -15,7 +16,6 @@ from probkit.distributions.kalman.filtering import (
     elimination,
     kinds,
     observed,
-    outer,
     steps,
 )
 from probkit.distributions.kalman.smoothing import smoothed

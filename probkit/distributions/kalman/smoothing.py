@@ -13,21 +13,29 @@ from probkit.core.batching import vmap
 from probkit.core.control import scan
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
-from probkit.distributions.kalman.diffuse import LAST_DIGIT, ROUNDING, Entries, product, rarely
+from probkit.distributions.kalman import wide
+from probkit.distributions.kalman.diffuse import (
+    LAST_DIGIT,
+    ROUNDING,
+    Entries,
+    outer,
+    product,
+    rarely,
+)
 from probkit.distributions.kalman.filtering import (
     FIXED,
+    KEPT,
     Belief,
     Errors,
     System,
     add_input,
     carried,
-    columns,
     condition,
     find_start,
     head_start,
     moments,
-    outer,
     run_filter,
+    shifted,
     steps,
     symmetric,
     whole,
@@ -37,25 +45,29 @@ from probkit.distributions.numerics import diagonal, diagonal_matrix, identity
 _CANCELLED = 1e4  # A variance whose terms are this much larger has lost four digits.
 _BLUR = 1e-6  # Of the next state's variance. Its rounding is magnified by at most the inverse.
 _HUGE = 1e150  # Half way to overflow.
-_KEPT = 1e-6  # A state whose relative error may be larger is marked as unknown.
 
 
 class _Future(NamedTuple):
-    """What later observations say of a state. Vectors have the same `columns` as the errors."""
+    """What later observations say of a state.
+
+    A vector's columns are its slopes in the start, its value, and its slopes in 3n standard normal
+    numbers, which stand for all that the data leave unknown of the shocks of wide variances.
+    """
 
     score: Tensor  # de Jong's r.
     information: Tensor  # His N, the variance of the score.
     move: Tensor  # From the filter's mean to the smoothed one.
-    covariance: Tensor  # The smoothed one, given the start.
+    covariance: Tensor  # The smoothed one, given the start and those shocks.
+    shocks: Tensor
 
 
-def _before_observation(f: _Future, e: Errors) -> tuple[_Future, None]:
+def _before_observation(f: _Future, item: tuple[Errors, wide.Lesson]) -> tuple[_Future, None]:
     """The same state, for the filter's belief before this error. One that told nothing is zero."""
-    z, errors = e.view, columns(e)
+    e, z, (shocks, errors) = item[0], item[0].view, wide.before_lesson(f.shocks, item[1])
     half = f.information - outer(f.information @ e.gain, z)
     information = half + outer(z, z / e.variance - e.gain @ half)
     score = f.score + outer(z, errors / e.variance - e.gain @ f.score)
-    return _Future(score, information, f.move + outer(e.gain, errors), f.covariance), None
+    return _Future(score, information, f.move + outer(e.gain, errors), f.covariance, shocks), None
 
 
 def _before_transition(f: _Future, b: Belief, a: Tensor, noise: Tensor, head: Tensor) -> _Future:
@@ -84,7 +96,25 @@ def _before_transition(f: _Future, b: Belief, a: Tensor, noise: Tensor, head: Te
     move, covariance = rarely(cancelled, from_next, (cross @ f.score, covariance))
     # What is said of an element that is known exactly moves nothing, but may grow to overflow.
     a = ops.where((diagonal(own) == 0) & (ops.max(abs(f.information)) > _HUGE), 0, a)
-    return _Future(a.T @ f.score, symmetric(a.T @ f.information @ a), move, symmetric(covariance))
+    return _Future(
+        a.T @ f.score, symmetric(a.T @ f.information @ a), move, symmetric(covariance), f.shocks
+    )
+
+
+def _before_shocks(f: _Future, origins: Tensor, head: Tensor) -> _Future:
+    """With the shocks as they were before others entered, and as many columns as before."""
+    n, units = len(head), ops.sqrt(head)
+    known = f.move.shape[1] - 3 * n
+
+    def change(needed: Tensor, rows: Tensor) -> Tensor:
+        earlier = ops.concat([origins[:, :n] @ rows[:n], origins[:, n:]], axis=1)
+        rows = ops.concat([earlier, ops.pad(rows[n:], ((0, 0), (0, origins.shape[1] - n)))])
+        root = wide.narrowed(rows[:, known:], ops.concat([ops.ones_like(units), 1 / units, units]))
+        return ops.concat([rows[:, :known], root[:, : 3 * n]], axis=1)
+
+    rows = ops.concat([f.shocks, f.score, f.move])
+    rows = rarely(ops.any(origins != 0), change, rows)
+    return f._replace(shocks=rows[:n], score=rows[n : 2 * n], move=rows[2 * n :])
 
 
 def _before_entry(entries: Entries, sizes: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,28 +137,34 @@ def _before_entry(entries: Entries, sizes: Tensor) -> tuple[Tensor, Tensor]:
 
 def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
     """Each state's moments, given the whole series."""
-    run, head, d = run_filter(system, y), head_start(system), len(system.diffuse)
+    run, d = run_filter(system, y), len(system.diffuse)
+    system, head = run.tamed.system, head_start(run.tamed)
     entries, start, b = run.entries, find_start(run), run.beliefs
 
     def step(f: _Future, item: tuple[Any, ...]) -> tuple[_Future, Any]:
-        b, (errors, (varying, t)) = item
+        b, (errors, origins, (varying, t)) = item
         now, entering = system.fixed | varying, ops.where(t == entries.times, entries.slopes, 0)
         noise = add_input(now["transition_covariance"], now, "state_noise") + entering @ entering.T
         f = scan(_before_observation, f, errors, reverse=True)[0]
         f = _before_transition(f, b, now["transition_matrix"], noise, head)
-        return f, (f.move, f.covariance)
+        f = _before_shocks(f, origins, head)
+        return f, (f.move, f.covariance, f.shocks)
 
-    still = ops.zeros((len(head), d + 1), device=y.device)
-    last = still, whole(tree.map(lambda x: x[-1], b)).covariance
-    following = tree.map(lambda x: x[1:], (run.errors, steps(system, len(y))))
+    shocks = ops.pad(identity(len(head), y), ((0, 0), (d + 1, 2 * len(head))))
+    still = ops.zeros_like(shocks)
+    last = still, whole(tree.map(lambda x: x[-1], b)).covariance, shocks
+    following = (run.errors, run.lessons), run.origins, steps(system, len(y))
+    following = tree.map(lambda x: x[1:], following)
     items = tree.map(lambda x: x[:-1], b), following
     earlier = scan(step, _Future(still, ops.zeros_like(last[1]), *last), items, reverse=True)[1]
-    move, covariance = (ops.concat([x, end[None]]) for x, end in zip(earlier, last))
-    b = Belief(b.mean + move[..., d], b.slopes + move[..., :d], covariance, b.free)
+    move, covariance, shocks = (ops.concat([x, end[None]]) for x, end in zip(earlier, last))
+    move = move + run.excess.root @ shocks
+    b = shifted(b._replace(covariance=covariance), move[..., : d + 1] + run.excess.shift)
+    root = move[..., d + 1 :]
     first = identity(len(head), y)[:, list(system.diffuse)]
     hidden = carried(system, first @ product(entries.origins, start.vague), 0, len(y))
     if not d:
-        return moments(b, start, hidden)
+        return moments(b, root, start, hidden)
 
     # The start's variance includes the head start's, which is 1, and is just that for a direction
     # that exact observations fix. With no noise at all, any other variance is rounding too.
@@ -144,9 +180,10 @@ def smoothed(system: System, y: Tensor) -> tuple[Tensor, ...]:
     surplus = loose @ loose.mT
     mean = b.mean + (early - loose) @ start.mean
     b = Belief(mean, b.slopes + loose, covariance - surplus, b.free)
-    mean, covariance, vague = moments(b, start, hidden)
-    covariance = overwrite(covariance, ops.where(noisy, covariance, 0))
-    scale = mean**2 + abs(diagonal(covariance)) + head
-    lost = (rounding > _KEPT**2 * scale) | (LAST_DIGIT * diagonal(surplus) > _KEPT * scale)
+    mean, covariance, vague, root = moments(b, root, start, hidden)
+    root, nought = ops.where(noisy, root, 0), ops.where(noisy, 0, root)
+    covariance = overwrite(covariance + nought @ nought.mT, ops.where(noisy, covariance, 0))
+    scale = mean**2 + abs(diagonal(covariance) + ops.sum(root**2, axis=-1)) + head
+    lost = (rounding > KEPT**2 * scale) | (LAST_DIGIT * diagonal(surplus) > KEPT * scale)
     lost = lost | ~ops.isfinite(scale + rounding)
-    return mean, covariance, vague + diagonal_matrix(ops.where(lost, 1.0, 0))
+    return mean, covariance, vague + diagonal_matrix(ops.where(lost, 1.0, 0)), root
