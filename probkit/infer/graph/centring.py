@@ -33,6 +33,7 @@ from probkit.infer.graph.guides import (
 )
 from probkit.infer.graph.series import find_series
 from probkit.infer.graph.sites import Site, total
+from probkit.infer.graph.stretches import Stretch, stretch_of
 from probkit.infer.graph.sufficient import log_posterior
 from probkit.infer.graph.trace import ModelGraph
 
@@ -42,11 +43,15 @@ _UNIT_DATA = Centring(1.0, 1.0, 0.0)  # A series' prior may be improper, so it s
 
 
 class Layer(NamedTuple):
-    """Sites that share a guide. `make` gives it from the model, the flat vector and a centring."""
+    """Sites that share a guide. `make` gives it from the model, the flat vector and a centring.
+
+    The guide takes a `turned` site's entries column by column.
+    """
 
     names: list[str]
     make: Callable[..., Guide]
     first: Centring = NON_CENTRED
+    turned: bool = False
 
 
 class Reparameterised:
@@ -58,26 +63,27 @@ class Reparameterised:
     def __init__(self, model: ModelGraph) -> None:
         self._model, self._layers = model, model.remember(_layers)
         self.names = [name for layer in self._layers for name in layer.names]
-        self.index = self._coordinates(self.names)
+        self.index = np.array([i for layer in self._layers for i in self._coordinates(layer)], int)
         self.size = len(self.index)
 
-    def _coordinates(self, names: Sequence[str]) -> np.ndarray:
-        spans = [self._model.layout.unknowns[name].span for name in names]
-        return np.array([i for span in spans for i in range(span.start, span.stop)], int)
+    def _coordinates(self, layer: Layer) -> np.ndarray:
+        unknowns = [self._model.layout.unknowns[name] for name in layer.names]
+        places = [np.r_[u.span].reshape(u.free_shape) for u in unknowns]
+        return np.concatenate([x.ravel("F" if layer.turned else "C") for x in places])
 
     def first_centring(self, unset: Sequence[str]) -> np.ndarray:
         """Non-centred for the sites that are `unset`. The others have starts in their own terms."""
         rows, free = [], set(unset)
         for layer in self._layers:
             first = layer.first if free.issuperset(layer.names) else AS_WRITTEN
-            rows += [first] * len(self._coordinates(layer.names))
+            rows += [first] * len(self._coordinates(layer))
         return np.reshape(rows, (-1, 3)).T.copy()
 
     def _parts(self, centring: Tensor) -> Iterator[tuple[Any, Callable[[Tensor], Guide]]]:
         """Each layer's place in the flat vector, and its guide as a function of that vector."""
         start, model = 0, self._model
         for layer in self._layers:
-            at = self._coordinates(layer.names)
+            at = self._coordinates(layer)
             own = Centring(*ops.unstack(centring[:, start : start + len(at)]))
             start += len(at)
             place = slice(at[0], at[-1] + 1) if np.all(np.diff(at) == 1) else at
@@ -144,6 +150,9 @@ def _layers(model: ModelGraph) -> list[Layer]:
             needs[name], alone[name] = parents, Layer([name], partial(_white, name))
         elif site.stretch is not None:
             needs[name], alone[name] = reads(site.stretch), Layer([name], partial(_stretched, name))
+        elif stretch := stretch_of(model, site):
+            layer = Layer([name], partial(_stretched_by_hand, stretch), turned=stretch.turned)
+            needs[name], alone[name] = reads(stretch.reads), layer
         elif parents and isinstance(law, LocationScale | dist.StudentT | dist.LogNormal):
             needs[name] = parents
         elif parents and isinstance(law, dist.MultivariateNormal):
@@ -257,6 +266,15 @@ def _stretched(name: str, model: ModelGraph, vector: Tensor, centring: Centring)
         factor = _filled(stretch, (*shape, shape[-1]), vector)
         return Whitened(ops.zeros_like(factor[..., 0]), factor, _unit_prior, centring)
     return Weights(_filled(stretch, shape, vector).ravel(), _unit_prior, centring)
+
+
+def _stretched_by_hand(
+    stretch: Stretch, model: ModelGraph, vector: Tensor, centring: Centring
+) -> Guide:
+    found = stretch(_At(model, vector))
+    if stretch.matrix:
+        return Whitened(ops.zeros_like(found[..., 0]), found, _unit_prior, centring)
+    return Weights(found.ravel(), _unit_prior, centring)
 
 
 def _unit_prior(w: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ class Whitened(Correlated):
 
     def seen(self, x: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
         w, slope = (ops.reshape(y, self._mean.shape) for y in (x, slope))
-        slope = linalg.solve_triangular(self._factor.mT, slope, lower=False)
+        slope = linalg.solve(self._factor.mT, slope)
         return (self._loc + (self._factor @ w)[..., 0]).ravel(), slope.ravel()
 
     def _stretch(self) -> Tensor:
