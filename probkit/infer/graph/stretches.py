@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from probkit import distributions as dist
 from probkit.core import ops
+from probkit.core.linalg.triangular import cholesky_p
 from probkit.core.ops.arithmetic import multiply
 from probkit.core.ops.lookup import gather_p
 from probkit.core.ops.products import matmul_p, matvec_p
@@ -20,6 +21,8 @@ from probkit.core.primitive import Kind
 from probkit.core.tensor import Tensor
 from probkit.infer.graph.sites import Site
 from probkit.infer.graph.trace import ModelGraph
+
+_SMALL_MATRIX = 8  # Rows. Factorising it then costs about what a group's rows of data do.
 
 
 class _Operand(NamedTuple):
@@ -75,7 +78,9 @@ def stretch_of(model: ModelGraph, site: Site) -> Stretch | None:
             break
         elif primitive is multiply and not (picked and others[0].ndim):
             found.scales.append(_Operand(others[0], turned))
-        elif _mixes(primitive, x, others[0]) and not (picked or found.reads):
+        elif primitive in (matvec_p, matmul_p) and not (picked or found.reads):
+            if not _is_affordable(model, x, others[0]):
+                break
             on_left = inputs[1] is x
             first = x.ndim == 2 and on_left != turned
             found = found._replace(matrix=_Operand(others[0], not on_left), turned=first)
@@ -94,8 +99,13 @@ def _in_density(model: ModelGraph) -> set[Tensor]:
     return model.slicer.upstream(model.substitute.tensors(parts))
 
 
-def _mixes(primitive: object, x: Tensor, other: Tensor) -> bool:
-    return primitive in (matvec_p, matmul_p) and other.ndim == 2 and x.ndim <= 2
+def _is_affordable(model: ModelGraph, x: Tensor, matrix: Tensor) -> bool:
+    """A guide factorises a matrix for each vector. That must be small, or no more than is done."""
+    if matrix.ndim != 2 or x.ndim > 2:
+        return False
+    makers = map(model.slicer.nodes.get, model.slicer.upstream([matrix]) & model.moving)
+    factorised = any(node and node.primitive is cholesky_p for node in makers)
+    return len(matrix) <= _SMALL_MATRIX or (x.ndim == 1 and factorised)
 
 
 def _is_unit_normal(model: ModelGraph, site: Site) -> bool:

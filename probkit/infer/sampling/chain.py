@@ -18,6 +18,7 @@ from probkit.core import random
 from probkit.core.tensor import peek
 from probkit.infer.sampling import nuts
 from probkit.infer.sampling.compiled import NO_CENTRING, CompiledDensity
+from probkit.infer.sampling.leapfrog import Point
 from probkit.infer.sampling.metric import Metric, diagonal, learn, widened, with_fixed_shapes
 
 _MOST_SEEN = 4096
@@ -33,6 +34,7 @@ _TARGETS = (0.8, 0.9, 0.95, 0.98)  # Acceptance rates: each near-divergent windo
 _TURN = (3.2, 4.0)  # Times. Trajectories of these lengths gave the most ESS for each gradient.
 _SHORT_STEP = 0.96  # Three longer steps nearly always make a U-turn.
 _OTHER_UNITS = 3.0  # A change in the metric's size that late tuning would be slow to follow.
+_MOST_HALVINGS = 2  # Enough for what guides leave of a funnel. One that they missed still diverges.
 _LONGEST_STRIDE = 3  # Steps. Shorter ones come with curvature, where strides gain nothing.
 
 
@@ -63,7 +65,7 @@ class ChainState(NamedTuple):
 
     key: np.ndarray
     iteration: np.ndarray
-    point: nuts.Point
+    point: Point
     step_size: np.ndarray
     target: np.ndarray
     min_depth: np.ndarray
@@ -98,12 +100,17 @@ class Sampler(CompiledDensity):
     """NUTS for one density."""
 
     def run(
-        self, chain: ChainState, gains: np.ndarray, max_depth: int, seconds: float
+        self,
+        chain: ChainState,
+        gains: np.ndarray,
+        max_depth: int,
+        seconds: float,
+        halvings: int = 0,
     ) -> tuple[ChainState, Transitions]:
         """A transition for each gain, or as many as take about `seconds`; at least one."""
         began, budget = time.perf_counter(), 1 + int(seconds * self.steps_a_second)
         fixed = self.given(chain.centring), tuple(with_fixed_shapes(chain.metric, self.width))
-        form = chain.min_depth, np.array(max_depth), chain.stride
+        form = chain.min_depth, np.array(max_depth), chain.stride, np.array(halvings)
         point, step_size, parts, done, steps = chain.point, chain.step_size, [], 0, 0
         while done < len(gains) and steps < budget:
             count, padded = min(len(gains) - done, self.rows), np.zeros(self.rows)
@@ -117,7 +124,7 @@ class Sampler(CompiledDensity):
             positions, gradients = (table[:, : self.size].copy() for table in vectors)
             parts.append([positions, gradients, reports.copy()])
             report = nuts.Report(*reports.T)
-            point = nuts.Point(positions[-1], np.array(report.lp[-1]), gradients[-1])
+            point = Point(positions[-1], np.array(report.lp[-1]), gradients[-1])
             step_size = np.array(min(max(tuned.item(), 1e-100), 1e100))
             done, steps = done + len(positions), steps + int(report.n_steps.sum())
         self.steps_a_second = steps / (time.perf_counter() - began + 1e-6)
@@ -127,7 +134,7 @@ class Sampler(CompiledDensity):
 
 
 def begin(
-    point: nuts.Point,
+    point: Point,
     key: np.ndarray,
     settings: Settings,
     metric: Metric | None = None,
@@ -144,7 +151,7 @@ def begin(
     )
 
 
-def _first_guess(point: nuts.Point) -> Metric:
+def _first_guess(point: Point) -> Metric:
     """A unit away from the mode of a normal, the gradient is its precision."""
     return diagonal(np.maximum(np.abs(point.gradient), 0.01) ** -0.5)
 
@@ -183,7 +190,9 @@ def advance(
                 break
         else:
             gains = np.zeros(total - chain.iteration)
-            chain, rows = kernel.run(chain, gains, settings.max_depth, left)
+            # A model as written gets plain NUTS, whose divergences say that it needs rewriting.
+            halvings = _MOST_HALVINGS if kernel.coordinates else 0
+            chain, rows = kernel.run(chain, gains, settings.max_depth, left, halvings)
             pieces.append((rows.positions, rows.reports))
         left = deadline - time.perf_counter()
     return chain, pieces
@@ -290,7 +299,7 @@ def _recentred(kernel: Sampler, chain: ChainState) -> ChainState:
     if not np.isfinite(points.log_density).all():
         return chain
     seen = Transitions(points.position, points.gradient, np.c_[points.log_density, reports[:, 1:]])
-    point = nuts.Point(*[np.array(x[-1]) for x in points])
+    point = Point(*[np.array(x[-1]) for x in points])
     return chain._replace(point=point, seen=seen, centring=new, metric=_first_guess(point))
 
 

@@ -30,8 +30,8 @@ from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor, peek
 from probkit.infer.sampling import nuts, paths
 from probkit.infer.sampling.coordinates import Coordinates
+from probkit.infer.sampling.leapfrog import Point
 from probkit.infer.sampling.metric import diagonal, widened, with_fixed_shapes
-from probkit.infer.sampling.nuts import Point
 from probkit.infer.sampling.paths import Paths
 
 NO_CENTRING = np.zeros((3, 0))
@@ -80,7 +80,7 @@ class CompiledDensity:
         zero, unit = np.array(0.0), with_fixed_shapes(diagonal(np.ones(size)), width)
         visits = np.zeros((min(self.rows, _MOST_VISITS), width))
         rows = visits[: min(max(self.rows // (2 * paths.MEMORY), 1), _MOST_CLIMBS)]
-        orders = np.array(0, np.uint64), *[_NONE] * 3, (_NONE,) * 3, zero, np.zeros(self.rows)
+        orders = np.array(0, np.uint64), *[_NONE] * 3, (_NONE,) * 4, zero, np.zeros(self.rows)
         # A compiled call has the least overhead for plain tuples.
         self._no_draws = tuple(unit), (rows[0], zero, rows[0]), zero, orders
         self._no_climbs = tuple(Paths.at(Point(rows, np.zeros(len(rows)), rows))), _NONE, zero

@@ -15,7 +15,7 @@ from probkit.infer.graph.centring import Reparameterised
 from probkit.infer.graph.programs import Function, ModelProgram
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.sampling.blocks import in_blocks
-from probkit.infer.sampling.nuts import Point
+from probkit.infer.sampling.leapfrog import Point
 
 _MOST_PROBES = 64  # Each measures a curvature to about the size of its couplings.
 _FARTHEST = 5.0  # Standard errors between an entry's draws and the centre of its stand-in.

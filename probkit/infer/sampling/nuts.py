@@ -7,7 +7,7 @@ they are reached, and the binary digits of a point's number say which subtrees i
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,21 +17,13 @@ from probkit.core.control import while_loop
 from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.random.keys import unit
 from probkit.core.tensor import Tensor
+from probkit.infer.sampling.leapfrog import End, Point, ValueAndGradient, advance, leapfrogs
 from probkit.infer.sampling.metric import DenseMetric, Metric
 
-ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 DIVERGENCE = 1000.0  # The rise in energy that ends a trajectory as divergent.
 _LARGEST_FALL = 600.0  # Keeps weights finite while a chain drops from a poor start.
 # Carries start with their own dtypes, since Python's numbers would have each loop traced twice.
 _NONE, _ZERO = np.int64(0), np.float64(0)
-
-
-class Point(NamedTuple):
-    """A position, with the log density and its gradient there."""
-
-    position: Any
-    log_density: Any
-    gradient: Any
 
 
 class Report(NamedTuple):
@@ -44,14 +36,6 @@ class Report(NamedTuple):
     step_size: Any
     tree_depth: Any
     n_steps: Any
-
-
-class _End(NamedTuple):
-    """Either end of a trajectory. `force` is the whitened gradient."""
-
-    position: Tensor
-    momentum: Tensor
-    force: Tensor
 
 
 class _Span(NamedTuple):
@@ -73,12 +57,14 @@ class _Choice(NamedTuple):
 class _Path(NamedTuple):
     """What each leapfrog step changes. `level` is that of the subtree completed last."""
 
-    end: _End
+    end: End
     stack: _Span
     steps: Any = _NONE
     level: Any = _NONE
     turned: Any = np.False_
     stopped: Any = np.False_
+    barred: Any = np.False_
+    gradients: Any = _NONE
     acceptance: Any = _ZERO
     worst_error: Any = _ZERO
 
@@ -145,37 +131,27 @@ def transition(
     metric: Metric | DenseMetric,
     start: Point,
     step_size: Tensor,
-    form: tuple[Tensor, Tensor, Tensor],
+    form: tuple[Tensor, ...],
     stack: _Span,
     key: Tensor,
 ) -> tuple[Point, Report, _Span]:
-    """One draw. `form` is the tree's least and greatest depth, and the steps between its points.
+    """One draw. `form` is the tree's least and greatest depth, the steps between its points, and
+    how often those may be halved.
 
     `stack` is scratch space, with more rows than the greater depth, and is handed back. Coordinates
     that are not `moving` get no momentum, and must have no gradient.
     """
-    min_depth, max_depth, stride = form
+    min_depth, max_depth, stride, halvings = form
     # Each further step of a stride counts as a doubling.
     max_depth = ops.minimum(max_depth - (stride - 1), len(stack.total) - 1)
     momentum = ops.where(moving, random.normal(start.position.shape, seed=key), 0)
     initial_energy = ops.sum(momentum * momentum) / 2 - start.log_density
 
-    def leapfrog(carry: tuple[Any, ...], step: Tensor) -> tuple[Any, ...]:
-        left, end, *_ = carry
-        halfway = end.momentum + step / 2 * end.force
-        position = end.position + step * metric.expand(halfway)
-        log_density, gradient = evaluate(position)
-        force = metric.whiten(gradient)
-        return left - 1, _End(position, halfway + step / 2 * force, force), log_density, gradient
-
     def leap(path: _Path, choice: _Choice, step: Tensor) -> tuple[_Path, _Choice]:
-        _, (position, momentum, force), *found = while_loop(
-            lambda carry: carry[0] > 0,
-            lambda carry: leapfrog(carry, step),
-            (stride, path.end, start.log_density, start.gradient),
+        end, point, gradients, barred = advance(
+            partial(leapfrogs, evaluate, metric, start, stride), path.end, step, halvings
         )
-        point = Point(position, *found)
-        energy = ops.sum(momentum * momentum) / 2 - point.log_density
+        momentum, energy = end.momentum, end.energy
         error = ops.where(ops.isfinite(energy), energy - initial_energy, float("inf"))
 
         number = path.steps + 1
@@ -186,12 +162,14 @@ def transition(
 
         stack, level, turned, stop = _add_leaf(path, momentum, min_depth)
         path = _Path(
-            end=_End(position, momentum, force),
+            end=end,
             stack=stack,
             steps=number,
             level=level,
             turned=turned,
-            stopped=stop | (error > DIVERGENCE),
+            stopped=stop | barred | (error > DIVERGENCE),
+            barred=barred,
+            gradients=path.gradients + gradients * stride,
             acceptance=path.acceptance + ops.minimum(weight, 1.0),
             worst_error=ops.maximum(path.worst_error, error),
         )
@@ -210,13 +188,13 @@ def transition(
             lambda carry: leap(carry[0], carry[1], step),
             (path._replace(end=near, stack=stack), choice._replace(weight=_ZERO)),
         )
-        # A U-turn or divergence inside the new half rules it out. Otherwise it is favoured.
-        whole = (path.level > depth) & (path.worst_error <= DIVERGENCE)
+        # The new half is favoured, unless a U-turn, divergence or barred step rules it out.
+        whole = (path.level > depth) & (path.worst_error <= DIVERGENCE) & ~path.barred
         taken = whole & (unit(bits) * choice.weight < new.weight)
         choice = _choose(taken, new, choice)._replace(weight=choice.weight + new.weight)
         return depth + whole, path, choice, far, step
 
-    origin = _End(start.position, momentum, metric.whiten(start.gradient))
+    origin = End(start.position, momentum, metric.whiten(start.gradient), initial_energy)
     path = _Path(origin, stack._replace(total=stack.total.at[0].set(momentum)))
     depth, path, choice, _, _ = while_loop(
         lambda carry: (carry[0] < max_depth) & ~carry[1].stopped,
@@ -230,7 +208,7 @@ def transition(
         max_energy_error=path.worst_error,
         step_size=step_size,
         tree_depth=depth + (stride - 1),
-        n_steps=path.steps * stride,
+        n_steps=path.gradients,
     )
     return choice.point, report, path.stack
 

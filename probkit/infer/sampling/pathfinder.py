@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.core import random, tree
+from probkit.infer.sampling.leapfrog import Point
 from probkit.infer.sampling.metric import Metric
-from probkit.infer.sampling.nuts import Point
 from probkit.infer.sampling.paths import Normals, Paths, Surface, climb
 
 NEGLIGIBLE = math.log(1000)  # A mode with a thousandth of the mass holds four of 4,000 draws.

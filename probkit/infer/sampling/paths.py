@@ -15,8 +15,8 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.control import cond, scan, while_loop
 from probkit.core.tensor import Tensor
+from probkit.infer.sampling.leapfrog import Point
 from probkit.infer.sampling.metric import Metric
-from probkit.infer.sampling.nuts import Point
 
 MEMORY = 8  # Pairs. Nocedal and Wright (2006) advise 3 to 20.
 _DECREASE = 1e-4  # The share of its promised gain that a step must make; theirs too.

@@ -11,7 +11,7 @@ from probkit.core import random
 from probkit.core.random import Seed
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import no_finite_start, starting_point
-from probkit.infer.sampling.nuts import Point
+from probkit.infer.sampling.leapfrog import Point
 from probkit.infer.sampling.paths import Surface
 
 _ATTEMPTS = 100  # Both as in Stan.

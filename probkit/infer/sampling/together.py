@@ -51,10 +51,15 @@ class _Member(Sampler):
         return reply
 
     def run(
-        self, chain: ChainState, gains: np.ndarray, max_depth: int, seconds: float
+        self,
+        chain: ChainState,
+        gains: np.ndarray,
+        max_depth: int,
+        seconds: float,
+        halvings: int = 0,
     ) -> tuple[ChainState, Transitions]:
         """All have the same budget of leapfrog steps, so their blocks end at about one time."""
-        chain, rows = super().run(chain, gains, max_depth, _SECONDS)
+        chain, rows = super().run(chain, gains, max_depth, _SECONDS, halvings)
         self.steps = int(rows.report.n_steps.sum())
         return chain, rows
 

@@ -194,3 +194,60 @@ def test_a_formulas_well_measured_groups_are_centred():
     np.testing.assert_allclose(found.mean(axis=(0, 1)), logs, atol=1e-3)
     spread = posterior.draws["(sd Intercept | g)"].mean()
     np.testing.assert_allclose(spread, logs.std(ddof=1), rtol=0.06)
+
+
+# From unit normals, a scale, a vector of scales and a factor, to effects shaped (3, 2).
+BY_HAND = {
+    "scaled": ((3, 2), lambda z, s, v, L: s * z),
+    "scaled twice": ((3, 2), lambda z, s, v, L: z * v * s),
+    "looked up": ((3, 2), lambda z, s, v, L: s * z[np.array([2, 0, 1])]),
+    "on the right": ((3, 2), lambda z, s, v, L: z @ L.T),
+    "on the left": ((2, 3), lambda z, s, v, L: (L @ z).T),
+    "on the left, scaled": ((2, 3), lambda z, s, v, L: (v[:, None] * (L @ z)).T),
+    "transposed, scaled": ((3, 2), lambda z, s, v, L: (L @ z.T).T * v),
+    "upper factor": ((3, 2), lambda z, s, v, L: z @ L),
+    "one vector": ((6,), lambda z, s, v, L: (np.kron(np.eye(3), L) @ z).reshape(3, 2)),
+}
+
+
+def by_hand(shape, effects, noise=0.1):
+    def model(m, y):
+        s, v = m.param("s", dist.HalfNormal(1)), m.param("v", dist.HalfNormal(1), shape=2)
+        factor = m.param("L", dist.LKJCholesky(2, 2.0))
+        own = effects(m.param("z", dist.Normal(), shape=shape), s, v, factor)
+        m.observe("y", dist.Normal(own, noise), y)
+
+    return pk.Model(model, {"y": np.arange(6.0).reshape(3, 2)})
+
+
+@pytest.mark.parametrize("form", BY_HAND)
+def test_a_prior_that_was_non_centred_by_hand_is_whitened_too(form):
+    maps, rng = Reparameterised(by_hand(*BY_HAND[form]).graph), np.random.default_rng(0)
+    z, first = pk.asarray(rng.normal(size=10)), pk.asarray(maps.first_centring(["z"]))
+    slope = lambda centring: pk.grad(lambda z: maps.log_density(z, centring)[0])(z)
+    x, pulls, _ = maps.evidence(maps.written(z, first)[0], slope(first), first)
+    # The data's own precision and pull leave standard normals, whatever the scales are.
+    exact = pk.stack([pk.ones(6), pk.full(6, 100.0), pulls + 100 * x])
+    np.testing.assert_allclose(np.sort(exact[2]), 100 * np.arange(6), atol=1e-8)
+    np.testing.assert_allclose(slope(exact)[4:], -z[4:], atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "effects",
+    [
+        lambda z, s, v, L: pk.cumulative_sum(s * z, axis=0),
+        lambda z, s, v, L: s * z + z**2,
+        lambda z, s, v, L: 2 * z + s,
+    ],
+)
+def test_other_uses_of_unit_normals_stay_as_written(effects):
+    assert not Reparameterised(by_hand((3, 2), effects).graph).names
+
+
+def test_well_measured_correlated_slopes_take_few_steps():
+    rng, g, x = np.random.default_rng(0), np.repeat(np.arange(20), 10), np.tile(np.arange(10.0), 20)
+    y = 250 + 25 * rng.normal(size=20)[g] + (10 + 6 * rng.normal(size=20)[g]) * x
+    model = pk.regression("y ~ x + (x | g)", {"y": rng.normal(y, 10), "x": x, "g": g})
+    posterior = model.sample(seed=0)
+    assert posterior.stats["n_steps"].mean() < 15
+    np.testing.assert_allclose(posterior.draws["x"].mean(), model.fit().params["x"], atol=0.2)

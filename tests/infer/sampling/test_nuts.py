@@ -112,6 +112,20 @@ def test_draws_follow_a_curved_density(kernel):
     assert stats.kstest(x[2], stats.gennorm(4).cdf).pvalue > 0.001
 
 
+@pytest.mark.parametrize("halvings", [2, 3])
+def test_halving_steps_that_are_too_long_keeps_the_density(kernel, halvings):
+    chain = started(kernel, Settings(0, 1, 10, None))
+    chain = chain._replace(metric=diagonal(np.ones(3)), step_size=np.array(1.3))
+    plain = kernel.run(chain, np.zeros(20_000), 10, 1e6)[1].report
+    rows = kernel.run(chain, np.zeros(400_000), 10, 1e6, halvings)[1]
+    diverging = lambda report: np.mean(report.max_energy_error > 1000)
+    assert diverging(rows.report) < diverging(plain) / 2
+    x = rows.positions[::40].T
+    assert stats.kstest(x[0] / 2, "norm").pvalue > 0.001
+    assert stats.kstest(x[1] - x[0] ** 2 / 4, "norm").pvalue > 0.001
+    assert stats.kstest(x[2], stats.gennorm(4).cdf).pvalue > 0.001
+
+
 def with_least_depth(kernel, depth, step, count):
     chain = started(kernel, Settings(0, count, 10, None))._replace(min_depth=np.array(depth))
     chain = chain._replace(metric=diagonal(np.ones(kernel.size)), step_size=np.array(step))

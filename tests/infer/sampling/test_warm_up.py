@@ -12,7 +12,7 @@ import probkit as pk
 from probkit import distributions as dist
 from probkit.infer.sampling import compiled, nuts
 from probkit.infer.sampling.chain import Restart, Sampler, Settings, Transitions, _is_easy, begin
-from probkit.infer.sampling.nuts import Point
+from probkit.infer.sampling.leapfrog import Point
 from probkit.infer.sampling.pathfinder import rows_of
 from probkit.infer.sampling.paths import Paths, climb, uphill
 from probkit.infer.sampling.review import review
