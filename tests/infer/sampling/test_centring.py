@@ -196,6 +196,10 @@ def test_a_formulas_well_measured_groups_are_centred():
     np.testing.assert_allclose(spread, logs.std(ddof=1), rtol=0.06)
 
 
+def chained(s):
+    return pk.linalg.cholesky(pk.exp(-abs(np.arange(6)[:, None] - np.arange(6)) / s))
+
+
 # From unit normals, a scale, a vector of scales and a factor, to effects shaped (3, 2).
 BY_HAND = {
     "scaled": ((3, 2), lambda z, s, v, L: s * z),
@@ -206,7 +210,7 @@ BY_HAND = {
     "on the left, scaled": ((2, 3), lambda z, s, v, L: (v[:, None] * (L @ z)).T),
     "transposed, scaled": ((3, 2), lambda z, s, v, L: (L @ z.T).T * v),
     "upper factor": ((3, 2), lambda z, s, v, L: z @ L),
-    "one vector": ((6,), lambda z, s, v, L: (np.kron(np.eye(3), L) @ z).reshape(3, 2)),
+    "one vector": ((6,), lambda z, s, v, L: (chained(s) @ z).reshape(3, 2)),
 }
 
 
