@@ -1,5 +1,7 @@
 """Codes must mean the same labels wherever they meet: in lookups, comparisons and lookup tables."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -392,3 +394,16 @@ def test_a_lookup_may_take_another_index_from_a_loop():
 
     found, s = density_of(counting, GAMES)
     assert_allclose(found, norm.logpdf(MARGIN, DESIGN @ s[::2]).sum())
+
+
+def test_a_negative_position_warns_unless_the_model_tests_for_it():
+    def model(m, g, y, masked=False):
+        own = m.param("a", shape=2)[g]
+        m.observe("y", dist.Normal(pk.where(g >= 0, own, 0) if masked else own), y)
+
+    table = {"g": pd.factorize(np.array(["u", "v", None, "u"]))[0], "y": np.arange(4.0)}
+    with pytest.warns(pk.FitWarning, match="'g' holds -1"):
+        pk.Model(model, table)
+    with warnings.catch_warnings(action="error"):
+        fit = pk.Model(model, table | {"masked": True}).fit()
+    assert fit.params["a"] == pytest.approx([1.5, 1])

@@ -125,7 +125,8 @@ class SeriesEffects:
     def __call__(self, m: Recorder, priors: Mapping[str, Any], columns: Columns) -> Tensor:
         cells, steps, unseen = (f"{key}{self.index}" for key in ("cells", "steps", "unseen"))
         sd = bounded(m, self.parameters[0], priors, dist.Exponential(1 / self.spread), self.size)
-        rho = bounded(m, self.parameters[1], priors, dist.Uniform(-1.0, 1.0), 0.5, (-1.0, 1.0))
+        ends, name = (-1.0, 1.0), self.parameters[1]
+        rho = bounded(m, name, priors, dist.Uniform(*ends), 0.5, ends, is_autocorrelation=True)
         name, chain = f"({self.label})", _Chain(_NEARLY_ONE * rho ** on(self.gaps, rho))
         view = _Scaled((name,), sd)
         units = m.declare(Site(name, chain, dist.real, self.gaps.shape, latent=True, view=view))

@@ -109,6 +109,7 @@ def bounded(
     default: Any,
     start: Any,
     ends: tuple[float, float] = (0.0, math.inf),
+    **marks: Any,
 ) -> Tensor:
     """An unknown between `ends`, with its prior among `priors`, or for sampling `default`."""
     support, prior = (
@@ -116,7 +117,7 @@ def bounded(
         priors.get(name),
     )
     if prior is None:
-        return m.declare(Site(name, None, support, (), init=start, sampling_prior=default))
+        return m.declare(Site(name, None, support, (), init=start, sampling_prior=default, **marks))
     own = tuple(map(float, prior.support.ends))
     shared = max(own[0], ends[0]), min(own[1], ends[1])
     support = (
@@ -124,7 +125,7 @@ def bounded(
     )
     if not support.contains(start):
         start = support.bijector.forward(ops.zeros(()))
-    return m.declare(Site(name, prior, support, (), init=start))
+    return m.declare(Site(name, prior, support, (), init=start, **marks))
 
 
 def cutpoints(m: Recorder, levels: Sequence[Any], start: np.ndarray, shift: Tensor) -> Tensor:

@@ -136,6 +136,8 @@ def check_positions(model: ModelGraph) -> None:
     """Object if a column of plain numbers looks up entries that are not counted as it is."""
     plain = [n for n, x in model.columns.items() if x.dtype.kind == "i"]
     found = carriers(model, plain := [name for name in plain if name not in model.data.levels])
+    tests = [n.inputs for n in model.graph.nodes if n.outputs and n.outputs[0].dtype == bool]
+    tested = {name for inputs in tests for x in inputs for name in found.get(x, ())}
     for primitive, inputs, _, params in model.graph.nodes:
         if primitive is valid_index_p and inputs[0] in found:
             (values,), size = model.settled(inputs), params["size"]
@@ -144,6 +146,11 @@ def check_positions(model: ModelGraph) -> None:
                     f"column {listed(sorted(found[inputs[0]]))} holds {most}, which is out of "
                     f"range for a lookup of {size} entries, counted from 0. If it counts from 1, "
                     "subtract 1; if its numbers are labels, name it in by= or levels="
+                )
+            if values is not None and (values < 0).any() and tested.isdisjoint(found[inputs[0]]):
+                warn(
+                    f"column {listed(sorted(found[inputs[0]]))} holds {values.min()}, which looks "
+                    "up an entry from the end; if it marks a missing value, leave those rows out"
                 )
     for by in dict.fromkeys(site.by for site in model.sites.sites.values() if site.by):
         levels = model.data.levels[by]

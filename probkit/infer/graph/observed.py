@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit import distributions as dist
+from probkit.distributions.cox import RelativeHazard
 from probkit.infer.data.tall import sum_of
 from probkit.infer.graph.sites import Observation
 from probkit.infer.graph.trace import ModelGraph
@@ -19,6 +20,12 @@ from probkit.infer.messages import counted, warn
 _WORD = 2**64
 _MIXER = np.uint64(0xBF58476D1CE4E5B9)  # From SplitMix64 (Steele, Lea and Flood, 2014).
 _USUAL = {"responses": np.nan, "weights": 1.0, "trials": 1.0, "censoring": 0.0}
+
+
+def is_cox(model: ModelGraph) -> bool:
+    """Whether the model leaves its baseline hazard open."""
+    sites = model.sites.observations.values()
+    return any(isinstance(site.uncensored, RelativeHazard) for site in sites)
 
 
 class Tally(NamedTuple):

@@ -20,6 +20,7 @@ from probkit.infer.graph.building import continuous
 from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.new_rows import open_ended, read_new
+from probkit.infer.graph.observed import is_cox
 from probkit.infer.graph.predictor import OwnUnknowns, Predictor, is_process, is_uncertain
 from probkit.infer.graph.sites import Run, Site
 from probkit.infer.graph.structure import is_foreign, structure_of
@@ -163,7 +164,7 @@ class Retraced(Predictor):
             or any(node and is_foreign(node) for node in nodes)
         )
         across = across or any(map(structure.is_statistic, used))
-        if across and getattr(fitted.definition.recipe, "family", None) == "cox":
+        if across and is_cox(fitted):
             warn(
                 "a Cox regression gives no row a density: these are the terms of the partial "
                 "likelihood of the given rows alone, so only their sum means anything"

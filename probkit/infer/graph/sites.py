@@ -45,6 +45,7 @@ class Site:
     scales: tuple[str, ...] = ()  # For a correlations' factor, the sites that scale its rows.
     own_support: bool = False  # Whether its support is its prior's.
     stretch: Any = None  # For unit normals that stand for effects, their scales, or a factor.
+    is_autocorrelation: bool = False  # That of a formula's series, which degenerates at 1 or -1.
     free: Any = None
     value: Any = None
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.graph.evaluation import along
+from probkit.infer.graph.observed import is_cox
 from probkit.infer.messages import listed
 from probkit.infer.results.point import PointEstimate
 
@@ -28,7 +29,7 @@ def in_basis(fit: PointEstimate, kind: str, groups: Any) -> np.ndarray:
         from probkit.infer.results.leverage import corrected_products
 
         return corrected_products(fit, kind)
-    from probkit.infer.results.survival import cox_score_products, is_cox
+    from probkit.infer.results.survival import cox_score_products
 
     if is_cox(fit.fitted(f"cov({kind!r})", rows=False)):
         products, rows, count = cox_score_products(fit, groups)

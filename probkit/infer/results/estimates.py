@@ -282,8 +282,9 @@ def _perfect_correlations(
 
     Rounding swamps the likelihood's shape there, so probes of it cannot tell what happened.
     """
+    names = [site.name for site in model.sites.sites.values() if site.is_autocorrelation]
     ended = abs(abs(estimates) - 1) < _PERFECT
-    ended[ended] = [bool(model.definition.recipe) and x.startswith("(rho ") for x in labels[ended]]
+    ended[ended] = [label in names for label in labels[ended]]
     return ended
 
 

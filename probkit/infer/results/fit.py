@@ -11,6 +11,7 @@ import numpy as np
 from probkit.core import random
 from probkit.core.options import as_count
 from probkit.core.random import Seed
+from probkit.infer.graph.observed import is_cox
 from probkit.infer.graph.whitened import onto_curve
 from probkit.infer.results import covariance
 from probkit.infer.results.base import Interval, Names, check_level
@@ -273,7 +274,7 @@ class Fit(PointEstimate):
         each level's indicator less its probability, along a last axis.
         """
         from probkit.infer.results.predictions import residuals
-        from probkit.infer.results.survival import cox_residuals, is_cox
+        from probkit.infer.results.survival import cox_residuals
 
         return (cox_residuals if is_cox(self.fitted("residuals")) else residuals)(self, kind, seed)
 

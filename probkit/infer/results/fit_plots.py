@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from probkit.infer.graph.observed import is_cox
 from probkit.infer.messages import listed
 from probkit.infer.results import predictions
 from probkit.infer.results.base import Names
 from probkit.infer.results.figures import literal, panels
 from probkit.infer.results.point import PointEstimate
 from probkit.infer.results.smooths import plot_smooths
-from probkit.infer.results.survival import cox_residuals, is_cox
+from probkit.infer.results.survival import cox_residuals
 from probkit.infer.results.wald import critical_value, wald
 
 _KINDS = ("estimates", "residuals", "qq", "profile", "smooths")

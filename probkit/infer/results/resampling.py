@@ -26,6 +26,7 @@ from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.layout import Quantity
 from probkit.infer.graph.new_rows import open_ended
+from probkit.infer.graph.observed import is_cox
 from probkit.infer.graph.prediction import warn_if_changed
 from probkit.infer.graph.simulation import simulate
 from probkit.infer.graph.structure import structure_of
@@ -36,7 +37,6 @@ from probkit.infer.results.base import Interval, Names, Result, check_level
 from probkit.infer.results.jobs import each
 from probkit.infer.results.point import PointEstimate
 from probkit.infer.results.summary import Summary
-from probkit.infer.results.survival import is_cox
 
 _KINDS = ("rows", "cluster", "parametric")
 _TOLERANCE = 1e-4  # A step that gains this little leaves an error of about as many standard errors.

@@ -16,17 +16,12 @@ from probkit.infer.data.columns import read_groups
 from probkit.infer.data.tables import Table
 from probkit.infer.fitting.objective import ScoreProducts
 from probkit.infer.graph.evaluation import along, evaluate
+from probkit.infer.graph.observed import is_cox
 from probkit.infer.graph.prediction import Fitted, predictor_for
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.results.point import PointEstimate
 from probkit.infer.results.predictions import Prediction, population
 from probkit.infer.results.wald import wald
-
-
-def is_cox(model: ModelGraph) -> bool:
-    """Whether the model leaves its baseline hazard open."""
-    sites = model.sites.observations.values()
-    return any(isinstance(site.uncensored, RelativeHazard) for site in sites)
 
 
 def _law(predictor: Any, vector: Tensor) -> Any:

@@ -16,13 +16,12 @@ from probkit.core.random import Seed
 from probkit.infer.data.columns import read_groups
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import variants
-from probkit.infer.graph.observed import Digest, require_same
+from probkit.infer.graph.observed import Digest, is_cox, require_same
 from probkit.infer.messages import counted, warn
 from probkit.infer.results.approximation import Approximation
 from probkit.infer.results.estimates import estimate
 from probkit.infer.results.jobs import each
 from probkit.infer.results.scoring import log_likelihood_of
-from probkit.infer.results.survival import is_cox
 
 
 @dataclass(frozen=True, repr=False)
