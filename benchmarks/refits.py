@@ -3,8 +3,9 @@
 A script is a new process that imports its library, reads 500 rows, fits a logistic regression from
 a formula and prints the summary; its time is the median of five, taken in alternation. The other
 times are within one process, after a first call. A further fit is on a number of rows that no
-earlier one had. statsmodels' refits use its matrix interface and start from the first estimates,
-as ours do; its loops are timed whole. The answers are checked to agree.
+earlier one had; a mixed one has a new number of levels too. statsmodels' refits use its matrix
+interface and start from the first estimates, as ours do; its loops are timed whole. The answers are
+checked to agree.
 """
 
 import itertools
@@ -70,6 +71,19 @@ def further_fits(table):
     yield Comparison("A further fit, on another number of rows", "statsmodels", ours, theirs, 1)
 
 
+def further_mixed_fits(table):
+    def fit(turn):
+        rows = table[: 600 + 7 * turn]
+        rows = rows.assign(g=np.arange(len(rows)) % (20 + turn))
+        rows["k"] = np.random.default_rng(turn).poisson(np.exp(rows.x0 / 2 + np.sin(rows.g)))
+        return pk.regression("k ~ x0 + (1 | g)", rows, family="poisson").fit()
+
+    turns = itertools.count(1)
+    new, same = race(lambda: fit(next(turns)), lambda: fit(0))
+    name = "A further mixed fit, on other rows and levels"
+    yield Comparison(name, "the same table again", new, same, 0.67, internal=True)
+
+
 def bootstrap(table, draws=10_000):
     fit, rows, found = model(table).fit(), matrix(table), []
     fit.bootstrap(draws, seed=1)
@@ -107,6 +121,7 @@ def run():
     table = binary_table(10_000)[["y", *COLUMNS]]
     yield from scripts(table[:500])
     yield from further_fits(table)
+    yield from further_mixed_fits(table)
     yield from bootstrap(table[:500])
     yield from groups()
     few, many = (once(lambda count=count: scalar_sites(count)) for count in (200, 1000))
