@@ -18,7 +18,7 @@ INTRODUCTION = """\
 of each. Sampling needs `PROBKIT_REFERENCE` to name the folder that holds posteriordb's data.
 
 - A ratio says how many times better probkit's figure is than the one beside it, from the same run.
-  On shared cores it can move by a fifth from run to run.
+  On shared cores it can move by a fifth from run to run, and by more on another processor.
 - Unless a section says otherwise, a time is the median of seven turns on each side, in alternation.
 - *Cache* is the compile cache. Warm: the code was compiled before the timing began. Empty: the
   time includes compiling. Each suite starts with an empty cache of its own.

@@ -5,7 +5,9 @@ rows by 40), stochastic volatility (300 steps) and item response (100 people by 
 simulated data, and the others posteriordb's; drive is a hidden Markov model. All run in float64,
 with their chains in parallel. Stan's compiler has its optimisations on, for this processor, and
 nutpie runs PyMC's models through Numba. Those two and NumPyro get hierarchical priors non-centred
-by hand. For the ODE, nutpie and NumPyro take fixed Runge-Kutta steps, and the others adapt theirs.
+by hand. So does probkit for eight schools and the Gaussian process, and its warm-up then chooses
+its own centring. For the ODE, nutpie and NumPyro take fixed Runge-Kutta steps, and the others adapt
+theirs.
 
 *ESS per second* is the smallest bulk ESS of the numbers that both sides report, over the time of a
 whole call once compiled: warm-up included, and for probkit its diagnostics too. probkit's warm-up
