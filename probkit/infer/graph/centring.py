@@ -33,7 +33,7 @@ from probkit.infer.graph.guides import (
 )
 from probkit.infer.graph.series import find_series
 from probkit.infer.graph.sites import Site, total
-from probkit.infer.graph.stretches import Stretch, stretch_of
+from probkit.infer.graph.stretches import Stretch, stretches
 from probkit.infer.graph.sufficient import log_posterior
 from probkit.infer.graph.trace import ModelGraph
 
@@ -135,6 +135,7 @@ def _layers(model: ModelGraph) -> list[Layer]:
         }
 
     run, needs, alone = model.sites, dict[str, set[str]](), dict[str, Layer]()
+    by_hand = stretches(model)
     # Each term with the unknowns that it reads, and the least size of a series that it can be of.
     # One with more entries than a site has runs over rows of data.
     terms: list[Any] = [(t, reads(t), 0) for t in run.prior_factors.values()]
@@ -150,7 +151,7 @@ def _layers(model: ModelGraph) -> list[Layer]:
             needs[name], alone[name] = parents, Layer([name], partial(_white, name))
         elif site.stretch is not None:
             needs[name], alone[name] = reads(site.stretch), Layer([name], partial(_stretched, name))
-        elif stretch := stretch_of(model, site):
+        elif stretch := by_hand.get(name):
             layer = Layer([name], partial(_stretched_by_hand, stretch), turned=stretch.turned)
             needs[name], alone[name] = reads(stretch.reads), layer
         elif parents and isinstance(law, LocationScale | dist.StudentT | dist.LogNormal):

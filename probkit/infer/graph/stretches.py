@@ -22,6 +22,7 @@ from probkit.core.tensor import Tensor
 from probkit.infer.graph.sites import Site
 from probkit.infer.graph.trace import ModelGraph
 
+_MOST_SITES = 16  # More come from a Python loop, and each guide takes 0.15 s to compile.
 _SMALL_MATRIX = 8  # Rows. Factorising it then costs about what a group's rows of data do.
 
 
@@ -54,16 +55,22 @@ class Stretch(NamedTuple):
         for x, turned in self.scales:
             own = ops.broadcast_to(value_of(x), self.shape[::-1] if turned else self.shape)
             total = total * (own.T if turned != self.turned else own)
+        total = ops.where(ops.isfinite(total), total, 0)  # The model may mask gaps in its data.
         if self.matrix is None:
             return total
         matrix = value_of(self.matrix.value)
         return total[..., None] * (matrix.T if self.matrix.turned else matrix)
 
 
-def stretch_of(model: ModelGraph, site: Site) -> Stretch | None:
-    """How other unknowns stretch a site of unit normals, if that is all that is done with it."""
-    if site.free.size < 2 or site.value is not site.free or not _is_unit_normal(model, site):
-        return None
+def stretches(model: ModelGraph) -> dict[str, Stretch]:
+    """How other unknowns stretch each site of unit normals with which nothing else is done."""
+    sites = [s for s in model.sites.sites.values() if s.free.size > 1 and s.value is s.free]
+    units = [site for site in sites if _is_unit_normal(model, site)]
+    units = units if len(units) <= _MOST_SITES else []
+    return {site.name: found for site in units if (found := _stretch_of(model, site))}
+
+
+def _stretch_of(model: ModelGraph, site: Site) -> Stretch | None:
     x, found, turned, picked = site.value, Stretch(site.shape, []), False, False
     own = model.slicer.downstream([x]) & model.remember(_in_density)
     nodes = [model.slicer.nodes[y] for y in own - {x}]

@@ -255,3 +255,11 @@ def test_well_measured_correlated_slopes_take_few_steps():
     posterior = model.sample(seed=0)
     assert posterior.stats["n_steps"].mean() < 15
     np.testing.assert_allclose(posterior.draws["x"].mean(), model.fit().params["x"], atol=0.2)
+
+
+def test_a_scale_with_gaps_that_the_model_masks_can_be_sampled():
+    sizes = np.array([[1, np.nan], [1, 2], [np.nan, 1]])
+    effects = lambda z, s, v, L: pk.where(sizes == sizes, z * (s * sizes), 0)
+    posterior = by_hand((3, 2), effects).sample(seed=0)
+    found = posterior.draws["z"][..., 1, 1] * posterior.draws["s"] * 2
+    assert found.mean() == pytest.approx(3, abs=0.02)
