@@ -129,6 +129,7 @@ def test_a_singular_fit_on_files_is_called_so(files, monkeypatch):
     assert_allclose(ours.estimates, theirs.estimates, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_level_without_weight_leaves_the_other_estimates_alone(tmp_path):
     table = TABLE.assign(weight=1.0 * (TABLE.firm > 0), last=TABLE.firm == 0)[:900]
     with pytest.warns(UserWarning, match="not identified in 'last"):
@@ -153,6 +154,7 @@ def test_a_fit_is_exact_only_if_all_its_rows_are(files):
     assert not nearly.graph.definition.no_maximum
 
 
+@pytest.mark.slow
 def test_variational_inference_on_files(files):
     fit = pk.regression("y ~ x + size", TABLE).fit()
     posterior = pk.regression("y ~ x + size", files).variational(seed=0, draws=500)

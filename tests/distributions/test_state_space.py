@@ -265,6 +265,7 @@ def with_gaps(size, seed=2):
         (harmonics(365, 2), 1.0, 200),
     ],
 )
+@pytest.mark.slow
 def test_seasonal_models_with_gaps_against_least_squares(model, scatter, size):
     y, d = np.r_[np.nan, with_gaps(size - 1)], StateSpace(size, *model, scatter)
     log_prob, mean, variance = least_squares(*model, scatter, y)
@@ -277,6 +278,7 @@ def test_seasonal_models_with_gaps_against_least_squares(model, scatter, size):
     assert_allclose(d.forecast(y[:-20], 20).mean, mean[-20:] @ model[2], rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_derivatives_and_batches_of_a_weekly_model(maybe_jit):
     (transition, noise, seen), y = harmonics(52, 3), with_gaps(70)
 
@@ -423,6 +425,7 @@ LATE_SERIES = np.c_[np.cos(np.arange(55.0)), after_a_gap(40)]
         (linalg.block_diag(1, damped(0.5)), [1, 1, 1], [[1, 0, 0], [0, 1, 0]], 1.0, LATE_SERIES),
     ],
 )
+@pytest.mark.slow
 def test_states_that_decay_over_a_long_gap(transition, noise, seen, scatter, y):
     log_prob, filtered, smoothed = precisely(transition, noise, seen, scatter, y)
     d = StateSpace(len(y), transition, noise, seen, scatter)
@@ -434,6 +437,7 @@ def test_states_that_decay_over_a_long_gap(transition, noise, seen, scatter, y):
 
 
 @pytest.mark.parametrize("gap", [12, 60, 200, 2000])
+@pytest.mark.slow
 def test_a_gap_before_a_damped_trend_adds_only_the_volume_that_it_loses(gap, maybe_jit):
     def log_prob(rate, y):
         transition = np.array([[1, 1], [0, 0]]) + rate * np.diag([0, 1])
@@ -485,6 +489,7 @@ def test_a_quarter_turn_between_states_in_unlike_units():
     assert_allclose(d.filter(np.full(3, np.nan)).stddev, [[np.inf, 1], [1e4, np.inf], [np.inf, 1]])
 
 
+@pytest.mark.slow
 def test_second_derivatives_behind_a_long_gap():
     def curvature(y):
         transition = lambda rate: np.array([[1, 1], [0, 0]]) + rate * np.diag([0, 1])
@@ -532,6 +537,7 @@ DENSE = np.array([[0.6, -0.3, 0.2], [0.4, 0.5, -0.1], [0.3, 0.2, 0.1]])
 
 @pytest.mark.parametrize("prior", [None, 1.0, 1e6])
 @pytest.mark.parametrize("transition", [ARIMA, DENSE])
+@pytest.mark.slow
 def test_smoothing_states_that_decay_with_no_noise(transition, prior, maybe_jit):
     y, n = with_gaps(60), len(transition)
     model = transition, np.zeros(n), np.eye(n)[0], 0.7
@@ -565,6 +571,7 @@ def test_a_long_straight_line_is_smoothed_as_a_regression():
 
 
 @pytest.mark.parametrize(("prior", "gap"), [(None, 0), (None, 15), (1e6, 0)])
+@pytest.mark.slow
 def test_derivatives_of_smoothed_states(prior, gap):
     y, at = after_a_gap(gap), np.array([0.5, 0.0, 0.7])
     model = lambda v: (
@@ -629,6 +636,7 @@ def assert_precise(found, expected):
 
 
 @pytest.mark.parametrize("name", WIDE_MODELS)
+@pytest.mark.slow
 def test_wide_starts_and_breaks_keep_their_digits(name):
     transition, noise, seen, scatter = WIDE_MODELS[name]
     y, n = with_gaps((14, *np.shape(seen)[:-1])), len(noise)
@@ -702,6 +710,7 @@ def test_every_input_with_a_wide_start_in_a_batch(maybe_jit):
 
 
 @pytest.mark.parametrize("scatter", [0.0, 0.7])
+@pytest.mark.slow
 def test_derivatives_with_wide_variances(scatter):
     y, at = np.r_[np.nan, with_gaps(11)], np.array([0.8, 0.0, scatter, 1.0, 1.0])
     breaks = np.outer(np.isin(np.arange(12), [1, 7]), [1e12, 3e12])
@@ -741,6 +750,7 @@ def test_a_diffuse_start_is_revealed_through_huge_noise_at_every_step():
     assert_allclose(d.log_prob(y), precisely(DENSE, [1e26] * 3, seen, 0.7, y)[0], rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_the_curvature_after_a_wide_start_is_that_after_a_diffuse_one():
     def curvature(prior):
         transition = lambda rate: damped(0) + rate * np.diag([0, 1])

@@ -230,6 +230,7 @@ def test_ar1_with_gaps_against_a_dense_covariance(tmp_path):
 
 
 @pytest.mark.parametrize(("sign", "seed"), [(1, 2), (1, 3), (-1, 2)])
+@pytest.mark.slow
 def test_an_ar1_correlation_that_runs_to_its_bound_says_so(sign, seed):
     rng, (g, t) = np.random.default_rng(seed), np.divmod(np.arange(200), 8)
     table = {"y": rng.normal(size=25)[g] * sign**t + rng.normal(0, 0.5, 200), "g": g, "t": t}
