@@ -10,22 +10,18 @@ from probkit.core import ops
 from probkit.core.control import scan, while_loop
 from probkit.core.tensor import Tensor
 from probkit.distributions.kalman import wide
+from probkit.distributions.kalman.conditioning import Belief, Errors, System, filter_step, steps
 from probkit.distributions.kalman.diffuse import COLLINEAR, HIDDEN, RESIDUE
 from probkit.distributions.kalman.filtering import (
     KEPT,
-    Belief,
-    Errors,
-    System,
-    filter_step,
     find_start,
     outset,
     run_filter,
     shifted,
-    steps,
-    tame,
     unshifted,
     wide_step,
 )
+from probkit.distributions.kalman.scales import tame
 from probkit.distributions.numerics import HALF_LOG_TAU
 
 _NO_INPUT = {"state_shift": 0, "state_noise": 0, "measurements": math.nan}

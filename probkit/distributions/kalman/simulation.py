@@ -8,16 +8,16 @@ from typing import Any
 from probkit.core import ops
 from probkit.core.control import scan
 from probkit.core.tensor import Tensor
-from probkit.distributions.kalman.diffuse import outer
-from probkit.distributions.kalman.filtering import (
+from probkit.distributions.kalman.conditioning import (
     Arrays,
     System,
     add_input,
     elimination,
     kinds,
-    observed,
     steps,
 )
+from probkit.distributions.kalman.diffuse import outer
+from probkit.distributions.kalman.filtering import observed
 from probkit.distributions.kalman.smoothing import smoothed
 from probkit.distributions.numerics import diagonal, identity
 

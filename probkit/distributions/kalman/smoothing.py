@@ -14,6 +14,16 @@ from probkit.core.control import scan
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor
 from probkit.distributions.kalman import wide
+from probkit.distributions.kalman.conditioning import (
+    FIXED,
+    Belief,
+    Errors,
+    System,
+    add_input,
+    condition,
+    steps,
+    symmetric,
+)
 from probkit.distributions.kalman.diffuse import (
     LAST_DIGIT,
     ROUNDING,
@@ -23,23 +33,15 @@ from probkit.distributions.kalman.diffuse import (
     rarely,
 )
 from probkit.distributions.kalman.filtering import (
-    FIXED,
     KEPT,
-    Belief,
-    Errors,
-    System,
-    add_input,
     carried,
-    condition,
     find_start,
-    head_start,
     moments,
     run_filter,
     shifted,
-    steps,
-    symmetric,
     whole,
 )
+from probkit.distributions.kalman.scales import head_start
 from probkit.distributions.numerics import diagonal, diagonal_matrix, identity
 
 _CANCELLED = 1e4  # A variance whose terms are this much larger has lost four digits.
