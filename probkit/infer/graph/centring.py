@@ -135,7 +135,7 @@ def _layers(model: ModelGraph) -> list[Layer]:
         }
 
     run, needs, alone = model.sites, dict[str, set[str]](), dict[str, Layer]()
-    by_hand = stretches(model)
+    stretched = stretches(model)
     # Each term with the unknowns that it reads, and the least size of a series that it can be of.
     # One with more entries than a site has runs over rows of data.
     terms: list[Any] = [(t, reads(t), 0) for t in run.prior_factors.values()]
@@ -149,10 +149,8 @@ def _layers(model: ModelGraph) -> list[Layer]:
             continue
         if site.is_white:
             needs[name], alone[name] = parents, Layer([name], partial(_white, name))
-        elif site.stretch is not None:
-            needs[name], alone[name] = reads(site.stretch), Layer([name], partial(_stretched, name))
-        elif stretch := by_hand.get(name):
-            layer = Layer([name], partial(_stretched_by_hand, stretch), turned=stretch.turned)
+        elif stretch := stretched.get(name):
+            layer = Layer([name], partial(_stretched, stretch), turned=stretch.turned)
             needs[name], alone[name] = reads(stretch.reads), layer
         elif parents and isinstance(law, LocationScale | dist.StudentT | dist.LogNormal):
             needs[name] = parents
@@ -259,19 +257,7 @@ def _white(name: str, model: ModelGraph, vector: Tensor, centring: Centring) -> 
     return Whitened(_filled(law.loc, shape, vector), factor, _unit_prior, centring)
 
 
-def _stretched(name: str, model: ModelGraph, vector: Tensor, centring: Centring) -> Guide:
-    site = model.sites.sites[name]
-    stretch = model.substitute(site.stretch, _At(model, vector))
-    shape = site.free.shape
-    if stretch.ndim == 2:
-        factor = _filled(stretch, (*shape, shape[-1]), vector)
-        return Whitened(ops.zeros_like(factor[..., 0]), factor, _unit_prior, centring)
-    return Weights(_filled(stretch, shape, vector).ravel(), _unit_prior, centring)
-
-
-def _stretched_by_hand(
-    stretch: Stretch, model: ModelGraph, vector: Tensor, centring: Centring
-) -> Guide:
+def _stretched(stretch: Stretch, model: ModelGraph, vector: Tensor, centring: Centring) -> Guide:
     found = stretch(_At(model, vector))
     if stretch.matrix:
         return Whitened(ops.zeros_like(found[..., 0]), found, _unit_prior, centring)

@@ -67,7 +67,15 @@ def stretches(model: ModelGraph) -> dict[str, Stretch]:
     sites = [s for s in model.sites.sites.values() if s.free.size > 1 and s.value is s.free]
     units = [site for site in sites if _is_unit_normal(model, site)]
     units = units if len(units) <= _MOST_SITES else []
-    return {site.name: found for site in units if (found := _stretch_of(model, site))}
+    stated = {s.name: _stated(s) for s in model.sites.sites.values() if s.stretch is not None}
+    unstated = [site for site in units if site.name not in stated]
+    return stated | {site.name: found for site in unstated if (found := _stretch_of(model, site))}
+
+
+def _stated(site: Site) -> Stretch:
+    """A formula says what stretches its effects: a matrix, or their scales."""
+    own = _Operand(site.stretch, False)
+    return Stretch(site.shape, [], own) if site.stretch.ndim == 2 else Stretch(site.shape, [own])
 
 
 def _stretch_of(model: ModelGraph, site: Site) -> Stretch | None:
