@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 from probkit.core import ops
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.elementwise import Elementwise
-from probkit.core.primitive import LinearPrimitive, Node
+from probkit.core.primitive import Kind, LinearPrimitive, Node
 from probkit.core.recording import Recording
 from probkit.core.sparse import Cotangent, total
 from probkit.core.tensor import Tensor
@@ -116,6 +117,11 @@ def _node_tangents(node: Node, tangents: list[Maybe]) -> Sequence[Maybe]:
     if isinstance(primitive, LinearPrimitive):
         args = [or_zeros(t, x) if x.dtype.kind in "fc" else x for x, t in zip(inputs, tangents)]
         return [primitive.bind(*args, **params)]
+    if primitive.kind is Kind.PRODUCT:
+        (a, b), (da, db) = inputs, tangents
+        terms = [] if da is None else [primitive.bind(da, b, masked=0)]
+        terms += [] if db is None else [primitive.bind(a, db, masked=1)]
+        return [reduce(ops.add, terms)]
     return _transposed_vjp(node, tangents)
 
 

@@ -24,7 +24,7 @@ def run_batched(
     """
     values = dict(zip(graph.inputs, args))
     mapped = {x for x, flag in zip(graph.inputs, batched) if flag}
-    for node in graph.nodes:
+    for node, dead in zip(graph.nodes, graph.deaths):
         primitive, inputs, outputs, params = node
         operands = [values.get(x, x) for x in inputs]
         flags = [x in mapped for x in inputs]
@@ -39,6 +39,8 @@ def run_batched(
             out = primitive.batch(size, operands, flags, **params)
         values.update(zip(outputs, out if primitive.multiple else (out,)))
         mapped.update(x for x, mask in zip(outputs, node_flow(node, False)) if mask & bits(flags))
+        for x in dead:
+            del values[x]
     return [values.get(x, x) for x in graph.outputs], [x in mapped for x in graph.outputs]
 
 

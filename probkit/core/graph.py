@@ -33,7 +33,7 @@ class Graph:
     def __call__(self, *args: Tensor) -> list[Tensor]:
         """Bind each node in turn: this evaluates, or traces and records, as the context asks."""
         values = dict(zip(self.inputs, args, strict=True))
-        for (primitive, inputs, outputs, params), dead in zip(self.nodes, self._deaths):
+        for (primitive, inputs, outputs, params), dead in zip(self.nodes, self.deaths):
             out = primitive.bind(*[values.get(x, x) for x in inputs], **params)
             values.update(zip(outputs, out if primitive.multiple else (out,)))
             for x in dead:
@@ -79,7 +79,7 @@ class Graph:
             return places[x]
 
         steps = []
-        for node, dead in zip(self.nodes, self._deaths):
+        for node, dead in zip(self.nodes, self.deaths):
             inputs, outputs = [*map(place, node.inputs)], [*map(place, node.outputs)]
             made = outputs if node.primitive.multiple else outputs[0]
             steps.append((node, node.primitive.evaluate, inputs, made, [places[x] for x in dead]))
@@ -92,7 +92,8 @@ class Graph:
         return self.derived[key]
 
     @cached_property
-    def _deaths(self) -> list[list[Tensor]]:
+    def deaths(self) -> list[list[Tensor]]:
+        """For each node, the values that nothing needs after it."""
         last = {x: i for i, node in enumerate(self.nodes) for x in node.inputs + node.outputs}
         kept = set(self.outputs)
         deaths: list[list[Tensor]] = [[] for _ in self.nodes]

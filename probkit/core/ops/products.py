@@ -93,6 +93,15 @@ def _matvec_vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor | 
     ]
 
 
+def _matvec_batch(
+    size: int, args: Sequence[Tensor], batched: Sequence[bool], masked: int | None
+) -> Tensor:
+    a, v = args
+    if batched[0]:
+        return as_column(a, v, masked)
+    return matmul_p.bind(v, matrix_transpose(a), masked=None if masked is None else 1 - masked)
+
+
 # One matrix by one vector is so common that eager code is spared the reshapes around it.
 matvec_p = Primitive(
     "matvec",
@@ -100,7 +109,7 @@ matvec_p = Primitive(
     infer=lambda a, v, masked: (a.shape[:1], a.dtype),
     evaluate=_evaluate,
     vjp=_matvec_vjp,
-    batch=lambda size, args, batched, masked: as_column(args[0], args[1], masked),
+    batch=_matvec_batch,
     expand=as_column,
 )
 

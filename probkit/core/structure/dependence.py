@@ -118,7 +118,7 @@ def dependence(graph: Graph, inputs: Sequence[Maybe], *, values: bool = False) -
     """
     graph = inlined(graph).pruned(effects=False)
     rules, patterns = _Rules(graph, values), dict(zip(graph.inputs, inputs))
-    for node, dead in zip(graph.nodes, graph._deaths):
+    for node, dead in zip(graph.nodes, graph.deaths):
         given = [patterns.get(x) for x in node.inputs]
         if any(given):
             for y, found in zip(node.outputs, rules.apply(node, given)):

@@ -112,6 +112,11 @@ class Slicer(Makers):
     def step(self, x: Tensor, along: Along) -> Step | None:
         """What the node that makes `x` needs, or None if it mixes the positions."""
         node = self.nodes[x]
+        if node.primitive.kind is Kind.ELEMENTWISE:  # Most nodes are, and need no signature.
+            axis = along.axis - x.ndim
+            spans = lambda y: y.ndim >= -axis and y.shape[axis] != 1
+            ways = [along.on(y.ndim + axis) if spans(y) else None for y in node.inputs]
+            return Step([*ways]) if spans(x) else None
         k = next(i for i, y in enumerate(node.outputs) if y is x)
         if node.primitive is reshape_p:
             return _through_reshape(node.inputs[0], x, along)
