@@ -54,7 +54,7 @@ def with_prior(m, x, y):
 def test_one_program_serves_any_number_of_rows():
     fit = lambda rows: pk.regression("hit ~ x", table_of(rows), family="bernoulli").fit()
     fit(100)
-    compiled = lambda: sum(bool(shared) for _, shared in programs._forms.values())
+    compiled = lambda: sum(map(bool, programs._forms.values()))
     before = compiled()
     for rows in (101, 1024, 1025, 5000):
         assert_allclose(
@@ -144,6 +144,38 @@ def test_groups_of_any_size_and_one_that_fails():
         assert_allclose(
             [fits[level].estimates, fits[level].errors], [expected.params, expected.bse], 1e-6
         )
+
+
+@pytest.mark.parametrize("first, step", [(-7, 1), (2**63 - 60, 3), (-(2**63), 2**59)])
+def test_a_group_is_untouched_by_its_neighbours_rows(first, step):
+    """Those fill up its last block, where its own estimates would overflow."""
+
+    def growth(m, x, y):
+        m.observe("y", dist.Normal(pk.exp(m.param("rate") * x), 0.1), y)
+
+    rng, labels = np.random.default_rng(0), [first + step * i for i in range(20)]
+    g = np.repeat(np.arange(20), rng.integers(20, 30, 20))
+    x, rate = rng.uniform(size=len(g)), np.where(g % 2, -1, 1)
+    x[np.searchsorted(g, range(1, 20, 2))] = 5000
+    table = {"g": np.array(labels)[g], "x": x, "y": np.exp(rate * x) + rng.normal(0, 0.1, len(g))}
+    fits = pk.Model(growth, table).fit_by("g")
+    assert list(fits) == labels
+    for label in labels[:4]:
+        alone = pk.Model(growth, {k: v[table["g"] == label] for k, v in table.items()}).fit()
+        assert_allclose(fits[label].estimates, alone.estimates, 1e-7)
+        assert_allclose(fits[label].errors, alone.errors, 1e-6)
+
+
+def test_no_group_is_left_at_a_lesser_maximum():
+    def wave(m, x, y):
+        mean = m.param("a") * pk.sin(m.param("rate") * x + m.param("phase"))
+        m.observe("y", dist.Normal(mean, m.param("s", support=dist.positive)), y)
+
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(40), 30)
+    x, noise = rng.uniform(0, 10, len(g)), rng.normal(0, 0.1, len(g))
+    y = np.sin(rng.uniform(0.6, 1.6, 40)[g] * x + rng.uniform(size=40)[g]) + noise
+    frame = pk.Model(wave, {"g": g, "x": x, "y": y}).fit_by("g").to_frame()
+    assert (frame.log_likelihood > np.bincount(g, stats.norm.logpdf(noise, 0, 0.1))).all()
 
 
 def test_a_group_that_cannot_even_start():

@@ -204,6 +204,13 @@ class Data:
         return digest.hexdigest()
 
 
+def taken(array: np.ndarray, rows: np.ndarray, axis: int) -> np.ndarray:
+    """`array.take(rows, axis)`, which would first copy all of an array that is not in C order."""
+    if array.flags.c_contiguous:
+        return array.take(rows, axis)
+    return np.ascontiguousarray(array[(slice(None),) * axis + (rows,)])
+
+
 def read_groups(groups: Any, rows: Rows, length: int) -> Column:
     """A code for each of the `length` rows in use, from a column's name or from labels."""
     if isinstance(groups, str):

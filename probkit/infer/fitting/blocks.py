@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from probkit.core import ops
 from probkit.core.context import eagerly
 from probkit.core.tensor import Tensor, peek, wrap
 from probkit.core.tracing import Spec
+from probkit.infer.data.columns import taken
 from probkit.infer.graph.programs import ModelProgram, RowCut
 from probkit.infer.graph.sites import by_row, total
 from probkit.infer.graph.trace import ModelGraph
 
-_GOLDEN = (5**0.5 - 1) / 2  # The fractional parts of its multiples are the most evenly spread.
+GOLDEN = (5**0.5 - 1) / 2  # The fractional parts of its multiples are the most evenly spread.
 
 
 def likelihood_program(model: ModelGraph, *, priors: bool = True) -> ModelProgram:
@@ -32,6 +35,14 @@ def _terms(model: ModelGraph, priors: bool, x: Tensor) -> list[Tensor]:
     rest = total(term for term in terms if term.shape[:1] != longest)
     prior = run.fitting_prior() if priors else total([])
     return [sum(rows[1:], rows[0]) if rows else ops.zeros(1), rest, prior]
+
+
+class Packed(NamedTuple):
+    """Along a first axis of blocks: each array, the rows' weights (0 or 1), and the group."""
+
+    arrays: list[np.ndarray]
+    weights: np.ndarray
+    owners: np.ndarray
 
 
 class Blocks:
@@ -69,39 +80,34 @@ class Blocks:
                 ]
             yield [*block, *parts]
 
-    def gathered(self, rows: np.ndarray) -> list[np.ndarray]:
-        """Each array at `rows`, shaped (blocks, length), with strides that no count affects."""
-        found = []
+    def packed(self, groups: Sequence[np.ndarray]) -> Packed:
+        """Groups of rows, each in blocks of its own. Its last is filled up with other rows."""
+        length, sizes = self.length, np.array([*map(len, groups)])
+        counts = -(-sizes // length)
+        owners, ends = np.repeat(np.arange(len(groups)), counts), np.cumsum(sizes)
+        skipped = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * length
+        starts = (ends - sizes)[owners] + skipped
+        rows = np.concatenate([*groups, np.full(length, groups[-1][-1])])
+        arrays = []
         for x, axis in self._arrays:
-            taken = np.moveaxis(peek(x), axis, -1).take(rows, -1)  # Rows stay the fastest axis.
-            found.append(np.moveaxis(np.moveaxis(taken, -2, 0).copy(), -1, axis + 1))
-        return found
+            own = taken(np.moveaxis(peek(x), axis, -1), rows, x.ndim - 1)
+            windows = np.moveaxis(sliding_window_view(own, length, -1), -2, 0)
+            # Rows are the fastest axis, with strides that no count affects.
+            arrays.append(np.moveaxis(np.ascontiguousarray(windows[starts]), -1, axis + 1))
+        weights = np.arange(length) < (ends[owners] - starts)[:, None]
+        return Packed(arrays, weights.astype(float), owners)
 
     def sample(self) -> list[Tensor]:
         """The arguments of one block that stands for all. No period in the rows can match its."""
-        rows = np.sort(np.arange(self.length) * _GOLDEN % 1 * self.rows).astype(int)
-        parts = [x[0, ...] for x in self.gathered(rows[None])]
+        rows = np.sort(np.arange(self.length) * GOLDEN % 1 * self.rows).astype(int)
+        parts = [x[0, ...] for x in self.packed([rows]).arrays]
         return [*map(wrap, [np.full(self.length, self.rows / self.length), np.ones(()), *parts])]
 
     def copies(self) -> list[list[Tensor]]:
-        """The arguments of every block. The last repeats a row, with no weight."""
-        rows, weights = padded([np.arange(self.rows)], self.length)[:2]
-        once = np.arange(len(rows)) == 0
-        columns = [weights, once.astype(float), *self.gathered(rows)]
-        return [[wrap(x[i, ...]) for x in columns] for i in range(len(rows))]
-
-
-def padded(groups: Sequence[np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Groups of rows in blocks: the rows, their weights (0 where they pad), each one's group."""
-    sizes = np.array([len(rows) for rows in groups])
-    counts = -(-sizes // length)
-    owners = np.repeat(np.arange(len(groups)), counts)
-    starts = (np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)) * length
-    places, ends = starts[:, None] + np.arange(length), sizes[owners, None]
-    rows = np.concatenate(groups)[
-        (np.cumsum(sizes) - sizes)[owners, None] + np.minimum(places, ends - 1)
-    ]
-    return rows, (places < ends).astype(float), owners
+        """The arguments of every block."""
+        arrays, weights, _ = self.packed([np.arange(self.rows)])
+        columns = [weights, np.eye(1, len(weights))[0], *arrays]
+        return [[wrap(x[i, ...]) for x in columns] for i in range(len(weights))]
 
 
 def fitting_length(size: float, most: int) -> int:

@@ -21,7 +21,7 @@ from probkit.core.derivatives import Linearization, value_and_grad
 from probkit.core.devices import CPU
 from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor, wrap
-from probkit.infer.fitting.blocks import Blocks, fitting_length, likelihood_program
+from probkit.infer.fitting.blocks import GOLDEN, Blocks, fitting_length, likelihood_program
 from probkit.infer.graph.programs import Function, RowCut
 from probkit.infer.graph.trace import ModelGraph
 
@@ -35,13 +35,16 @@ _GPU_BATCH_CELLS = 2**22  # Enough to fill a GPU, in 32 MB.
 _STEPS = 40  # A sound fit takes under ten, and some more if steps have to be halved.
 _QUADRATIC = 1e-2  # The last step cuts the gain by this. Towards infinity each cuts it by 1 / e.
 _CONDITION = 1e-7  # The least eigenvalue of a Hessian with unit diagonal that counts as regular.
+_FEWEST_STARTS, _MOST_STARTS = 3, 30  # Further ones, as in a single fit.
+_DISTINCT = 1e-2  # Optima this far apart in log likelihood are not the same one.
+_SCOUTED = _DISTINCT / 10  # A gain that is small enough for such a comparison.
 
 
 class Problems(NamedTuple):
     """Fits, each a weighted sum over some blocks of `arrays`.
 
-    Job `j` adds block `blocks[j]`, with `weights[j]`, to fit `owners[j]`. The first of a fit's jobs
-    adds the priors too.
+    Job `j` adds block `blocks[j]`, with `weights[j]`, to fit `owners[j]`. `owners` ascend, and
+    the first of a fit's jobs adds the priors too.
     """
 
     arrays: list[np.ndarray]
@@ -123,10 +126,12 @@ def _evaluator(blocks: Blocks, problems: Problems, size: int) -> tuple[int, Call
 def solve(
     blocks: Blocks, problems: Problems, start: np.ndarray, basis: np.ndarray, tol: float
 ) -> Solutions:
-    """Minimise each from `start`, until a step gains under `tol`. `basis` roughly whitens them."""
-    count, size = int(problems.owners.max()) + 1, len(start)
-    once = np.zeros(len(problems.owners))
-    once[np.unique(problems.owners, return_index=True)[1]] = 1
+    """Minimise each from one `start`, or from its own, until a step gains under `tol`.
+
+    `basis` roughly whitens them.
+    """
+    count, size = int(problems.owners.max()) + 1, len(basis)
+    once = np.diff(problems.owners, prepend=-1).astype(float)
     together, code = _evaluator(blocks, problems, size)
 
     def evaluate(points: np.ndarray, active: np.ndarray) -> np.ndarray:
@@ -137,13 +142,9 @@ def solve(
             some = np.resize(own, together)
             args = [points[problems.owners[some]], problems.weights[some], once[some]]
             parts[first : first + together] = code(problems.blocks[some], *args)[: len(own)]
-        if len(problems.owners) == count:
-            return parts
-        totals = np.zeros((count, parts.shape[1]))
-        np.add.at(totals, problems.owners[jobs], parts)
-        return totals[active]
+        return np.add.reduceat(parts, np.flatnonzero(once[jobs]))
 
-    x, step = np.tile(start, (count, 1)), np.zeros((count, size))
+    x, step = start + np.zeros((count, size)), np.zeros((count, size))
     found = np.full((count, 2 + size + size * size), np.inf)
     gain, active, solved = np.full(count, np.inf), np.ones(count, bool), np.zeros(count, bool)
     with np.errstate(all="ignore"):
@@ -167,6 +168,39 @@ def solve(
     return Solutions(
         x + step, found[:, 0], found[:, 1], found[:, 2 + size :].reshape(-1, size, size), solved
     )
+
+
+@np.errstate(invalid="ignore")  # A fit that cannot start has an infinite value.
+def from_further_starts(
+    found: Solutions, solve_from: Callable[[np.ndarray, float], Solutions], tol: float
+) -> Solutions:
+    """The best of each fit's optima, where it has several. The others' optima serve as starts.
+
+    As for a single fit, few starts are tried if they agree, and many if they do not.
+    """
+    if not found.solved.any():
+        return found
+
+    def starts(turn: int) -> np.ndarray:
+        donors = found.x[found.solved]
+        return donors[
+            (np.arange(len(found.x)) + int(turn * GOLDEN % 1 * len(donors))) % len(donors)
+        ]
+
+    def disagrees(other: Solutions) -> bool:
+        gain = found.value - other.value
+        return (found.solved & ((gain > _DISTINCT) | (other.solved & (gain < -_DISTINCT)))).any()
+
+    if not any(disagrees(solve_from(starts(1 + i), _SCOUTED)) for i in range(_FEWEST_STARTS)):
+        return found
+    for turn in range(_MOST_STARTS):
+        other = solve_from(starts(1 + turn), tol)
+        better = other.value < found.value - _DISTINCT
+        for best, new in zip(found, other):
+            best[better] = new[better]
+        if not found.solved.any():
+            break
+    return found
 
 
 def _at_blocks(array: np.ndarray, blocks: np.ndarray) -> np.ndarray:

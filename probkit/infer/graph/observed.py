@@ -80,17 +80,22 @@ def flag_notes(counts: Mapping[str, float]) -> list[str]:
 def tallies(model: ModelGraph, groups: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The `observations` and `total` of each group of rows, for sites that all run over them."""
     model = model.written
-    sites, length = model.sites.observations.values(), sum(map(len, groups))
-    counts, totals = np.zeros((2, length))
+    sites, sizes = model.sites.observations.values(), np.array([*map(len, groups)])
+    rows, starts = np.concatenate(groups), np.cumsum(sizes) - sizes
+
+    def summed(x: np.ndarray) -> np.ndarray:
+        by_group = np.add.reduceat(x.reshape(len(rows), -1)[rows], starts, dtype=float)
+        return by_group.sum(axis=1)
+
+    counts, totals = np.zeros((2, len(groups)))
     for site in sites:
         weights, value = model.settled([site.weights, site.value])
-        weights = np.broadcast_to(1 if weights is None else weights, site.batch_shape)
-        counts += np.count_nonzero(weights.reshape(length, -1), axis=1)
-        totals += 0 if value is None else np.nansum(abs(value).reshape(length, -1), axis=1)
-    rows, starts = np.concatenate(groups), np.cumsum([0, *map(len, groups[:-1])])
-    return tuple(
-        np.add.reduceat(x[rows], starts) for x in (counts if sites else counts + 1, totals)
-    )  # type: ignore[return-value]
+        if weights is None:
+            counts += sizes * (math.prod(site.batch_shape) // len(rows))
+        else:
+            counts += summed(np.broadcast_to(weights != 0, site.batch_shape))
+        totals += 0 if value is None else summed(np.fmax(abs(value), 0))
+    return counts if sites else sizes, totals
 
 
 def _counted_shape(site: Observation) -> tuple[int, ...]:

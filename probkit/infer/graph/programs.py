@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,7 +35,7 @@ _MOST_FORMS = 64  # Kept in a process. Each holds its code and its scratch memor
 _LARGEST_SHARED = 2**17  # Entries of an array that each block reads whole: a matrix of 362 by 362.
 _LARGEST_KEPT = 4096  # Entries of constants inside loops, beyond which they count as data.
 
-_forms: OrderedDict[str, tuple[Graph, dict[Hashable, Any]]] = OrderedDict()
+_forms: OrderedDict[str, dict[Hashable, Any]] = OrderedDict()
 _lock = threading.Lock()
 
 
@@ -48,10 +48,17 @@ class ModelProgram:
     def __init__(self, function: Function, *like: Any) -> None:
         with searching():
             staged = stage(function, like, "the model")
-            graph, self._constants = _lifted(packed(staged.graph.pruned(staged.results)))
-        self._variables, self._device = staged.variables, graph.inputs[0].device
-        self._content = _content_of(graph)
-        self.graph, self._shared = _form_of(graph, self._content)
+            self.graph, self._constants = _lifted(packed(staged.graph.pruned(staged.results)))
+        self._variables, self._device = staged.variables, self.graph.inputs[0].device
+
+    @cached_property
+    def _content(self) -> str | None:
+        return _content_of(self.graph)
+
+    @cached_property
+    def _shared(self) -> dict[Hashable, Any]:
+        """Not until it is needed: a program that is only cut into blocks would push code out."""
+        return _made_for(self._content)
 
     @property
     def arrays(self) -> list[Tensor]:
@@ -126,12 +133,12 @@ def _content_of(graph: Graph) -> str | None:
     return None if holds_data else fingerprint(graph)
 
 
-def _form_of(graph: Graph, key: str | None) -> tuple[Graph, dict[Hashable, Any]]:
-    """The first graph that was like this one, and what has been made from it."""
+def _made_for(key: str | None) -> dict[Hashable, Any]:
+    """What has been made from graphs with this content."""
     if not key:
-        return graph, {}
+        return {}
     with _lock:
-        form = _forms[key] = _forms.pop(key, (graph, {}))
+        form = _forms[key] = _forms.pop(key, {})
         if len(_forms) > _MOST_FORMS:
             _forms.popitem(last=False)
     return form

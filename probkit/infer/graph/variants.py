@@ -20,7 +20,7 @@ from probkit.core.primitive import Kind
 from probkit.core.structure.replay import Replay, Uniformly
 from probkit.core.tensor import Tensor, peek
 from probkit.core.tracing import Follower, Spec, stage
-from probkit.infer.data.columns import Data, hold
+from probkit.infer.data.columns import Data, hold, taken
 from probkit.infer.graph.building import build, continuous
 from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.links import sharing
@@ -110,7 +110,7 @@ def rows_of(
     data, axes = model.data, structure_of(model.written).cut_columns
     columns, coding = dict(data.columns), dict(data.levels)
     for name, axis in axes.items():
-        values = peek(columns[name]).take(rows, axis)
+        values = taken(peek(columns[name]), rows, axis)
         if name in open_ended(model) and name in coding and is_exchangeable(model, name):
             labels, known = coding[name], {x: i for i, x in enumerate((levels or {}).get(name, ()))}
             used, values = np.unique(values, return_inverse=True)

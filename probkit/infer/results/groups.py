@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from probkit.compiler.calling.traced import without_collecting
 from probkit.core.derivatives import jacobian
 from probkit.core.extras import optional
 from probkit.core.progress import progress_bar
 from probkit.infer.data.columns import read_groups
 from probkit.infer.fitting import many
-from probkit.infer.fitting.blocks import padded
 from probkit.infer.fitting.guesses import has_components
 from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
@@ -32,7 +32,7 @@ from probkit.infer.results.fit import Fit
 from probkit.infer.results.jobs import each
 
 _FEWEST_TOGETHER = 16  # Fewer groups are fitted sooner one by one than their kernel compiles.
-_POOLED_ROWS = 8192  # Over a hundred for each of the most parameters that are fitted together.
+_POOLED_ROWS = 512  # For each parameter. More would hardly shorten the way to a group's optimum.
 _TOLERANCE = 1e-15  # As for a single fit.
 
 
@@ -92,15 +92,19 @@ def fit_by(
     if len(lengths) != 1:
         raise ValueError("fit_by needs columns that all run over the rows of one table")
     found = read_groups(column, model.data.rows, lengths.pop())
-    order, ends = np.argsort(found.values, kind="stable"), np.cumsum(np.bincount(found.values))
+    ends = np.cumsum(np.bincount(found.values))
+    order = np.argsort(found.values.astype(np.min_scalar_type(len(ends))), kind="stable")  # Radix.
     groups = [order[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])]
     with progress_bar(len(groups), "fitting groups", progress) as bar:
-        fits = {} if executor else _together(source, groups)
+        fits = {} if executor else without_collecting(_together, source, groups)
         bar.update(len(fits))
         rest = [i for i in range(len(groups)) if i not in fits]
-        fits |= zip(rest, each(partial(_alone, source), [groups[i] for i in rest], executor, bar))
+        fits.update(
+            zip(rest, each(partial(_alone, source), [groups[i] for i in rest], executor, bar))
+        )
+    owners = without_collecting(list, (owner(partial(_later, source, rows)) for rows in groups))
     for i, fit in fits.items():
-        fit.model = owner(partial(_later, source, groups[i]))
+        fit.model = owners[i]
     result = GroupFits(found.name, {level: fits[i] for i, level in enumerate(found.levels or ())})
     if failed := [level for level, fit in result.items() if not fit.converged]:
         warn(
@@ -129,7 +133,7 @@ def _alone(source: RowSource, rows: np.ndarray) -> Fit:
 
 def _pooled(source: RowSource, rows: int) -> Optimum:
     """A start for every group, for which evenly spaced rows will do if they determine it."""
-    if (stride := rows // _POOLED_ROWS) > 1:
+    if (stride := rows // (_POOLED_ROWS * max(source.graph.layout.size, 1))) > 1:
         some = _of_rows(source, np.arange(0, rows, stride))
         if some.graph.layout == source.graph.layout and (found := some.find_optimum(None)).proper:
             return found
@@ -161,13 +165,18 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
     if not pooled.proper or largest.layout != model.layout:
         return {}
 
-    def batch(some: slice) -> many.Solutions:
-        rows, weights, owners = padded(groups[some], blocks.length)
-        problems = many.Problems(blocks.gathered(rows), np.arange(len(rows)), weights, owners)
-        return many.solve(blocks, problems, pooled.x, pooled.basis, _TOLERANCE)
+    def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
+        def batch(some: slice) -> many.Solutions:
+            arrays, weights, owners = blocks.packed(groups[some])
+            problems = many.Problems(arrays, np.arange(len(owners)), weights, owners)
+            return many.solve(blocks, problems, starts[some], pooled.basis, tol)
 
-    batches = many.in_batches(batch, len(groups), math.ceil(sizes.mean()), model.device)
-    found = many.Solutions(*map(np.concatenate, zip(*batches)))
+        batches = many.in_batches(batch, len(groups), math.ceil(sizes.mean()), model.device)
+        return many.Solutions(*map(np.concatenate, zip(*batches)))
+
+    found = solve_from(np.tile(pooled.x, (len(groups), 1)), _TOLERANCE)
+    if model.definition.recipe is None:  # A formula's single fit has one start too.
+        found = many.from_further_starts(found, solve_from, _TOLERANCE)
     if not len(solved := np.flatnonzero(found.solved)):
         return {}
     x, whitened = found.x[solved], pooled.basis.T @ found.hessian[solved] @ pooled.basis

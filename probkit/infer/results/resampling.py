@@ -20,7 +20,6 @@ from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import hold, read_groups
 from probkit.infer.fitting import many
-from probkit.infer.fitting.blocks import padded
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
@@ -212,8 +211,7 @@ def _together(
     sets = structure_of(model).row_sets
     if len(sets) > 1 or (blocks := many.blocks_for(model, sets[0].length)) is None:
         return
-    rows = padded([np.arange(blocks.rows)], blocks.length)[0]
-    arrays = blocks.gathered(rows)
+    arrays, rows, _ = blocks.packed([np.arange(blocks.rows)])
 
     def batch(some: slice) -> int:
         own = keys[some]
