@@ -54,7 +54,7 @@ class Column:
         """The column with each distinct value as a level."""
         if self.levels is not None:
             return replace(self, declared=True)
-        distinct, codes = np.unique(self.values, return_inverse=True)
+        distinct, codes = _factorised(self.values)
         levels = tuple(map(_tidy, distinct.tolist()))
         return replace(self, values=codes.reshape(self.values.shape), levels=levels, declared=True)
 
@@ -102,6 +102,10 @@ class Column:
 
 def read_column(name: str, value: Any) -> Any:
     """`value` as a Column, which may share its memory. What is no array is given back."""
+    if hasattr(type(value), "categories"):
+        value = optional("pandas", "reading categories").Series(value)
+    if is_pandas(value, "Series") and (column := _read_pandas(name, value)):
+        return column
     if is_sparse(value):
         return _read_sparse(name, value)
     if isinstance(value, Operand):
@@ -112,10 +116,6 @@ def read_column(name: str, value: Any) -> Any:
         return value.item()
     if hasattr(value, "to_native"):
         return _read_series(name, value)
-    if hasattr(value, "categories"):
-        value = optional("pandas", "reading categories").Series(value)
-    if is_pandas(value, "Series") and (column := _read_pandas(name, value)):
-        return column
     if hasattr(value, "to_frame") and not hasattr(value, "nlevels"):
         narwhals = optional("narwhals", "reading a Series")
         return _read_series(name, narwhals.from_native(value, series_only=True))
@@ -150,6 +150,10 @@ def is_pandas(value: Any, kind: str) -> bool:
 def _read_pandas(name: str, series: Any) -> Column | None:
     """The usual dtypes, without narwhals, whose import takes longer than a small fit."""
     dtype = series.dtype
+    if isinstance(dtype, np.dtype):
+        array = series.to_numpy()  # It is read-only if pandas copies on write.
+        lend = len(array) >= _FEWEST_LENT and array.dtype == float and not array.flags.writeable
+        return _read_array(name, np.asarray(_Loan(series)) if lend else array, None)
     if hasattr(dtype, "categories"):
         codes = series.cat.codes.to_numpy().astype(np.int64)
         levels = tuple(map(_tidy, dtype.categories.tolist()))
@@ -157,10 +161,6 @@ def _read_pandas(name: str, series: Any) -> Column | None:
     if dtype.name in ("str", "string"):  # Only the distinct values need pass through Python.
         codes, distinct = series.factorize(use_na_sentinel=False)
         return _read_objects(name, np.asarray(distinct, object), None).take(codes)
-    if isinstance(dtype, np.dtype):
-        array = series.to_numpy()  # It is read-only if pandas copies on write.
-        lend = len(array) >= _FEWEST_LENT and array.dtype == float and not array.flags.writeable
-        return _read_array(name, np.asarray(_Loan(series)) if lend else array, None)
     return None
 
 
@@ -235,6 +235,16 @@ def _read_objects(name: str, array: np.ndarray, mask: np.ndarray | None) -> Colu
     if all(isinstance(x, _TIMES) for x in present):
         return column.as_times() or column
     return column
+
+
+def _factorised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct values, and each entry's place there. Dense integers need no sort."""
+    if values.dtype == np.int64 and values.size:
+        low = values.min()
+        if int(values.max()) - int(low) < values.size:
+            used = np.bincount(offsets := values.ravel() - low) > 0
+            return low + np.flatnonzero(used), (np.cumsum(used) - 1)[offsets]
+    return np.unique(values, return_inverse=True)
 
 
 def _is_number(x: Any) -> bool:

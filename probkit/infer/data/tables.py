@@ -41,7 +41,7 @@ class Table:
         if isinstance(data, Mapping):
             self._source, self.names = dict(data) if isinstance(data, dict) else data, list(data)
             return
-        if not hasattr(data, "collect_schema") and not hasattr(data, "columns"):
+        if not hasattr(type(data), "collect_schema") and not hasattr(data, "columns"):
             raise TypeError(
                 f"data must be a mapping of names to arrays, or a DataFrame, not a "
                 f"{type(data).__name__}"
@@ -53,7 +53,7 @@ class Table:
             raise ValueError(f"the table has several columns named {listed(repeated)}; rename them")
         if is_pandas(data, "DataFrame"):
             self._source = data.copy(deep=False)
-            self.names, self.length = list(data.columns), len(data)
+            self.names, self.length = data.columns.tolist(), len(data)
             self._index = data.index
             return
         narwhals = optional("narwhals", "reading a DataFrame")
@@ -119,7 +119,7 @@ class Table:
         if key is None:
             raise self.unknown(name)
         source: Any = self._source
-        value = source.get_column(key) if hasattr(source, "to_native") else source[key]
+        value = source.get_column(key) if hasattr(type(source), "to_native") else source[key]
         return self.read_beside(str(key), value)
 
     def own_index(self, name: str) -> Any:
@@ -189,7 +189,7 @@ def _checksum(array: np.ndarray) -> int:
 
 def is_dask(data: Any) -> bool:
     """Whether this is a Dask DataFrame."""
-    return hasattr(data, "npartitions") and hasattr(data, "columns")
+    return hasattr(type(data), "npartitions") and hasattr(data, "columns")
 
 
 def _spelling(name: Any) -> str:

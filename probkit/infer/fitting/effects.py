@@ -55,11 +55,11 @@ class Effects:
         if not found.counts.any():
             return np.zeros(size)
         if (few := self._few(found.matrix()) if found.counts.max() <= _FEW else None) is None:
-            return np.sum(along(function, vector, self.root(latent, size), size) ** 2, axis=0)
+            return np.sum(along(function, vector, self.root(latent, size)) ** 2, axis=0)
         colours, places = few
         directions = np.zeros((len(latent), len(places)))
         directions[np.flatnonzero(latent), colours] = 1
-        slopes = along(function, vector, directions, size)
+        slopes = along(function, vector, directions)
         covariances = np.append(self.factor.inverse(), 0.0)[places]
         return np.einsum("ae,abe,be->e", slopes, covariances, slopes)
 

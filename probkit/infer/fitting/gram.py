@@ -49,7 +49,7 @@ class Gram:
         direct, found = self._predictors.direct, list(self._of_rows(x, stride))
         if (own := self._predictors.elsewhere & ~direct).any():
             slope = grad(lambda at: -total(self._program(at)[1:]))
-            found.append(_of_columns(own, partial(along, slope, x, size=self.size)))
+            found.append(_of_columns(own, partial(along, slope, x)))
         rows, columns, values = map(np.concatenate, zip(*found))
         linear = np.append(~direct, False)  # A constant's place is -1.
         kept = linear[rows] & linear[columns]

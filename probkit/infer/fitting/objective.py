@@ -273,7 +273,7 @@ class Likelihood(OnePass):
         model, structure = self.model, structure_of(self.model)
         structure.require_independent("a robust or clustered covariance")
         sets = [rows.sites for rows in structure.row_sets]
-        scores = along(lambda at: model.run(at).pointwise(sets), x, basis, self.rows)
+        scores = along(lambda at: model.run(at).pointwise(sets), x, basis)
         used = structure.weighted_rows()
         if groups is None:
             return scores[:, used], None, int(used.sum())
@@ -309,7 +309,7 @@ class Likelihood(OnePass):
                 ops.asarray(leaf, float)
                 for leaf in tree.leaves(self.model.run(at).observations[name].distribution)
             ]
-            matrix = matrix + _site_information(site, along(leaves, x, basis, self.rows))
+            matrix = matrix + _site_information(site, along(leaves, x, basis))
         return matrix
 
 

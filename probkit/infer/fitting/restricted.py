@@ -55,7 +55,7 @@ def restricted_optimum(marginal: Integrated, found: Optimum) -> Optimum:
         [q.name in names for q in model.layout.quantities],
         [q.size for q in model.layout.quantities],
     )
-    jacobian = along(model.report, vector, _columns(integrated), len(shown))[:, shown]
+    jacobian = along(model.report, vector, _columns(integrated))[:, shown]
     volume = np.linalg.slogdet(jacobian)[1]
     log_likelihood = marginal.log_likelihood(found.x) + volume
     return replace(

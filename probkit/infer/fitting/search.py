@@ -286,7 +286,7 @@ def _measure(hessian: _Hessians, x: np.ndarray, basis: np.ndarray) -> _Diagonali
         null = abs(matrix.diagonal()) < _FLAT * np.sum((scale[:, None] * basis) ** 2, axis=0)
         matrix[null], matrix[:, null] = 0.0, 0.0
     # Turn to the axes of the scaled Hessian, so that no column blends a poor direction with others.
-    for alike in (values > 0, values < 0):
+    for alike in filter(np.any, (values > 0, values < 0)):
         turn = np.linalg.svd(_finite(scale[:, None] * basis[:, alike]), full_matrices=False)[2]
         basis[:, alike] = basis[:, alike] @ turn.T
     signs = np.concatenate([np.sign(values), np.zeros(flat.shape[1])])

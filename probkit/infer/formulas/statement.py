@@ -24,6 +24,7 @@ from probkit.infer.messages import suggestion
 
 # How a precision weight w changes each parameter of spread: it is multiplied by w to this power.
 PRECISION_POWERS = {"scale": -0.5, "concentration": 1.0, "dispersion": -1.0}
+_REFINED = 1e-10  # A relative correction. The next would be about its square, far below rounding.
 
 
 class Statement:
@@ -284,5 +285,9 @@ def _least_squares(design: Design, arrays: Mapping[str, Any], target: np.ndarray
     """For nearly orthogonal columns, each pass over the residuals adds many digits."""
     coefficients = design.projected(arrays, target)
     for _ in range(3 if len(target) < 100_000 else 0):
-        coefficients += design.projected(arrays, target - _fitted(design, arrays, coefficients))
+        coefficients += (
+            step := design.projected(arrays, target - _fitted(design, arrays, coefficients))
+        )
+        if (abs(step) <= _REFINED * abs(coefficients)).all():
+            break
     return coefficients

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from probkit.core import ops, tree
-from probkit.core.batching import run_batched, vmap
+from probkit.core import ops
+from probkit.core.batching import run_batched
 from probkit.core.bridge import on_arrays
 from probkit.core.context import searching
 from probkit.core.derivatives import jvp
@@ -39,40 +39,32 @@ def evaluate(function: Callable[..., Any], *arrays: Any) -> Any:
     return interpreted(function, *arrays)(*arrays)
 
 
-def along(function: Callable[[Tensor], Any], x: np.ndarray, basis: np.ndarray, size: int) -> Any:
+def along(function: Callable[[Tensor], Any], x: np.ndarray, basis: np.ndarray) -> Any:
     """The derivatives of `function` at `x` along each column of `basis`, on a new first axis.
 
-    `size` is roughly that of its largest intermediate value, and limits how many go at once.
+    As with `interpreted`, an invalid parameter gives NaN.
     """
-    count = basis.shape[1]
-    width = max(min(count, CELLS // max(size, 1)), 1)
-    directions = np.zeros((width, x.size))
-    push = interpreted(
-        lambda at, many: vmap(lambda v: jvp(function, (at,), (v,))[1])(many), x, directions
-    )
-    results = None
-    for start in range(0, max(count, 1), width):
-        some = basis.T[start : start + width]
-        directions[: len(some)] = some
-        part = push(x, directions)
-        if results is None:
-            results = tree.map(lambda y: np.empty((count, *y.shape[1:]), y.dtype), part)
-        for result, y in zip(tree.leaves(results), tree.leaves(part)):
-            result[start : start + width] = y[: len(some)]
-    return results
+    push = lambda direction, at: jvp(function, (at,), (direction,))[1]
+    return _over_rows(push, [np.asarray(basis.T, float)], [x], checks=False)
 
 
 def over_draws(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
-    """`function` of each row of the arrays, as a tree of stacked NumPy arrays.
+    """`function` of each row of the arrays, as a tree of stacked NumPy arrays."""
+    return _over_rows(function, arrays, [], checks=True)
 
-    Rows are mapped in blocks, which bound the memory. Unused work is skipped.
-    """
+
+def _over_rows(
+    function: Callable[..., Any], arrays: Sequence[np.ndarray], whole: Sequence[Any], checks: bool
+) -> Any:
+    """Rows are mapped in blocks, which bound the memory. Unused work is skipped."""
     count = len(arrays[0])
     with searching():
-        staged = stage(function, [Spec(x.shape[1:], x.dtype) for x in arrays], "the model")
-        graph, shared = staged.graph.pruned(), staged.surroundings()
+        shared = [*map(ops.asarray, whole)]
+        like = [*[Spec(x.shape[1:], x.dtype) for x in arrays], *shared]
+        staged = stage(function, like, "the model")
+        graph, shared = staged.graph.pruned(effects=checks), shared + staged.surroundings()
         largest = max((x.size for node in graph.walk() for x in node.outputs), default=0)
-        step = max(1, CELLS // max(largest, 1))
+        step = max(1, CELLS // max(largest, *[x.size for x in graph.inputs[: len(arrays)]], 1))
         mapped = [True] * len(arrays) + [False] * len(shared)
         results = [np.empty((count, *x.shape), x.dtype) for x in staged.results]
         for start in range(0, count, step):

@@ -11,6 +11,7 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.dtypes import Shape
+from probkit.core.ops.shaping import slice_p
 from probkit.core.tensor import Tensor
 
 
@@ -62,7 +63,10 @@ class Unknown:
 
     def part_of(self, vector: Tensor) -> Tensor:
         """Its real numbers in a flat vector, shaped `free_shape`."""
-        return ops.reshape(vector[self.span], self.free_shape)
+        size = math.prod(self.free_shape)
+        if size < len(vector):  # Without parsing an index, since every replay starts with these.
+            vector = slice_p(vector, start=(self.start,), step=(1,), shape=(size,))
+        return ops.reshape(vector, self.free_shape)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, TypeVar
+
+import numpy as np
 
 from probkit.compiler import Jit
 from probkit.core.tensor import Tensor
@@ -14,7 +16,8 @@ from probkit.infer.graph.recorder import Recorder
 
 T = TypeVar("T")
 Change = Callable[[Tensor], Tensor]
-_OPAQUE = (str, int, float, type, ModuleType, Recorder, Jit)
+_ATOMS: set[type] = {str, bool, int, float, NoneType, np.ndarray}  # Most attributes are these.
+_OPAQUE = (*_ATOMS, np.dtype, type, ModuleType, Recorder, Jit)
 
 
 class Substitution:
@@ -46,7 +49,9 @@ class _Walk:
         if isinstance(value, Tensor):
             self._met += 1
             return self._change(value)
-        if value is None or isinstance(value, _OPAQUE) or id(value) in self._plain:
+        if isinstance(value, _OPAQUE) or id(value) in self._plain:
+            return value
+        if type(value) in (tuple, dict) and not value:
             return value
         if getattr(type(value), "holds_no_tensor", False):  # It is large, and vouches for that.
             return value
@@ -66,7 +71,7 @@ class _Walk:
         if isinstance(value, tuple) or kind is list:
             return getattr(kind, "_make", list if kind is list else tuple)(map(self.copy, value))
         if kind is dict:
-            return {key: self.copy(item) for key, item in value.items()}
+            return {k: x if type(x) in _ATOMS else self.copy(x) for k, x in value.items()}
         if kind is MethodType:
             return MethodType(value.__func__, self.copy(value.__self__))
         if kind is functools.partial:
@@ -79,7 +84,7 @@ class _Walk:
             new.__kwdefaults__ = self.copy(value.__kwdefaults__)
             return new
         before = self._met
-        attributes = self.copy(dict(getattr(value, "__dict__", {})))
+        attributes = self._rebuilt(dict(getattr(value, "__dict__", {})))
         if self._met == before:
             return value
         new = object.__new__(kind)

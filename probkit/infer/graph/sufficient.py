@@ -98,7 +98,7 @@ def _squares(model: ModelGraph, site: Observation) -> _Squares | None:
         return ops.broadcast_to(Replay(model.slicer, model.inputs() | known)(loc), site.shape)
 
     # The last direction is zero, and leaves room for the response.
-    columns = along(mean, np.zeros(size), np.eye(size, size + 1), rows)
+    columns = along(mean, np.zeros(size), np.eye(size, size + 1))
     with np.errstate(all="ignore"):
         columns[-1] = y - evaluate(mean, np.zeros(size))
         columns *= np.sqrt(weights)

@@ -197,11 +197,18 @@ class ModelGraph:
 
     def report(self, vector: TensorLike) -> Tensor:
         """Every entry of every reported quantity, as one vector."""
-        if self.sites.sites.keys() - self.extras.keys():
-            return self.run(vector).report()
-        replay = Replay(self.slicer, self.inputs(vector))  # It spares rebuilding the sites.
-        parts = [self.extras[name] for name in self.sites.sites] + [*self.sites.deriveds.values()]
-        return ops.concat([replay(x).ravel() for x in parts] or [ops.zeros(0)])
+        parts = self.reported(Replay(self.slicer, self.inputs(vector)))
+        return ops.concat([x.ravel() for x in parts] or [ops.zeros(0)])
+
+    def reported(self, replay: Replay) -> list[Tensor]:
+        """Each site's quantities, stacked, and then the derived values."""
+        stacks = [
+            replay(self.extras[name])  # It spares rebuilding the site.
+            if name in self.extras
+            else self.substitute(site, replay).stacked()
+            for name, site in self.sites.sites.items()
+        ]
+        return [*stacks, *map(replay, self.sites.deriveds.values())]
 
     def decoded(self, outcomes: dict[str, Tensor]) -> dict[str, Tensor]:
         """Values of observed sites as users see them: a response's own numbers for its codes."""
@@ -237,10 +244,15 @@ def record(definition: Definition, data: Data, body: Body) -> ModelGraph:
     """The graph of `body`. Columns keep their values while it runs, unless they are `Spec`s."""
     trace = Follower(f"the model {definition.name}")
     unknowns: list[Tensor] = []
+    outputs: list[Tensor] = []
 
     def unknown(shape: Shape) -> Tensor:
         unknowns.append(trace.new(Spec(shape, float64, definition.device or CPU)))
         return unknowns[-1]
+
+    def output(x: Tensor) -> Tensor:
+        outputs.append(trace.local(x))
+        return outputs[-1]
 
     before = current()
     try:
@@ -254,9 +266,8 @@ def record(definition: Definition, data: Data, body: Body) -> ModelGraph:
                         columns[name]._levels = data.levels[name]
             run, extras = body(trace, columns, unknown)
             substitute = Substitution()
-            sites, extras = substitute((run, extras), trace.local)
+            sites, extras = substitute((run, extras), output)
         outside = {x: source for source, x in (trace.captured | trace.first_reads).items()}
-        outputs = substitute.tensors((sites, extras))
         graph = Graph([*symbols.values(), *unknowns, *outside], trace.nodes, outputs)
         read = Slicer(graph).upstream(trace.released) if trace.released else set()
         released = frozenset(name for name, x in symbols.items() if x in read)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from probkit.core.tensor import is_concrete, peek
+from probkit.core.tensor import is_concrete, peek, wrap
 from probkit.infer.data.columns import Data
 from probkit.infer.graph.sites import Observation
 
@@ -39,7 +39,7 @@ def check_observation(site: Observation, data: Data, allow_missing: bool) -> int
         raise ValueError(
             f"site {site.name!r} observes NaN{place(data, gaps)}; correct or remove that row"
         )
-    inside = support.contains(site.value)
+    inside = support.contains(wrap(site.value._data))  # Not followed, so nothing is recorded.
     bad = np.isinf(values)
     if not bad.any() and is_concrete(inside):
         bad = ~peek(inside) & ~gaps.any(axis=tuple(range(-support.event_ndims, 0)))

@@ -51,7 +51,7 @@ def _linearised(
         return Replay(model.slicer, model.inputs(vector) | own)(site.value)
 
     units = 1.0 * (np.arange(len(centre))[:, None] == np.flatnonzero(parents))
-    slopes = along(value, centre, units, site.value.size * site.free.shape[-1])
+    slopes = along(value, centre, units)
     fixed = over_draws(partial(value, ops.asarray(centre)), vectors[:, unknowns[site.name].span])
     return fixed + np.tensordot((vectors - centre)[:, parents], slopes, 1)
 

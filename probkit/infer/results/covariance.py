@@ -52,7 +52,7 @@ def standard_errors(fit: PointEstimate, kind: str, groups: Any) -> np.ndarray:
         return fit.errors
     matrix = in_basis(fit, kind, groups)
     report = fit.fitted(f"cov({kind!r})", rows=False).report
-    moves = along(report, fit.vector, fit.approximation.moves, fit.estimates.size).T
+    moves = along(report, fit.vector, fit.approximation.moves).T
     # What random effects add, given the parameters, is the same for every kind. So is a NaN.
     rest = np.maximum(fit.errors**2 - np.sum(moves**2, axis=1), 0)
     return np.sqrt(np.sum(moves @ matrix * moves, axis=1) + rest)

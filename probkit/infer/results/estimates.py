@@ -12,6 +12,7 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.dtypes import Shape
+from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.roles import coefficients, is_normal
@@ -62,7 +63,7 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
     quantities = model.layout.quantities
     kinds = np.repeat(np.array([q.kind for q in quantities], str), [q.size for q in quantities])
     estimates, low, high = evaluate(lambda at: described(model, at), vector)
-    moves = along(model.report, vector, directions, estimates.size).T
+    moves = along(model.report, vector, directions).T
     variance = np.einsum("ij,ij->i", moves[:, :kept], moves[:, :kept])
     if effects := objective.effects(optimum.x):
         variance += effects.variances(model.report, vector, model.layout.latent)
@@ -87,7 +88,7 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
         first = kept + optimum.inward
         rest = replace(optimum, doubtful=optimum.doubtful[:, optimum.inward :], inward=0)
         steps = objective.complete(optimum.x, np.diag(1 / optimum.scale))[1]
-        reach = np.linalg.norm(along(model.report, vector, steps, estimates.size), axis=0)
+        reach = np.linalg.norm(along(model.report, vector, steps), axis=0)
         # Which entries each doubtful direction moves, beyond rounding.
         moved = ~(abs(moves[:, first:]) <= _ROUNDING * reach[:, None])
         moved |= _saturated(model, rest, vector, unrounded, low, high)
@@ -197,13 +198,13 @@ def _require_size(model: ModelGraph) -> None:
 
 def described(model: ModelGraph, vector: Tensor) -> list[Tensor]:
     """Every reported entry, and the least and the most that it could be."""
-    run = model.run(vector)
-    parts = [
-        (site.stacked(), *(site.view.bounds if site.view else _limits(site.support, site.shape)))
-        for site in run.sites.values()
+    run, replay = model.sites, Replay(model.slicer, model.inputs(vector))
+    limits = lambda support, shape: _limits(model.substitute(support, replay), shape)
+    ends = [s.view.bounds if s.view else limits(s.support, s.shape) for s in run.sites.values()]
+    ends += [
+        limits(run.derived_supports.get(n, dist.real), x.shape) for n, x in run.deriveds.items()
     ]
-    for name, x in run.deriveds.items():
-        parts.append((x, *_limits(run.derived_supports.get(name, dist.real), x.shape)))
+    parts = [(x, *pair) for x, pair in zip(model.reported(replay), ends)]
     rows = [
         [
             ops.broadcast_to(ops.asarray(x, float, part[0].device), part[0].shape).ravel()
@@ -343,9 +344,7 @@ def _separating(
         return found
     # Very many are thinned, evenly from the least certain on, to bound the memory.
     certain = certain[np.argsort(terms[certain])][:: 1 + certain.size * steps.shape[1] // CELLS]
-    slopes = lambda basis: abs(
-        along(lambda at: log_chances(at)[certain], vector, basis, terms.size)
-    )
+    slopes = lambda basis: abs(along(lambda at: log_chances(at)[certain], vector, basis))
     return (slopes(doubtful) > _ROUNDING * slopes(steps).max(axis=0)).any(axis=1)
 
 

@@ -46,7 +46,7 @@ def corrected_products(fit: PointEstimate, kind: str) -> np.ndarray:
     roots = np.broadcast_to(np.sqrt(evaluate(precision, x)), used.shape)[used]
     if not (np.isfinite(roots) & (roots > 0)).all():
         raise ValueError(f"{kind} needs a finite, positive variance in every row; use 'HC1'")
-    slopes = along(lambda at: centre(site(at)), x, fit.basis, len(used))[:, used] * roots
+    slopes = along(lambda at: centre(site(at)), x, fit.basis)[:, used] * roots
     _, values, directions = np.linalg.svd(slopes, full_matrices=False)
     rest = 1 - np.sum(directions[values > _NEGLIGIBLE * values[0]] ** 2, axis=0)
     if rest.min() < _NEGLIGIBLE:

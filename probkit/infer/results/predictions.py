@@ -231,7 +231,7 @@ class _Intervals:
         size, total = self.predictor.length, dict[Any, Any]()
         root = self.normal.root(size)
         for part in np.array_split(root, math.ceil(max(root.shape[1] * size, 1) / (8 * CELLS)), 1):
-            for name, moves in along(function, self.normal.vector, part, size).items():
+            for name, moves in along(function, self.normal.vector, part).items():
                 total[name] = total.get(name, 0) + np.sum(moves**2, axis=0)
         return total
 
@@ -253,7 +253,7 @@ class _Intervals:
         }
         ends, slopes = {}, self.fit.slopes
         own = self.normal.moves[:, : 0 if slopes is None else slopes.shape[1]]
-        moves = along(floats, self.normal.vector, own, predictor.length) if own.size else {}
+        moves = along(floats, self.normal.vector, own) if own.size else {}
         for name, variance in self.variances(floats).items():
             df = satterthwaite(slopes, np.moveaxis(moves[name], 0, -1), variance) if moves else None
             ends[name] = wald(

@@ -53,9 +53,7 @@ def curve(fit: PointEstimate, name: str, *places: np.ndarray) -> tuple[np.ndarra
     kept = [column in fit.params for column in names]
     entries = fit.entries([*np.compress(kept, names), f"({name})"])
     columns, report = np.c_[free[:, kept], penalised], fit.fitted("a smooth's error").report
-    moves = along(
-        lambda x: report(x)[entries], fit.vector, fit.approximation.root(), fit.vector.size
-    )
+    moves = along(lambda x: report(x)[entries], fit.vector, fit.approximation.root())
     return columns @ fit.estimates[entries], np.linalg.norm(moves @ columns.T, axis=0)
 
 

@@ -94,7 +94,7 @@ def survival(
     if interval is None:
         return np.exp(-total)
     size = total.size + model.data.length
-    moves = along(hazard, fit.vector, fit.approximation.root(size), size)
+    moves = along(hazard, fit.vector, fit.approximation.root(size))
     variance = np.sum(moves**2, axis=0)
     if is_cox(model):
         variance += evaluate(
@@ -141,7 +141,7 @@ def cox_score_products(fit: PointEstimate, groups: Any) -> ScoreProducts:
         return weights * grad(whole)(weights)
 
     used = weights.numpy() > 0
-    scores = along(pulls, fit.vector, fit.basis, len(used))[:, used]
+    scores = along(pulls, fit.vector, fit.basis)[:, used]
     if groups is not None:
         codes = read_groups(groups, model.data.rows, len(used)).take(np.flatnonzero(used)).values
         scores = np.array([np.bincount(codes, score) for score in scores])
