@@ -349,3 +349,16 @@ def test_a_length_that_is_given_as_a_number_is_blamed_in_a_refit():
     with pytest.raises(ValueError, match="broadcast") as caught:
         pk.Model(counted, {"n": 3, "y": [1.0, np.nan, 2.0]}, missing="drop")
     assert "given 2 of 3 rows" in caught.value.__notes__[0]
+
+
+def test_much_work_over_draws_is_compiled_and_gives_the_same(monkeypatch):
+    """An odd number of draws, in several blocks, of which the last overlaps."""
+    rng = np.random.default_rng(0)
+    table = {"x": (x := rng.normal(size=700)), "k": rng.poisson(np.exp(2 + x))}
+    posterior = pk.regression("k ~ x", table, family="poisson").fit().sample(3001, seed=0)
+    rates = np.exp(posterior.draws["Intercept"][..., None] + posterior.draws["x"][..., None] * x)
+    expected = stats.poisson.logpmf(table["k"], rates)
+    assert_allclose(posterior.log_likelihood()["k"], expected, 1e-9)
+    compiled = posterior.predict(table, seed=1)["k"]
+    monkeypatch.setenv("PROBKIT_JIT", "0")
+    assert np.array_equal(compiled, posterior.predict(table, seed=1)["k"])

@@ -20,6 +20,7 @@ _TO_INTERPRET_RECIPE = 100_000, 40  # and if it is one that takes dozens of NumP
 _TO_CALL = 10_000
 _TO_COMPILE_GRAPH = 15_000_000
 _TO_COMPILE_NODE = 300_000
+_MARGIN = 3  # Compiled code takes time too, and mapping adds nodes.
 
 
 def calls_before_compiling(graph: Graph) -> int:
@@ -29,13 +30,23 @@ def calls_before_compiling(graph: Graph) -> int:
         return 0
     nodes = [*graph.walk()]
     call = _TO_CALL + sum(map(_to_interpret, nodes))
-    return (_TO_COMPILE_GRAPH + _TO_COMPILE_NODE * len(nodes)) // (2 * call)
+    return _to_compile(nodes) // (2 * call)
 
 
-def _to_interpret(node: Node) -> int:
+def repays_compiling(graph: Graph, examples: int) -> bool:
+    """Whether to compile a graph that is known to be mapped over so many examples."""
+    nodes = [*graph.walk()]
+    return sum(_to_interpret(node, examples) for node in nodes) > _MARGIN * _to_compile(nodes)
+
+
+def _to_compile(nodes: list[Node]) -> int:
+    return _TO_COMPILE_GRAPH + _TO_COMPILE_NODE * len(nodes)
+
+
+def _to_interpret(node: Node, examples: int = 1) -> int:
     elements = max([0, *[x.size for x in node.inputs + node.outputs]])
     primitive, (own, each) = node.primitive, _TO_INTERPRET
     if primitive is fma or (primitive.expand and primitive.kind is Kind.ELEMENTWISE):
         is_ufunc = isinstance(primitive.evaluate, np.ufunc) or primitive in (expit, softplus)
         own, each = _TO_INTERPRET_UFUNC if is_ufunc else _TO_INTERPRET_RECIPE
-    return own + each * elements
+    return own + each * elements * examples

@@ -1,19 +1,22 @@
-"""Evaluating functions of a model without the cost of compiling them."""
+"""Evaluating functions of a model once, or over many draws, without waiting for the compiler."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from probkit.compiler.calling.patience import repays_compiling
 from probkit.core import ops
 from probkit.core.batching import run_batched
 from probkit.core.bridge import on_arrays
 from probkit.core.context import searching
 from probkit.core.derivatives import jvp
-from probkit.core.tensor import Tensor, wrap
+from probkit.core.tensor import Tensor, peek, wrap
 from probkit.core.tracing import Spec, stage
+from probkit.infer.graph.programs import Function, ModelProgram
 
 CELLS = 2**21  # The most entries that a temporary array should hold.
 
@@ -56,7 +59,10 @@ def over_draws(function: Callable[..., Any], *arrays: np.ndarray) -> Any:
 def _over_rows(
     function: Callable[..., Any], arrays: Sequence[np.ndarray], whole: Sequence[Any], checks: bool
 ) -> Any:
-    """Rows are mapped in blocks, which bound the memory. Unused work is skipped."""
+    """Rows are mapped in blocks, which bound the memory. Unused work is skipped.
+
+    Much work is compiled. Its size alone decides that, so the digits are the same at each run.
+    """
     count = len(arrays[0])
     with searching():
         shared = [*map(ops.asarray, whole)]
@@ -64,12 +70,24 @@ def _over_rows(
         staged = stage(function, like, "the model")
         graph, shared = staged.graph.pruned(effects=checks), shared + staged.surroundings()
         largest = max((x.size for node in graph.walk() for x in node.outputs), default=0)
-        step = max(1, CELLS // max(largest, *[x.size for x in graph.inputs[: len(arrays)]], 1))
+        most = max(1, CELLS // max(largest, *[x.size for x in graph.inputs[: len(arrays)]], 1))
+        step = math.ceil(count / math.ceil(count / most)) if count else 1
         mapped = [True] * len(arrays) + [False] * len(shared)
+        at_once = lambda *block: run_batched(graph, step, [*block, *shared], mapped)[0]
+        if not graph.gpus and repays_compiling(graph, count):
+            like = [Spec((step, *x.shape[1:]), x.dtype) for x in arrays]
+            run = ModelProgram(at_once, *like).compiled(_called, patient=False)
+        else:
+            run = lambda *block: [peek(x) for x in at_once(*map(ops.asarray, block))]
         results = [np.empty((count, *x.shape), x.dtype) for x in staged.results]
         for start in range(0, count, step):
-            block = [ops.asarray(x[start : start + step]) for x in arrays]
-            outputs, _ = run_batched(graph, len(block[0]), block + shared, mapped)
-            for result, x in zip(results, outputs):
-                result[start : start + step] = x.numpy()
+            some = slice(
+                min(start, count - step), start + step
+            )  # The last overlaps, to be as long.
+            for result, x in zip(results, run(*[x[some] for x in arrays])):
+                result[some] = x
     return staged.structure.unflatten(results)
+
+
+def _called(function: Function, *args: Tensor) -> list[Tensor]:
+    return function(*args)

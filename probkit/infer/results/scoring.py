@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probkit.core import random
+from probkit.core import random, special
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.graph.evaluation import evaluate, over_draws
@@ -52,7 +52,7 @@ def log_likelihood_of(
         some = normal.unseen_draws(len(own), int(own[0])) if normal else vectors[picks]
         for part in predictor.blocks(max(_CELLS // len(own), 1)):
             values = over_draws(partial(_rows, part), some, own)
-            found.append(np.logaddexp.reduce(values))
+            found.append(evaluate(partial(special.logsumexp, axis=0), values))
         sums = np.logaddexp(sums, np.concatenate(found))
     return sums - math.log(len(keys))
 
