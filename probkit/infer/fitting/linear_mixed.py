@@ -59,8 +59,8 @@ class _Residuals:
             raise NotLinear
         own.data = own.data * np.repeat(weights, np.diff(own.indptr))
         self._own, self._transpose = own, own.T.tocsr()
-        self._dense = np.hstack([np.zeros((y.size, 0)), *[data for data, _ in blocks]])
-        self._dense *= weights[:, None]
+        dense = np.hstack([np.zeros((y.size, 0)), *[data for data, _ in blocks]])
+        self._dense = np.multiply(dense, weights[:, None], order="F")  # Long loops, for `einsum`.
         self._small = sparse.vstack([own[:0], *[terms.widened(m) for _, m in blocks]], "csr")
 
     def gram(self) -> Any:
