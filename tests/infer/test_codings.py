@@ -10,6 +10,7 @@ from scipy.stats import norm
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.graph.prediction import predictor_for
 
 TEAMS = np.array(list("ABCDEF"))
 rng = np.random.default_rng(0)
@@ -128,6 +129,57 @@ def test_effects_that_meet_rows_directly_are_labelled_by_those_rows():
     fit = pk.Model(pooled, pd.DataFrame({"study": COUNTIES, "y": URANIUM})).fit()
     assert fit.levels["own"] == tuple(COUNTIES)
     assert_allclose(fit.params["own"], (URANIUM + URANIUM.mean()) / 2, atol=1e-6)
+
+
+def shrunk(m, x, y):
+    own = m.latent("own", dist.Normal(m.param("slope") * x), by="study")
+    m.observe("y", dist.Normal(own), y)
+
+
+STUDIES = {"study": COUNTIES, "x": np.array([1.0, 2.0, 2.0, 4.0]), "y": URANIUM}
+
+
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame])
+def test_a_row_that_names_a_fitted_level_gets_its_effect(kind, tmp_path):
+    x, slope = STUDIES["x"], STUDIES["x"] @ URANIUM / 25
+    own, fit = (URANIUM + slope * x) / 2, pk.Model(shrunk, kind(STUDIES)).fit()
+    new = {"study": [*"azdaz"], "x": [4.0, 3.0, 1.0, 4.0, 5.0]}
+    pk.save(tmp_path / "fit", fit)
+    for each in fit, pk.load(tmp_path / "fit"):
+        mean, low, high = each.predict(kind(new), "confidence", seed=0)["y"]
+        assert_allclose(mean, [own[3], 3 * slope, own[0], own[3], 5 * slope], atol=1e-6)
+        variances = 1 / 2 + 8 / 25, 1 + 18 / 25  # Of a fitted effect, and of a new one.
+        assert_allclose((high - low)[:2], 2 * 1.96 * np.sqrt(variances), rtol=0.1)
+        assert_allclose(each.predict({"x": [2.0]})["y"], 2 * slope, atol=1e-6)
+    assert_allclose(fit.predict(effects=False)["y"], slope * x, atol=1e-6)
+    backwards = kind({name: values[::-1] for name, values in STUDIES.items()})
+    assert_allclose(fit.log_likelihood_of(backwards), norm.logpdf(URANIUM, own)[::-1], atol=1e-6)
+
+
+def test_named_rows_keep_their_effects_in_blocks():
+    fit = pk.Model(shrunk, STUDIES).fit()
+    new = {"study": [*"azdcb"], "x": np.zeros(5)}
+    parts = predictor_for(fit.model.graph, new, fit.vector).blocks(2)
+    found = [part.run(fit.vector).observations["y"].distribution.loc for part in parts]
+    assert_allclose(np.concatenate(found), np.r_[fit.params["own"], 0][[3, 4, 0, 2, 1]])
+
+
+def test_fitted_levels_need_no_prior_of_their_own():
+    def saturated(m, y):
+        m.observe("y", dist.Normal(m.param("own", by="study")), y)
+
+    fit = pk.Model(saturated, STUDIES).fit()
+    assert_allclose(fit.predict({"study": ["a", "b"]})["y"], [7, 3], atol=1e-6)
+
+
+def test_rows_that_cannot_be_matched_with_their_levels_warn():
+    def pairs(m, y):
+        own = m.latent("own", dist.Normal(m.param("mu")), by="site")
+        m.observe("y", dist.Normal(own[:, None]), y.reshape(-1, 2))
+
+    table = pd.DataFrame({"site": np.sort(RADON["site"]), "y": RADON["y"]})
+    with pytest.warns(pk.FitWarning, match="'own' entry by entry are taken for new levels"):
+        pk.Model(pairs, table).fit().predict(table[:4])
 
 
 def test_a_table_that_could_be_in_either_order_is_refused():

@@ -142,7 +142,11 @@ class Unification:
         self._parents: dict[Axis, Axis] = {}
         for node in graph.walk():
             for first, second in _ties(node):
-                self._parents[self.find(*first)] = self.find(*second)
+                self.tie(first, second)
+
+    def tie(self, first: Axis, second: Axis) -> None:
+        """Put two axes in one class."""
+        self._parents[self.find(*first)] = self.find(*second)
 
     def find(self, x: Tensor, axis: int) -> Axis:
         """The axis that stands for the class of this one."""

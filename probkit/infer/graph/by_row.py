@@ -1,7 +1,7 @@
 """The fitted graph, run again by row.
 
 Whatever a row needs whole, such as a statistic of the data, keeps its fitted value. The unknowns
-of a new row or level come from their prior.
+of a new row or level come from their prior. A row that a `by=` column names has that level's.
 """
 
 from __future__ import annotations
@@ -53,13 +53,14 @@ class ByRow(Predictor):
         self.window: np.ndarray | None = None
         self.layout = self.model.layout  # Of the vectors that it is run at.
         self.drawn: dict[Wanted, Site] = {}
+        self.named: dict[Wanted, Tensor] = {}  # The level of each row that meets a `by=` unknown.
         self.ways = dict(self._wanted())
         self.reach = self._follow()
         if new is not None:
             self._require_rows_alone()
             self.columns = self._checked_columns(new)
-            self._check_unknowns()
             self.fresh = self._fresh_rows(new)
+            self._check_unknowns()
 
     def _new_levels(self) -> dict[Tensor, Along]:
         """The indices that are codes of a column with new levels."""
@@ -128,11 +129,17 @@ class ByRow(Predictor):
         unknowns = self.structure.unknowns
         while True:
             reach = self.slicer.reach([(x, a) for x, a in self.ways.items() if a], unknowns)
-            own = [key for key in reach.leaves if key[0] in unknowns and key not in self.drawn]
+            seen = self.drawn.keys() | self.named.keys()
+            own = [key for key in reach.leaves if key[0] in unknowns and key not in seen]
             if self.new is None or not own:
                 break
             for x, along in own:
-                self.drawn[x, along] = site = self.model.sites.sites[unknowns[x]]
+                site = self.model.sites.sites[unknowns[x]]
+                if (codes := self._levels_of_rows(site, along, self.new)) is not None:
+                    self.named[x, along] = codes
+                    if site.by not in self.counts:
+                        continue
+                self.drawn[x, along] = site
                 if _extends(site, along):
                     self.ways |= _ways_of_process(site, along, self.model.substitute.tensors)
                     continue
@@ -146,6 +153,20 @@ class ByRow(Predictor):
         if reach.rigid and self.new is None:
             raise NotByRow
         return reach
+
+    def _levels_of_rows(self, site: Site, along: Along, new: Data) -> Tensor | None:
+        """The new rows' codes, if they meet the unknown's levels and its column names them."""
+        rows, structure = along.label, self.structure
+        if not isinstance(rows, RowSet) or along.axis or _extends(site, along):
+            return None
+        if site.by is None or (codes := new.columns.get(site.by)) is None:
+            return None
+        labels = site.by in structure.columns_of(rows) and structure.lists_levels(site.by)
+        if labels and along.count == site.shape[0]:
+            return codes
+        if (codes.numpy() < site.shape[0]).any():
+            self.unplaced.append(site.name)
+        return None
 
     @property
     def whole(self) -> list[Tensor]:
@@ -213,6 +234,9 @@ class ByRow(Predictor):
         drawn = {x for x, _ in self.drawn}
         if any(s.by in self.counts and s.value in used - drawn for s in run.sites.values()):
             raise NotByRow  # Its levels are read in some other way than by looking them up.
+        both = any(isinstance(a, RowSet) != isinstance(b, RowSet) for a, b in self.reach.links)
+        if both and self.fresh:
+            raise NotByRow  # A new level's entry is both looked up and met by position.
         factors = [*run.prior_factors.values(), *run.factors.values()]
         linked = self.slicer.upstream(factors) & drawn
         self.linked = [name for name, site in run.sites.items() if site.value in linked]
@@ -221,14 +245,16 @@ class ByRow(Predictor):
         found = {}
         for name, rows in self.structure.rows.items():
             mask = np.zeros(self.counts.get(rows, rows.length), bool)
-            for (_, along), site in self.drawn.items():
+            for (x, along), site in self.drawn.items():
                 if _extends(site, along) and not is_uncertain(site.prior):
                     continue
                 for column in self.structure.columns_of(rows).keys() & new.columns.keys():
                     if along.label in sharing(self.model, column):
                         codes = new.columns[column].numpy()
                         mask |= (codes >= along.count).any(axis=tuple(range(1, codes.ndim)))
-                mask |= along.label == rows
+                if along.label == rows:
+                    named = self.named.get((x, along))
+                    mask |= named is None or named.numpy() >= along.count
             if mask.any():
                 found[name] = mask
         return found
@@ -252,7 +278,7 @@ class ByRow(Predictor):
         return along.axis if along else None
 
     def reading(self, layout: Layout) -> Predictor | None:
-        read = self.slicer.upstream(self.whole)
+        read = self.slicer.upstream([*self.whole, *[x for x, _ in self.named]])
         read |= {
             site.free for (_, a), site in self.drawn.items() if not isinstance(a.label, RowSet)
         }
@@ -305,6 +331,8 @@ class _AtRows(Replay):
         predictor = self._predictor
         if along is None or (x, along) not in self._ends:
             return None
+        if (codes := predictor.named.get((x, along))) is not None:
+            return self._named(x, along, codes)
         if site := predictor.drawn.get((x, along)):
             return self._drawn(site, along)
         value = self(x) if predictor.new is None else predictor.columns.get(x)
@@ -313,6 +341,17 @@ class _AtRows(Replay):
         return take(
             value, along._replace(count=along.count * value.size // x.size), predictor.window
         )
+
+    def _named(self, x: Tensor, along: Along, codes: Tensor) -> Tensor:
+        """Each row's fitted entry, or a draw of its own if its level is new."""
+        if (window := self._predictor.window) is not None:
+            codes = take(codes, along._replace(count=len(codes)), window)
+        table = self(x)
+        if site := self._predictor.drawn.get((x, along)):
+            table = ops.concat([table, self._drawn(site, along)])
+            own = along.count + ops.arange(len(codes), device=codes.device)
+            codes = ops.where(codes < along.count, codes, own)
+        return table[codes]
 
     def _drawn(self, site: Site, along: Along) -> Tensor:
         prior, support = self._predictor.model.substitute((site.prior, site.support), self.wanted)

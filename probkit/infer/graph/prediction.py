@@ -67,6 +67,12 @@ def predictor_for(
             f"new entries of {listed(found.linked)} are drawn from their prior alone, without the "
             "factor that the model puts on the fitted ones"
         )
+    if found.unplaced:
+        warn(
+            f"the rows that meet {listed(found.unplaced)} entry by entry are taken for new levels, "
+            "since no column names each of them once; to use the fitted effects, look them up, as "
+            "in u[group]"
+        )
     return found
 
 

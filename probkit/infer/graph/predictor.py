@@ -22,13 +22,15 @@ class Predictor:
     """A fitted model on some rows, as a function of its flat vector.
 
     `fresh` marks, by site, the rows that need an unknown which the fit did not have. `linked`
-    names those of such unknowns that a factor reads.
+    names those of such unknowns that a factor reads, and `unplaced` those that are drawn though
+    the new data name some of their fitted levels.
     """
 
     def __init__(self, model: ModelGraph, length: int) -> None:
         self.model, self.length = model, length
         self.fresh: dict[str, np.ndarray] = {}
         self.linked: list[str] = []
+        self.unplaced: list[str] = []
 
     def run(self, vector: TensorLike, key: Tensor | None = None) -> Run:
         """The sites at `vector`. New unknowns are drawn by `key`, or with none are central."""

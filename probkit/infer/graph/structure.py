@@ -122,8 +122,22 @@ class Structure:
 
     @cached_property
     def axes(self) -> Unification:
-        """The classes of axes that the graph ties together."""
-        return Unification(self.model.graph)
+        """The classes of axes that the graph ties together.
+
+        A mapping's `by=` column that is never read, and lists its levels, runs along its unknowns.
+        """
+        model, found = self.model, Unification(self.model.graph)
+        read = self.slicer.upstream(model.graph.outputs)
+        for site in () if model.data.aligned else model.sites.sites.values():
+            if site.by and self.lists_levels(site.by) and model.columns[site.by] not in read:
+                found.tie((model.columns[site.by], 0), (site.value, 0))
+        return found
+
+    def lists_levels(self, name: str) -> bool:
+        """Whether a column has each of its levels once, in order. A file holds only its shape."""
+        data = self.model.data
+        x, every = data.columns[name], np.arange(len(data.levels[name]))
+        return np.array_equal(x.numpy(), every) if isinstance(x, Tensor) else x.shape == every.shape
 
     @cached_property
     def _row_classes(self) -> set[Any]:
