@@ -36,7 +36,7 @@ from probkit.infer.graph.new_rows import extended_levels
 from probkit.infer.graph.recorder import UncodedColumn
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, trace_model
-from probkit.infer.graph.variants import computes_with, redefined
+from probkit.infer.graph.variants import computes_with, keeps_old_rows, redefined
 from probkit.infer.messages import listed, warn
 
 _GROWING: dict[Any, np.ufunc] = {multiply: np.multiply, power: np.power}
@@ -122,7 +122,13 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
     levels |= dict.fromkeys(row_labels(model))
     options = definition.missing, definition.device, levels
     function = definition.function
-    return load(function.function if isinstance(function, Imputing) else function, data, *options)
+    found = load(function.function if isinstance(function, Imputing) else function, data, *options)
+    if keeps_old_rows(model.written, found.written):
+        warn(
+            f"{definition.name} reads an array by row that is not one of its columns. That stays "
+            "as it was, and meets the new rows by position; make it a column, and an argument"
+        )
+    return found
 
 
 def apply_recipe(definition: Definition, data: Any) -> ModelGraph:

@@ -505,3 +505,30 @@ def test_residuals_cannot_be_drawn_in_place_of_data():
     fit = pk.Model(residual, {"x": [1.0, 2.0, 3.0], "y": [2.0, 4.0, 7.0]}).fit()
     with pytest.raises(ValueError, match="made from unknowns"):
         fit.bootstrap(10, kind="parametric")
+
+
+def test_other_rows_warn_of_an_array_that_stays_behind():
+    table = TABLE[:20].copy()
+    outside, backwards = {"x": table.x.to_numpy()}, table[::-1].reset_index(drop=True)
+
+    def closed(m, y):
+        m.observe("y", dist.Normal(m.param("b") * np.tanh(outside["x"])), y)
+
+    model = pk.Model(closed, table)
+    with pytest.warns(pk.FitWarning, match="not one of its columns"):
+        model.with_data(backwards)
+    with pytest.warns(pk.FitWarning, match="reads no column of the table"):
+        pk.regression("y ~ I(table.x)", table).with_data(backwards)
+    outside["x"] = backwards.x.to_numpy()
+    expected = sm.OLS(table.y, np.tanh(table.x)).fit().params.iloc[0]
+    assert_allclose(model.with_data(backwards).fit().params["b"], expected)
+
+
+def test_other_rows_get_the_arrays_that_are_made_from_them():
+    def trend(m, x, y):
+        b = m.param("b", shape=2)
+        m.observe("y", dist.Normal(b[0] * np.arange(len(y)) + b[1] * np.asarray(x)), y)
+
+    other = TABLE[:20].assign(y=TABLE.hit[:20])
+    expected = sm.OLS(other.y, np.c_[np.arange(20), other.x]).fit().params
+    assert_allclose(pk.Model(trend, TABLE[:20]).with_data(other).fit().params["b"], expected)

@@ -22,6 +22,7 @@ from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
 from probkit.infer.formulas.reading import Reader
 from probkit.infer.formulas.syntax import unquoted
+from probkit.infer.messages import warn
 
 
 @dataclass(eq=False)
@@ -53,6 +54,11 @@ class FormulaFactor:
             return self.compute(columns, length)
         with contextlib.suppress(ValueError):
             if _digest(column := self.compute(columns, length)) == self.digest:
+                if not self.columns:  # Then nothing shows that these are the fitted rows.
+                    warn(
+                        f"{self.name!r} reads no column of the table, so it keeps its fitted "
+                        "values, and meets these rows by position; make it a column"
+                    )
                 return column
         raise ValueError(
             f"{self.name!r} is computed across the fitted table's rows, so it has no value for "

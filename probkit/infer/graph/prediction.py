@@ -178,8 +178,8 @@ class Retraced(Predictor):
         elif across or (hidden and not self._same_beside_fitted(columns, vector)):
             warn(
                 "the model computes across its rows (a lag, say, or a mean beside it or in NumPy), "
-                "and does so afresh for the new ones; to centre or scale a column, do it in the "
-                "table beforehand"
+                "and does so afresh for the new ones, or else it reads an array by row that is no "
+                "column, which stays as it was; compute such values in the table beforehand"
             )
 
     def _moves(self, site: Site) -> bool:

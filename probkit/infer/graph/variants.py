@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,14 +20,14 @@ from probkit.core.primitive import Kind
 from probkit.core.structure.replay import Replay, Uniformly
 from probkit.core.tensor import Tensor, peek
 from probkit.core.tracing import Follower, Spec, stage
-from probkit.infer.data.columns import Data, hold, taken
+from probkit.infer.data.columns import Data, hold, same_values, taken
 from probkit.infer.graph.building import build, continuous
 from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.links import sharing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.sites import Run
 from probkit.infer.graph.structure import structure_of
-from probkit.infer.graph.trace import Definition, ModelGraph, record
+from probkit.infer.graph.trace import Definition, ModelGraph, record, trace_model
 
 
 def _changed(model: ModelGraph, known: Mapping[Tensor, Tensor], change: Any) -> ModelGraph:
@@ -180,6 +180,22 @@ def redefined(definition: Definition, data: Data) -> ModelGraph:
     """As `on_data`. A formula then codes new rows' groups as these are coded."""
     recipe = definition.recipe and replace(definition.recipe, group_levels=dict(data.levels))
     return build(replace(definition, recipe=recipe, notes=(), no_maximum=""), data)
+
+
+def keeps_old_rows(old: ModelGraph, new: ModelGraph) -> bool:
+    """Whether two tables' rows meet the same array, which the function does not make from them."""
+
+    def constants(model: ModelGraph) -> Iterator[Tensor]:
+        structure = structure_of(model)
+        yield from structure.constants(structure.reach)
+
+    if not any(map(same_values, constants(old), constants(new))):
+        return False
+    try:  # An array such as `np.arange(len(y))` is a constant too, but it follows the rows.
+        trace_model(new.definition, rows_of(new, np.arange(new.data.length - 1)))
+    except (ValueError, IndexError, TypeError):
+        return True
+    return False
 
 
 def require_one_table(model: ModelGraph, purpose: str) -> int:
