@@ -766,9 +766,27 @@ def test_a_start_so_wide_that_rounding_would_reveal_it_is_refused():
     for method in d.log_prob, d.filter, d.smooth:
         with pytest.raises(ValueError, match="too far above the variances"):
             method(with_gaps(9))
-    twins = StateSpace(9, np.eye(2), 1e23, [[1, 0.3], [1, 0.3], [0.2, 1]], 0.7)
+
+
+def test_series_that_repeat_each_other_under_wide_noise():
+    model, y = (np.eye(2), [1e23] * 2, [[1, 0.3], [1, 0.3], [0.2, 1]], 0.7), with_gaps((9, 3))
+    assert_allclose(StateSpace(9, *model).log_prob(y), precisely(*model, y)[0], rtol=1e-9)
     with pytest.raises(ValueError, match="too far above the variances"):
-        twins.smooth(np.ones((9, 3)))
+        StateSpace(9, TREND, [1e30, 0], [[1, 0], [1.3, 0]], 0.7).smooth(y[:, :2])
+
+
+def test_wide_noise_at_every_step_leaves_a_diffuse_start_its_small_variances():
+    model, y = (TREND, [0.8, 1e20], [[1, 0], [0.7, -0.9]], 1.2), np.ones((6, 2))
+    y[0, 1] = np.nan
+    expected = precisely(*model, y)[2][:, 1]
+    assert_allclose(StateSpace(6, *model).smooth(y).stddev ** 2, expected, rtol=1e-4)
+
+
+def test_a_diffuse_start_that_a_wide_break_would_hide_is_refused():
+    jumps = np.outer(np.arange(6) == 1, [1e30, 1e30])
+    d = StateSpace(6, TREND, 0, [1, -0.8], 1.0, state_noise=jumps)
+    with pytest.raises(ValueError, match="too far above the variances"):
+        d.log_prob(np.cos(np.arange(6.0)))
 
 
 def test_a_start_of_any_width_is_kept_where_the_series_reveals_it():

@@ -40,7 +40,7 @@ from probkit.distributions.kalman.diffuse import (
 from probkit.distributions.kalman.scales import NOISES, Tamed, head_start, tame
 from probkit.distributions.numerics import identity
 
-_WIDEST_HEAD = 1e17  # Beside an error's variance, a head start this wide leaves six digits.
+_FAINTEST = 1e-11  # Slopes that cancel further leave the start's mean under four digits.
 KEPT = 1e-6  # A result whose relative error may be larger is refused, or marked as unknown.
 
 
@@ -124,9 +124,8 @@ def run_filter(system: System, y: Tensor, *, states: bool = True) -> Run:
     found = wide.Excess(zeros(d + 1), zeros(n)), origins, wide.no_lessons(columns(e), e.variance, n)
     found = rarely(tamed.last >= 0, widen, found) if tamed.roots else found
     run = Run(tamed, entries, beliefs, e, *found)
-    if tamed.roots:  # Wide noise at every step makes the head start wide too.
-        swamped = (tamed.last >= 0) & (ops.sum(e.terms**2, axis=-1) > _WIDEST_HEAD * e.variance)
-        ops.check(~(swamped | (run.lessons.doubt > KEPT)), ValueError, wide.TOO_WIDE)
+    if tamed.roots:
+        ops.check(~(run.lessons.doubt > KEPT), ValueError, wide.TOO_WIDE)
     return run
 
 
@@ -143,7 +142,26 @@ def find_start(run: Run, *, running: bool = False) -> Start:
     before, after, terms = squares(slopes * own), squares(rows[..., :-1]), squares(slopes * weights)
     ops.check(~(LAST_DIGIT**2 * terms > KEPT * after), ValueError, wide.TOO_WIDE)
     shrink = ops.where((after > 0) & (after < before), ops.sqrt(after / before), 1)
-    return solve_start(run.entries, rows, run.errors.terms * own, shrink, running=running)
+    start = solve_start(run.entries, rows, run.errors.terms * own, shrink, running=running)
+    if not running:
+        ops.check(~_drowned(run, start), ValueError, wide.TOO_WIDE)
+    return start
+
+
+def _drowned(run: Run, start: Start) -> Tensor:
+    """Whether wide noise has left only rounding of what the data say of a direction of the start.
+
+    That direction then looks hidden, or seems to be revealed by the rounding.
+    """
+    slopes, vague = run.errors.slopes, start.vague
+    if not (run.tamed.roots and vague.size):
+        return ops.asarray(False, device=vague.device)
+    total = ops.cumulative_sum if vague.ndim > 2 else ops.sum
+    gram = total(slopes.mT @ (slopes / run.errors.variance[..., None]), axis=0)
+    seen = ops.sum(vague * (gram @ vague - KEPT**2 * vague), axis=-2) > 0
+    terms = total(ops.sum(slopes**2 / run.lessons.variance[..., None], axis=1), axis=0)
+    faint = ops.sum(terms[..., None] * start.root**2, axis=-2) > _FAINTEST**-2
+    return (run.tamed.last >= 0) & ops.any(seen | faint, axis=-1)
 
 
 def carried(system: System, slopes: Tensor, times: Tensor | int, length: int) -> Tensor:
@@ -182,7 +200,8 @@ def filtered(system: System, y: Tensor, *, running: bool = True) -> tuple[Tensor
     start = find_start(run, running=running)
     slopes = carried(system, run.entries.slopes, run.entries.times, len(y)) + run.entries.waiting
     b = shifted(whole(run.beliefs), run.excess.shift)
-    return moments(b, run.excess.root, start, product(slopes, start.vague))
+    vague = ops.where(_drowned(run, start)[..., None, None], 1, product(slopes, start.vague))
+    return moments(b, run.excess.root, start, vague)
 
 
 def _entry(system: System, name: str) -> Tensor:

@@ -40,7 +40,6 @@ class Tamed(NamedTuple):
     roots: Arrays
     modest: Tensor
     last: Tensor  # The last time at which a wide variance enters, or -1.
-    lasting: Tensor  # The variances that every step adds to the state, however wide.
 
 
 def _least(x: Tensor, otherwise: Any) -> Tensor:
@@ -65,7 +64,7 @@ def head_start(tamed: Tamed) -> Tensor:
     given = tree.map(ops.stop_gradient, tamed.system.fixed | tamed.system.varying)
     a, n = given["transition_matrix"], len(given["initial_mean"])
     a = ops.mean(ops.reshape(a, (-1, n, n)), axis=0)
-    shocks = diagonal_matrix(ops.maximum(_least(_shocks(tamed.system), 0), tamed.lasting))
+    shocks = diagonal_matrix(_least(_shocks(tamed.system), 0))
     views, noises = [], []
     for kind in kinds(given):
         z, noise = given[f"{kind}_matrix"], diagonal(given[f"{kind}_covariance"])
@@ -167,8 +166,7 @@ def tame(system: System, length: int, *, states: bool) -> Tamed:
     given |= {name: kept for name, (kept, _) in parts.items()}
     fixed, varying = ({name: given[name] for name in x} for x in (system.fixed, system.varying))
     roots = {name: root for name, (_, root) in parts.items()}
-    lasting = ops.min(_shocks(system), axis=0)
-    return Tamed(System(fixed, varying, system.diffuse), roots, modest, last, lasting)
+    return Tamed(System(fixed, varying, system.diffuse), roots, modest, last)
 
 
 def _accumulated(transition: Tensor, noise: Tensor, doublings: int) -> tuple[Tensor, Tensor]:
