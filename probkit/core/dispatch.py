@@ -2,6 +2,7 @@
 
 A call that we have no counterpart for runs in NumPy and gives NumPy arrays. It converts its
 arguments with `np.asarray`, which raises for a tensor that is being traced or differentiated.
+The `COMPOSED` functions take over only then, so that on plain values they still give arrays.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from probkit.core import ops
+from probkit.core import ops, tree
+from probkit.core.composed import COMPOSED, at_least, flat
 from probkit.core.control.cumulative import cumulative_prod
 from probkit.core.operand import Operand
-from probkit.core.tensor import Tensor, as_tensor
+from probkit.core.tensor import Tensor, as_tensor, is_concrete, is_differentiated
 
 Function = Callable[..., Any]
 
@@ -59,15 +61,6 @@ _DETACHING = {
 # fmt: on
 
 
-def _at_least(ndim: int, x: Any) -> Tensor:
-    x = as_tensor(x)
-    return x.reshape((1,) * (ndim - x.ndim) + x.shape)
-
-
-def _flat(x: Any, axis: int | None) -> tuple[Tensor, int]:
-    return (as_tensor(x).ravel(), 0) if axis is None else (as_tensor(x), axis)
-
-
 def _round(a: Any, decimals: int = 0) -> Tensor:
     if not decimals:
         return ops.round(a)
@@ -77,7 +70,7 @@ def _round(a: Any, decimals: int = 0) -> Tensor:
 
 
 def _hstack(tup: Any) -> Tensor:
-    parts = [_at_least(1, x) for x in tup]
+    parts = [at_least(1, x) for x in tup]
     return ops.concat(parts, axis=int(parts[0].ndim > 1))
 
 
@@ -97,13 +90,13 @@ _ADAPTED: dict[str, Function] = {
     "ravel": lambda a: a.ravel(),
     "transpose": lambda a, axes=None: a.T if axes is None else ops.permute_dims(a, axes),
     "flip": lambda m, axis=None: ops.flip(m, axis=axis),
-    "atleast_1d": partial(_at_least, 1),
-    "atleast_2d": partial(_at_least, 2),
+    "atleast_1d": partial(at_least, 1),
+    "atleast_2d": partial(at_least, 2),
     "concatenate": lambda arrays, axis=0: ops.concat(arrays, axis=axis),
     "stack": lambda arrays, axis=0: ops.stack(arrays, axis=axis),
     "hstack": _hstack,
-    "vstack": lambda tup: ops.concat([_at_least(2, x) for x in tup]),
-    "column_stack": lambda tup: _hstack([x if np.ndim(x) > 1 else _at_least(2, x).T for x in tup]),
+    "vstack": lambda tup: ops.concat([at_least(2, x) for x in tup]),
+    "column_stack": lambda tup: _hstack([x if np.ndim(x) > 1 else at_least(2, x).T for x in tup]),
     "append": lambda arr, values, axis=None: ops.concat([arr, values], axis=axis),
     "take": lambda a, indices, axis=None: ops.take(a, indices, axis=axis),
     "clip": lambda a, a_min=None, a_max=None, *, min=None, max=None: ops.clip(
@@ -113,14 +106,14 @@ _ADAPTED: dict[str, Function] = {
     "around": _round,
     "var": _spread(ops.var),
     "std": _spread(ops.std),
-    "cumsum": lambda a, axis=None, dtype=None: ops.cumulative_sum(*_flat(a, axis), dtype=dtype),
+    "cumsum": lambda a, axis=None, dtype=None: ops.cumulative_sum(*flat(a, axis), dtype=dtype),
     "cumulative_prod": cumulative_prod,
-    "cumprod": lambda a, axis=None, dtype=None: cumulative_prod(*_flat(a, axis), dtype=dtype),
+    "cumprod": lambda a, axis=None, dtype=None: cumulative_prod(*flat(a, axis), dtype=dtype),
     "diff": lambda a, n=1, axis=-1, prepend=None, append=None: ops.diff(
         a, axis=axis, n=n, prepend=prepend, append=append
     ),
-    "sort": lambda a, axis=-1, kind=None, *, stable=None: ops.sort(*_flat(a, axis)),
-    "argsort": lambda a, axis=-1, kind=None, *, stable=None: ops.argsort(*_flat(a, axis)),
+    "sort": lambda a, axis=-1, kind=None, *, stable=None: ops.sort(*flat(a, axis)),
+    "argsort": lambda a, axis=-1, kind=None, *, stable=None: ops.argsort(*flat(a, axis)),
     "searchsorted": lambda a, v, side="left", sorter=None: ops.searchsorted(
         a, v, side=side, sorter=sorter
     ),
@@ -183,6 +176,10 @@ def _in_numpy(function: Function, name: str, args: Any, kwargs: dict[str, Any]) 
         except TypeError as error:
             raise TypeError(f"probkit has no counterpart of this call to {name}: {error}") from None
 
+    if name in COMPOSED and _accepts(COMPOSED[name], args, kwargs):
+        tensors = [as_tensor(x) for x in tree.leaves((args, kwargs)) if isinstance(x, Operand)]
+        if any(not is_concrete(x) or is_differentiated(x) for x in tensors):
+            return COMPOSED[name](*args, **kwargs)
     written = kwargs.get("out", args[0] if name.endswith(".at") else None)
     if any(isinstance(x, Operand) for x in (written if type(written) is tuple else [written])):
         raise TypeError(f"{name} cannot write into a tensor, which is immutable; use its result")

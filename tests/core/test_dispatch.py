@@ -26,6 +26,26 @@ CALLS = {
     "trace": lambda x: np.trace(np.stack([x, x * x])) + np.vdot(x, x),
     "special": lambda x: scipy.special.gammaln(x) + scipy.special.digamma(x),
     "linalg": lambda x: np.linalg.solve(x, M) * np.linalg.norm(x) + np.linalg.slogdet(x)[1],
+    "kron": lambda x: np.kron(x[:2], np.eye(2)) @ np.kron(x[0, :2], x).T @ np.kron(x, x[0, 0]),
+    "block": lambda x: np.block([[x, M[:, :1]], [x[0], 1.0]]) @ np.block([x[1], x[0, 0]]),
+    "multi_dot": lambda x: np.linalg.multi_dot([x[0], M, x]),
+    "polyval": lambda x: np.polyval(x[0], M) + np.polyval([1, x[0, 0], 3], x),
+    "interp": lambda x: np.interp(3 * x - 2, np.cumsum(x[0]) / 2, x[1]) + np.interp(x, [1], [2]),
+    "average": lambda x: np.average(x[:2], 0, x[0, :2]) + np.average(M, weights=x) * np.average(x),
+    "quantile": lambda x: np.quantile(x, [0, 0.3, 1], 1) + np.median(x[:2]) * np.percentile(x, 90),
+    "convolve": lambda x: np.hstack(
+        [
+            np.convolve(x[0, :k], x.ravel(), mode)
+            for k in (2, 3)
+            for mode in ("full", "same", "valid")
+        ]
+    ),
+    "trapezoid": lambda x: np.trapezoid(x, x[0], axis=0) + np.trapezoid(M, x) * np.trapezoid(x[0]),
+    "split": lambda x: np.split(x, [1], axis=1)[1] + np.array_split(x.ravel(), 4)[1],
+    "insert": lambda x: np.insert(np.delete(x, 1, 1), [0, 3], 0.5) + np.insert(x[0], 1, np.ones(5)),
+    "select": lambda x: np.select([x > 1.5, M > 1], [x, -x], 3),
+    "bincount": lambda x: np.bincount([2, 0, 2], x[0], minlength=4),
+    "angles": lambda x: np.exp2(x) + np.deg2rad(x) + np.degrees(x),
 }
 
 
@@ -36,6 +56,19 @@ def test_numpy_calls_keep_the_gradient(name, maybe_jit):
     np.testing.assert_allclose(value.numpy(), call(M), rtol=1e-12, strict=True)
     expected = (call(M + 1e-6 * M.T) - call(M - 1e-6 * M.T)) / 2e-6
     np.testing.assert_allclose(tangent, expected, rtol=1e-5, atol=1e-7)
+
+
+def test_composed_functions_leave_plain_values_to_numpy():
+    assert type(np.kron(pk.asarray(M), M)) is np.ndarray
+
+
+def test_a_model_interpolates_unknowns_at_a_column():
+    def curve(m, x, y):
+        heights = np.kron(m.param("h", shape=2), np.ones(2))
+        m.observe("y", pk.distributions.Normal(np.interp(x, [0, 1, 2, 3], heights), 1), y)
+
+    fit = pk.Model(curve, {"x": [-1, 0.5, 2.5, 3], "y": [1, 3, 5, 7]}).fit()
+    np.testing.assert_allclose(fit.predict({"x": [1.25, 9]})["y"], [3, 6], atol=1e-6)
 
 
 def test_every_listed_function_exists_in_both_libraries():
@@ -52,13 +85,13 @@ def _add_in_place(x):
 @pytest.mark.parametrize(
     "call",
     [
-        np.median,
+        np.nanmedian,
         np.cbrt,
         np.asarray,
         lambda x: np.array([x[0, 0], x[1, 1]]),
         np.from_dlpack,
         lambda x: np.sum(x, where=M > 1),
-        lambda x: np.block([[x, x]]),
+        lambda x: np.dstack([x, x]),
         _add_in_place,
         scipy.special.j0,
     ],
