@@ -532,3 +532,18 @@ def test_other_rows_get_the_arrays_that_are_made_from_them():
     other = TABLE[:20].assign(y=TABLE.hit[:20])
     expected = sm.OLS(other.y, np.c_[np.arange(20), other.x]).fit().params
     assert_allclose(pk.Model(trend, TABLE[:20]).with_data(other).fit().params["b"], expected)
+
+
+def test_a_parametric_bootstrap_sees_the_sites_that_discrete_unknowns_touch():
+    def mixed(m, y, late=None):
+        law = dist.Normal(
+            m.param("mean") + 20 * m.latent("z", dist.Bernoulli(probs=0.5), shape=len(y))
+        )
+        m.observe("y", law if late is None else dist.Censored(law, right=late), y)
+
+    table = {"y": TABLE.x[:100].to_numpy() + 20 * (np.arange(100) % 2)}
+    draws = pk.Model(mixed, table).fit().bootstrap(20, kind="parametric", seed=0).draws["mean"]
+    assert_allclose([draws.mean(), draws.std()], [TABLE.x[:100].mean(), 0.1], atol=0.06)
+    censored = pk.Model(mixed, table | {"late": np.arange(100) < 5}).fit()
+    with pytest.raises(ValueError, match="censoring or weights"):
+        censored.bootstrap(20, kind="parametric")

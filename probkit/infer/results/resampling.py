@@ -229,15 +229,16 @@ def _together(
 
 def _drawing(fit: PointEstimate, model: ModelGraph) -> Callable[[Any], ModelGraph]:
     """A function from a key to the model on data drawn at the estimates, with new effects."""
-    if not model.sites.observations:
+    written = model.written  # Summing discrete unknowns out turns their sites into a factor.
+    if not written.sites.observations:
         raise ValueError("the model has factors alone, so no data can be drawn; use kind='rows'")
-    for name, site in model.sites.observations.items():
+    for name, site in written.sites.observations.items():
         if isinstance(site.distribution, dist.Censored) or site.weights is not None:
             raise ValueError(
                 f"site {name!r} has censoring or weights, and the model does not say how those "
                 "come about, so new data cannot be drawn; use kind='rows'"
             )
-        if site.value in model.moving:
+        if site.value in written.moving:
             raise ValueError(
                 f"site {name!r} observes a value made from unknowns, such as a residual, so its "
                 "draws are not new data; use kind='rows'"
