@@ -547,3 +547,14 @@ def test_a_parametric_bootstrap_sees_the_sites_that_discrete_unknowns_touch():
     censored = pk.Model(mixed, table | {"late": np.arange(100) < 5}).fit()
     with pytest.raises(ValueError, match="censoring or weights"):
         censored.bootstrap(20, kind="parametric")
+
+
+def test_a_parametric_bootstrap_keeps_the_gaps_in_a_series():
+    def steady(m, y):
+        start = {"initial_mean": m.param("mean"), "initial_covariance": 0.0}
+        m.observe("y", dist.LinearGaussianStateSpace(len(y), 1, 0, 1, 1, **start), y)
+
+    model = pk.Model(steady, {"y": [1.0, np.nan, 3.0]})
+    drawn = resampling._drawn(model.graph, {"mean": 2.0}, 0).run([0.0]).observations["y"]
+    values = model.simulate({"mean": 2.0}, seed=0)["y"]
+    assert_allclose(drawn.log_prob(), stats.norm.logpdf(values[::2]).sum())

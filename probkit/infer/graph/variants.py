@@ -87,10 +87,12 @@ def started_at(model: ModelGraph, vector: np.ndarray, names: Collection[str]) ->
 
 
 def with_responses(model: ModelGraph, values: Mapping[str, np.ndarray]) -> ModelGraph:
-    """Other values at the observed sites, which the sites that read them see too."""
+    """Other values at the observed sites, which the sites that read them see too. Gaps stay."""
     if model.enumeration:
         return continuous(with_responses(model.written, values))
     sites = model.sites.observations
+    old = dict(zip(sites, model.settled(o.value for o in sites.values())))
+    values = {n: np.where(x != x, np.nan, values[n]) for n, x in old.items()}
     new = {n: ops.asarray(values[n], float, model.device) for n in sites}
     read = model.slicer.upstream(model.substitute.tensors([o.distribution for o in sites.values()]))
 
