@@ -131,6 +131,17 @@ def test_effects_that_meet_rows_directly_are_labelled_by_those_rows():
     assert_allclose(fit.params["own"], (URANIUM + URANIUM.mean()) / 2, atol=1e-6)
 
 
+def test_a_long_table_has_its_levels_in_the_order_of_its_runs():
+    def long(m, uranium, site, y):
+        level = m.latent("level", dist.Normal(m.param("slope") * uranium[::2]), by="site")
+        m.observe("y", dist.Normal(level[site]), y)
+
+    table = pd.DataFrame({"site": RADON["site"], "uranium": URANIUM.repeat(2), "y": RADON["y"]})
+    fit = pk.Model(long, table).fit()
+    assert_allclose(fit.params["slope"], 2, atol=1e-6)
+    assert fit.levels["level"] == tuple(COUNTIES)
+
+
 def shrunk(m, x, y):
     own = m.latent("own", dist.Normal(m.param("slope") * x), by="study")
     m.observe("y", dist.Normal(own), y)

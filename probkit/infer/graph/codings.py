@@ -47,6 +47,9 @@ def _in_row_order(model: ModelGraph, name: str, fixed: bool) -> Levels | None:
     """The levels of a column that lists each once, if data meet their unknowns by position."""
     levels, codes = model.data.levels[name], model.data.columns[name].numpy()
     every = np.arange(len(levels))
+    if model.data.aligned and codes.ndim == 1 and not len(codes) % len(levels):
+        runs = codes.reshape(len(levels), -1)  # A long table may give each level a run of rows.
+        codes = runs[:, 0] if (runs == runs[:, :1]).all() else codes
     if codes.shape != every.shape or (codes == every).all() or (np.sort(codes) != every).any():
         return None
     if not (beside := _beside_levels(model, name)):
