@@ -190,7 +190,8 @@ def test_rows_that_cannot_be_matched_with_their_levels_warn():
 
     table = pd.DataFrame({"site": np.sort(RADON["site"]), "y": RADON["y"]})
     with pytest.warns(pk.FitWarning, match="'own' entry by entry are taken for new levels"):
-        pk.Model(pairs, table).fit().predict(table[:4])
+        found = pk.Model(pairs, table).fit().predict(table[:4])["y"]
+    assert_allclose(found, np.full((2, 2), table.y.mean()), atol=1e-6, strict=True)
 
 
 def test_a_table_that_could_be_in_either_order_is_refused():

@@ -83,8 +83,8 @@ class ByRow(Predictor):
             if len(set(lengths.values())) > 1:
                 raise ValueError(f"the new columns differ in length: {lengths}")
             if lengths:
-                name, length = lengths.popitem()
-                each = self._entries_a_row(name)
+                name = max(lengths, key=self._entries_a_row)  # One that is not read shows none.
+                length, each = lengths[name], self._entries_a_row(name)
                 if length % each:
                     raise ValueError(
                         f"the model reshapes every {each} entries of {name!r} into one row, so "
