@@ -74,11 +74,14 @@ def load(
     missing: str,
     device: str | None,
     levels: Mapping[str, Sequence[Any]] | None,
+    order: Sequence[str] = (),
 ) -> ModelGraph:
-    """The graph of `fn` on `data`, with `Model`'s options."""
+    """The graph of `fn` on `data`, with `Model`'s options. Columns keep to an earlier `order`."""
     check_options(fn, missing)
     table, name = Table(data).sealed(), getattr(fn, "__name__", type(fn).__name__)
-    definition = Definition(name, fn, column_arguments(fn, table), device, missing)
+    names = dict.fromkeys(column_arguments(fn, table))
+    names = {x: None for x in order if x in names} | names  # `**columns` may go by position.
+    definition = Definition(name, fn, tuple(names), device, missing)
     coding: dict[str, Any] = dict(levels or {})
     model = (
         _imputed(definition, table, coding)
@@ -120,7 +123,7 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
     (table := Table(data)).require_headers(model.data.headers)
     levels: dict[str, Any] = extended_levels(model, table.read)
     levels |= dict.fromkeys(row_labels(model))
-    options = definition.missing, definition.device, levels
+    options = definition.missing, definition.device, levels, definition.arguments
     function = definition.function
     found = load(function.function if isinstance(function, Imputing) else function, data, *options)
     if keeps_old_rows(model.written, found.written):

@@ -558,3 +558,12 @@ def test_a_parametric_bootstrap_keeps_the_gaps_in_a_series():
     drawn = resampling._drawn(model.graph, {"mean": 2.0}, 0).run([0.0]).observations["y"]
     values = model.simulate({"mean": 2.0}, seed=0)["y"]
     assert_allclose(drawn.log_prob(), stats.norm.logpdf(values[::2]).sum())
+
+
+def test_other_rows_give_their_columns_in_the_same_order():
+    def every(m, y, **columns):
+        design = pk.stack([*columns.values()], axis=1)
+        m.observe("y", dist.Normal(design @ m.param("b", shape=2)), y)
+
+    fit = pk.Model(every, TABLE[["y", "x", "g"]]).with_data(TABLE[["g", "x", "y"]]).fit()
+    assert_allclose(fit.params["b"], sm.OLS(TABLE.y, TABLE[["x", "g"]]).fit().params, rtol=1e-6)
