@@ -567,3 +567,13 @@ def test_other_rows_give_their_columns_in_the_same_order():
 
     fit = pk.Model(every, TABLE[["y", "x", "g"]]).with_data(TABLE[["g", "x", "y"]]).fit()
     assert_allclose(fit.params["b"], sm.OLS(TABLE.y, TABLE[["x", "g"]]).fit().params, rtol=1e-6)
+
+
+def test_labels_for_the_complete_rows_must_be_in_their_order():
+    table = TABLE[:60].assign(x=TABLE.x[:60].mask(TABLE.g[:60] < 3))
+    model, labels = pk.regression("y ~ x", table, missing="drop"), table.dropna().kind
+    expected = smf.ols("y ~ x", table[table.kind == "a"]).fit().params["x"]
+    for given in labels, labels.reset_index(drop=True):
+        assert_allclose(model.fit_by(given)["a"].params["x"], expected)
+    with pytest.raises(ValueError, match="in another order"):
+        model.fit_by(labels.sort_values())

@@ -13,7 +13,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.ops.sparse_products import SparseRows, is_sparse
 from probkit.core.tensor import Tensor
-from probkit.infer.data.reading import Column, is_lent, read_column
+from probkit.infer.data.reading import Column, is_lent, is_pandas, read_column
 from probkit.infer.data.tables import Table
 from probkit.infer.data.tall import BLOCK_ROWS, over_rows, sum_of
 from probkit.infer.messages import counted, listed, warn
@@ -220,6 +220,9 @@ def read_groups(groups: Any, rows: Rows, length: int) -> Column:
             )
         column = rows.table.read_later(groups)
     elif rows.table is not None:
+        kept = rows.kept if is_pandas(groups, "Series") else None
+        if kept is not None and rows.table.reorders(groups.index, kept):
+            raise ValueError("groups has the rows in use in another order; give a column's name")
         column = rows.table.read_beside("groups", groups)
     else:
         column = read_column("groups", groups)

@@ -148,6 +148,13 @@ class Table:
         """Whether a pandas index is that of the table's rows."""
         return self._index is not None and index.equals(self._index)
 
+    def reorders(self, index: Any, rows: np.ndarray) -> bool:
+        """Whether a pandas index is that of some of the table's rows, but in another order."""
+        if self._index is None or len(index) != len(rows) or len(self._index) <= rows.max():
+            return False
+        own = self._index[rows]
+        return not index.equals(own) and bool(own.isin(index).all())
+
     def read_rows(self, names: Iterable[str]) -> dict[str, Any]:
         """Some columns, of which any that is a single value is repeated for each row."""
         read = {name: self.read(name) for name in names}
