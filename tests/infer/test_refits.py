@@ -166,6 +166,13 @@ def test_a_group_is_untouched_by_its_neighbours_rows(first, step):
         assert_allclose(fits[label].errors, alone.errors, 1e-6)
 
 
+def test_groups_fitted_together_have_the_notes_of_single_fits():
+    table = TABLE.assign(w=1 + TABLE.hit)
+    fits = pk.regression("y ~ x", table, weights="w").fit_by("g")
+    alone = pk.regression("y ~ x", table[table.g == 3], weights="w").fit()
+    assert fits[3].notes == alone.notes and len(alone.notes) == 2
+
+
 def test_no_group_is_left_at_a_lesser_maximum():
     def wave(m, x, y):
         mean = m.param("a") * pk.sin(m.param("rate") * x + m.param("phase"))

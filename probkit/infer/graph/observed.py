@@ -56,13 +56,18 @@ def _magnitude(x: np.ndarray) -> float:
     return sum_of(lambda some: np.fmax(abs(some), 0), np.atleast_1d(x))  # `fmax` drops NaN.
 
 
-def flag_counts(model: ModelGraph) -> dict[str, float]:
-    """A formula's events, censored rows and weights, which show a flag that was meant otherwise."""
+def flags(model: ModelGraph) -> dict[str, np.ndarray]:
+    """A formula's events, censored rows and weights, by row."""
     columns = model.data.columns if model.definition.recipe else {}
     found = {key: columns[key].numpy() for key in ("left", "right", "weights") if key in columns}
     if sides := [found[side] for side in ("left", "right") if side in found]:
         found["events"] = ~np.logical_or.reduce(sides)
-    return {key: float(x.sum()) for key, x in found.items()}
+    return found
+
+
+def flag_counts(model: ModelGraph) -> dict[str, float]:
+    """The totals of its `flags`, which show one that was meant otherwise."""
+    return {key: float(x.sum()) for key, x in flags(model).items()}
 
 
 def flag_notes(counts: Mapping[str, float]) -> list[str]:

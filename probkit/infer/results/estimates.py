@@ -31,6 +31,7 @@ _FEW_BINARY_ROWS = 10  # A group. With two, a standard deviation of 3 comes out 
 _ROUNDING = 1e-5  # A direction's effect, as a share of the coordinates', that is only its error.
 _PERFECT = 1e-7  # From 1 or -1. A search that runs a correlation there stops nearer than this.
 _CERTAIN = 1e-6  # A log probability this near zero is below what a settled search leaves to gain.
+SMALL_SAMPLE = "In a sample this small, variances and errors are too low; see fit(reml=True)."
 MOST_PARAMETERS = 10_000  # A search holds about eight matrices, which are then 800 MB each.
 
 
@@ -116,10 +117,8 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
     if model.enumeration:
         notes.append(f"Summed out, and in .probabilities: {listed(model.enumeration.sites)}.")
     counts, slopes = source.tally, restriction and restriction.slopes
-    if optimum.proper and not restriction and _is_small(model, counts.observations):
-        notes.append(
-            "In a sample this small, variances and errors are too low; see fit(reml=True)."
-        )
+    if optimum.proper and not restriction and counts.observations < enough_without_reml(model):
+        notes.append(SMALL_SAMPLE)
     if not source.quadrature and _has_small_binary_groups(model, counts.observations):
         notes.append(
             "With so few binary rows a group, Laplace's approximation biases the variances; "
@@ -230,15 +229,16 @@ def _has_priors(model: ModelGraph) -> bool:
     return any(prior is not None for prior in own) or bool(model.sites.prior_factors)
 
 
-def _is_small(model: ModelGraph, observations: int) -> bool:
-    """Whether REML would widen a normal model's intervals by more than about 2%."""
+def enough_without_reml(model: ModelGraph) -> float:
+    """The observations with fewer of which REML would widen a normal model's intervals by 2%."""
     if not is_normal(model) or _has_priors(model):
-        return False
+        return 0
     unknowns = model.layout.unknowns
     count = sum(math.prod(unknowns[name].free_shape) for name in coefficients(model))
-    fewest = min([observations] + [u.shape[0] for u in unknowns.values() if u.latent and u.by])
-    few = 50 * (count / 2 + 1.2) > observations or fewest < 50
-    return few and 0 < count < int((~model.layout.latent).sum())
+    if not 0 < count < int((~model.layout.latent).sum()):
+        return 0
+    few_levels = any(u.shape[0] < 50 for u in unknowns.values() if u.latent and u.by)
+    return math.inf if few_levels else 50 * (count / 2 + 1.2)
 
 
 def _has_small_binary_groups(model: ModelGraph, observations: int) -> bool:

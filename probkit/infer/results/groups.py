@@ -22,12 +22,18 @@ from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
-from probkit.infer.graph.observed import tallies
+from probkit.infer.graph.observed import flag_notes, flags, tallies
 from probkit.infer.graph.prediction import warn_if_changed
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.messages import counted, listed, warn
 from probkit.infer.results.base import Modelled
-from probkit.infer.results.estimates import described, estimate, failure
+from probkit.infer.results.estimates import (
+    SMALL_SAMPLE,
+    described,
+    enough_without_reml,
+    estimate,
+    failure,
+)
 from probkit.infer.results.fit import Fit
 from probkit.infer.results.jobs import each
 
@@ -189,6 +195,12 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
     errors, bounds = np.sqrt(np.sum(moves**2, axis=2)), np.stack([low, high], axis=1)
     (counts, totals), roots = tallies(model, groups), moves[:, shown]
     inside = ((values >= low) & (values <= high)).all(axis=1)
+    enough, marks = enough_without_reml(model), flags(model)
+
+    def notes(i: int) -> tuple[str, ...]:
+        own = flag_notes({key: float(x[groups[i]].sum()) for key, x in marks.items()})
+        return (*own, SMALL_SAMPLE) if counts[i] < enough else tuple(own)
+
     return {
         i: Fit(
             name=model.definition.name,
@@ -206,6 +218,7 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
             observations=int(counts[i]),
             observed_total=float(totals[i]),
             converged=True,
+            notes=notes(i),
         )
         for k, i in enumerate(solved.tolist())
         if inside[k]
