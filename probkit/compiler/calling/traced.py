@@ -41,7 +41,7 @@ def _cache() -> ModuleType:
 
 
 def without_collecting(function: Callable[..., Any], *args: Any) -> Any:
-    """For work such as tracing, which makes many objects and little garbage to collect."""
+    """Tracing and compiling make many objects and little garbage, so collecting only slows them."""
     was_on = gc.isenabled()
     try:  # Not a context manager, which Ctrl-C could leave half done.
         gc.disable()

@@ -82,23 +82,18 @@ def flag_notes(counts: Mapping[str, float]) -> list[str]:
     return notes
 
 
-def tallies(model: ModelGraph, groups: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def tallies(model: ModelGraph, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The `observations` and `total` of each group of rows, for sites that all run over them."""
-    model = model.written
-    sites, sizes = model.sites.observations.values(), np.array([*map(len, groups)])
-    rows, starts = np.concatenate(groups), np.cumsum(sizes) - sizes
-
-    def summed(x: np.ndarray) -> np.ndarray:
-        by_group = np.add.reduceat(x.reshape(len(rows), -1)[rows], starts, dtype=float)
-        return by_group.sum(axis=1)
-
-    counts, totals = np.zeros((2, len(groups)))
+    model, sizes = model.written, np.bincount(codes)
+    sites = model.sites.observations.values()
+    summed = lambda x: np.bincount(codes, x.reshape(len(codes), -1).sum(axis=1))
+    counts, totals = np.zeros(len(sizes), int), np.zeros(len(sizes))
     for site in sites:
         weights, value = model.settled([site.weights, site.value])
         if weights is None:
-            counts += sizes * (math.prod(site.batch_shape) // len(rows))
+            counts += sizes * (math.prod(site.batch_shape) // len(codes))
         else:
-            counts += summed(np.broadcast_to(weights != 0, site.batch_shape))
+            counts += summed(np.broadcast_to(weights != 0, site.batch_shape)).astype(int)
         totals += 0 if value is None else summed(np.fmax(abs(value), 0))
     return counts if sites else sizes, totals
 

@@ -7,15 +7,15 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit.compiler.calling.traced import without_collecting
 from probkit.core.derivatives import jacobian
 from probkit.core.extras import optional
 from probkit.core.progress import progress_bar
 from probkit.infer.data.columns import read_groups
+from probkit.infer.data.reading import Column
 from probkit.infer.fitting import many
 from probkit.infer.fitting.guesses import has_components
 from probkit.infer.fitting.search import Optimum
@@ -25,6 +25,7 @@ from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.observed import flag_notes, flags, tallies
 from probkit.infer.graph.prediction import warn_if_changed
 from probkit.infer.graph.structure import structure_of
+from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import counted, listed, warn
 from probkit.infer.results.base import Modelled
 from probkit.infer.results.estimates import (
@@ -37,28 +38,56 @@ from probkit.infer.results.estimates import (
 from probkit.infer.results.fit import Fit
 from probkit.infer.results.jobs import each
 
+Owner = Callable[[Callable[[], RowSource]], Modelled]
 _FEWEST_TOGETHER = 16  # Fewer groups are fitted sooner one by one than their kernel compiles.
 _POOLED_ROWS = 512  # For each parameter. More would hardly shorten the way to a group's optimum.
 _TOLERANCE = 1e-15  # As for a single fit.
+_FACTS = {"observations": int, "log_likelihood": float, "converged": bool}  # A frame ends in them.
+
+
+class _Stack(NamedTuple):
+    """Some `groups`' fits, in their order: the fields that they share, and arrays of the others."""
+
+    groups: np.ndarray
+    shared: dict[str, Any]
+    own: dict[str, Any]
+
+    def fit(self, group: int) -> Fit:
+        """One of them. Making thousands beforehand would take a tenth as long as fitting them."""
+        k = np.searchsorted(self.groups, group)
+        own = {name: x[k] if x.ndim > 1 else x.item(k) for name, x in self.own.items()}
+        return Fit(**self.shared, **own)
 
 
 class GroupFits(Mapping[Any, Fit]):
     """The result of `Model.fit_by`: a mapping from each level to its `Fit`."""
 
-    def __init__(self, column: str, fits: dict[Any, Fit]) -> None:
-        self._column, self._fits = column, fits
+    def __init__(
+        self,
+        column: Column,
+        alone: dict[int, Fit],
+        stack: _Stack | None,
+        model_of: Callable[[int], Modelled],
+    ) -> None:
+        self._column, self._codes = column.name, {x: i for i, x in enumerate(column.levels or ())}
+        self._alone, self._stack, self._model_of = alone, stack, model_of
+        self._given: dict[int, Fit] = {}
 
     def __getitem__(self, level: Any) -> Fit:
-        return self._fits[level]
+        if (i := self._codes[level]) not in self._given:
+            fit = self._alone[i] if i in self._alone or not self._stack else self._stack.fit(i)
+            fit.model = self._model_of(i)
+            self._given[i] = fit
+        return self._given[i]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._fits)
+        return iter(self._codes)
 
     def __len__(self) -> int:
-        return len(self._fits)
+        return len(self._codes)
 
     def __repr__(self) -> str:
-        failed = sum(not fit.converged for fit in self._fits.values())
+        failed = sum(not fit.converged for fit in self._alone.values())
         return f"<Fits for {counted(len(self), 'level')} of {self._column!r}; {failed:,} in doubt>"
 
     def to_frame(self) -> Any:
@@ -67,26 +96,28 @@ class GroupFits(Mapping[Any, Fit]):
         It has each parameter's and derived value's estimate under its label, and its standard error
         under "stderr " and the label; then "observations", "log_likelihood" and "converged".
         """
-        pandas, fits = optional("pandas", "to_frame"), list(self._fits.values())
-        alike: dict[int, list[int]] = {}
-        for row, fit in enumerate(fits):
-            alike.setdefault(id(fit.quantities), []).append(row)
-        columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(fits), np.nan))
-        for rows in alike.values():
-            at, labels = fits[rows[0]].entries(None, "param", "derived"), fits[rows[0]].labels
-            for prefix, field in ("", "estimates"), ("stderr ", "errors"):
-                values = np.array([getattr(fits[row], field) for row in rows])
-                for i in at:
-                    columns[prefix + labels[i]][rows] = values[:, i]
-        for name in "observations", "log_likelihood", "converged":
-            columns.setdefault(name, np.array([getattr(fit, name) for fit in fits]))
-        return pandas.DataFrame(dict(columns), pandas.Index(list(self), name=self._column))
+        pandas = optional("pandas", "to_frame")
+        parts: list[Any] = [(i, fit, vars(fit)) for i, fit in self._alone.items()]
+        if stack := self._stack:
+            parts.insert(0, (stack.groups, stack.fit(stack.groups[0]), stack.shared | stack.own))
+        columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(self), np.nan))
+        facts: dict[str, np.ndarray] = {
+            name: np.empty(len(self), kind) for name, kind in _FACTS.items()
+        }
+        for rows, fit, fields in parts:
+            for prefix, name in ("", "estimates"), ("stderr ", "errors"):
+                for i in fit.entries(None, "param", "derived"):
+                    columns[prefix + fit.labels[i]][rows] = fields[name][..., i]
+            for name, values in facts.items():
+                values[rows] = fields[name]
+        others = {name: x for name, x in facts.items() if name not in columns}
+        return pandas.DataFrame({**columns, **others}, pandas.Index([*self], name=self._column))
 
 
 def fit_by(
     source: RowSource,
     column: Any,
-    owner: Callable[[Callable[[], RowSource]], Modelled],
+    owner: Owner,
     executor: Any,
     progress: bool,
 ) -> GroupFits:
@@ -102,22 +133,22 @@ def fit_by(
     order = np.argsort(found.values.astype(np.min_scalar_type(len(ends))), kind="stable")  # Radix.
     groups = [order[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])]
     with progress_bar(len(groups), "fitting groups", progress) as bar:
-        fits = {} if executor else without_collecting(_together, source, groups)
-        bar.update(len(fits))
-        rest = [i for i in range(len(groups)) if i not in fits]
-        fits.update(
-            zip(rest, each(partial(_alone, source), [groups[i] for i in rest], executor, bar))
-        )
-    owners = without_collecting(list, (owner(partial(_later, source, rows)) for rows in groups))
-    for i, fit in fits.items():
-        fit.model = owners[i]
-    result = GroupFits(found.name, {level: fits[i] for i, level in enumerate(found.levels or ())})
-    if failed := [level for level, fit in result.items() if not fit.converged]:
+        stack = None if executor else _together(source, groups, found.values)
+        rest = np.delete(np.arange(len(groups)), stack.groups if stack else []).tolist()
+        bar.update(len(groups) - len(rest))
+        fits = each(partial(_alone, source), [groups[i] for i in rest], executor, bar)
+    alone = dict(zip(rest, fits))
+    result = GroupFits(found, alone, stack, partial(_model_of, owner, source, groups))
+    if failed := [(found.levels or ())[i] for i, fit in alone.items() if not fit.converged]:
         warn(
             f"the fits for {listed(failed)} found no strict maximum, and the others are not "
             f"affected. For {failed[0]!r}: {result[failed[0]].notes[-1]}"
         )
     return result
+
+
+def _model_of(owner: Owner, source: RowSource, groups: list[np.ndarray], i: int) -> Modelled:
+    return owner(partial(_later, source, groups[i]))
 
 
 def _of_rows(source: RowSource, rows: np.ndarray) -> RowSource:
@@ -146,30 +177,30 @@ def _pooled(source: RowSource, rows: int) -> Optimum:
     return source.find_optimum(None)
 
 
-def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
+def _together(source: RowSource, groups: list[np.ndarray], codes: np.ndarray) -> _Stack | None:
     """Those fits that converge from the pooled one, if a group's model is part of the whole."""
     model, sizes = source.graph, np.array([len(rows) for rows in groups])
     structure = structure_of(model)
     apart = not (structure.coupling or structure.order_dependence or structure.statistic_sources)
     apart = apart and structure.cut_columns == structure.row_columns
     if len(groups) < _FEWEST_TOGETHER or not apart or model.released or has_components(model):
-        return {}
+        return None
     if len({rows.length for rows in structure.row_sets}) > 1 or model.random:
-        return {}
+        return None
     if (blocks := many.blocks_for(model, float(np.median(sizes)))) is None:
-        return {}
+        return None
     try:  # A prior or a constant might depend on the rows, or on their number.
         largest = _of_rows(source, groups[sizes.argmax()]).graph
         if not model.definition.fixed:
             least = np.where(sizes > 1, sizes, sizes.max()).argmin()  # One row would broadcast.
             ends = largest, _of_rows(source, groups[least]).graph
             if any(variants.forms(graph) != variants.forms(model) for graph in ends):
-                return {}
+                return None
         pooled = _pooled(source, sizes.sum())
     except (ValueError, IndexError):
-        return {}
+        return None
     if not pooled.proper or largest.layout != model.layout:
-        return {}
+        return None
 
     def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
         def batch(some: slice) -> many.Solutions:
@@ -183,43 +214,53 @@ def _together(source: RowSource, groups: list[np.ndarray]) -> dict[int, Fit]:
     found = solve_from(np.tile(pooled.x, (len(groups), 1)), _TOLERANCE)
     if model.definition.recipe is None:  # A formula's single fit has one start too.
         found = many.from_further_starts(found, solve_from, _TOLERANCE)
+    return _stacked(model, found, pooled, codes)
+
+
+def _stacked(
+    model: ModelGraph, found: many.Solutions, pooled: Optimum, codes: np.ndarray
+) -> _Stack | None:
+    """The fits that were solved, unless a derived value has left its support."""
     if not len(solved := np.flatnonzero(found.solved)):
-        return {}
+        return None
     x, whitened = found.x[solved], pooled.basis.T @ found.hessian[solved] @ pooled.basis
     bases = pooled.basis @ np.linalg.inv(np.linalg.cholesky(whitened)).mT
     (values, low, high), slopes = over_draws(
         lambda at: (described(model, at), jacobian(model.report)(at)), x
     )
+    if not (inside := ((values >= low) & (values <= high)).all(axis=1)).any():
+        return None
     moves, quantities = slopes @ bases, model.layout.quantities
     shown = np.repeat([q.kind == "param" for q in quantities], [q.size for q in quantities])
-    errors, bounds = np.sqrt(np.sum(moves**2, axis=2)), np.stack([low, high], axis=1)
-    (counts, totals), roots = tallies(model, groups), moves[:, shown]
-    inside = ((values >= low) & (values <= high)).all(axis=1)
-    enough, marks = enough_without_reml(model), flags(model)
-
-    def notes(i: int) -> tuple[str, ...]:
-        own = flag_notes({key: float(x[groups[i]].sum()) for key, x in marks.items()})
-        return (*own, SMALL_SAMPLE) if counts[i] < enough else tuple(own)
-
-    return {
-        i: Fit(
-            name=model.definition.name,
-            quantities=quantities,
-            estimates=values[k],
-            errors=errors[k],
-            bounds=bounds[k],
-            root=roots[k],
-            vector=x[k],
-            basis=bases[k],
-            doubtful=pooled.doubtful,
-            log_likelihood=float(found.log_likelihood[i]),
-            log_prior=float(-found.value[i] - found.log_likelihood[i]),
-            parameter_count=x.shape[1],
-            observations=int(counts[i]),
-            observed_total=float(totals[i]),
-            converged=True,
-            notes=notes(i),
-        )
-        for k, i in enumerate(solved.tolist())
-        if inside[k]
+    counts, totals = tallies(model, codes)
+    shared = {
+        "name": model.definition.name,
+        "quantities": quantities,
+        "doubtful": pooled.doubtful,
+        "parameter_count": x.shape[1],
+        "converged": True,
     }
+    own = {
+        "estimates": values,
+        "errors": np.sqrt(np.sum(moves**2, axis=2)),
+        "bounds": np.stack([low, high], axis=1),
+        "root": moves[:, shown],
+        "vector": x,
+        "basis": bases,
+        "log_likelihood": found.log_likelihood[solved],
+        "log_prior": (-found.value - found.log_likelihood)[solved],
+        "observations": counts[solved],
+        "observed_total": totals[solved],
+        "notes": _notes(model, codes, counts)[solved],
+    }
+    return _Stack(solved[inside], shared, {name: x[inside] for name, x in own.items()})
+
+
+def _notes(model: ModelGraph, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """What each group's summary says, as an array of tuples."""
+    marks = {key: np.bincount(codes, x).tolist() for key, x in flags(model).items()}
+    notes = [flag_notes(dict(zip(marks, own))) for own in zip(*marks.values())] or [[]] * len(
+        counts
+    )
+    small = (counts < enough_without_reml(model)).tolist()
+    return np.fromiter(((*own, *[SMALL_SAMPLE] * few) for own, few in zip(notes, small)), object)
