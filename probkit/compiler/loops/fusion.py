@@ -200,7 +200,9 @@ class Fusion:
             if id(node) in self.opaque:
                 continue
             primitive, (out,) = node.primitive, node.outputs
-            if _reduces(primitive) and out in self.stored:
+            if _reduces(primitive) and self._inlines(node) and 1 < _rest(out) <= _SHORT:
+                unrolled.add(node.inputs[0])  # As in a product of rows with a small matrix.
+            elif _reduces(primitive) and out in self.stored:
                 if len(self._looped_axes(node.inputs[0], node)) == 1:
                     unrolled.add(node.inputs[0])
             elif primitive is broadcast_p or is_elementwise(node.primitive):

@@ -34,6 +34,7 @@ from probkit.core.ops.shaping import (
 from probkit.core.primitive import Kind, Node, Primitive
 from probkit.core.tensor import Tensor
 
+_THIN = 16  # Cells of a product's smallest matrix. Loops win twice over at 4 by 4, and lose at 5.
 _LARGEST_LOOPED_PRODUCT = 4096  # Multiplications. Above it, BLAS repays the cost of calling it.
 _MOST_PIECES = 64  # How far back a slice looks, lest compiling take quadratic time.
 
@@ -260,7 +261,7 @@ def _sum(facts: Facts, x: Tensor, axes: Any) -> Tensor | None:
 def _matmul(facts: Facts, a: Tensor, b: Tensor, masked: int | None) -> Tensor | None:
     """A thin or small product is a sum of elementwise products, which can join other loops."""
     lengths = sorted([a.shape[-2], a.shape[-1], b.shape[-1]])
-    thin = lengths[0] <= 1 or lengths[0] * lengths[1] <= 8
+    thin = lengths[0] <= 1 or lengths[0] * lengths[1] <= _THIN
     if a.dtype.kind == "c" or not (
         thin or a.dtype.kind != "f" or math.prod(lengths) <= _LARGEST_LOOPED_PRODUCT
     ):
