@@ -335,6 +335,23 @@ class Function:
             value = IRValue(raw, np.dtype("uint8"), value.lanes)
         self.do(f"store {value}, ptr {pointer}, align 1")
 
+    def first_lanes(self, count: str, lanes: int) -> IRValue:
+        """A mask of the lanes below an i64."""
+        kind, limit = np.dtype("int64"), self.splat(IRValue(count, np.dtype("int64")), lanes)
+        steps = IRValue(f"<{', '.join(f'i64 {i}' for i in range(lanes))}>", kind, lanes)
+        return IRValue(self.emit(f"icmp ult {steps}, {limit.text}"), np.dtype(bool), lanes)
+
+    def load_some(self, pointer: str, dtype: DType, mask: IRValue) -> IRValue:
+        """Consecutive floats, with zeros in place of those that are masked out, and never read."""
+        zero, name = constant(0, dtype, mask.lanes), f"v{mask.lanes}f{8 * dtype.itemsize}.p0"
+        args = f"ptr {pointer}", "i32 1", mask, zero
+        return zero._replace(text=self.call(f"llvm.masked.load.{name}", zero.type, *args))
+
+    def store_some(self, pointer: str, value: IRValue, mask: IRValue) -> None:
+        """Store the floats in the lanes of a mask."""
+        name = f"llvm.masked.store.v{mask.lanes}f{8 * value.dtype.itemsize}.p0"
+        self.call(name, "void", value, f"ptr {pointer}", "i32 1", mask)
+
 
 def memory_type(dtype: DType) -> str:
     """A dtype's type in memory."""

@@ -137,8 +137,8 @@ def _cost(tile: Tile, a: BufferView | Indirect, b: BufferView, c: BufferView) ->
     """Roughly how many instructions the product takes with this tile."""
     (m, k), n = a.shape, b.shape[1]
     tiles = _parts(m, tile.rows) * _parts(n, tile.columns)
-    whole = n - n % tile.columns  # The columns of full panels, which may move as vectors.
-    moves = lambda view: 2 * (n - (whole - whole / tile.lanes) * (view.strides[1] == 1))
+    vectors = _parts(n, tile.columns) * tile.vectors
+    moves = lambda view: 2 * (vectors if view.strides[1] == 1 else n)
     arithmetic = tiles * k * (tile.rows * tile.vectors + (tile.rows + tile.vectors) / 2)
     return arithmetic + moves(b) * k * _parts(m, 192) + moves(c) * m * _parts(k, _DEPTH)
 
@@ -216,9 +216,9 @@ class _Routine:
     def pack(self, b: str, depth: str, width: str) -> None:
         """Copy (depth, width) elements to the panel, filling its other columns with zeros."""
         f, job, dtype, columns = self.f, self.job, self.tile.dtype, self.tile.columns
-        whole, ragged = self._either((width, columns), (job.b_across, 1))
-        with f.when(whole), f.loop(0, depth) as p:
-            values = f.load(self.at(b, (p, job.b_down)), dtype, columns)
+        (by_rows, ragged), mask = self._either((job.b_across, 1)), f.first_lanes(width, columns)
+        with f.when(by_rows), f.loop(0, depth) as p:
+            values = f.load_some(self.at(b, (p, job.b_down)), dtype, mask)
             f.store(self.at(self.panel, (p, columns)), values)
         with f.when(ragged), f.loop(0, depth) as p:
             source, row = self.at(b, (p, job.b_down)), self.at(self.panel, (p, columns))
@@ -247,18 +247,27 @@ class _Routine:
     def deliver(self, sums: list[IRValue], c: str, height: str, width: str, adding: str) -> None:
         """Store a tile, or add it to what earlier terms gave."""
         f, job, tile = self.f, self.job, self.tile
-        whole, ragged = self._either((height, tile.rows), (width, tile.columns), (job.c_across, 1))
+        by_rows, ragged = self._either((height, tile.rows), (job.c_across, 1))
 
-        def put(pointer: str, value: IRValue) -> None:
-            total = f.slot(value.type)
+        def put(pointer: str, value: IRValue, mask: IRValue | None = None) -> None:
+            total, kind = f.slot(value.type), value.dtype
             f.store(total, value)
             with f.when(adding):
-                f.store(total, add(f, value, f.load(pointer, value.dtype, value.lanes)))
-            f.store(pointer, f.load(total, value.dtype, value.lanes))
+                old = (
+                    f.load_some(pointer, kind, mask) if mask else f.load(pointer, kind, value.lanes)
+                )
+                f.store(total, add(f, value, old))
+            value = f.load(total, kind, value.lanes)
+            f.store_some(pointer, value, mask) if mask else f.store(pointer, value)
 
-        with f.when(whole):
+        # Masked stores are slow on some processors, so full rows do without.
+        with f.when(by_rows), f.branches(self.op("icmp eq", width, tile.columns)) as otherwise:
             for i, row in enumerate(sums):
                 put(self.at(c, (i, job.c_down)), row)
+            otherwise()
+            mask = f.first_lanes(width, tile.columns)
+            for i, row in enumerate(sums):
+                put(self.at(c, (i, job.c_down)), row, mask)
         with f.when(ragged):
             for i, row in enumerate(sums):
                 f.store(f.offset(self.spill, self.type, i * tile.columns), row)
