@@ -1,6 +1,7 @@
 """Ctrl-C stops compiled code, is never lost, and leaves everything as it was."""
 
 import gc
+import re
 import signal
 import sys
 import threading
@@ -63,6 +64,22 @@ def test_a_kernel_run_in_turns_gives_the_same(shape, monkeypatch):
 
     args = RNG.random(shape), RNG.integers(50, size=shape)
     assert f"@host(ptr %context, i64 {POLL}," in pk.jit(f).trace(*args).source()
+    for found, wanted in zip(pk.jit(f)(*args), f(*args)):
+        assert_allclose(found, wanted, rtol=1e-11)
+
+
+@pytest.mark.parametrize("longest", [100_000, 2**30])
+def test_short_rows_are_shared_out_by_row(longest, monkeypatch):
+    monkeypatch.setenv("PROBKIT_CACHE_DIR", "")
+    monkeypatch.setattr(chunks, "_LONGEST_UNBROKEN", longest)
+    monkeypatch.setattr(chunks, "_WORK_PER_TURN", 3_000_000)
+
+    def f(x, g):
+        y = pk.exp(x)
+        return y, pk.sum(y, axis=1), pk.max(y, axis=0), pk.sum(y), pk.segment_sum(y, g, 7)
+
+    args = RNG.random((50_021, 5)), RNG.integers(7, size=50_021)
+    assert re.search(r"< 5, \w+ < 50021 in \d\d+ chunks", str(pk.jit(f).trace(*args).loops()))
     for found, wanted in zip(pk.jit(f)(*args), f(*args)):
         assert_allclose(found, wanted, rtol=1e-11)
 

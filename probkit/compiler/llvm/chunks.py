@@ -79,17 +79,32 @@ def _in_turns(kernel: LoopKernel) -> Step:
     lengths = [length for _, length in kernel.loops]
     level = 0 if is_ordered(kernel.stores) else lengths.index(max(lengths))
     multiple = CHUNK_MULTIPLE if level == len(lengths) - 1 else 1
-    multiple *= 1 if level else kernel.chunks
+    multiple *= kernel.chunks if level == kernel.chunked else 1
     length = -(-lengths[level] * _WORK_PER_TURN // (total * multiple)) * multiple
     kernel.turn = ir.Turn(counter(), level, length)
     return ir.Repeat(kernel.turn.counter, -(-lengths[level] // length), False, [kernel])
 
 
+def _outermost_in_memory(kernel: LoopKernel) -> int:
+    """The first loop, unless the last runs across rows, as it does where those are short.
+
+    A chunk of such rows stays in the cache for all their columns, and shares no row's sum.
+    """
+    (first, columns), (last, rows) = kernel.loops[0], kernel.loops[-1]
+    if rows < CHUNK_MULTIPLE * columns or is_ordered(kernel.stores):
+        return 0
+    indices = [x.index for x in kernel.expressions() if x.op == "load"]
+    indices += [store.index for store in kernel.stores]
+    span = lambda variable: max(abs(index.stride(variable) or 0) for index in indices)
+    return len(kernel.loops) - 1 if span(last) >= span(first) else 0
+
+
 def _in_chunks(kernel: LoopKernel) -> list[Step]:
     """A kernel that is worth sharing between threads, with the steps for its partial sums."""
-    outer, total = kernel.loops[0][0], work(kernel)
-    # A store collides across chunks if it ignores the outer loop, or goes where the data say.
-    shared = [s for s in kernel.stores if not s.index.stride(outer)]
+    kernel.chunked, total = _outermost_in_memory(kernel), work(kernel)
+    variable, length = kernel.loops[kernel.chunked]
+    # A store collides across chunks if it ignores their loop, or goes where the data say.
+    shared = [s for s in kernel.stores if not s.index.stride(variable)]
     if total < _LEAST_WORK or any(store.combine == "set" for store in shared):
         return [kernel]
     targets = {store.buffer: store.combine for store in shared}
@@ -99,7 +114,7 @@ def _in_chunks(kernel: LoopKernel) -> list[Step]:
     affordable = math.isqrt(total // merging)
     kernel.chunks = max(1, min(_MOST_CHUNKS, total // _WORK_PER_CHUNK, affordable))
     kernel.chunks -= kernel.chunks % 2 if kernel.chunks > 1 else 0
-    kernel.chunks = -(-kernel.loops[0][1] // chunk_length(kernel))
+    kernel.chunks = -(-length // chunk_length(kernel))
     if kernel.chunks == 1:
         return [kernel]
     kernel.chunk = counter()

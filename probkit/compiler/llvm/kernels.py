@@ -37,9 +37,9 @@ CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine
 
 
 def chunk_length(kernel: LoopKernel) -> int:
-    """How many trips of the outer loop make one chunk."""
-    multiple = CHUNK_MULTIPLE if len(kernel.loops) == 1 else 1
-    return -(-kernel.length(0) // (kernel.chunks * multiple)) * multiple
+    """How many trips of the loop that is cut make one chunk."""
+    multiple = CHUNK_MULTIPLE if kernel.chunked == len(kernel.loops) - 1 else 1
+    return -(-kernel.length(kernel.chunked) // (kernel.chunks * multiple)) * multiple
 
 
 def address(f: Function, pointer: str, buffer: Buffer, index: Index, known: Any) -> str:
@@ -162,7 +162,7 @@ class KernelWriter:
         parts = []
         if kernel.turn and kernel.turn.level == level:
             parts.append((kernel.turn.counter, kernel.turn.length))
-        if kernel.chunk is not None and not level:
+        if kernel.chunk is not None and level == kernel.chunked:
             parts.append((kernel.chunk, chunk_length(kernel)))
         for variable, size in parts:
             skipped = f.emit(f"mul i64 {self.scalars[variable].text}, {size}")

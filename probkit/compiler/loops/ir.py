@@ -191,7 +191,7 @@ class LoopKernel:
     """Loops, outermost first, around stores. The innermost is the one best suited to vectors.
 
     One trip reads all that it needs before it stores, and reads nothing that another trip stores.
-    With `chunks`, the outer loop is cut in that many parts, numbered by `chunk`, for threads.
+    With `chunks`, loop `chunked` is cut in that many parts, numbered by `chunk`, for threads.
     With a `turn`, it does only part of its work each time that it runs.
     """
 
@@ -199,6 +199,7 @@ class LoopKernel:
     stores: list[Store]
     chunks: int = 1
     chunk: Expr | None = None
+    chunked: int = 0
     turn: Turn | None = None
 
     @property
