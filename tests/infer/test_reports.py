@@ -353,3 +353,13 @@ def test_an_entry_of_a_matrix_needs_no_space_in_its_name():
     assert_allclose(fit.interval(names="b[1,0]")["b[1,0]"], stats.norm(2).interval(0.95))
     with pytest.raises(ValueError, match="names no entry of 'b'"):
         fit.test("b[2, 2] = 0")
+
+
+def test_the_residual_of_a_censored_count_lies_beyond_it():
+    table = TABLE.assign(k=TABLE["count"].clip(1, 4))
+    low, high = TABLE["count"] <= 1, TABLE["count"] > 4
+    censored = {"left": low, "right": high}
+    fit = pk.regression("k ~ 1", table, family="poisson", censored=censored).fit()
+    places, law = special.ndtr(fit.residuals()["k"]), stats.poisson(np.exp(fit.params["Intercept"]))
+    assert stats.kstest(places[high], stats.uniform(law.cdf(4), law.sf(4)).cdf).pvalue > 0.01
+    assert stats.kstest(places[low], stats.uniform(0, law.cdf(1)).cdf).pvalue > 0.01

@@ -361,10 +361,11 @@ def _quantile_residual(site: Observation, seed: Seed) -> Tensor:
     previous = value - 1 if law.support.is_discrete else ops.nextafter(value, -math.inf)
     below, above = [law.cdf(previous), law.cdf(value)], [law.sf(previous), law.sf(value)]
     if law is not site.distribution:
+        # A censored range runs from the top of the value's own to one end of the distribution.
         for end, side in enumerate(("left", "right")):
             if (mask := site.distribution.parameters.get(side)) is not None:
-                below[end] = ops.where(mask, end, below[end])
-                above[end] = ops.where(mask, 1 - end, above[end])
+                below[0] = ops.where(mask, end, below[0])
+                above[0] = ops.where(mask, 1 - end, above[0])
     chance = random.uniform(value.shape, seed=seed, device=value.device)
     lower, upper = (a + chance * (b - a) for a, b in (below, above))
     return ops.where(lower < 0.5, special.ndtri(lower), -special.ndtri(upper))
