@@ -363,3 +363,13 @@ def test_the_residual_of_a_censored_count_lies_beyond_it():
     places, law = special.ndtr(fit.residuals()["k"]), stats.poisson(np.exp(fit.params["Intercept"]))
     assert stats.kstest(places[high], stats.uniform(law.cdf(4), law.sf(4)).cdf).pvalue > 0.01
     assert stats.kstest(places[low], stats.uniform(0, law.cdf(1)).cdf).pvalue > 0.01
+
+
+def test_a_binomial_hurdle_is_reported_at_its_own_trials():
+    table = TABLE.assign(n=TABLE["count"] + TABLE.w + 1)
+    fit = pk.regression("count ~ on", table, family="binomial", trials="n", hurdle="~ 1").fit()
+    p = fit.params
+    chance = special.expit(p["Intercept"] + p["on"] * np.array([[0], [1]]))
+    share = lambda n: special.expit(-p["(zero: Intercept)"]) * chance / (1 - (1 - chance) ** n)
+    assert_allclose(fit.means("on").estimate, share(round(table.n.mean())).ravel())
+    assert_allclose(fit.marginal_effects().estimate, np.diff(share(table.n.values).mean(axis=1)))

@@ -77,12 +77,13 @@ class Averages:
         return rows.select(rows.table.read_later(name))
 
     def means(self, arrays: Mapping[str, np.ndarray], reduce: Any = None) -> Estimates:
-        """The mean of the response, for one trial, on rows with these arrays."""
+        """The mean of the response, per trial, on rows with these arrays."""
         device, length = self.model.definition.device, len(arrays["y"])
-        ones = {
-            key: np.ones(length) for key in ("trials", "precision") if key in self.recipe.values
-        }
-        columns = {key: hold(x, device, copy=False) for key, x in {**arrays, **ones}.items()}
+        own = {"precision": np.ones(length)} if "precision" in self.recipe.values else {}
+        if "trials" in self.recipe.values:  # Under a hurdle, the share depends on their number.
+            usual = self.model.data.columns["trials"].numpy().mean().round()
+            own["trials"] = np.maximum(arrays.get("trials", usual), np.ones(length))
+        columns = {key: hold(x, device, copy=False) for key, x in {**arrays, **own}.items()}
         data = Data(columns, self.model.data.levels, length=length)
         if arrays.get("indicators", np.zeros(0)).ndim == 2:  # The graph looks up one level a row.
             predictor: Predictor = Retraced(self.model, data, "laws", self.fit.vector, False)
@@ -91,6 +92,7 @@ class Averages:
 
         def twice(vector: Tensor) -> tuple[Tensor, Tensor]:
             (mean,) = centres(predictor, vector).values()
+            mean = mean / columns["trials"] if "trials" in own else mean
             mean = reduce(mean) if reduce else mean
             return mean, mean
 
