@@ -373,3 +373,23 @@ def test_a_binomial_hurdle_is_reported_at_its_own_trials():
     share = lambda n: special.expit(-p["(zero: Intercept)"]) * chance / (1 - (1 - chance) ** n)
     assert_allclose(fit.means("on").estimate, share(round(table.n.mean())).ravel())
     assert_allclose(fit.marginal_effects().estimate, np.diff(share(table.n.values).mean(axis=1)))
+
+
+@pytest.mark.parametrize(
+    ("terms", "term", "without", "within"),
+    [
+        ("a + c", "a", "c", "a + c"),  # Level p of a is level k of c.
+        ("c + a", "a", "c", "a + c"),
+        ("a + d", "a", "d", "a + d"),  # d is nested in a.
+        ("a * d + x", "d", "a + x", "a + d + x"),
+        ("a * c + on", "c", "a + on", "a + c + on"),
+    ],
+)
+def test_type_two_with_overlapping_terms(terms, term, without, within):
+    table = TABLE.assign(c=np.where(TABLE.a == "p", "k", TABLE.b), d=TABLE.a + TABLE.b.astype(str))
+    with pytest.warns(pk.FitWarning, match="aliased"):
+        fit = pk.regression(f"y ~ {terms}", table).fit()
+    small, large = (smf.ols(f"y ~ {x}", table).fit() for x in (without, within))
+    found, df = fit.anova(2).loc[term], small.df_resid - large.df_resid
+    expected = (small.ssr - large.ssr) / df / fit.params["(scale)"] ** 2 if df else np.nan
+    assert_allclose([found.df, found.statistic], [df, expected], 1e-6)

@@ -155,20 +155,23 @@ class Design:
 
     def type_three(self, term: str) -> np.ndarray:
         """Rows that take the coefficients to those of a term's effects that can be estimated."""
-        rows = type_three(self.blocks, term)
-        if self.aliases.size and rows.size:
-            left, values, _ = np.linalg.svd(rows @ (self.aliases / abs(self.aliases).max(axis=0)))
-            rows = left[:, np.sum(values > _ROUNDING) :].T @ rows
-        return rows[:, self.kept]
+        return self._estimable(type_three(self.blocks, term))[:, self.kept]
 
     def type_two(self, term: str) -> tuple[np.ndarray, np.ndarray]:
-        """Rows that pick a term's coefficients, and those of the terms that contain it."""
+        """Rows for what can be estimated of a term, and of the terms that contain it."""
         factors: dict[str, set[str]] = {}
         for block in self.blocks:
             factors.setdefault(block.term, set()).update(factor.name for factor in block.factors)
-        terms = np.repeat([x.term for x in self.blocks], [x.width for x in self.blocks])[self.kept]
-        pick = np.eye(len(terms))
-        return pick[terms == term], pick[[factors[x] > factors[term] for x in terms]]
+        terms = np.repeat([x.term for x in self.blocks], [x.width for x in self.blocks])
+        pick, contains = np.eye(len(terms)), np.array([factors[x] > factors[term] for x in terms])
+        above, rows = self._estimable(pick[contains]), pick[terms == term]
+        if self.aliases.size:  # Some of its effects may be known only in sums with theirs.
+            rows = _orthogonal(self._estimable(np.vstack([rows, pick[contains]])), above.T)
+        return rows[:, self.kept], above[:, self.kept]
+
+    def _estimable(self, rows: np.ndarray) -> np.ndarray:
+        """The combinations of rows on X's coefficients that the data settle."""
+        return _orthogonal(rows, self.aliases / abs(self.aliases).max(axis=0))
 
     def centred(self) -> Design:
         """The design of the columns after the intercept, less their means."""
@@ -232,6 +235,14 @@ def on(array: np.ndarray, like: Tensor) -> Tensor:
 def upper_factor(matrix: np.ndarray) -> np.ndarray:
     """R of the QR decomposition."""
     return np.asarray(np.linalg.qr(matrix, mode="r"))
+
+
+def _orthogonal(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """The combinations of `rows` whose products with all the `columns` are zero."""
+    if not (rows.size and columns.size):
+        return rows
+    left, values, _ = np.linalg.svd(rows @ columns)
+    return np.asarray(left[:, np.sum(values > _ROUNDING) :].T @ rows)
 
 
 def _inverse(triangle: np.ndarray) -> np.ndarray:
