@@ -393,3 +393,21 @@ def test_type_two_with_overlapping_terms(terms, term, without, within):
     found, df = fit.anova(2).loc[term], small.df_resid - large.df_resid
     expected = (small.ssr - large.ssr) / df / fit.params["(scale)"] ** 2 if df else np.nan
     assert_allclose([found.df, found.statistic], [df, expected], 1e-6)
+
+
+@pytest.mark.parametrize("adjust", ["tukey", "holm", "bonferroni", "sidak"])
+def test_an_empty_cell_is_not_adjusted_for(adjust):
+    table = TABLE.assign(c=TABLE.g % 4)
+    table = table[(table.c != 1) | ~table.on]
+    with pytest.warns(pk.FitWarning, match="aliased|the data lack"):
+        fit = pk.regression("y ~ C(c) * on", table).fit()
+        found = fit.contrasts("c", by="on", adjust=adjust).dropna()
+    for flag, count in [(False, 4), (True, 3)]:
+        own = found.loc[flag]
+        z = abs(own.estimate / own.stderr)
+        if adjust == "tukey":
+            reach = (own.high - own.estimate) / own.stderr
+            assert_allclose(stats.studentized_range.sf(reach * 2**0.5, count, np.inf), 0.05, 1e-5)
+            assert_allclose(own.p, stats.studentized_range.sf(z * 2**0.5, count, np.inf), 1e-5)
+        else:
+            assert_allclose(own.p, multipletests(2 * stats.norm.sf(z), method=adjust)[1])

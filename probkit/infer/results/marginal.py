@@ -254,9 +254,10 @@ def contrasts(job: Averages, factor: Any, by: Any, at: Any, level: float, adjust
     gaps = job.estimable(linked[first] - linked[second], slack[first] - slack[second])
     (error, df), gap = job.errors(gaps), gaps.values.ravel()
     shape = len(starts), len(a), -1  # A family is the pairs of one group and one outcome.
-    p, critical = _adjusted(
-        adjust, (gap / error).reshape(shape), df.reshape(shape), len(levels), level
-    )
+    with np.errstate(invalid="ignore"):  # A predictor of the dispersion alone gives 0 / 0.
+        t = (gap / error).reshape(shape)
+    tested = np.sum(~np.isnan(gap).reshape(shape), axis=1, keepdims=True).clip(1)
+    p, critical = _adjusted(adjust, t, df.reshape(shape), tested, level)
     low, high = gap - critical.ravel() * error, gap + critical.ravel() * error
     if ratio := job.recipe.link in ("log", "logit"):
         gap, error, low, high = np.exp(gap), np.exp(gap) * error, np.exp(low), np.exp(high)
@@ -269,23 +270,25 @@ def contrasts(job: Averages, factor: Any, by: Any, at: Any, level: float, adjust
 
 
 def _adjusted(
-    adjust: str, t: np.ndarray, df: np.ndarray, count: int, level: float
+    adjust: str, t: np.ndarray, df: np.ndarray, pairs: np.ndarray, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The p-values and critical values of families of pairs, along axis 1, among `count` means."""
-    p, pairs, tail = two_sided(t, df), t.shape[1], interval_tails(level)[0]
-    if adjust == "none" or pairs == 1:
+    """The p-values and critical values of families along axis 1, of which `pairs` are estimable."""
+    p, tail = two_sided(t, df), interval_tails(level)[0]
+    if adjust == "none" or (pairs == 1).all():
         return p, critical_t(tail, df)
     if adjust == "tukey":
         from probkit.infer.results.ranges import range_quantile, range_sf
 
-        distinct, which = np.unique(df, return_inverse=True)
-        ends = [2**0.5 * critical_t(chance, distinct) for chance in (tail, tail / pairs)]
-        critical = range_quantile(2 * tail, count, distinct, *ends)[which].reshape(df.shape)
+        count = np.ceil(0.5 + np.sqrt(0.25 + 2 * pairs))  # The fewest means with so many pairs.
+        cases = np.reshape(np.broadcast_arrays(count, pairs, df), (3, -1))
+        (counts, sizes, dfs), which = np.unique(cases, axis=1, return_inverse=True)
+        ends = [2**0.5 * critical_t(chance, dfs) for chance in (tail, tail / sizes)]
+        critical = range_quantile(2 * tail, counts, dfs, *ends)[which].reshape(df.shape)
         return np.clip(range_sf(abs(t) * 2**0.5, count, df), p, pairs * p), critical / 2**0.5
     if adjust == "sidak":
         return 1 - (1 - p) ** pairs, critical_t((1 - level ** (1 / pairs)) / 2, df)
     if adjust == "holm":
         order = np.argsort(p, axis=1)
-        steps = np.take_along_axis(p, order, 1) * np.arange(pairs, 0, -1)[:, None]
+        steps = np.take_along_axis(p, order, 1) * (pairs - np.arange(t.shape[1])[:, None])
         np.put_along_axis(p, order, np.maximum.accumulate(steps, axis=1), 1)
     return np.minimum(p if adjust == "holm" else p * pairs, 1), critical_t(tail / pairs, df)

@@ -38,17 +38,17 @@ def _sf(q: float, count: int, df: float) -> float:
     return float(2 * np.exp(norm) * weights @ _plain_sf(q * np.exp(logs), count))
 
 
-def range_sf(q: np.ndarray, count: int, df: np.ndarray) -> np.ndarray:
+def range_sf(q: np.ndarray, count: np.ndarray, df: np.ndarray) -> np.ndarray:
     """The chance that the studentised range of `count` means exceeds `q`."""
     return np.vectorize(_sf, [float])(q, count, df)
 
 
 def range_quantile(
-    chance: float, count: int, df: np.ndarray, low: np.ndarray, high: np.ndarray
+    chance: float, count: np.ndarray, df: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
     """The `q` that is exceeded with this `chance`, which lies between `low` and `high`."""
 
-    def solve(df: float, a: float, b: float) -> float:
+    def solve(count: int, df: float, a: float, b: float) -> float:
         """By secants, since the log of the tail is nearly straight between such close bounds."""
         excess = lambda q: np.log(_sf(q, count, df) / chance)
         at_a = excess(a)
@@ -56,4 +56,4 @@ def range_quantile(
             a, at_a, b = b, at_b, b - at_b * (b - a) / (at_b - at_a)
         return b
 
-    return np.vectorize(solve, [float])(df, low, high)
+    return np.vectorize(solve, [float])(count, df, low, high)
