@@ -27,7 +27,9 @@ def _plain_sf(width: np.ndarray, count: int) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def _sf(q: float, count: int, df: float) -> float:
-    half = min(df, _KNOWN) / 2
+    if df > _KNOWN:
+        return float(_plain_sf(np.array([q]), count)[0])
+    half = df / 2
     ends = special.gammaincinv(half, _NEGLIGIBLE), special.gammainccinv(half, _NEGLIGIBLE)
     # A wide range is likeliest under a small estimate, so the rule reaches lower for it.
     low, high = np.log(np.divide(ends, half)) / 2 - [np.log1p(q * q / (4 * half)) / 2, 0]
