@@ -411,3 +411,12 @@ def test_an_empty_cell_is_not_adjusted_for(adjust):
             assert_allclose(own.p, stats.studentized_range.sf(z * 2**0.5, count, np.inf), 1e-5)
         else:
             assert_allclose(own.p, multipletests(2 * stats.norm.sf(z), method=adjust)[1])
+
+
+@pytest.mark.parametrize(("link", "power", "edge"), [("inverse", -1, np.inf), ("sqrt", 2, 0)])
+def test_an_interval_stops_where_its_link_turns(link, power, edge):
+    fit = pk.regression("count ~ x", TABLE, family="poisson", link=link).fit()
+    row = np.array([1, (0.001 - fit.params["Intercept"]) / fit.params["x"]])
+    found = fit.means("x", at={"x": row[1]}).iloc[0]
+    other = (0.001 + 1.959964 * (row @ fit.cov() @ row) ** 0.5) ** power
+    assert_allclose([found.low, found.high], sorted([edge, other]), 1e-6)

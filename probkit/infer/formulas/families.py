@@ -15,18 +15,22 @@ from probkit.infer.messages import listed, suggestion
 
 
 class Link(NamedTuple):
-    """`forward` takes means to predictors, in NumPy. `logits` keeps a probability's tails exact."""
+    """`forward` takes means to predictors, in NumPy. `logits` keeps a probability's tails exact.
+
+    The mean of a `one_sided` link is monotone only on each side of zero.
+    """
 
     forward: Callable[[np.ndarray], Any]
     mean: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor] | None = None
+    one_sided: bool = False
 
 
 LINKS = {
     "identity": Link(lambda mean: mean, lambda eta: eta),
     "log": Link(np.log, ops.exp),
-    "inverse": Link(np.reciprocal, ops.reciprocal),
-    "sqrt": Link(np.sqrt, ops.square),
+    "inverse": Link(np.reciprocal, ops.reciprocal, one_sided=True),
+    "sqrt": Link(np.sqrt, ops.square, one_sided=True),
     "logit": Link(lambda p: np.log(p / (1 - p)), special.expit, lambda eta: eta),
     "probit": Link(
         lambda p: special.ndtri(p).numpy(),

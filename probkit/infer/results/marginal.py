@@ -178,7 +178,7 @@ class Averages:
 
     def link(self, means: Estimates) -> Estimates:
         """Means on the scale of the linear predictor; or of each, if there are several."""
-        forward, inverse, _ = self.recipe.link_functions
+        forward, inverse, *_ = self.recipe.link_functions
         if means.values.ndim == 1:
             return means.through(forward, inverse)
         if self.recipe.prefixes == [""]:
@@ -225,14 +225,16 @@ def means(job: Averages, factor: Any, by: Any, at: Any, level: float) -> Any:
     """See `Fit.means`."""
     names = list(dict.fromkeys(job.named(by) + job.named(factor)))
     found, slack, labels = job.cells(names, at)
-    found, (forward, inverse, _) = job.estimable(found, slack), job.recipe.link_functions
+    found, (forward, inverse, _, one_sided) = job.estimable(found, slack), job.recipe.link_functions
     if found.values.ndim > 1:
         forward, inverse = lambda p: np.log(p / (1 - p)), lambda x: 1 / (1 + ops.exp(-x))
         labels, names = [*labels, job.recipe.values["y"].levels], [*names, "outcome"]
     linked = found.through(forward, inverse)
     (stderr, _), (error, df) = job.errors(found), job.errors(linked)
     reach = np.multiply.outer([-1, 1], critical_t(interval_tails(level)[0], df) * error)
-    low, high = np.sort(inverse(ops.asarray(linked.values.ravel() + reach)).numpy(), axis=0)
+    ends, side = linked.values.ravel() + reach, np.sign(linked.values.ravel())
+    ends = side * np.maximum(side * ends, 0) if one_sided else ends
+    low, high = np.sort(inverse(ops.asarray(ends)).numpy(), axis=0)
     columns = {"estimate": found.values.ravel(), "stderr": stderr, "df": df}
     return frame(columns | {"low": low, "high": high}, labels, names)
 
