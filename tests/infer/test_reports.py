@@ -420,3 +420,10 @@ def test_an_interval_stops_where_its_link_turns(link, power, edge):
     found = fit.means("x", at={"x": row[1]}).iloc[0]
     other = (0.001 + 1.959964 * (row @ fit.cov() @ row) ** 0.5) ** power
     assert_allclose([found.low, found.high], sorted([edge, other]), 1e-6)
+
+
+def test_the_slope_of_a_log_over_many_orders_of_magnitude():
+    table = TABLE.assign(mass=np.exp(7 * TABLE.x), area=np.exp(9 * TABLE.z / TABLE.z.std()))
+    fit = pk.regression("y ~ log(mass) + area", table).fit()
+    slopes = [np.mean(fit.params["log(mass)"] / table.mass), fit.params["area"]]
+    assert_allclose(fit.marginal_effects().estimate, slopes, 1e-4)

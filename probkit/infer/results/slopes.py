@@ -17,6 +17,7 @@ from probkit.infer.results.wald import critical_t, two_sided
 
 # Of a central difference, in deviations. The formula's terms are NumPy's, and have no derivatives.
 _STEP = 1e-5
+_FINEST = 1e-4  # Of that step. One that is finer would be lost in the rounding of the mean.
 _Change = tuple[Estimates, np.ndarray]  # And how far it is from being estimable.
 
 
@@ -52,7 +53,10 @@ class _Rows:
 
     def of_numbers(self, name: str) -> dict[str, _Change]:
         x, found = self.columns[name].values.astype(float), []
-        for step in np.array([1, 3]) * _STEP * (x.std() or 1.0):
+        spread = x.std() or 1.0
+        # A positive column's log or root bends on the scale of each value, however far others lie.
+        unit = np.clip(x, _FINEST * spread, spread) if x.min() > 0 else spread
+        for step in (_STEP * unit, 3 * _STEP * unit):
             # Inside the fitted range, beyond which a spline or a root may have no value.
             ends = x.min(), x.max() if x.std() else np.inf
             low, high = np.clip(x - step, *ends), np.clip(x + step, *ends)
