@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -389,7 +390,8 @@ def test_type_two_with_overlapping_terms(terms, term, without, within):
     table = TABLE.assign(c=np.where(TABLE.a == "p", "k", TABLE.b), d=TABLE.a + TABLE.b.astype(str))
     with pytest.warns(pk.FitWarning, match="aliased"):
         fit = pk.regression(f"y ~ {terms}", table).fit()
-    small, large = (smf.ols(f"y ~ {x}", table).fit() for x in (without, within))
+    with warnings.catch_warnings(action="ignore"):  # Of their rank.
+        small, large = (smf.ols(f"y ~ {x}", table).fit() for x in (without, within))
     found, df = fit.anova(2).loc[term], small.df_resid - large.df_resid
     expected = (small.ssr - large.ssr) / df / fit.params["(scale)"] ** 2 if df else np.nan
     assert_allclose([found.df, found.statistic], [df, expected], 1e-6)
@@ -427,3 +429,10 @@ def test_the_slope_of_a_log_over_many_orders_of_magnitude():
     fit = pk.regression("y ~ log(mass) + area", table).fit()
     slopes = [np.mean(fit.params["log(mass)"] / table.mass), fit.params["area"]]
     assert_allclose(fit.marginal_effects().estimate, slopes, 1e-4)
+
+
+@pytest.mark.parametrize("term", ["x.rank()", "np.floor(x)", "C(2 * x.round())", "w.astype(str)"])
+def test_a_term_that_only_jumps_has_no_slope(term):
+    fit = pk.regression(f"y ~ z + {term}", TABLE).fit()
+    with pytest.warns(pk.FitWarning, match="jumps as"):
+        assert_allclose(fit.marginal_effects().estimate, [fit.params["z"], np.nan], 1e-6)

@@ -52,22 +52,31 @@ class _Rows:
         return {label: self.change(name, first, every(j)) for j, label in variable.changes.items()}
 
     def of_numbers(self, name: str) -> dict[str, _Change]:
-        x, found = self.columns[name].values.astype(float), []
+        x = self.columns[name].values.astype(float)
         spread = x.std() or 1.0
         # A positive column's log or root bends on the scale of each value, however far others lie.
-        unit = np.clip(x, _FINEST * spread, spread) if x.min() > 0 else spread
-        for step in (_STEP * unit, 3 * _STEP * unit):
-            # Inside the fitted range, beyond which a spline or a root may have no value.
-            ends = x.min(), x.max() if x.std() else np.inf
-            low, high = np.clip(x - step, *ends), np.clip(x + step, *ends)
-            found.append(self.change(name, Column(name, low), Column(name, high), high - low))
-        (slope, slack), (wider, _) = found
-        noise = 0.01 * self.job.errors(slope)[0].reshape(slope.values.shape)
-        jumps = abs(slope.values - wider.values) > 0.01 * abs(slope.values) + noise
-        if self.recipe.variables[name].stepped or jumps.any():
+        step = _STEP * (np.clip(x, _FINEST * spread, spread) if x.min() > 0 else spread)
+        # Inside the fitted range, beyond which a spline or a root may have no value.
+        ends = x.min(), x.max() if x.std() else np.inf
+        moved = lambda by: Column(name, np.clip(x + by, *ends))
+        near, far = (moved(-step), moved(step)), (moved(-3 * step), moved(3 * step))
+        if self.recipe.variables[name].stepped or self._is_flat(name, *near):
+            (slope, slack), jumps = self.change(name, self.columns[name], self.columns[name]), True
+        else:
+            (slope, slack), (wider, _) = (
+                self.change(name, low, high, high.values - low.values) for low, high in (near, far)
+            )
+            noise = 0.01 * self.job.errors(slope)[0].reshape(slope.values.shape)
+            jumps = (abs(slope.values - wider.values) > 0.01 * abs(slope.values) + noise).any()
+        if jumps:
             warn(f"the mean jumps as {name!r} changes, so it has no slope; use means(at=...)")
             slope.values = slope.values * np.nan
         return {name: (slope, slack * x.std())}
+
+    def _is_flat(self, name: str, low: Column, high: Column) -> bool:
+        """Whether no term moves in any row, as with a rank or a floor, which only jump."""
+        before, after = self.arrays(**{name: low}), self.arrays(**{name: high})
+        return all(np.array_equal(x, after[key]) for key, x in before.items())
 
 
 def marginal_effects(job: Averages, level: float) -> Any:
