@@ -436,3 +436,18 @@ def test_a_term_that_only_jumps_has_no_slope(term):
     fit = pk.regression(f"y ~ z + {term}", TABLE).fit()
     with pytest.warns(pk.FitWarning, match="jumps as"):
         assert_allclose(fit.marginal_effects().estimate, [fit.params["z"], np.nan], 1e-6)
+
+
+def test_a_partial_likelihood_is_compared_only_with_its_like():
+    def fitted(terms, family="cox", **options):
+        return pk.regression(f"time ~ {terms}", TABLE, family=family, event="seen", **options).fit()
+
+    small, large = fitted("x", strata="a"), fitted("x + z", strata="a")
+    rival = lambda terms: smf.phreg(
+        f"time ~ {terms}", TABLE, TABLE.seen.values, strata=TABLE.a.values, ties="efron"
+    ).fit()
+    expected = 2 * (rival("x + z").llf - rival("x").llf)
+    assert_allclose(pk.likelihood_ratio_test(small, large).statistic, expected, 1e-6)
+    for options in [{}, {"strata": "a", "entry": "start"}, {"family": "weibull"}]:
+        with pytest.raises(ValueError, match="only with that of another Cox"):
+            pk.compare(large, fitted("x", **options))

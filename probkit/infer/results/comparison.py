@@ -13,6 +13,7 @@ from probkit.infer.messages import warn
 from probkit.infer.results.base import Result
 from probkit.infer.results.fit import Fit
 from probkit.infer.results.summary import Summary
+from probkit.infer.results.survival import null_partial_likelihood
 
 
 class LikelihoodRatio(NamedTuple):
@@ -115,6 +116,12 @@ def _require_comparable(fits: Sequence[Fit]) -> None:
             "cannot be compared; fit each model to the same response"
         )
     require_same([_observed(fit) for fit in fits], "fits")
+    nulls = [null_partial_likelihood(f.fitted("compare", rows=False)) for f in fits if f.model]
+    if not np.allclose(nulls, nulls[:1], rtol=1e-9, atol=0, equal_nan=True):
+        raise ValueError(
+            "a Cox model's partial likelihood can be compared only with that of another Cox model "
+            "with the same strata and entry times"
+        )
 
 
 def _observed(fit: Fit) -> Digest | None:

@@ -59,6 +59,14 @@ def _risk_sets(model: ModelGraph, columns: Mapping[str, Any]) -> RiskSets:
     return model.definition.function.risk_sets(columns)  # type: ignore[attr-defined]
 
 
+def null_partial_likelihood(model: ModelGraph) -> float:
+    """That of a Cox regression with no effects, which tells risk sets apart. Others get NaN."""
+    if not is_cox(model):
+        return np.nan
+    columns = model.data.columns
+    return float(_risk_sets(model, columns).log_likelihood(ops.zeros_like(columns["y"])).sum())
+
+
 def _strata(model: ModelGraph, columns: Mapping[str, Any]) -> np.ndarray:
     codes = model.definition.function.strata(columns)  # type: ignore[attr-defined]
     return np.zeros(len(columns["y"]), int) if codes is None else codes.numpy()
