@@ -451,3 +451,14 @@ def test_a_partial_likelihood_is_compared_only_with_its_like():
     for options in [{}, {"strata": "a", "entry": "start"}, {"family": "weibull"}]:
         with pytest.raises(ValueError, match="only with that of another Cox"):
             pk.compare(large, fitted("x", **options))
+
+
+def test_odd_arguments_of_reports(fit):
+    assert fit.contrasts(["a", "a"]).equals(fit.contrasts("a"))
+    assert fit.means("a", at=pd.Series({"x": 2.0})).equals(fit.means("a", at={"x": 2.0}))
+    with pytest.raises(ValueError, match="name of a predictor"):
+        fit.means([])
+    with pytest.raises(ValueError, match="no value for 'x'"):
+        fit.means("a", at={"x": []})
+    with pytest.raises(ValueError, match="no predictors"):
+        pk.regression("y ~ 1", TABLE).fit().marginal_effects()

@@ -119,11 +119,13 @@ class Averages:
         for name in (names := [names] if isinstance(names, str) else list(names or ())):
             if name not in spellings:
                 raise ValueError(f"{name!r} is no predictor; {suggestion(name, known)}")
-        return [spellings[name] for name in names]
+        return list(dict.fromkeys(spellings[name] for name in names))
 
     def cells(self, shown: list[str], at: Any) -> tuple[Estimates, np.ndarray, list[list[Any]]]:
         """The means at each combination of `shown`, their slack, and the labels of each name."""
-        given = dict(zip(self.named(list(at or ())), (at or {}).values()))
+        if not shown:
+            raise ValueError(f"{self.purpose} needs the name of a predictor, or of several")
+        given = {self.named(name)[0]: x for name, x in ({} if at is None else at).items()}
         axes = {
             name: self._axis(name, given.get(name), name in shown) for name in self.recipe.variables
         }
@@ -159,6 +161,8 @@ class Averages:
         """The values that a predictor takes in the grid."""
         levels = self.recipe.variables[name].levels
         if given is not None:
+            if not np.size(given):
+                raise ValueError(f"at= gives no value for {name!r}")
             return read_column(name, given if np.ndim(given) else [given])
         if levels is not None:
             return Column(name, np.arange(len(levels)), levels=levels, declared=True)

@@ -81,6 +81,8 @@ class _Rows:
 
 def marginal_effects(job: Averages, level: float) -> Any:
     """See `Fit.marginal_effects`."""
+    if not job.recipe.predictors:
+        raise ValueError("the formula has no predictors")
     rows, found = _Rows(job), dict[str, _Change]()
     for name in job.recipe.predictors:
         if job.recipe.variables[name].levels is not None:
