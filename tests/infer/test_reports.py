@@ -462,3 +462,20 @@ def test_odd_arguments_of_reports(fit):
         fit.means("a", at={"x": []})
     with pytest.raises(ValueError, match="no predictors"):
         pk.regression("y ~ 1", TABLE).fit().marginal_effects()
+
+
+@pytest.mark.parametrize("size", [40, N])
+@pytest.mark.parametrize("x", ["2000 + x", "1e9 * x", "1e-9 * x"])
+def test_type_two_whatever_the_units(x, size):
+    table = TABLE[:size]
+    with warnings.catch_warnings(action="ignore"):  # The shorter table has empty cells.
+        fit = pk.regression("y ~ a * C(b) * on * x", table.assign(x=table.eval(x))).fit()
+        small, large = (smf.ols(f"y ~ {a} C(b) * on * x", table).fit() for a in ("", "a +"))
+    expected = (small.ssr - large.ssr) / 2 / fit.params["(scale)"] ** 2
+    assert_allclose(fit.anova(2).statistic["a"], expected, 1e-5)
+
+
+def test_the_powers_of_a_year_are_tested_together():
+    fit = pk.regression("y ~ poly(year, 3, raw=True)", TABLE.assign(year=2000 + TABLE.x)).fit()
+    rival = smf.ols("y ~ x + I(x**2) + I(x**3)", TABLE).fit()
+    assert_allclose(fit.anova().statistic, rival.fvalue * N / rival.df_resid, 1e-5)

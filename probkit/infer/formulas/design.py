@@ -155,7 +155,8 @@ class Design:
 
     def type_three(self, term: str) -> np.ndarray:
         """Rows that take the coefficients to those of a term's effects that can be estimated."""
-        return self._estimable(type_three(self.blocks, term))[:, self.kept]
+        aliases = self.aliases / abs(self.aliases).max(axis=0)
+        return _orthogonal(type_three(self.blocks, term), aliases)[:, self.kept]
 
     def type_two(self, term: str) -> tuple[np.ndarray, np.ndarray]:
         """Rows for what can be estimated of a term, and of the terms that contain it."""
@@ -164,14 +165,16 @@ class Design:
             factors.setdefault(block.term, set()).update(factor.name for factor in block.factors)
         terms = np.repeat([x.term for x in self.blocks], [x.width for x in self.blocks])
         pick, contains = np.eye(len(terms)), np.array([factors[x] > factors[term] for x in terms])
-        above, rows = self._estimable(pick[contains]), pick[terms == term]
-        if self.aliases.size:  # Some of its effects may be known only in sums with theirs.
-            rows = _orthogonal(self._estimable(np.vstack([rows, pick[contains]])), above.T)
-        return rows[:, self.kept], above[:, self.kept]
-
-    def _estimable(self, rows: np.ndarray) -> np.ndarray:
-        """The combinations of rows on X's coefficients that the data settle."""
-        return _orthogonal(rows, self.aliases / abs(self.aliases).max(axis=0))
+        if not self.aliases.size:
+            return pick[terms == term], pick[contains]
+        # Columns are scaled to about 1, so that their units do not decide what counts as rounding.
+        units = 1 / abs(self.aliases).max(axis=1).clip(np.finfo(float).tiny)
+        units[self.kept] = self.sizes
+        aliases = self.aliases * units[:, None]
+        above = _orthogonal(pick[contains], aliases)
+        # Some of its effects may be known only in sums with theirs.
+        rows = _orthogonal(_orthogonal(pick[contains | (terms == term)], aliases), above.T)
+        return rows[:, self.kept] * self.sizes, above[:, self.kept] * self.sizes
 
     def centred(self) -> Design:
         """The design of the columns after the intercept, less their means."""

@@ -21,6 +21,7 @@ from probkit.infer.results.wald import satterthwaite
 
 _FIELDS = ["statistic", "df", "denominator_df", "p"]
 _DEPENDENT = 1e-9  # A singular value below this, among rows of length 1, marks a repeated one.
+_ROUNDING = 1e-14  # The same, among rows that are known to differ.
 
 
 def degrees_of_freedom(fit: PointEstimate, moves: np.ndarray) -> np.ndarray:
@@ -74,6 +75,7 @@ def anova(fit: PointEstimate, kind: int, cov: str, groups: Any) -> Any:
             rows = on_parameters(design.type_three(term))
         else:  # What is left of its coefficients, given those of the terms that contain it.
             rows, above = map(on_parameters, design.type_two(term))
+            above = _uncorrelated(above @ fit.root, _ROUNDING)[0] @ above
             own, other = rows @ fit.root, above @ fit.root
             shared = np.linalg.lstsq(other @ middle @ other.T, other @ middle @ own.T)[0]
             rows = rows - shared.T @ above
@@ -91,25 +93,31 @@ def _joint(
     if not used.any() or np.isnan(fit.errors[entries][used]).any():
         return [math.nan, np.linalg.matrix_rank(rows) if used.any() else 0, math.nan, math.nan]
     gaps, moves = rows[:, used] @ fit.estimates[entries][used] - targets, rows @ fit.root
-    sizes = np.linalg.norm(moves, axis=1).clip(np.finfo(float).tiny)
-    left, values, _ = np.linalg.svd(moves / sizes[:, None], full_matrices=False)
-    left = left[:, values > _DEPENDENT]
-    scaled = gaps / sizes
-    if np.linalg.norm(scaled - left @ (left.T @ scaled)) > 1e-6 * (1 + np.linalg.norm(scaled)):
+    mixes, repeats = _uncorrelated(moves, _DEPENDENT)
+    unit, axes, count = mixes @ gaps, mixes @ moves, len(mixes)
+    if np.linalg.norm(repeats @ gaps) > 1e-6 * (1 + np.linalg.norm(unit)):
         raise ValueError("these hypotheses contradict each other")
-    if left.shape[1] < len(rows):
-        gaps, moves = left.T @ scaled, left.T @ (moves / sizes[:, None])
-        sizes = np.linalg.norm(moves, axis=1)
-    count, spread = len(gaps), moves @ middle @ moves.T
-    if np.linalg.matrix_rank(spread / sizes / sizes[:, None], hermitian=True) < count:
+    if np.linalg.matrix_rank(spread := axes @ middle @ axes.T, hermitian=True) < count:
         raise ValueError(f"there are too few clusters to test {count} hypotheses at once")
-    unit = gaps / sizes
-    statistic = unit @ np.linalg.solve(spread / sizes / sizes[:, None], unit) / count
-    df = _pooled(degrees_of_freedom(fit, np.linalg.eigh(spread)[1].T @ moves))
+    statistic = unit @ np.linalg.solve(spread, unit) / count
+    principal = np.linalg.eigh(moves @ middle @ moves.T)[1][:, -count:]
+    df = _pooled(degrees_of_freedom(fit, principal.T @ moves))
     if math.isinf(df):
         return [statistic, count, df, special.gammaincc(count / 2, count * statistic / 2).item()]
     p = special.betainc(df / 2, count / 2, df / (df + count * statistic)).item()
     return [statistic, count, df, p]
+
+
+def _uncorrelated(moves: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
+    """Combinations of the rows that are orthonormal, and those that are shorter than `least`.
+
+    The rows' own cross products would lose every digit for a predictor such as the year.
+    """
+    sizes = np.linalg.norm(moves, axis=1)
+    sizes[sizes == 0] = 1
+    left, values, _ = np.linalg.svd(moves / sizes[:, None], len(moves) > moves.shape[1])
+    mixes, count = left.T / sizes, np.sum(values > least)
+    return mixes[:count] / values[:count, None], mixes[count:]
 
 
 def _pooled(dfs: np.ndarray) -> float:
