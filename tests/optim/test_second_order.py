@@ -347,3 +347,9 @@ def test_kfac_coasts_on_noisy_batches_and_undoes_a_step_too_far(monkeypatch):
     wall.assign(there)
     step()
     assert optimizer.rejected_steps == rejected + 1
+
+
+def test_a_low_rate_takes_short_steps_that_all_go_downhill():
+    losses = lambda optimizer: np.array([float(optimizer.step(X, Y)) for _ in range(25)])
+    falls = -np.diff(losses(small(optim.KFAC, learning_rate=1e-4)))
+    assert np.all(falls > 0) and falls.sum() < 0.05

@@ -65,8 +65,10 @@ class StepControl:
         self.window_sum = add_state("window_sum", 0.0)
         self.window_before = add_state("window_before", 1e300)
 
-    def choose(self, plane: Plane, momentum: float, count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The multiples of the natural gradient and of the last step, and whether noise rules."""
+    def choose(
+        self, plane: Plane, momentum: float, rate: Tensor, count: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Multiples of `rate` natural gradients and of the last step; and whether noise rules."""
         self._confirm(plane.slopes[1], count)
         # Even at a minimum half seems confirmed, as each batch undoes the noise of those before.
         # Once the loss has levelled off, only a longer and clearer record counts as signal.
@@ -76,7 +78,8 @@ class StepControl:
         share = self.pace * min(_NOISY_STEP * (1 - momentum), 0.5)
         short = share * ops.maximum(plane.best_a(0.0), -2.0)
         a = trust * plane.best_a(b) + (1 - trust) * short
-        return a, trust * b + (1 - trust) * momentum, trust == 0
+        # The minimum's `b` goes downhill only beside its `a`, so a low rate shortens both.
+        return a, trust * ops.minimum(rate, 1.0) * b + (1 - trust) * momentum, trust == 0
 
     def remember(self, a: Tensor, slope: Tensor) -> None:
         """Note a chosen multiple of the natural gradient, and the gradient's product with that."""

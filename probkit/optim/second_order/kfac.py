@@ -275,7 +275,7 @@ class KFAC(LikelihoodOptimizer):
         fisher = batch.total(self._curvatures, fresh, last, stride) / len(range(0, rows, stride))
         lengths = ops.stack([dot(fresh, fresh), dot(fresh, last), dot(last, last)])
         damped, plane = (Plane(slopes, fisher + x * lengths) for x in (damping, self.weight_decay))
-        a, b, noisy = self._control.choose(damped, self.momentum, self._count.value)
+        a, b, noisy = self._control.choose(damped, self.momentum, rate, self._count.value)
 
         first = ops.maximum(ops.abs(loss), 1.0) * (_FIRST_RADIUS if large else 1.0)
         radius = ops.where(self._radius > 0, self._radius, first)
