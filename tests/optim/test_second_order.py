@@ -353,3 +353,19 @@ def test_a_low_rate_takes_short_steps_that_all_go_downhill():
     losses = lambda optimizer: np.array([float(optimizer.step(X, Y)) for _ in range(25)])
     falls = -np.diff(losses(small(optim.KFAC, learning_rate=1e-4)))
     assert np.all(falls > 0) and falls.sum() < 0.05
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_variable_that_is_frozen_or_has_no_rate_stays_while_the_rest_converge(kind, frozen):
+    w, b, x = pk.Variable(np.zeros(3)), pk.Variable(5.0), X + 1
+    optimizer = kind(lambda x: dist.Normal(x @ w + b), [{"variables": w}, {"variables": b}])
+    optimizer.step(x, Y)
+    held = b.item()
+    if frozen:
+        b.trainable = False
+    else:
+        optimizer.groups[1]["learning_rate"] = 0.0
+    for _ in range(40):
+        optimizer.step(x, Y)
+    assert b.item() == held
+    np.testing.assert_allclose(w.numpy(), np.linalg.lstsq(x, Y - held)[0], atol=1e-6)

@@ -154,8 +154,7 @@ class Optimizer(Paced):
         as by `jit`, so pass each batch as arguments. A step that raises, as a non-finite loss or
         gradient does, changes no variable and no state.
         """
-        if self._trainable != [variable.trainable for variable in self._names]:
-            self._forget_compiled()
+        self._notice_freezing()
         kwargs = kwargs | {"has_aux": True} if has_aux else kwargs
         return undifferentiated(self._names, self._steps.run, loss_fn, args, kwargs)
 
@@ -186,6 +185,10 @@ class Optimizer(Paced):
     def _upgraded(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The state from a file, which an earlier release may have written, in today's form."""
         return saved
+
+    def _notice_freezing(self) -> None:
+        if self._trainable != [variable.trainable for variable in self._names]:
+            self._forget_compiled()
 
     def _forget_compiled(self) -> None:
         self._trainable = [variable.trainable for variable in self._names]

@@ -18,6 +18,7 @@ from probkit.optim.second_order.natural import (
     StepRows,
     Vector,
     combine,
+    paced,
     repeat,
     widened,
 )
@@ -71,12 +72,12 @@ class HessianFree(LikelihoodOptimizer):
         return batch.run(self._descend)
 
     def _descend(self, batch: StepRows) -> Tensor:
-        loss, gradient = self._begin(batch)
-        solution, residual = self._solve(batch, gradient)
+        (loss, gradient), (rate, shares) = self._begin(batch), self._paces()
+        solution, residual = self._solve(batch, paced(shares > 0, gradient), shares > 0)
         slope = dot(gradient, solution)
         bend = -slope - dot(solution, residual) - self._damping * dot(solution, solution)
         slack = self._resolution(loss)
-        rate, solution = self._paced(solution)
+        solution = paced(shares, solution)
 
         def too_long(state: Any) -> Tensor:
             tries, scale, change = state
@@ -100,7 +101,7 @@ class HessianFree(LikelihoodOptimizer):
     def _product(self, x: Any, y: Tensor, first_row: int, v: Vector) -> Vector:
         return widened(root_product(*self._fisher(x, y, first_row), v))
 
-    def _solve(self, batch: StepRows, gradient: Vector) -> tuple[Vector, Vector]:
+    def _solve(self, batch: StepRows, gradient: Vector, moving: Tensor) -> tuple[Vector, Vector]:
         """The step and its residual. The first iteration is a search along the last step."""
         damping, goal = self._damping + self.weight_decay, self.tol**2 * dot(gradient, gradient)
 
@@ -109,9 +110,8 @@ class HessianFree(LikelihoodOptimizer):
 
         def iterate(state: Any) -> Any:
             count, square, solution, residual, direction = state
-            image = combine(
-                (1 / batch.rows, batch.total(self._product, direction)), (damping, direction)
-            )
+            product = paced(moving, batch.total(self._product, direction))
+            image = combine((1 / batch.rows, product), (damping, direction))
             bend = dot(direction, image)
             length = ops.where(bend > 0, dot(residual, direction) / bend, 0.0)
             solution = combine((1, solution), (length, direction))
@@ -121,5 +121,6 @@ class HessianFree(LikelihoodOptimizer):
             return count + 1, new, solution, residual, direction
 
         zeros, downhill = [ops.zeros_like(g) for g in gradient], [-g for g in gradient]
-        start = (ops.asarray(0), dot(gradient, gradient), zeros, downhill, self._last_step())
+        last = paced(moving, self._last_step())
+        start = (ops.asarray(0), dot(gradient, gradient), zeros, downhill, last)
         return repeat(keep_going, iterate, start)[2:4]

@@ -34,6 +34,7 @@ from probkit.optim.second_order.natural import (
     StepRows,
     Vector,
     combine,
+    paced,
     when,
 )
 
@@ -233,12 +234,12 @@ class KFAC(LikelihoodOptimizer):
         when(inverses_due, lambda: batch.run(self._invert))
         return loss
 
-    def _direction(self, batch: StepRows) -> tuple[Tensor, Tensor, Vector, tuple[Tensor, Tensor]]:
-        """The loss, the rate and the natural gradient; and the slopes of that and the last step."""
-        loss, gradient = self._begin(batch)
-        damping = self._damping + self.weight_decay
-        rate, fresh = self._paced(self._natural_gradient(gradient, damping))
-        return loss, rate, fresh, (dot(gradient, fresh), dot(gradient, self._last_step()))
+    def _direction(self, batch: StepRows) -> tuple[Tensor, Tensor, Tensor, Vector, Any]:
+        """The loss, the rate, which variables move, the natural gradient, and `Plane.slopes`."""
+        (loss, gradient), (rate, shares) = self._begin(batch), self._paces()
+        gradient = paced(moving := shares > 0, gradient)
+        fresh = paced(shares, self._natural_gradient(gradient, self._damping + self.weight_decay))
+        return loss, rate, moving, fresh, (dot(gradient, fresh), dot(gradient, self._last_step()))
 
     def _after_coasting(self, batch: StepRows) -> Any:
         """`_direction`, after undoing the last step, which was not checked, if it went astray."""
@@ -266,10 +267,17 @@ class KFAC(LikelihoodOptimizer):
         return loss > self._first_loss + _ASTRAY * ops.maximum(ops.abs(self._first_loss), 1.0)
 
     def _descend(
-        self, batch: StepRows, loss: Tensor, rate: Tensor, fresh: Vector, slopes: Any
+        self,
+        batch: StepRows,
+        loss: Tensor,
+        rate: Tensor,
+        moving: Tensor,
+        fresh: Vector,
+        slopes: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Take a step that the exact Fisher chooses, and that the loss at its end must bear out."""
-        rows, damping, last = batch.rows, self._damping + self.weight_decay, self._last_step()
+        rows, damping = batch.rows, self._damping + self.weight_decay
+        last = paced(moving, self._last_step())
         large = rows * self._row_work > _LARGE
         stride = min(max(rows // _CURVATURE_ROWS, 1), 4) if large and self._independent else 1
         fisher = batch.total(self._curvatures, fresh, last, stride) / len(range(0, rows, stride))
@@ -312,11 +320,17 @@ class KFAC(LikelihoodOptimizer):
         )
 
     def _coast(
-        self, batch: StepRows, loss: Tensor, rate: Tensor, fresh: Vector, slopes: Any
+        self,
+        batch: StepRows,
+        loss: Tensor,
+        rate: Tensor,
+        moving: Tensor,
+        fresh: Vector,
+        slopes: Any,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Take a step like the last measured one, which costs no further pass over the rows."""
         a = self._control.repeat(slopes, self._count.value)
-        step = combine((a * rate, fresh), (self.momentum, self._last_step()))
+        step = combine((a * rate, fresh), (self.momentum, paced(moving, self._last_step())))
         self._control.record(loss, ops.zeros(()), ops.zeros(()), self._count.value)
         self._unchecked.assign(True)
         loss = self._finish(step, ops.asarray(True), loss, None)

@@ -142,6 +142,7 @@ class LikelihoodOptimizer(Optimizer):
         """Internal: take one step on `batch`, and give its mean loss before it."""
         if pure:
             raise TypeError(f"{type(self).__name__} has no pure form; call step(x, y)")
+        self._notice_freezing()
         loss = self._advance(batch)
         when(self._setbacks == _MOST_SETBACKS, lambda: callback(self._warn, loss, like=None))
         return loss
@@ -271,14 +272,14 @@ class LikelihoodOptimizer(Optimizer):
             change = change + self.weight_decay * (dot(self._values(), step) + dot(step, step) / 2)
         return ops.where(ops.isfinite(change), change, float("inf"))
 
-    def _paced(self, direction: Vector) -> tuple[Tensor, Vector]:
-        """The largest of the groups' rates, and `direction` with each part scaled to its own."""
-        rates = list(self._rates().values())
-        if not self.groups:
-            return rates[0], direction
-        top = ops.max(ops.stack(rates))
-        shares = [ops.where(top > 0, rate / top, 0.0) for rate in rates]
-        return top, [ops.astype(share, x.dtype) * x for share, x in zip(shares, direction)]
+    def _rates(self) -> dict[Variable, Tensor]:
+        return {v: rate if v.trainable else 0 * rate for v, rate in super()._rates().items()}
+
+    def _paces(self) -> tuple[Tensor, Tensor]:
+        """The largest of the variables' rates, and each one's share of it."""
+        rates = ops.stack(list(self._rates().values()))
+        top = ops.max(rates)
+        return top, ops.where(top > 0, rates / top, 0.0)
 
     def _finish(self, step: Vector, accept: Tensor, loss: Tensor, change: Tensor | None) -> Tensor:
         """Take `step`, or count it as rejected. Gives the loss as the user sees it.
@@ -317,6 +318,11 @@ def combine(*terms: tuple[Any, Sequence[Tensor]]) -> Vector:
     """The sum of scalars times vectors, in the vectors' dtypes."""
     scaled = [[ops.astype(as_tensor(c), x.dtype) * x for x in vector] for c, vector in terms]
     return [sum(parts[1:], parts[0]) for parts in zip(*scaled)]
+
+
+def paced(shares: Tensor, vector: Vector) -> Vector:
+    """Each part times its variable's share."""
+    return [ops.astype(share, x.dtype) * x for share, x in zip(shares, vector)]
 
 
 def when(due: Tensor, action: Callable[[], None]) -> None:
