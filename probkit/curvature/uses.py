@@ -134,6 +134,7 @@ class _UseWalk:
         self.makers = {x: node for node in graph.nodes for x in node.outputs}
         self.constants: dict[Tensor, Tensor | None] = {}
         self.explained: set[tuple[int, Tensor]] = set()
+        self.biased: set[tuple[Tensor, Variable]] = set()  # Sums whose bias a weight has taken.
 
     def run(self) -> None:
         for node in self.graph.nodes:
@@ -299,6 +300,9 @@ class _UseWalk:
                 stride = _run(out.shape, places[0], places[0])[1]
             for other in node.inputs:
                 if other is not x and self._is_bias(other, out.shape, features, stride):
+                    if (out, use.view.variable) in self.biased:  # As in `x @ w + y @ w + b`.
+                        return
+                    self.biased.add((out, use.view.variable))
                     use.bias = self.views[other][0]
                     self.survey.bias_of[use.bias].append(use)
                     self.explained.add((id(node), other))

@@ -314,3 +314,11 @@ def test_near_singular_float32_factors():
     np.testing.assert_allclose(
         solved, np.linalg.solve(a.T @ a / 50 + 1e-3 * np.eye(4), v), rtol=1e-4
     )
+
+
+def test_a_bias_on_the_sum_of_two_uses_counts_once():
+    w, b = pk.Variable(normal(2, 3)), pk.Variable(np.zeros(3))
+    model = lambda x: x @ w + pk.sin(x) @ w + b
+    op = EKFAC(unit_normal(model), [w, b], X)
+    assert len(op.blocks) == 1
+    close(op.trace(), np.trace(normal_fisher(model, [w, b], X)))
