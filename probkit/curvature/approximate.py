@@ -270,9 +270,12 @@ class KFAC(OnData):
                     "for overflow, or for an invalid argument of the distribution"
                 )
         rows = sum(count_rows(x) for x, _, _ in batches)
+        # An input factor has seen only relative weights, so their size is its share of the average.
+        size = 1.0 if weights is None else float(ops.mean(ops.asarray(weights, float64)))
         for block, sums in zip(blocks, totals):
             for name, total in sums.items():
-                block.factors[name].update(total, rows, decay=decay)
+                share = size if name in block.of_inputs else 1.0
+                block.factors[name].update(share * total, share * rows, decay=decay)
         return batches
 
 

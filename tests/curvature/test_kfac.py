@@ -322,3 +322,10 @@ def test_a_bias_on_the_sum_of_two_uses_counts_once():
     op = EKFAC(unit_normal(model), [w, b], X)
     assert len(op.blocks) == 1
     close(op.trace(), np.trace(normal_fisher(model, [w, b], X)))
+
+
+def test_weighted_rows_may_come_in_parts():
+    w, weights = pk.Variable(normal(2, 1)), np.array([9.0, 7, 8, 1, 2, 0])
+    op = KFAC(unit_normal(lambda x: x @ w), [w], X[:3], weights=weights[:3])
+    op.update(X[3:], weights=weights[3:])
+    close(op.to_dense(), X.T * weights @ X / 6)
