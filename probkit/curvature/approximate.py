@@ -115,11 +115,14 @@ class KFAC(OnData):
 
     def with_data(self, x: Any, y: Any = None, *, weights: Any = None) -> Self:
         other = super().with_data(x, y, weights=weights)
-        other.blocks = copy.deepcopy(self.blocks, {id(v): v for v in self.variables})
+        other.blocks = self._copied_blocks()
         if measure := self._compiled.get(tuple(self.blocks)):
             other._compiled = {tuple(other.blocks): measure}
         other._measure(x, y, weights)
         return other
+
+    def _copied_blocks(self) -> list[Block]:
+        return copy.deepcopy(self.blocks, {id(v): v for v in self.variables})
 
     @property
     def factors(self) -> list[Factor]:
@@ -206,6 +209,10 @@ class KFAC(OnData):
         return EstimatedVector(ops.astype(flat, self.dtype))
 
     def spectrum(self, rank: int | None = None) -> Spectrum:
+        for block in self.blocks:
+            block.eigenvalues()  # Before copying, so that later calls find the decompositions kept.
+        blocks = self._copied_blocks()  # A posterior holds the result, and `update` may follow.
+
         def whole(parts: dict[Block, rescaling.Diagonalised]) -> Spectrum:
             def apply(function: Callable[[Any], Any], v: np.ndarray) -> np.ndarray:
                 def one(block: Block, packed: Tensor) -> Tensor:
@@ -213,13 +220,13 @@ class KFAC(OnData):
                     weights = ops.asarray(function(values.numpy()), device=values.device)
                     return unrotate(weights * rotate(packed))
 
-                return self._by_block(ops.asarray(v, device=self.space.device), one).numpy()
+                return self._by_block(ops.asarray(v, device=self.space.device), one, blocks).numpy()
 
             values = [ops.reshape(part.values, (-1,)) for part in parts.values()]
             return Spectrum(ops.concat(values).to("cpu"), apply)
 
         def rescaled(scales: rescaling.Scales) -> Spectrum:
-            return whole({block: rescaling.of_block(block, scales) for block in self.blocks})
+            return whole({block: rescaling.of_block(block, scales) for block in blocks})
 
         values, apply, _ = rescaled(dict.fromkeys(self.variables, ops.ones(())))
         return Spectrum(values.numpy(), apply, rescaled)
@@ -234,9 +241,11 @@ class KFAC(OnData):
             matrix[np.ix_(own, own)] = block.to_dense().numpy()
         return matrix
 
-    def _by_block(self, flat: Tensor, function: Callable[[Block, Any], Any]) -> Tensor:
+    def _by_block(
+        self, flat: Tensor, function: Callable[[Block, Any], Any], blocks: Sequence[Block] = ()
+    ) -> Tensor:
         parts = dict(zip(self.variables, self.space.split(ops.astype(flat, float64))))
-        for block in self.blocks:
+        for block in blocks or self.blocks:
             found = function(block, block.pack([parts[v] for v in block.variables]))
             parts.update(zip(block.variables, block.unpack(found)))
         return self.space.join(list(parts.values()))

@@ -119,3 +119,9 @@ def test_a_rank_that_was_not_asked_for_warns(monkeypatch):
     w = pk.Variable(np.ones(3))
     with pytest.warns(RuntimeWarning, match="top 2 eigenpairs"):
         curvature.Laplace(curvature.Hessian.of(lambda: pk.sum(w**2), [w]), 1.0)
+
+
+def test_a_posterior_stays_as_it_was_when_its_operator_takes_more_rows():
+    posterior = linear(curvature.KFAC)
+    posterior.operator.update(X * [9, 1, 0], Y)
+    np.testing.assert_allclose(posterior.covariance(), COV, atol=1e-12)
