@@ -8,6 +8,7 @@ from functools import partial
 
 from probkit.core import ops
 from probkit.core.context import user_frame
+from probkit.optim.first_order.groups import Paced
 from probkit.optim.first_order.optimizer import Optimizer
 from probkit.storage.kinds import Fields, StoredType, register
 from probkit.storage.restoring import Plan
@@ -17,6 +18,10 @@ def _fields(optimizer: Optimizer) -> Fields:
     return {
         "class": type(optimizer).__name__,
         "scheduled": optimizer.schedule is not None,
+        "groups": [
+            {"own_rate": group.has_own_rate, "scheduled": group.schedule is not None}
+            for group in optimizer.groups
+        ],
         "variables": optimizer.named_variables,
         "state": optimizer.state,
     }
@@ -48,14 +53,25 @@ def _restore(fields: Fields, optimizer: Optimizer, plan: Plan) -> None:
     plan.check_names(saved, live, "entries of the optimiser's state")
     if fields["scheduled"]:  # A schedule is code, so the live optimiser keeps its own rate.
         del live["learning_rate"]
-        if optimizer.schedule is None:
-            message = (
-                "the saved optimiser followed a schedule, which a file cannot hold, and this one "
-                f"goes on at a fixed {optimizer.learning_rate:g}; assign it to .learning_rate"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1])
+        _expect_schedule(optimizer, "optimiser")
+    for i, (was, group) in enumerate(zip(fields.get("groups", ()), optimizer.groups)):
+        if was["own_rate"] and not was["scheduled"]:
+            plan.then(partial(setattr, group, "has_own_rate", True))
+        else:  # The file's entry is no rate.
+            del live[f"group {i}/learning_rate"]
+        if was["scheduled"]:
+            _expect_schedule(group, f"optimiser's group {i}")
     for key, variable in live.items():
         plan.assign(variable, saved[key], key)
+
+
+def _expect_schedule(live: Paced, what: str) -> None:
+    if live.schedule is None:
+        message = (
+            f"the saved {what} followed a schedule, which a file cannot hold, and this one "
+            f"goes on at a fixed {live.learning_rate:g}; assign it to .learning_rate"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1])
 
 
 def _given(names: Iterable[str]) -> list[str | None]:

@@ -139,3 +139,17 @@ def test_the_constructor_of_a_users_module_is_never_run(path):
     assert float(pk.load(path, into=Gain(0.0)).gain) == 2
     with pytest.raises(ValueError, match="only the file has 'gain'"):
         pk.load(path, into=nn.Dense(1, 1))
+
+
+def test_a_groups_rate_is_restored_only_if_it_had_one(path):
+    def loaded(then, now):
+        w = pk.Variable(0.0)
+        ours, theirs = (optim.SGD([{"variables": w, **own}], 1.0) for own in (then, now))
+        pk.save(path, ours)
+        pk.load(path, into=theirs).step(lambda: -w)
+        return w.item()
+
+    assert loaded({"learning_rate": 0.25}, {}) == 0.25
+    assert loaded({}, {"learning_rate": 0.5}) == 0.5
+    with pytest.warns(RuntimeWarning, match="group 0 followed a schedule"):
+        assert loaded({"learning_rate": lambda step: 0.1}, {"learning_rate": 0.5}) == 0.5
