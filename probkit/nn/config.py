@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from probkit.core import linalg, ops, special, tree
+from probkit.core import linalg, ops, random, special, tree
 from probkit.core.dtypes import as_dtype
 from probkit.core.tensor import Tensor
 from probkit.core.variable import Variable
@@ -91,7 +91,19 @@ class _ConfigWriter:
         if module._arguments is None and type(module).__init__ is not object.__init__:
             raise TypeError(f"{config['class']} needs an __init__ of its own to have a config")
         arguments = module._config_arguments()
-        return config | {"arguments": {name: self.write(x) for name, x in arguments.items()}}
+        config["arguments"] = {name: self.write(x) for name, x in arguments.items()}
+        changes = dict(self.changes(module))
+        return config | {"changes": changes} if changes else config
+
+    def changes(self, module: Holder, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """What was assigned, since it was made, to one of our layers or to those that it made."""
+        if "." in _class_name(type(module)):  # Another's attributes may be any state at all.
+            return
+        for name, value in vars(module).items():
+            if name in module._changed and not isinstance(value, Variable | random.Generator):
+                yield prefix + name, self.write(value)
+            elif isinstance(value, Holder) and id(value) not in self.modules:
+                yield from self.changes(value, f"{prefix}{name}.")
 
     def network(self, network: Any) -> dict[str, Any]:
         """Symbols are numbered: first the inputs, then each call's results."""
@@ -159,7 +171,10 @@ class _ConfigReader:
         kind = _known(self.classes, data["class"], "module class")
         if data["class"] != _WIRED:
             keywords = self.keywords(data["arguments"])
-            return kind(*keywords.pop("*", ()), **keywords)
+            module = kind(*keywords.pop("*", ()), **keywords)
+            for path, value in self.keywords(data.get("changes", {})).items():
+                _assign(module, path, value)
+            return module
         outer = self.symbols
         self.symbols = [Input(x["shape"], dtype=x["dtype"]) for x in data["symbols"]]
         for call in data["calls"]:
@@ -168,6 +183,16 @@ class _ConfigReader:
         network = kind(self.read(data["inputs"]), self.read(data["outputs"]))
         self.symbols = outer
         return network
+
+
+def _assign(module: Any, path: str, value: Any) -> None:
+    name, _, rest = path.partition(".")
+    if not isinstance(module, Holder) or name.startswith("_") or name not in vars(module):
+        raise ValueError(f"the config assigns {path!r}, which is no attribute of a layer")
+    if rest:
+        _assign(vars(module)[name], rest, value)
+    else:
+        setattr(module, name, value)
 
 
 def _known(table: Mapping[str, Any], name: Any, what: str) -> Any:

@@ -13,6 +13,12 @@ class Holder:
     """What symbols and configs need of a `Module`: its variables, and how it was made."""
 
     _arguments: dict[str, Any] | None = None  # Those of the constructor, by name.
+    _changed: frozenset[str] = frozenset()  # The attributes that were assigned again after it.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and not name.startswith("_"):
+            self._changed |= {name}
+        super().__setattr__(name, value)
 
     @property
     def named_variables(self) -> dict[str, Variable]:

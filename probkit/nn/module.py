@@ -76,6 +76,7 @@ def _remembering_arguments(init: Callable[..., None]) -> Callable[..., None]:
         init(self, *args, **kwargs)
         # Of a chain of constructors the outermost finishes last, and so has the last word.
         self._arguments = _by_name(signature.bind(self, *args, **kwargs))
+        self._changed = frozenset()
         for path, variable in self.named_variables.items():
             if variable.name is None or path.endswith(f".{variable.name}"):
                 variable.name = path

@@ -132,3 +132,9 @@ def test_bad_wiring():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("path", ["_arguments", "other", "weight.trainable"])
+def test_a_config_assigns_only_a_layers_own_attributes(path):
+    with pytest.raises(ValueError, match="no attribute of a layer"):
+        nn.from_config(nn.Dense(1, 1).get_config() | {"changes": {path: None}})

@@ -153,3 +153,14 @@ def test_a_groups_rate_is_restored_only_if_it_had_one(path):
     assert loaded({}, {"learning_rate": 0.5}) == 0.5
     with pytest.warns(RuntimeWarning, match="group 0 followed a schedule"):
         assert loaded({"learning_rate": lambda step: 0.1}, {"learning_rate": 0.5}) == 0.5
+
+
+def test_layers_are_rebuilt_with_what_was_later_assigned_to_them(path):
+    block = nn.TransformerBlock(3, 1, dropout=0.5, seed=0)
+    net = nn.Sequential(block, nn.relu)
+    block.attention.causal, block.network_norm = True, nn.RMSNorm(3)
+    block.dropout.rate, block.dropout.generator = 0.1, pk.random.Generator(1)
+    net.layers = block, pk.tanh
+    pk.save(path, net)
+    pk.save(path, pk.load(path))
+    np.testing.assert_array_equal(pk.load(path)(X, training=True), net(X, training=True))
