@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
-from probkit.core import ops, random
+from probkit.core import linalg, ops, random
 from probkit.core.dtypes import Shape, as_dtype
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.core.variable import Variable
@@ -62,6 +60,6 @@ def _draw(scheme: str, shape: Shape, fans: tuple[int, int], seed: random.Seed) -
 
 def _orthogonal(shape: Shape, seed: random.Seed) -> Tensor:
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    q, r = np.linalg.qr(random.normal((max(rows, columns), min(rows, columns)), seed=seed).numpy())
-    q = q * np.sign(np.diagonal(r))  # Without this the law is not uniform over such matrices.
-    return as_tensor((q if rows >= columns else q.T).reshape(shape))
+    q, r = linalg.qr(random.normal((max(rows, columns), min(rows, columns)), seed=seed))
+    q = q * ops.sign(ops.diagonal(r))  # Without this the law is not uniform over such matrices.
+    return ops.reshape(q if rows >= columns else q.T, shape)

@@ -164,3 +164,9 @@ def test_layers_are_rebuilt_with_what_was_later_assigned_to_them(path):
     pk.save(path, net)
     pk.save(path, pk.load(path))
     np.testing.assert_array_equal(pk.load(path)(X, training=True), net(X, training=True))
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_recurrent_layer_with_no_seed_is_rebuilt(path, kind):
+    pk.save(path, layer := kind(3, 2))
+    np.testing.assert_array_equal(pk.load(path)(X[None])[0], layer(X[None])[0])
