@@ -247,7 +247,9 @@ def from_config(config: Mapping[str, Any] | str) -> Any:
 
 def _restore_variables(module: Holder, saved: Mapping[str, Any]) -> None:
     """Tie and freeze what was so, and notice a module that was altered after it was made."""
-    built = {place.path: place for place in places(module)}
+    # An older config lists a shared generator once.
+    listed = saved.keys() | module.named_variables.keys()
+    built = {place.path: place for place in places(module) if place.path in listed}
     shapes = {(path, place.variable.shape) for path, place in built.items()}
     if odd := shapes ^ {(path, tuple(entry["shape"])) for path, entry in saved.items()}:
         raise ValueError(
@@ -257,7 +259,9 @@ def _restore_variables(module: Holder, saved: Mapping[str, Any]) -> None:
     for path, (_, variable, holder, key) in built.items():
         variable.trainable = bool(saved[path]["trainable"])
         if (original := built[saved[path]["same_as"]].variable) is not variable:
-            (vars(holder) if isinstance(holder, Holder) else holder)[key] = original
+            (vars(holder) if isinstance(holder, Holder | random.Generator) else holder)[key] = (
+                original
+            )
 
 
 for _prefix, _space in {"": ops, "linalg.": linalg, "special.": special}.items():

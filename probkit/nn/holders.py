@@ -54,7 +54,10 @@ class Place(NamedTuple):
 
 
 def places(holder: Any, prefix: str = "", seen: set[int] | None = None) -> Iterator[Place]:
-    """Every place that holds a variable. A shared module is entered once."""
+    """Every place that holds a variable. A shared module is entered once.
+
+    A shared generator is entered each time, since a config ties it again only through its state.
+    """
     children: Any
     if isinstance(holder, Holder | random.Generator):
         children = [item for item in vars(holder).items() if item[0] != "_arguments"]
@@ -69,5 +72,5 @@ def places(holder: Any, prefix: str = "", seen: set[int] | None = None) -> Itera
     for key, child in children:
         if isinstance(child, Variable):
             yield Place(f"{prefix}{key}", child, holder, key)
-        elif id(child) not in seen:
+        elif id(child) not in seen or isinstance(child, random.Generator):
             yield from places(child, f"{prefix}{key}.", seen)

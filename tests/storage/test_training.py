@@ -170,3 +170,10 @@ def test_layers_are_rebuilt_with_what_was_later_assigned_to_them(path):
 def test_a_recurrent_layer_with_no_seed_is_rebuilt(path, kind):
     pk.save(path, layer := kind(3, 2))
     np.testing.assert_array_equal(pk.load(path)(X[None])[0], layer(X[None])[0])
+
+
+def test_layers_that_share_a_generator_are_rebuilt(path):
+    generator = pk.random.Generator(0)
+    net = nn.Sequential(nn.Dropout(seed=generator), nn.Dropout(seed=generator))
+    pk.save(path, net)
+    np.testing.assert_array_equal(pk.load(path)(X, training=True), net(X, training=True))
