@@ -11,6 +11,7 @@ from probkit.core.tensor import Tensor
 from probkit.core.tracing import stage
 from probkit.core.windows import Windows, overlap_p, patches_p
 from probkit.nn.config import _definitions, from_config
+from probkit.nn.holders import places
 from probkit.nn.module import Module
 from probkit.storage.kinds import Fields, StoredType, register
 from probkit.storage.restoring import Plan
@@ -43,6 +44,11 @@ def _build(fields: Fields) -> Any:
     module, plan = from_config(config), Plan()
     _restore(fields, module, plan)
     plan.commit()
+    # It takes the file's own variables, which other modules in the file may share.
+    saved = {v: fields["variables"][path] for path, v in module.named_variables.items()}
+    for place in list(places(module)):
+        if type(saved[place.variable]) is type(place.variable):  # Not so for a generator's state.
+            vars(place.holder)[place.key] = saved[place.variable]
     return module
 
 

@@ -177,3 +177,11 @@ def test_layers_that_share_a_generator_are_rebuilt(path):
     net = nn.Sequential(nn.Dropout(seed=generator), nn.Dropout(seed=generator))
     pk.save(path, net)
     np.testing.assert_array_equal(pk.load(path)(X, training=True), net(X, training=True))
+
+
+def test_modules_in_one_file_go_on_sharing_their_variables(path):
+    trunk = nn.Dense(3, 3)
+    pk.save(path, [nn.Sequential(trunk, nn.relu), nn.Sequential(trunk, pk.tanh)])
+    first, second = pk.load(path)
+    first[0].weight.assign(0.0)
+    assert not second(X).numpy().any()
