@@ -143,7 +143,8 @@ class Plan:
     def _restore_sequence(self, saved: Any, live: Any, path: Path) -> Any:
         if isinstance(saved, Record) or not isinstance(saved, list | tuple):
             raise self._other_type(saved, live)
-        if _is_plain(live) and _is_plain(saved):  # A history of losses may have any length.
+        # A history of losses may have any length, and its first may be yet to come.
+        if _is_plain(live) and (_is_plain(saved) or not (live or _holds_state(saved))):
             new = list(saved)
         else:
             new = [

@@ -185,3 +185,12 @@ def test_modules_in_one_file_go_on_sharing_their_variables(path):
     first, second = pk.load(path)
     first[0].weight.assign(0.0)
     assert not second(X).numpy().any()
+
+
+def test_an_empty_history_takes_the_losses_that_steps_gave(path):
+    w = pk.Variable(3.0)
+    pk.save(path, [optim.SGD([w], 0.25).step(lambda: w * w) for _ in range(2)])
+    assert list(map(float, pk.load(path, into=[]))) == [9, 2.25]
+    pk.save(path, [w])
+    with pytest.raises(ValueError, match="1 variables, not 0"):
+        pk.load(path, into=[])
