@@ -194,3 +194,12 @@ def test_an_empty_history_takes_the_losses_that_steps_gave(path):
     pk.save(path, [w])
     with pytest.raises(ValueError, match="1 variables, not 0"):
         pk.load(path, into=[])
+
+
+def test_factors_of_another_form_are_named(path):
+    w = pk.Variable(np.zeros(3))
+    saved, live = (optim.KFAC(lambda x: dist.Normal(x @ w), [w], largest_factor=n) for n in (3, 2))
+    saved.step(X, Y)
+    pk.save(path, saved)
+    with pytest.raises(ValueError, match="the loaded '0/.*largest_factor"):
+        pk.load(path, into=live).step(X, Y)

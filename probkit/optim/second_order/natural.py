@@ -190,6 +190,12 @@ class LikelihoodOptimizer(Optimizer):
         """Add state after construction. An entry already loaded under `name` gives its value."""
         with eagerly():
             if name in self._state:
+                if self._state[name].shape != variable.shape:
+                    raise ValueError(
+                        f"the loaded {name!r} has shape {self._state[name].shape}, not "
+                        f"{variable.shape}; give this {type(self).__name__} the model, layers and "
+                        "largest_factor of the one that was saved"
+                    )
                 variable.assign(self._state[name].value)
         variable.name, self._state[name] = name, variable
         return variable
