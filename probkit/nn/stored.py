@@ -11,7 +11,7 @@ from probkit.core.tensor import Tensor
 from probkit.core.tracing import stage
 from probkit.core.windows import Windows, overlap_p, patches_p
 from probkit.nn.config import _definitions, from_config
-from probkit.nn.holders import places
+from probkit.nn.holders import places, warn_of_hidden_layers
 from probkit.nn.module import Module
 from probkit.storage.kinds import Fields, StoredType, register
 from probkit.storage.restoring import Plan
@@ -19,6 +19,7 @@ from probkit.storage.signatures import declare, one_of, read_shape, several, who
 
 
 def _fields(module: Module) -> Fields:
+    warn_of_hidden_layers(module)
     try:
         config = json.dumps(module.get_config(), separators=(",", ":"))
     except TypeError:  # It holds a function of the user's.

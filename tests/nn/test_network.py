@@ -138,3 +138,14 @@ def test_bad_wiring():
 def test_a_config_assigns_only_a_layers_own_attributes(path):
     with pytest.raises(ValueError, match="no attribute of a layer"):
         nn.from_config(nn.Dense(1, 1).get_config() | {"changes": {path: None}})
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("wrap", [pk.checkpoint, pk.jit, lambda layer: partial(pk.jit(layer))])
+def test_a_layer_that_only_a_wrapper_holds_is_named(wrap, tmp_path):
+    net = nn.Sequential(nn.Dense(2, 2), wrap(layer := nn.Dense(2, 2)))
+    for call in lambda: net.variables, lambda: pk.save(tmp_path / "net.pk", net):
+        with pytest.warns(RuntimeWarning, match="inside 'layers.1'.*neither trained nor saved"):
+            call()
+    net.wrapped = layer
+    assert len(net.variables) == 4
