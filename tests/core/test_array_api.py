@@ -217,3 +217,9 @@ def test_float16_accumulates_in_float32(maybe_jit):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_float32_mean_does_not_drift(order):
+    x = np.full((300_000, 2), 1000.1, np.float32, order)
+    np.testing.assert_allclose(pk.mean(pk.asarray(x, copy=False), 0), [1000.1] * 2, 1e-6)

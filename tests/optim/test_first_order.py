@@ -221,6 +221,15 @@ def test_old_loss_functions_are_let_go():
     assert sum(batch() is not None for batch in batches) <= 2
 
 
+def test_freezing_takes_effect_inside_a_compiled_step():
+    a, b = pk.Variable(1.0), pk.Variable(1.0)
+    sgd = optim.SGD([a, b], 0.25)
+    step = pk.jit(lambda: sgd.step(lambda: a + b))
+    for a.trainable in (True, True, False, False, True):
+        step()
+    assert (a.item(), b.item()) == (0.25, -0.25)
+
+
 def test_settings_and_freezing_take_effect_after_compiling():
     a, b = pk.Variable(0.0), pk.Variable(1.0)
     optimizer, loss = optim.SGD([a, b], 1.0), lambda: a + b

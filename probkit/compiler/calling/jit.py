@@ -200,6 +200,8 @@ class Jit:
         guards += on_bulk
         for variable in staged.variables:
             guards.append((getattr, variable, "device", variable.device, "a variable's device"))
+            if staged.written and self._guarded:  # An optimiser's step skips what is frozen.
+                guards.append((getattr, variable, "trainable", variable.trainable, ".trainable"))
         entry = (Traced(lambda: staged, None, self._patient, refers=lasting), guards)
         return self._keep(signature, entry, stale) if lasting else entry
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from probkit.core.devices import Array
 from probkit.core.dtypes import DType, Shape, accumulator_dtype, as_dtype, bool_, int64, uint64
 from probkit.core.ops.arithmetic import stop_gradient
 from probkit.core.ops.conversion import INEXACT, ORDERED, astype, promote
@@ -27,6 +29,8 @@ from probkit.core.ops.shaping import (
 )
 from probkit.core.primitive import PRIMITIVES, Kind, LinearPrimitive, Node, Primitive, Rule
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
+
+_LONGEST_PLAIN_SUM = 4096  # Terms in turn, which lose under four digits at the very worst.
 
 
 def _infer(x: Tensor, axes: Shape) -> tuple[Shape, DType]:
@@ -51,11 +55,20 @@ def _extreme_vjp(node: Node, g: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
     return [where(chosen, _spread(g / ties, node), 0)]
 
 
+def _sum(x: Array, axes: Shape) -> Array:
+    """NumPy sums pairwise only along the fastest axis, so a long float32 sum across it drifts."""
+    if x.dtype.char in "fF" and x.size > _LONGEST_PLAIN_SUM and type(x) is np.ndarray:
+        fastest = builtins.min(range(x.ndim), key=lambda i: (x.shape[i] == 1, abs(x.strides[i])))
+        if math.prod(x.shape[i] for i in axes if i != fastest) > _LONGEST_PLAIN_SUM:
+            return x.sum(axes, np.result_type(x, np.float64)).astype(x.dtype)
+    return x.sum(axes, x.dtype)
+
+
 sum_p = LinearPrimitive(
     "sum",
     kind=Kind.REDUCTION,
     infer=_infer,
-    evaluate=lambda x, axes: x.sum(axes, x.dtype),
+    evaluate=_sum,
     transpose=lambda node, g, i: broadcast_to(_spread(g, node), node.inputs[0].shape),
     batch=_batch("sum"),
 )
