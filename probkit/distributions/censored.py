@@ -83,6 +83,10 @@ class Censored(Univariate):
     def support(self) -> Support:
         return _Bounded(self.base.support, self._mask("left"), self._mask("right"))
 
+    @property
+    def _has_masses(self) -> bool:
+        return self.base._has_masses
+
     def _log_prob(self, x: Tensor) -> Tensor:
         result = patch(self._mask("left"), lambda: self.base.log_cdf(x), self.base.log_prob(x))
         return patch(self._mask("right"), lambda: self.base.log_sf(x), result)

@@ -165,6 +165,11 @@ class Distribution(Parametrised):
 
     # What a family gives.
 
+    @property
+    def _has_masses(self) -> bool:
+        """Whether single values have probabilities: all of them, or zero beside a density."""
+        return self.support.is_discrete
+
     def _log_prob(self, x: Tensor) -> Tensor:
         raise self._lacks("log_prob")
 

@@ -18,7 +18,7 @@ from probkit.distributions import quantiles
 from probkit.distributions.bijectors import Bijector
 from probkit.distributions.categorical import Categorical
 from probkit.distributions.distribution import Distribution, Options, checked_distribution
-from probkit.distributions.numerics import append_axes, spread
+from probkit.distributions.numerics import append_axes, patch, spread
 from probkit.distributions.supports import RealInterval, Support, simplex
 from probkit.distributions.univariate import Univariate
 
@@ -101,6 +101,10 @@ class Mixture(Univariate):
         first, *others = (part.support for part in self._parts())
         return first if first.is_fixed and all(x == first for x in others) else _Union(self)
 
+    @property
+    def _has_masses(self) -> bool:
+        return any(part._has_masses for part in self._parts())
+
     # A quantity for each component is a list. Listed components have an entry each, which keeps
     # them in one loop over the values. Batched ones share one entry, and an axis before the event.
 
@@ -130,6 +134,11 @@ class Mixture(Univariate):
     def _log_average(self, method: str, x: Tensor) -> Tensor:
         x = self._aligned(x, len(self.event_shape))
         logs = [getattr(part, method)(x) for part in self._parts()]
+        if (
+            method == "log_prob" and self._has_masses
+        ):  # Beside a mass, a density counts for nothing.
+            pairs = zip(self._parts(), logs)
+            logs = [a if part._has_masses else patch(x == 0, -math.inf, a) for part, a in pairs]
         if isinstance(self.weights, Categorical):  # Its shares may be too small for a float.
             choice = self.weights._read("log_prob", x.dtype)
             shares = self._entries(choice._finish(choice._chances()[1], x.dtype, 1))

@@ -122,6 +122,8 @@ class Transformed(Univariate):
         u = self.bijector.inverse(x)
         density = self.base.log_prob(u)
         volume = sum_last(self.bijector.forward_log_det_jacobian(u), self._extra)
+        if self.base._has_masses:  # A map stretches a density, and only moves a mass.
+            volume = ops.where(u == 0, 0, volume)
         return patch(density == -math.inf, -math.inf, density - volume)
 
     def _excludes(self, x: Tensor) -> Tensor:

@@ -88,10 +88,16 @@ class Truncated(Univariate):
         high = base.high if high is None else ops.clip(high, max=base.high)
         return Integers(low, high) if base.is_discrete else _Within(base, low, high)
 
+    @property
+    def _has_masses(self) -> bool:
+        return self.base._has_masses
+
     def _start(self) -> Tensor | None:
-        """The greatest value whose mass is cut off below."""
-        discrete = self.low is not None and self.base.support.is_discrete
-        return ops.ceil(self.low) - 1 if discrete else self.low
+        """A value up to which the base's mass is cut off. A mass at `low` itself is kept."""
+        low = self.low
+        if low is None or not self._has_masses:
+            return low
+        return ops.ceil(low) - 1 if self.base.support.is_discrete else ops.where(low == 0, -1, low)
 
     def _log_mass(self, a: Tensor | None, b: Tensor | None) -> Tensor:
         """The base's log probability of (a, b], from whichever tail loses fewer digits."""

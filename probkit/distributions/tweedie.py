@@ -17,7 +17,7 @@ from probkit.distributions.distribution import Options
 from probkit.distributions.numerics import deviance, gammaln_rest, log_factorial_rest
 from probkit.distributions.quantiles import Level
 from probkit.distributions.supports import RealInterval, nonnegative, positive
-from probkit.distributions.zeros import MassAtZero
+from probkit.distributions.univariate import Univariate
 
 _NEGLIGIBLE = 38.0  # A term this far below the log of the sum is lost in its rounding.
 _MOST_TERMS = 100_000  # To each side. It stops a count that is too large to advance.
@@ -81,7 +81,7 @@ _log_below = _primitive("below", _tail(special.log_gammainc), None, *[AUTOMATIC]
 _log_above = _primitive("above", _tail(special.log_gammaincc), None, *[AUTOMATIC] * 3)
 
 
-class Tweedie(MassAtZero):
+class Tweedie(Univariate):
     """Amounts with this `mean`, and variance `dispersion * mean**power`, for a power in (1, 2).
 
     Zero has a mass, so `log_prob` is a log probability there and a log density above it. Since
@@ -99,6 +99,8 @@ class Tweedie(MassAtZero):
     support = nonnegative
     dispersion: Tensor
     power: Tensor
+
+    _has_masses = True
 
     def __init__(
         self,

@@ -78,7 +78,7 @@ class Univariate(Distribution):
         if support.is_discrete:
             x = ops.floor(x)
         result = patch(x >= high, above, getattr(d, f"_{method}")(x))
-        result = patch(x < low if support.is_discrete else x <= low, below, result)
+        result = patch(x < low if d._has_masses else x <= low, below, result)
         return d._finish(patch(x != x, math.nan, result), dtype)
 
     def _inside(self, level: Level) -> Tensor:

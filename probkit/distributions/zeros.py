@@ -11,28 +11,19 @@ from probkit.core.dtypes import Shape
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.binomial import Bernoulli, _Trials
 from probkit.distributions.distribution import Options, checked_distribution
-from probkit.distributions.numerics import patch
 from probkit.distributions.parametrised import Requirement, one_of
 from probkit.distributions.quantiles import Level
 from probkit.distributions.supports import Integers, RealInterval, Support
 from probkit.distributions.univariate import Univariate
 
 
-class MassAtZero(Univariate):
-    """A distribution from zero upwards, which has a mass there even if the rest has a density."""
-
-    def _tail(self, method: str, value: TensorLike, below: float, above: float) -> Tensor:
-        d, x, dtype = self._with_value(method, value)
-        x = ops.floor(x) if d.support.is_discrete else x
-        result = patch(x >= d.support.ends[1], above, getattr(d, f"_{method}")(x))
-        return d._finish(patch(x != x, math.nan, patch(x < 0, below, result)), dtype)
-
-
-class _ZeroOrOther(MassAtZero, _Trials):
+class _ZeroOrOther(_Trials):
     """Zero with a chance given as `probs` or `logits`, and otherwise from some share of `base`."""
 
     constraints: ClassVar = Bernoulli.constraints
     base: Univariate
+
+    _has_masses = True
 
     def __init__(
         self,
@@ -115,7 +106,7 @@ class ZeroInflated(_ZeroOrOther):
 
     def _log_zero(self) -> Tensor:
         _, _, log_p, log_q = self._chances()
-        if not self.base.support.is_discrete:
+        if not self.base._has_masses:
             return log_p
         return ops.logaddexp(log_p, log_q + self.base.log_prob(0.0))
 
@@ -144,7 +135,7 @@ class Hurdle(_ZeroOrOther):
         return self._chances().log_p
 
     def _log_share(self) -> Tensor:
-        if not self.base.support.is_discrete:
+        if not self.base._has_masses:
             return self._chances().log_q
         none = self.base.log_prob(0.0)
         # A base that is always zero, as for no trials, leaves nothing to scale.

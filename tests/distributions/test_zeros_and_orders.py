@@ -78,3 +78,29 @@ def test_a_hurdle_over_counts_that_are_nearly_all_zero():
     assert_allclose(dist.Hurdle(dist.Poisson(1e-20), probs=0.5).cdf([0, 1]), [0.5, 1])
     with pytest.raises(ValueError, match="no negative values"):
         dist.Hurdle(dist.Normal(), probs=0.5)
+
+
+RAIN, RAIN_ORACLE = dist.Tweedie(1.0, 2.0, 1.5), tweedie(1.0, 2.0, 1.5)
+DRY, UP_TO_3 = np.exp(-1), 1 - RAIN_ORACLE.sf(3.0)
+
+
+@pytest.mark.parametrize(
+    ("law", "none", "share"),
+    [
+        (dist.ZeroInflated(RAIN, probs=0.3), 0.3 + 0.7 * DRY, 0.7),
+        (dist.Hurdle(RAIN, probs=0.3), 0.3, 0.7 / (1 - DRY)),
+        (dist.Truncated(RAIN, 0, 3), DRY / UP_TO_3, 1 / UP_TO_3),
+        (dist.Truncated(RAIN, high=3), DRY / UP_TO_3, 1 / UP_TO_3),
+        (dist.Truncated(RAIN, 1), 0, 1 / RAIN_ORACLE.sf(1.0)),
+        (dist.Censored(RAIN, right=False), DRY, 1),
+        (dist.Mixture([0.4, 0.6], [RAIN, dist.Uniform(0, 1)]), 0.4 * DRY, 0.4),
+    ],
+)
+def test_a_mass_at_zero_carries_into_what_is_built_on_it(law, none, share):
+    assert_allclose([law.prob(0.0), law.cdf(0.0), 1 - law.sf(0.0)], none, atol=1e-12)
+    assert_allclose(law.prob(2.0), share * RAIN.prob(2.0))
+
+
+def test_a_map_moves_a_mass_without_stretching_it():
+    law = dist.Transformed(RAIN, dist.bijectors.Affine(0, 4))
+    assert_allclose(law.prob([0.0, 8.0]), [DRY, RAIN.prob(2.0) / 4])
