@@ -176,3 +176,8 @@ def test_a_model_rejects_the_points_where_a_solve_fails():
     assert_allclose(
         [draws.mean() - best[0] + 1e-3, draws.std()], [1e-3, variance[0, 0] ** 0.5], rtol=0.25
     )
+
+
+def test_a_field_that_is_nan_at_the_start_fails_at_once():
+    with pytest.raises(RuntimeError, match="at t = 0.*f is not finite"):
+        pk.odeint(lambda t, y: pk.log(y - 2), 1.0, [0, 1])

@@ -70,7 +70,8 @@ class Integrator:
             # A step that was cut short to meet the end is no reason to shorten the next.
             step = ops.where(last & (factor >= 1), ops.where(step > wanted, step, wanted), step)
             step = ops.minimum(step, _MOST_GROWTH * wanted)
-            stuck = ~(good & last) & ~((done + share > done) & (share > _LEAST_SHARE))
+            room = (done + share > done) & (share > _LEAST_SHARE) & (length > 0)
+            stuck = ~(good & last) & ~room
             done = ops.where(good, ops.where(last, 1.0, done + share), done)
             failed = stuck | ((now.attempts + 1 >= self.max_steps) & (done < 1))
             y, probe = ops.where(good, y, now.y), ops.where(good, probe, now.probe)
