@@ -181,3 +181,8 @@ def test_a_model_rejects_the_points_where_a_solve_fails():
 def test_a_field_that_is_nan_at_the_start_fails_at_once():
     with pytest.raises(RuntimeError, match="at t = 0.*f is not finite"):
         pk.odeint(lambda t, y: pk.log(y - 2), 1.0, [0, 1])
+
+
+def test_the_stiff_method_leaves_a_point_of_infinite_slope():
+    end = pk.odeint(lambda t, y: [3.0, pk.sqrt(y[0])], [0.0, 0.0], [0, 3], method="stiff")[-1]
+    assert_allclose(end, [9, 6], 1e-7)

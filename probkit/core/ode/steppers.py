@@ -73,6 +73,7 @@ _RODAS = (
 
 def _stiff(at: Field, t: Tensor, start: Tensor, h: Tensor) -> Step:
     slopes = jacobian(lambda y: at(t, y))(start)
+    slopes = ops.where(ops.isfinite(slopes), slopes, 0)  # As of sqrt(y) at 0; see the drift below.
     with tolerating_failures():  # A singular matrix only rejects the step.
         inverse = _GAMMA * linalg.inv(
             ops.eye(len(start), device=start.device) - _GAMMA * h * slopes
