@@ -255,6 +255,18 @@ def test_a_missing_flag_is_summed_out():
     assert_allclose(fit.probabilities["x_missing"], [odds / odds.sum()])
 
 
+@pytest.mark.parametrize("law", [dist.Normal(0.4, 0.5), FAIR])
+def test_simulation_draws_a_column_with_gaps_whole(law):
+    def fn(m, x, y):
+        m.observe("x", law, x)
+        m.observe("y", dist.Normal(m.param("b") * x, 1e-6), y)
+
+    model = pk.Model(fn, {"x": [0, 1, np.nan], "y": [0.0, 3.0, 2.0]}, missing="impute")
+    drawn = model.simulate({"b": 3.0}, draws=2000, seed=0)
+    assert_allclose(drawn["x"].mean(axis=0), 0.4, atol=0.05)
+    assert_allclose(drawn["y"], 3 * drawn["x"], atol=1e-5)
+
+
 def test_a_gap_with_no_distribution_is_refused():
     with pytest.raises(ValueError, match="column 'x' has missing values.*m.observe"):
         pk.Model(counts, {"x": [1.0, np.nan], "y": [1, 2]}, missing="impute")

@@ -52,6 +52,13 @@ class Imputing:
                 m.run.observations[name] = replace(site, value=value, weights=weights)
 
 
+def gap_sites(model: ModelGraph) -> set[str]:
+    """The names of the unknowns that stand for missing values."""
+    function = model.definition.function
+    unknowns = function.unknowns.values() if isinstance(function, Imputing) else ()
+    return {name + SUFFIX for name, _ in unknowns}
+
+
 class _Counting:
     batch_shape = event_shape = ()
 

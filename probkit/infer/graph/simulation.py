@@ -16,6 +16,7 @@ from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
 from probkit.distributions import positive
 from probkit.infer.graph.evaluation import over_draws
+from probkit.infer.graph.imputation import gap_sites
 from probkit.infer.graph.priors import draw_unknown
 from probkit.infer.graph.sites import Site
 from probkit.infer.graph.trace import ModelGraph
@@ -40,6 +41,9 @@ def simulate(
     params, run = checked_names(model, params, "params"), model.sites
     given = {name for name, site in run.sites.items() if not params.keys().isdisjoint(site.names)}
     order, statistics, lag = _order(model, given)
+    order = [
+        name for name in order if name not in gap_sites(model)
+    ]  # Their columns are drawn whole.
     for doubt in () if quiet else filter(None, [lag, _ignored_factors(model, given)]):
         warn(doubt)
 
