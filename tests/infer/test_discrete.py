@@ -267,6 +267,43 @@ def test_simulation_draws_a_column_with_gaps_whole(law):
     assert_allclose(drawn["y"], 3 * drawn["x"], atol=1e-5)
 
 
+def _with_a_gap(law):
+    def fn(m, x, y):
+        m.observe("x", law, x)
+        m.observe("y", dist.Normal(m.param("b") * x), y)
+
+    return pk.Model(fn, {"x": [1, 2, np.nan], "y": [1.0, 2.5, 3.0]}, missing="impute")
+
+
+@pytest.mark.parametrize(
+    ("law", "oracle"),
+    [
+        (dist.Binomial(4, probs=0.3), stats.binom(4, 0.3)),
+        (dist.Truncated(dist.Poisson(2.0), high=4), stats.poisson(2)),
+    ],
+)
+def test_a_missing_count_is_summed_between_its_bounds(law, oracle):
+    fit, k = _with_a_gap(law).fit(), np.arange(5)
+    odds = oracle.pmf(k) * stats.norm.pdf(3, fit.params["b"] * k)
+    assert_allclose(fit.probabilities["x_missing"], [odds / odds.sum()])
+
+
+@pytest.mark.parametrize(
+    "law", [dist.Hurdle(dist.Exponential(), probs=0.5), dist.Uniform(0, np.array([3.0, 4, 5]))]
+)
+def test_a_gap_that_has_no_one_range_is_refused(law):
+    with pytest.raises(ValueError, match=f"cannot be imputed from its {type(law).__name__}"):
+        _with_a_gap(law)
+
+
+def test_a_hidden_markov_series_keeps_its_gaps():
+    def fn(m, y):
+        m.observe("y", dist.HiddenMarkov([1.0], [[1.0]], dist.Normal(m.param("a", shape=1))), y)
+
+    fit = pk.Model(fn, {"y": [1.0, np.nan, 2.0]}, missing="impute").fit()
+    assert_allclose(fit.log_likelihood, 2 * stats.norm.logpdf(0.5))
+
+
 def test_a_gap_with_no_distribution_is_refused():
     with pytest.raises(ValueError, match="column 'x' has missing values.*m.observe"):
         pk.Model(counts, {"x": [1.0, np.nan], "y": [1, 2]}, missing="impute")

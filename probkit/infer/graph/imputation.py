@@ -11,6 +11,7 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.tensor import Tensor, is_concrete, peek
+from probkit.distributions.supports import Integers, RealInterval
 from probkit.infer.graph.recorder import Recorder
 from probkit.infer.graph.sites import Site
 from probkit.infer.graph.trace import ModelGraph
@@ -83,12 +84,35 @@ def imputing(model: ModelGraph, function: Callable[..., Any], gappy: list[str]) 
         if len(own) == 1 and x not in used and not own[0].distribution.event_shape:
             continue
         site = next((o for o in own if o.value is x), None)
-        support: Any = site and site.distribution.support.elements
-        if site is None or support is None or not support.is_fixed or support.event_ndims:
+        if site is None:
             raise ValueError(
                 f"column {column!r} has missing values, and the model gives them no distribution "
                 f"to be imputed from; observe the column as it is, as in m.observe({column!r}, "
                 f"dist.Normal(mean, scale), {column}), or use missing='drop'"
             )
-        unknowns[column] = site.name, dist.positive if support == dist.nonnegative else support
+        if (support := _support_of_gaps(model, site.distribution)) is not None:
+            unknowns[column] = site.name, support
+        elif x in used or not site.distribution.support.allows_missing:
+            raise ValueError(
+                f"the missing values of column {column!r} cannot be imputed from its "
+                f"{type(site.distribution).__name__} distribution: they must be all whole numbers "
+                "or all continuous, between bounds that are known and the same in every row. "
+                "Choose another distribution, or use missing='drop'"
+            )
     return Imputing(function, unknowns)
+
+
+def _support_of_gaps(model: ModelGraph, law: Any) -> Any:
+    """The one set that each gap ranges over, if there is one and it can be summed or integrated."""
+    support = law.support.elements
+    if support.event_ndims or (getattr(law, "_has_masses", False) and not support.is_discrete):
+        return None
+    if support.is_fixed:
+        return dist.positive if support == dist.nonnegative else support
+    if not isinstance(support, RealInterval):
+        return None
+    ends = model.settled(support.ends)
+    if any(end is None or end.min() != end.max() for end in ends):
+        return None
+    bounds = [float(end.flat[0]) for end in ends]  # type: ignore[union-attr]
+    return Integers(*bounds) if support.is_discrete else dist.interval(*bounds)
