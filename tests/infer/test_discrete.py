@@ -304,6 +304,18 @@ def test_a_hidden_markov_series_keeps_its_gaps():
     assert_allclose(fit.log_likelihood, 2 * stats.norm.logpdf(0.5))
 
 
+def test_a_gap_does_not_pass_for_data():
+    def model(made):
+        fn = lambda m, y: m.observe("y", dist.Normal(m.param("a")), made(y))
+        return pk.Model(fn, {"y": [-1.0, np.nan, 1.0, 6.0]}, missing="impute")
+
+    for made in (lambda y: y > 0, lambda y: pk.where(y > 0, 1.0, 0.0), lambda y: y.astype(int)):
+        with pytest.raises(ValueError, match="would pass for data"):
+            model(made)
+    assert_allclose(model(lambda y: pk.where(y > 3, 3, y)).fit().params["a"], 1)
+    assert_allclose(model(lambda y: y[~pk.isnan(y)]).fit().params["a"], 2)
+
+
 def test_a_gap_with_no_distribution_is_refused():
     with pytest.raises(ValueError, match="column 'x' has missing values.*m.observe"):
         pk.Model(counts, {"x": [1.0, np.nan], "y": [1, 2]}, missing="impute")

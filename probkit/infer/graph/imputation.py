@@ -10,6 +10,7 @@ import numpy as np
 
 from probkit import distributions as dist
 from probkit.core import ops
+from probkit.core.ops.logic import not_equal
 from probkit.core.tensor import Tensor, is_concrete, peek
 from probkit.distributions.supports import Integers, RealInterval
 from probkit.infer.graph.recorder import Recorder
@@ -82,6 +83,12 @@ def imputing(model: ModelGraph, function: Callable[..., Any], gappy: list[str]) 
             if o.value is not None and x in slicer.upstream([o.value])
         ]
         if len(own) == 1 and x not in used and not own[0].distribution.event_shape:
+            if _hides_gaps(model, x, own[0].value):
+                raise ValueError(
+                    f"site {own[0].name!r} compares or rounds column {column!r}, so its missing "
+                    "values would pass for data; make that a column with NaN in those rows, or use "
+                    "missing='drop'"
+                )
             continue
         site = next((o for o in own if o.value is x), None)
         if site is None:
@@ -100,6 +107,17 @@ def imputing(model: ModelGraph, function: Callable[..., Any], gappy: list[str]) 
                 "Choose another distribution, or use missing='drop'"
             )
     return Imputing(function, unknowns)
+
+
+def _hides_gaps(model: ModelGraph, column: Tensor, value: Tensor) -> bool:
+    """Whether NaNs are lost on the way from a column to a value, as they are in `y > 0`."""
+    (shown,), slicer = model.settled([value]), model.slicer
+    if shown is not None and np.isnan(shown).any():
+        return False
+    gappy = {x for x in slicer.downstream([column]) if x.dtype.kind == "f"}
+    nodes = [slicer.nodes.get(x) for x in slicer.upstream([value]) if x.dtype.kind != "f"]
+    looks = lambda node: node.primitive is not_equal and node.inputs[0] is node.inputs[1]  # isnan
+    return any(node and not gappy.isdisjoint(node.inputs) and not looks(node) for node in nodes)
 
 
 def _support_of_gaps(model: ModelGraph, law: Any) -> Any:
