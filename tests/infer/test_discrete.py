@@ -194,6 +194,19 @@ def test_what_cannot_be_summed_is_refused_at_once(mean, words):
         pk.Model(lambda m, y: m.observe("y", dist.Normal(mean(m)), y), {"y": Y})
 
 
+def test_bounds_that_move_are_refused_with_a_cure():
+    def thinned(m, cured=True):
+        law = dist.Binomial(m.param("n", dist.Binomial(3, probs=0.5)), probs=0.4)
+        k = m.param("k", dist.Categorical(probs=[0.25] * 4) if cured else law)
+        m.factor("thinning", law.log_prob(k))
+        m.observe("y", dist.Normal(m.param("a")), Y)
+
+    with pytest.raises(ValueError, match="depend on no other unknown.*Categorical.*m.factor"):
+        pk.Model(lambda m: thinned(m, False), {})
+    found = pk.Model(thinned, {}).fit().probabilities["k"]
+    assert_allclose(found, stats.binom.pmf(range(4), 3, 0.2))
+
+
 X = RNG.normal(2, 1, 60)
 FULL = {"x": X, "y": 1 + 2 * X + RNG.normal(size=60)}
 GAPS = np.arange(60) % 6 == 0

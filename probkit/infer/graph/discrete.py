@@ -79,7 +79,8 @@ class Enumeration:
         if any(end is None or not np.isfinite(end).all() for end in ends):
             raise ValueError(
                 f"the unknown {name!r} is discrete, and can be summed out only between bounds that "
-                "the data settle; give it some, as in dist.Truncated(prior, high=100)"
+                "are finite and depend on no other unknown. Give it a uniform dist.Categorical "
+                "prior over all that it may be, and add its own log_prob with m.factor"
             )
         low, high = (np.broadcast_to(end, site.shape).astype(float) for end in ends)  # type: ignore[arg-type]
         return low, high - low + 1
