@@ -59,8 +59,13 @@ def fit_distribution(family: type, sample: Any, **fixed: Any) -> Fit:
 
     def model(m: Recorder, sample: Any) -> None:
         width = sample.shape[-1] if sample.ndim > 1 else 0
-        if family is dist.Categorical:
-            width = int(np.max(sample.numpy())) + 1
+        if issubclass(family, dist.Categorical):  # Cut points are one fewer than the categories.
+            width = int(np.max(sample.numpy())) + (family is not dist.OrderedLogistic)
+        if not width and (arrays := [name for name, x in free.items() if x.event_ndims]):
+            raise ValueError(
+                f"a sample of numbers does not show the length of {listed(arrays)}. Give a row for "
+                "each draw if those are vectors; otherwise declare the parameters in a pk.Model"
+            )
         unknowns = {
             name: m.param(name, support=support, shape=(width,) * support.event_ndims)
             for name, support in free.items()

@@ -294,6 +294,13 @@ def test_fit_distribution_takes_one_form_of_a_scale_matrix():
     assert_allclose(weights * gaps.T @ gaps / 200, matrix, 1e-6)
 
 
+def test_fit_distribution_finds_the_lengths_that_a_sample_shows():
+    cuts = pk.fit_distribution(dist.OrderedLogistic, [0, 1, 1, 2], loc=0).params["cutpoints"]
+    assert_allclose(cuts, np.log([1 / 3, 3]), 1e-6)
+    with pytest.raises(ValueError, match="does not show the length of 'weights'"):
+        pk.fit_distribution(dist.Mixture, [0.0, 3.0], components=dist.Normal([0, 3]))
+
+
 def test_fit_distribution_says_what_it_needs():
     with pytest.raises(ValueError, match="'total_count' cannot be estimated"):
         pk.fit_distribution(dist.Binomial, [1, 2])
