@@ -194,6 +194,24 @@ def test_what_cannot_be_summed_is_refused_at_once(mean, words):
         pk.Model(lambda m, y: m.observe("y", dist.Normal(mean(m)), y), {"y": Y})
 
 
+def test_values_that_one_term_rules_out_may_make_another_invalid():
+    def removal(m, first, second, caught_first=True):
+        n = m.latent("n", dist.Binomial(9, probs=0.5), shape=len(first))
+        p = m.param("p", support=dist.unit_interval)
+        if caught_first:
+            m.observe("first", dist.Binomial(n, probs=p), first)
+        m.observe("second", dist.Binomial(n - first, probs=p), second)
+
+    first, second = np.array([2, 3, 1]), np.array([1, 0, 2])
+    fit = pk.Model(removal, {"first": first, "second": second}).fit()
+    caught = 0.5 * fit.params["p"] * np.array([1, 1 - fit.params["p"]])
+    counts = np.column_stack([first, second, 9 - first - second])
+    expected = stats.multinomial.logpmf(counts, 9, [*caught, 1 - caught.sum()])
+    assert_allclose(fit.log_likelihood, expected.sum())
+    density = pk.Model(lambda m: removal(m, first, second, False), {}).log_density
+    assert not np.isfinite(float(density(np.zeros(1))))
+
+
 def test_bounds_that_move_are_refused_with_a_cure():
     def thinned(m, cured=True):
         law = dist.Binomial(m.param("n", dist.Binomial(3, probs=0.5)), probs=0.4)

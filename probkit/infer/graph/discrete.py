@@ -25,6 +25,10 @@ from probkit.infer.graph.sums import MOST_WORK, SumPlan, TooLarge
 from probkit.infer.graph.trace import ModelGraph, record
 from probkit.infer.messages import listed
 
+# Stands for a term that is NaN, as Binomial(n - taken) is for too small an n. Another term's -inf
+# then rules those values out. If none does, it swamps the sum, which is made NaN again.
+_INVALID = 1e100
+
 
 class Enumeration:
     """The sum over the discrete unknowns of a model as it is `written`.
@@ -99,9 +103,10 @@ class Enumeration:
             found = _terms(
                 written.substitute(written.sites, Replay(written.slicer, given)), self.names
             )
+            found = {n: ops.where(x != x, _INVALID, ops.astype(x, float)) for n, x in found.items()}
             if self.by_row:
-                return [sum(by_row(ops.astype(x, float)) for x in found.values())]  # type: ignore[list-item]
-            flat = ops.concat([ops.astype(found[name], float).ravel() for name in self.names])
+                return [sum(map(by_row, found.values()))]  # type: ignore[list-item]
+            flat = ops.concat([found[name].ravel() for name in self.names])
             slots = ops.zeros(plan.groups + plan.links + 1, device=device)
             return [slots.at[ops.asarray(plan.owners, device=device)].add(flat)]
 
@@ -200,9 +205,8 @@ def summed_out(written: ModelGraph) -> ModelGraph:
             written.substitute(rest, Replay(written.slicer, known)),
             total.table(frees, columns),
         )
-        found.factors = found.factors | {
-            name: total.plan.by_group(table)[0] if total.by_row else total.plan.total(table)
-        }
+        logs = total.plan.by_group(table)[0] if total.by_row else total.plan.total(table)
+        found.factors = found.factors | {name: ops.where(logs > _INVALID / 2, np.nan, logs)}
         return found, {name: site.stacked() for name, site in found.sites.items()}
 
     model = record(written.definition, written.data, body)
