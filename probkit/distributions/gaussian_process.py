@@ -202,9 +202,9 @@ class GaussianProcess(Process):
         return new.loc + apply(waves, deviations * free)
 
     def _normal(self) -> MultivariateNormal:
-        return MultivariateNormal(self.loc, scale_tril=self.factor(), validate_args=False)._replace(
-            _checked=True
-        )
+        loc = spread(self.loc, self.event_shape)
+        law = MultivariateNormal(loc, scale_tril=self.factor(), validate_args=False)
+        return law._replace(_checked=True)
 
     def _excludes(self, x: Tensor) -> Tensor:
         return ops.any(ops.isinf(x), axis=-1)

@@ -222,9 +222,14 @@ class Parametrised:
 
     def _expand(self, batch: Shape) -> Self:
         """A copy in which every parameter has the whole batch shape `batch`."""
+
+        def expanded(name: str, x: Tensor) -> Tensor:
+            # A number that stands for a vector becomes one, or the batch would be taken for it.
+            axes = self.constraints[name].event_ndims if name in self.constraints else 0
+            return ops.broadcast_to(x, batch + (self._split_shape(name, x)[1] or (1,) * axes))
+
         return self._map(
-            lambda name, x: ops.broadcast_to(x, batch + self._split_shape(name, x)[1]),
-            lambda name, part: part._expand(batch + self._split_shape(name, part)[1]),
+            expanded, lambda name, part: part._expand(batch + self._split_shape(name, part)[1])
         )
 
 

@@ -155,3 +155,23 @@ def test_the_forms_of_a_map():
         dist.ICAR(matrix)
     with pytest.raises(ValueError, match="from 0 to 5"):
         dist.ICAR(edges=EDGES, size=6)
+
+
+@pytest.mark.parametrize(
+    ("law", "variance"),
+    [
+        (dist.Autoregressive(0.2, 1.0, 4), 1 / 0.96),
+        (dist.GaussianProcess(dist.kernels.RBF(2.0, 0.5), np.arange(4.0)), 4.0),
+    ],
+)
+def test_a_number_for_a_vector_is_not_confused_with_a_batch(law, variance):
+    draws = dist.Mixture(np.full((4, 2), 0.5), [law, law]).sample(1000, seed=0).numpy()
+    assert_allclose(draws.var(), variance, 0.05)
+
+
+def test_fisher_information_with_numbers_for_vectors():
+    series = dist.Autoregressive(0.5, 1.0, 3)
+    process = dist.GaussianProcess(dist.kernels.Matern12(0.75**-0.5, 1 / np.log(2)), [0, 1, 2.0])
+    of_mean = np.linalg.inv(0.5 ** abs(np.arange(3) - np.arange(3)[:, None]) / 0.75).sum()
+    for law in series, process:  # They are one law, and its mean is the last parameter of each.
+        assert_allclose(law.fisher_information(seed=0)[-1, -1], of_mean, 0.07)
