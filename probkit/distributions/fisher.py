@@ -41,17 +41,18 @@ def scores(d: Parametrised, function: Any) -> dict[str, Any]:
         changed = dict(zip(moving, values))
         return structure.unflatten(changed.get(i, x) for i, x in enumerate(leaves))
 
-    return _as_dicts(rebuilt(grad(lambda xs: function(rebuilt(xs)))([leaves[i] for i in moving])))
+    return as_dicts(rebuilt(grad(lambda xs: function(rebuilt(xs)))([leaves[i] for i in moving])))
 
 
-def _as_dicts(x: Any) -> Any:
+def as_dicts(x: Any) -> Any:
+    """A law that holds scores in place of its parameters, in the form of a root."""
     if type(x) is tuple:
-        return tuple(map(_as_dicts, x))
+        return tuple(map(as_dicts, x))
     if not isinstance(x, Parametrised):
         return x
     skipped = x._bounds()
     names = [name for name in x._given if not x._is_count(name) and name not in skipped]
-    return {name: _as_dicts(x._given[name]) for name in names}
+    return {name: as_dicts(x._given[name]) for name in names}
 
 
 def units(size: int, like: Tensor, batch_ndims: int) -> Tensor:

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self, Unpack
 
-from probkit.core import linalg, ops, random
+from probkit.core import linalg, ops, random, tree
 from probkit.core.context import tolerating_failures
+from probkit.core.derivatives import grad, jacobian
 from probkit.core.dtypes import Shape, float64
 from probkit.core.options import as_count
+from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions.bijectors import Bijector
 from probkit.distributions.distribution import Options
 from probkit.distributions.elliptical import MultivariateNormal
+from probkit.distributions.fisher import as_dicts
 from probkit.distributions.kernels import Box, Kernel, as_points
 from probkit.distributions.location_scale import Normal
 from probkit.distributions.numerics import append_axes, apply, diagonal, identity, spread
@@ -251,6 +254,27 @@ class GaussianProcess(Process):
 
     def _entropy(self) -> Tensor:
         return self._normal().entropy()
+
+    def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
+        """Scores in forward mode, since the usual copy for each draw would factorise its own."""
+        d, rank = self._expand(self.batch_shape), len(self.batch_shape)
+        x = ops.stop_gradient(d.sample(draws, seed=seed))
+        density = lambda law, x: law.log_prob(x) / draws**0.5
+        leaves, structure = tree.flatten(
+            {k: d._given[k] for k in d._given if k not in ("x", "loc")}
+        )
+
+        def scores(i: int, leaf: Tensor) -> Tensor:
+            def moved(shift: Tensor) -> Tensor:
+                parts = structure.unflatten([*leaves[:i], leaf + shift, *leaves[i + 1 :]])
+                return density(d._replace(**parts), x)
+
+            return jacobian(moved)(ops.zeros(leaf.shape[rank:], device=x.device))
+
+        slope = -grad(lambda x: ops.sum(density(d, x)))(x)
+        loc = slope if d.loc.shape[-1] > 1 else ops.sum(slope, axis=-1, keepdims=True)
+        roots = structure.unflatten([scores(i, leaf) for i, leaf in enumerate(leaves)])
+        return as_dicts(d._replace(loc=loc, **roots))
 
 
 def _refuse_many(count: int, cure: str) -> None:

@@ -175,3 +175,14 @@ def test_fisher_information_with_numbers_for_vectors():
     of_mean = np.linalg.inv(0.5 ** abs(np.arange(3) - np.arange(3)[:, None]) / 0.75).sum()
     for law in series, process:  # They are one law, and its mean is the last parameter of each.
         assert_allclose(law.fisher_information(seed=0)[-1, -1], of_mean, 0.07)
+
+
+def test_a_process_takes_its_fisher_information_from_one_factor():
+    x, scale, noise = np.linspace(0, 9, 150), 1.5, 0.3  # A factor for each draw would take 700 MB.
+    law = dist.GaussianProcess(dist.kernels.Matern12(scale, 2.0), x, noise=noise)
+    gaps = abs(x - x[:, None])
+    own = scale**2 * np.exp(-gaps / 2)
+    inverse = np.linalg.inv(own + noise**2 * np.eye(150))
+    a, b, c = (inverse @ m for m in (2 * own / scale, own * gaps / 4, 2 * noise * np.eye(150)))
+    expected = [np.sum(a * a.T) / 2, np.sum(b * b.T) / 2, inverse.sum(), np.sum(c * c.T) / 2]
+    assert_allclose(np.diag(law.fisher_information(seed=0).numpy()), expected, 0.08)
