@@ -10,6 +10,8 @@ from scipy import optimize, special, stats
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.core.structure.dependence import Pattern, dependence
+from probkit.core.tracing import stage
 from probkit.infer.graph.discrete import Enumeration
 
 pytestmark = pytest.mark.filterwarnings("error::probkit.FitWarning")
@@ -210,6 +212,17 @@ def test_values_that_one_term_rules_out_may_make_another_invalid():
     assert_allclose(fit.log_likelihood, expected.sum())
     density = pk.Model(lambda m: removal(m, first, second, False), {}).log_density
     assert not np.isfinite(float(density(np.zeros(1))))
+
+
+def test_a_sum_by_group_leaves_the_groups_effects_uncoupled():
+    def fn(m, g, y):
+        z, u = m.latent("z", FAIR, by="g"), m.latent("u", dist.Normal(), by="g")
+        m.observe("y", dist.Normal(z[g] + u[g]), y)
+
+    graph = pk.Model(fn, {"g": G, "y": Y}).graph
+    slope = stage(pk.grad(lambda u: graph.run(u).log_density()), [graph.vector], "the model")
+    (found,) = dependence(slope.graph, [Pattern.seed(np.arange(3), 3)])
+    assert_allclose(found.matrix().toarray(), np.eye(3))
 
 
 def test_bounds_that_move_are_refused_with_a_cure():

@@ -102,7 +102,8 @@ class SumPlan:
             total = total + special.logsumexp(
                 scan(step, matrices[0, :, 0], matrices[1:])[0], axis=1
             )
-        return special.logsumexp(total)
+        # With no global unknowns it stays a plain sum, so that a Hessian is seen to split by group.
+        return special.logsumexp(total) if len(total) > 1 else total[0]
 
     def _links(self, table: Any, xp: Any) -> Any:
         """The chains' part of a table, shaped (links, ..., value before, value)."""
