@@ -134,9 +134,8 @@ class Mixture(Univariate):
     def _log_average(self, method: str, x: Tensor) -> Tensor:
         x = self._aligned(x, len(self.event_shape))
         logs = [getattr(part, method)(x) for part in self._parts()]
-        if (
-            method == "log_prob" and self._has_masses
-        ):  # Beside a mass, a density counts for nothing.
+        if method == "log_prob" and self._has_masses:
+            # Beside a mass, a density counts for nothing.
             pairs = zip(self._parts(), logs)
             logs = [a if part._has_masses else patch(x == 0, -math.inf, a) for part, a in pairs]
         if isinstance(self.weights, Categorical):  # Its shares may be too small for a float.

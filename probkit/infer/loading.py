@@ -200,7 +200,7 @@ def _imputed(definition: Definition, table: Table, coding: dict[str, Any]) -> Mo
         for name, x in columns.items():
             if isinstance(x, Tensor) and (gaps := np.isnan(peek(x))).any():
                 gappy.add(name)
-                known = np.where(gaps, peek(x).flat[gaps.argmin()], peek(x))
+                known = np.where(gaps, np.nanmin(peek(x)), peek(x))
                 columns[name] = trace.follow(hold(known, definition.device), trace.local(x))
         function(m, **columns)
 
@@ -247,16 +247,22 @@ def _slips(model: ModelGraph) -> Iterator[str]:
             "adds booleans, which as in NumPy gives their OR and not their count; write "
             "a | b if that is meant, and 1 * a + b to count"
         )
+    texts = {model.columns[n]: n for n, x in model.data.levels.items() if isinstance(x[0], str)}
+    for site in model.sites.observations.values():
+        if site.value in texts and not site.distribution.support.is_discrete:
+            yield f"takes the codes 0, 1, ... of the text in {texts[site.value]!r} for measurements"
     whole = [n for n in model.graph.nodes if n.outputs and n.outputs[0].dtype == np.int64]
     nodes = [n for n in whole if n.primitive in (bitwise_invert, *_GROWING)]
     values = iter(model.settled(x for node in nodes for x in node.inputs) if nodes else ())
     for node in nodes:
         args: list[Any] = [next(values) for _ in node.inputs]
-        if any(x is None for x in args):
-            continue
         if node.primitive is bitwise_invert:
-            if np.isin(args[0], (0, 1)).all():
+            if (
+                args[0] is None or np.isin(args[0], (0, 1)).all()
+            ):  # A discrete unknown is not known.
                 yield "applies ~ to the numbers 0 and 1, which gives -1 and -2; write x == 0"
+            continue
+        if any(x is None for x in args):
             continue
         with np.errstate(all="ignore"):
             sizes = abs(_GROWING[node.primitive](*[x.astype(float) for x in args]))

@@ -400,3 +400,34 @@ def test_a_level_of_one_row_is_still_shared_with_other_rows():
     assert_allclose(fit.log_likelihood_of(table).sum(), fit.log_likelihood)
     with pytest.raises(ValueError, match="share discrete unknowns"):
         fit.log_likelihood_of({"y": [4.0, 4.0], "g": [0, 1]})
+
+
+def test_effects_with_a_mode_for_each_class_are_warned_of():
+    def growth(m, g, t, y):
+        level, grows = m.latent("u", dist.Normal(), by="g"), m.latent("z", FAIR, by="g")
+        m.observe("y", dist.Normal(level[g] + m.param("b", init=1.0) * grows[g] * t, 0.5), y)
+
+    rng, (g, t) = np.random.default_rng(2), np.divmod(np.arange(100), 5)
+    y = rng.normal(size=20)[g] + g % 2 * t + rng.normal(0, 0.5, 100)
+    with pytest.warns(pk.FitWarning, match="several modes"):
+        pk.Model(growth, {"g": g, "t": t, "y": y}).fit()
+
+
+def test_slips_with_discrete_values_are_named():
+    def flipped(m, y):
+        m.observe("y", dist.Normal(~m.latent("z", FAIR)), y)
+
+    with pytest.warns(pk.FitWarning, match="applies ~"):
+        model = pk.Model(flipped, {"y": Y})
+    with pytest.raises(ValueError, match="all the unknowns are discrete"):
+        model.sample()
+    with pytest.warns(pk.FitWarning, match="text in 'y' for measurements"):
+        pk.Model(lambda m, y: m.observe("y", dist.Normal(m.param("a")), y), {"y": list("abca")})
+
+
+def test_a_gap_among_counts_with_their_own_trials():
+    def share(m, n, y):
+        m.observe("y", dist.Binomial(n, probs=m.param("p", support=dist.unit_interval)), y)
+
+    fit = pk.Model(share, {"n": [9, 2, 3], "y": [7, np.nan, 1]}, missing="impute").fit()
+    assert_allclose(fit.params["p"], 8 / 12)

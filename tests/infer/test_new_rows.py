@@ -362,3 +362,14 @@ def test_much_work_over_draws_is_compiled_and_gives_the_same(monkeypatch):
     compiled = posterior.predict(table, seed=1)["k"]
     monkeypatch.setenv("PROBKIT_JIT", "0")
     assert np.array_equal(compiled, posterior.predict(table, seed=1)["k"])
+
+
+def test_a_loop_by_row_that_carries_an_absent_column():
+    def decay(m, t, y):
+        share = m.param("share", init=0.5)
+        step = lambda y: lambda s: (s[0] + 1, s[1] * share, s[2] + y)
+        left = lambda t, y: pk.while_loop(lambda s: s[0] < t, step(y), (0.0, 1.0, 0.0))[1]
+        m.observe("y", dist.Normal(pk.vmap(left)(t, y), 0.1), y)
+
+    fit = pk.Model(decay, {"t": [1.0, 2, 3], "y": [0.7, 0.49, 0.343]}).fit()
+    assert_allclose(fit.predict({"t": [4.0, 0]})["y"], [0.7**4, 1], 1e-7)

@@ -134,6 +134,9 @@ class Replay:
 
         def run(graph: Graph, values: Sequence[Any], demands: Sequence[Any]) -> dict[int, Tensor]:
             known = {(x, d): v for x, d, v in zip(graph.inputs, demands, values) if v is not None}
+            # A loop inside may still carry what has no bearing on these results.
+            unused = [x for x, v in zip(graph.inputs, values) if v is None]
+            known |= {(x, None): ops.zeros(x.shape, dtype=x.dtype, device=x.device) for x in unused}
             replay = Replay(Slicer(graph), known, self.counts)
             return {i: replay(graph.outputs[i], way) for i, way in step.results.items()}
 

@@ -30,6 +30,7 @@ _INSISTENCE = 30  # Times those limits. Down an exponential, a step gains one of
 _CHORD_STEPS = 12  # With an earlier factor. Each must cut the gain tenfold, or Newton takes over.
 _COSTLY_FACTOR = 200  # The size of its dense part, from which a factor costs several gradients.
 _ARRIVED = 1e-22  # A gain, beside the objective, that leaves the determinant right to 1e-9.
+_SLIGHT = 3.0  # A mode with so much less log mass, for each effect that differs, has under 5%.
 _ARMIJO = 1e-4  # The share of its promised gain that a step must make (Nocedal and Wright, 3.1).
 
 
@@ -115,6 +116,19 @@ class Marginal(Integrated):
     def insist(self, x: np.ndarray) -> None:
         """Look for the mode at a start for longer than a point that can be rejected is worth."""
         self._best = self._newton(x, self._start, _INSISTENCE) or self._best
+
+    def has_other_modes(self, x: np.ndarray) -> bool:
+        """They are sought from the centre, and from either side of it and of the mode."""
+        if self.quadratic:
+            return False
+        mode = self._required(x)
+        errors, reach = np.sqrt(mode.factor.inverse()[self._diagonal]), mode.u - self._start
+        for start in (0, -reach, 2 * reach, reach + reach.std(), reach - reach.std()):
+            other = self._newton(x, self._start + start)
+            moved = other and np.count_nonzero(abs(other.u - mode.u) > errors)
+            if other and moved and other.value - mode.value < _SLIGHT * moved:
+                return True
+        return False
 
     def _chord(self, x: np.ndarray, near: Mode) -> np.ndarray:
         """Steps with a nearby mode's factor, for as long as they converge quickly."""

@@ -101,6 +101,10 @@ class Objective:
         """If it is `costly` and may peak at a kink: itself, to be searched as a cheap one is."""
         return None
 
+    def has_other_modes(self, x: np.ndarray) -> bool:
+        """Whether its random effects are found to have a second mode that matters."""
+        return False
+
     def restart(self) -> None:
         """Forget whatever earlier searches have left behind."""
 
@@ -324,7 +328,7 @@ def _site_information(site: Any, tangents: list[np.ndarray]) -> np.ndarray:
     padded = (1,) * (len(batch) - len(own)) + own
     weights = weights.sum(axis=tuple(i for i, n in enumerate(padded) if n == 1)).reshape(cells, 1)
     roots, moves = [], []
-    draws = int(np.clip(CELLS // (4 * cells), 32, 100_000))
+    draws = int(np.clip(2 * CELLS // (cells * max(math.prod(law.event_shape), 8)), 32, 100_000))
     for root, tangent in zip(law.fisher_leaves(seed=0, draws=draws), tangents):
         if root is None and tangent.any():
             raise ValueError(

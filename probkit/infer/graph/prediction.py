@@ -205,7 +205,7 @@ class Retraced(Predictor):
             return column._replace(shape=(*column.shape[:axis], length, *column.shape[axis + 1 :]))
         values = column.numpy()
         first = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)[:, 0]
-        rows = np.resize(np.roll([first.argmax(), first.argmin()], shift), length)
+        rows = np.resize(np.roll([np.nanargmax(first), np.nanargmin(first)], shift), length)
         return hold(values.take(rows, axis), self._fitted.definition.device)
 
     def _arrays(self, model: ModelGraph, vector: np.ndarray) -> list[np.ndarray]:

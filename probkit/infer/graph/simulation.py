@@ -41,9 +41,8 @@ def simulate(
     params, run = checked_names(model, params, "params"), model.sites
     given = {name for name, site in run.sites.items() if not params.keys().isdisjoint(site.names)}
     order, statistics, lag = _order(model, given)
-    order = [
-        name for name in order if name not in gap_sites(model)
-    ]  # Their columns are drawn whole.
+    gaps = gap_sites(model)  # Their columns are drawn whole.
+    order = [name for name in order if name not in gaps]
     for doubt in () if quiet else filter(None, [lag, _ignored_factors(model, given)]):
         warn(doubt)
 

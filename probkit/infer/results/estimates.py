@@ -110,6 +110,13 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
             "was given, so it has no interval. That support does not constrain the fit; correct it."
         )
     doubts += poor_bases(model, vector)
+    # A formula's likelihood seldom has several modes, and its effects can be very many.
+    if optimum.proper and not model.definition.recipe and objective.has_other_modes(optimum.x):
+        doubts.append(
+            "The random effects have several modes, as they can under a mixture or beside a "
+            "discrete unknown. Laplace's approximation sees only one, so the estimates and the "
+            "likelihood may be far off; use sample()."
+        )
     if drawn := [name for name, x in model.sites.deriveds.items() if x in model.random]:
         at = np.repeat([q.name in drawn for q in quantities], [q.size for q in quantities])
         estimates, variance = np.where(at, np.nan, estimates), np.where(at, np.nan, variance)

@@ -20,6 +20,8 @@ _JITTER = 2.0
 
 def require_unknowns(model: ModelGraph) -> None:
     """Raise unless there is something to draw."""
+    if not model.layout.size and model.enumeration:
+        raise ValueError("all the unknowns are discrete; fit().probabilities has them exactly")
     if not model.layout.size:
         raise ValueError("the model has no unknowns to draw; declare one with m.param")
 
