@@ -413,6 +413,26 @@ def test_effects_with_a_mode_for_each_class_are_warned_of():
         pk.Model(growth, {"g": g, "t": t, "y": y}).fit()
 
 
+def test_quadrature_of_an_occupancy_model_with_uneven_detection():
+    def occupancy(m, site, y):
+        ease = m.latent("ease", dist.Normal(m.param("a")), by="site")
+        present = m.latent("z", dist.Bernoulli(logits=m.param("b")), by="site")
+        m.observe("y", dist.Bernoulli(probs=present[site] * pk.special.expit(ease[site])), y)
+
+    def loss(p):
+        chance, k = special.expit(p[0] + nodes), np.bincount(site, y)[:, None]
+        seen = chance**k * (1 - chance) ** (5 - k) @ weights / weights.sum()
+        return -np.log(special.expit(p[1]) * seen + special.expit(-p[1]) * (k[:, 0] == 0)).sum()
+
+    rng, site = np.random.default_rng(0), np.repeat(np.arange(60), 5)
+    y = (site % 3 > 0) * (rng.logistic(size=300) < rng.normal(size=60)[site])
+    nodes, weights = np.polynomial.hermite_e.hermegauss(80)
+    fit = pk.Model(occupancy, {"site": site, "y": y}).fit(quadrature=25)
+    exact = optimize.minimize(loss, [0, 0])
+    assert_allclose([fit.params["a"], fit.params["b"]], exact.x, atol=1e-4)
+    assert_allclose(fit.log_likelihood, -exact.fun, atol=1e-5)
+
+
 def test_slips_with_discrete_values_are_named():
     def flipped(m, y):
         m.observe("y", dist.Normal(~m.latent("z", FAIR)), y)

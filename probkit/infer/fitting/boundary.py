@@ -39,7 +39,7 @@ _LOST = (
 _SPIKE = (
     "The fit did not converge: Laplace's approximation breaks down, where a random effect's "
     "density is flat on top and about to have two modes. Heavy tails or zero inflation can do "
-    "that. Use sample(), simpler random effects, or other values of init=."
+    "that. Use quadrature=, sample(), simpler random effects, or other values of init=."
 )
 _NUDGE, _STEEP = 1e-6, 0.1  # A step, and a rise over it that only a singularity gives.
 

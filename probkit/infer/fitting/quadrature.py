@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from probkit.core.context import searching
 from probkit.core.control import scan
 from probkit.core.derivatives import grad, hvp, value_and_grad
 from probkit.core.flat import Packing
+from probkit.core.ops.reduction import sum_p
 from probkit.core.structure.dependence import Pattern, dependence
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import stage
@@ -30,6 +32,15 @@ _MOST_NODES = 10_000  # For each group: 100 points in two dimensions, 21 in thre
 
 def _with_gradient(loss: Function, x: Tensor, u: Tensor) -> Any:
     return value_and_grad(lambda at: tuple(loss(at, u)), has_aux=True)(x)
+
+
+def _unsummed(model: ModelGraph) -> ModelGraph:
+    """The model with the terms of each factor that is a sum, in its place."""
+    factors = dict(model.sites.factors)
+    for name, x in factors.items():
+        if (node := model.slicer.nodes.get(x)) and node.primitive is sum_p:
+            factors[name] = node.inputs[0]
+    return replace(model, sites=replace(model.sites, factors=factors), _memo={})
 
 
 class Quadrature(Marginal):
@@ -58,9 +69,11 @@ class Quadrature(Marginal):
             for kind in (False, True)
         }
 
+        unsummed = _unsummed(model)
+
         def terms(x: Tensor, u: Tensor) -> list[Tensor]:
             parts = {False: iter(packings[False].split(x)), True: iter(packings[True].split(u))}
-            run = model.run(ops.concat([next(parts[own.latent]).ravel() for own in unknowns]))
+            run = unsummed.run(ops.concat([next(parts[own.latent]).ravel() for own in unknowns]))
             return [
                 *[ops.astype(term, float).ravel() for term in run.joint_terms()],
                 run.fitting_prior(),

@@ -205,8 +205,9 @@ def summed_out(written: ModelGraph) -> ModelGraph:
             written.substitute(rest, Replay(written.slicer, known)),
             total.table(frees, columns),
         )
-        logs = total.plan.by_group(table)[0] if total.by_row else total.plan.total(table)
-        found.factors = found.factors | {name: ops.where(logs > _INVALID / 2, np.nan, logs)}
+        logs = total.plan.by_group(table)[0] if total.by_row else total.plan.terms(table)
+        logs = ops.where(logs > _INVALID / 2, np.nan, logs)
+        found.factors = found.factors | {name: logs if total.by_row else ops.sum(logs)}
         return found, {name: site.stacked() for name, site in found.sites.items()}
 
     model = record(written.definition, written.data, body)

@@ -89,6 +89,12 @@ class SumPlan:
             table = ops.where(ops.asarray(valid, device=table.device), table, -math.inf)
         return special.logsumexp(table, axis=1)
 
+    def terms(self, table: Tensor) -> Tensor:
+        """Parts of the `total`. Groups that share nothing stay apart, as random effects need."""
+        if self.shape[0] > 1 or self.links or not self.groups:
+            return self.total(table)
+        return ops.concat([self.by_group(table)[0], table[:, 0, -1]])
+
     def total(self, table: Tensor) -> Tensor:
         """The log of the whole sum."""
         total = table[:, 0, -1]
@@ -102,7 +108,6 @@ class SumPlan:
             total = total + special.logsumexp(
                 scan(step, matrices[0, :, 0], matrices[1:])[0], axis=1
             )
-        # With no global unknowns it stays a plain sum, so that a Hessian is seen to split by group.
         return special.logsumexp(total) if len(total) > 1 else total[0]
 
     def _links(self, table: Any, xp: Any) -> Any:
