@@ -266,16 +266,9 @@ class KFAC(LikelihoodOptimizer):
         """Whether the loss is clearly worse than at the start: steps are fitting single batches."""
         return loss > self._first_loss + _ASTRAY * ops.maximum(ops.abs(self._first_loss), 1.0)
 
-    def _descend(
-        self,
-        batch: StepRows,
-        loss: Tensor,
-        rate: Tensor,
-        moving: Tensor,
-        fresh: Vector,
-        slopes: Any,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _descend(self, batch: StepRows, *direction: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Take a step that the exact Fisher chooses, and that the loss at its end must bear out."""
+        loss, rate, moving, fresh, slopes = direction
         rows, damping = batch.rows, self._damping + self.weight_decay
         last = paced(moving, self._last_step())
         large = rows * self._row_work > _LARGE
@@ -319,16 +312,9 @@ class KFAC(LikelihoodOptimizer):
             self._finish(step, accept, loss, change), steady & (large and not self._assigns)
         )
 
-    def _coast(
-        self,
-        batch: StepRows,
-        loss: Tensor,
-        rate: Tensor,
-        moving: Tensor,
-        fresh: Vector,
-        slopes: Any,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _coast(self, batch: StepRows, *direction: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Take a step like the last measured one, which costs no further pass over the rows."""
+        loss, rate, moving, fresh, slopes = direction
         a = self._control.repeat(slopes, self._count.value)
         step = combine((a * rate, fresh), (self.momentum, paced(moving, self._last_step())))
         self._control.record(loss, ops.zeros(()), ops.zeros(()), self._count.value)
