@@ -103,7 +103,7 @@ def warn_of_totals(columns: Iterable[Column], rows: Rows) -> None:
     amounts = [c for c in columns if c.levels is None and c.values.dtype.kind in "if"]
     amounts = [c for c in amounts if length and c.values.shape == (length,)]
     in_use = rows.kept is None or rows.kept[-1] == length - 1
-    if amounts and in_use and all(_ends_in_sum(c.values) for c in amounts):
+    if amounts and in_use and all(_ends_in_sum(c) for c in amounts):
         warn(
             f"the last row, {rows.name(length - rows.dropped - 1)}, holds the sums of the others "
             f"in {listed([c.name for c in amounts])}; if it is a row of totals, remove it"
@@ -111,10 +111,10 @@ def warn_of_totals(columns: Iterable[Column], rows: Rows) -> None:
 
 
 @np.errstate(all="ignore")
-def _ends_in_sum(values: np.ndarray) -> bool:
+def _ends_in_sum(column: Column) -> bool:
     """To the four digits that a rounded total keeps. A few terms could add up by chance."""
-    rest, last = values[:-1], values[-1]
-    total = sum_of(np.nansum, rest)
+    rest, last = column.values[:-1], column.values[-1]
+    total = rest.sum(dtype=float) if column.missing is None else sum_of(np.nansum, rest)
     return bool(abs(last - total) < 1e-4 * abs(last) and np.count_nonzero(rest) > 3)
 
 

@@ -15,7 +15,9 @@ import numpy as np
 from probkit.core.devices import CPU, is_device_array, move
 from probkit.core.extras import optional
 from probkit.core.operand import Operand
+from probkit.core.ops.elementwise import may_hold_nan
 from probkit.core.ops.sparse_products import SparseRows, is_sparse
+from probkit.core.primitive import quietly
 from probkit.infer.data.levels import as_time, find_levels, zone_of
 from probkit.infer.messages import listed, suggestion
 
@@ -202,7 +204,7 @@ def _read_array(name: str, array: np.ndarray, mask: np.ndarray | None) -> Column
         return _read_objects(name, array, mask)
     # Narrow types would overflow or round in the model's own arithmetic.
     array = array.astype({"b": bool, "f": np.float64}.get(array.dtype.kind, np.int64), copy=False)
-    if array.dtype.kind == "f":
+    if array.dtype.kind == "f" and (not array.flags.forc or quietly(may_hold_nan, array)):
         mask = np.isnan(array) if mask is None else mask | np.isnan(array)
     return Column(name, array, _by_row(mask))
 

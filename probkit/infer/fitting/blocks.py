@@ -8,7 +8,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from probkit.core import ops
 from probkit.core.context import eagerly
@@ -90,10 +89,11 @@ class Blocks:
         rows = np.concatenate([*groups, np.full(length, groups[-1][-1])])
         arrays = []
         for x, axis in self._arrays:
-            own = taken(np.moveaxis(peek(x), axis, -1), rows, x.ndim - 1)
-            windows = np.moveaxis(sliding_window_view(own, length, -1), -2, 0)
+            own = taken(peek(x).swapaxes(axis, -1), rows, x.ndim - 1)
+            shape, strides = (ends[-1], *own.shape[:-1], length), (own.itemsize, *own.strides)
+            windows = np.ndarray(shape, own.dtype, own, strides=strides)  # One from each row on.
             # Rows are the fastest axis, with strides that no count affects.
-            arrays.append(np.moveaxis(np.ascontiguousarray(windows[starts]), -1, axis + 1))
+            arrays.append(np.ascontiguousarray(windows[starts]).swapaxes(-1, axis + 1))
         weights = np.arange(length) < (ends[owners] - starts)[:, None]
         return Packed(arrays, weights.astype(float), owners)
 

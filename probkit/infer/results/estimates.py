@@ -12,6 +12,7 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.dtypes import Shape
+from probkit.core.operand import Operand
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
 from probkit.infer.fitting.objective import Objective
@@ -210,15 +211,18 @@ def described(model: ModelGraph, vector: Tensor) -> list[Tensor]:
     ends += [
         limits(run.derived_supports.get(n, dist.real), x.shape) for n, x in run.deriveds.items()
     ]
-    parts = [(x, *pair) for x, pair in zip(model.reported(replay), ends)]
-    rows = [
-        [
-            ops.broadcast_to(ops.asarray(x, float, part[0].device), part[0].shape).ravel()
-            for x in part
+    values = model.reported(replay)
+
+    def joined(parts: Any) -> Tensor:
+        full = [
+            ops.broadcast_to(ops.asarray(part, float, x.device), x.shape).ravel()
+            if isinstance(part, Operand)
+            else ops.asarray(np.full(x.shape, part, float).ravel(), device=x.device)
+            for part, x in zip(parts, values)
         ]
-        for part in parts
-    ]
-    return [ops.concat(list(column)) for column in zip(*rows or [[vector[:0]] * 3])]
+        return ops.concat(full or [vector[:0]])
+
+    return [joined(values), *[joined(pair[side] for pair in ends) for side in (0, 1)]]
 
 
 def _limits(support: Any, shape: Shape) -> tuple[Any, Any]:
