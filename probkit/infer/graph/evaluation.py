@@ -81,9 +81,8 @@ def _over_rows(
             run = lambda *block: [peek(x) for x in at_once(*map(ops.asarray, block))]
         results = [np.empty((count, *x.shape), x.dtype) for x in staged.results]
         for start in range(0, count, step):
-            some = slice(
-                min(start, count - step), start + step
-            )  # The last overlaps, to be as long.
+            # The last block overlaps the one before, so that all have one shape.
+            some = slice(min(start, count - step), start + step)
             for result, x in zip(results, run(*[x[some] for x in arrays])):
                 result[some] = x
     return staged.structure.unflatten(results)
