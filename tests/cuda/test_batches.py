@@ -177,8 +177,9 @@ def test_a_bootstraps_launches_do_not_grow_with_its_refits(
 
 def test_fits_by_group_are_the_cpus(device, monkeypatch):
     monkeypatch.setattr(groups, "_FEWEST_TOGETHER", 2)
-    solve, solved = groups.many.solve, []
-    monkeypatch.setattr(groups.many, "solve", lambda *a: solved.append(solve(*a)) or solved[-1])
+    further, solved = groups.many.from_further_starts, []
+    noting = lambda *args: solved.append(further(*args)) or solved[-1]
+    monkeypatch.setattr(groups.many, "from_further_starts", noting)
     found, expected = (
         pk.Model(line, DATA, device=place).fit_by("g", progress=False) for place in (device, "cpu")
     )

@@ -229,7 +229,7 @@ def test_ar1_with_gaps_against_a_dense_covariance(tmp_path):
     assert_allclose(pk.load(tmp_path / "fit").predict(new)["y"], mean)
 
 
-@pytest.mark.parametrize(("sign", "seed"), [(1, 2), (1, 3), (-1, 2)])
+@pytest.mark.parametrize(("sign", "seed"), [(1, 2), (1, 3), (1, 5), (-1, 2)])
 @pytest.mark.slow
 def test_an_ar1_correlation_that_runs_to_its_bound_says_so(sign, seed):
     rng, (g, t) = np.random.default_rng(seed), np.divmod(np.arange(200), 8)

@@ -86,6 +86,9 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
                 "effects' covariance has a lower rank. The other estimates and errors hold; "
                 "simpler random effects would fit as well."
             )
+    ended = _perfect_correlations(model, labels, estimates)
+    variance[ended], converged = np.nan, optimum.proper and not ended.any()
+    doubts += map(_perfect_doubt, labels[ended], estimates[ended])
     if not optimum.proper:
         first = kept + optimum.inward
         rest = replace(optimum, doubtful=optimum.doubtful[:, optimum.inward :], inward=0)
@@ -94,9 +97,7 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
         # Which entries each doubtful direction moves, beyond rounding.
         moved = ~(abs(moves[:, first:]) <= _ROUNDING * reach[:, None])
         moved |= _saturated(model, rest, vector, unrounded, low, high)
-        ended = _perfect_correlations(model, labels, estimates)
-        variance[(moved.any(axis=1) | ended) & (kinds != "latent")] = np.nan
-        doubts += map(_perfect_doubt, labels[ended], estimates[ended])
+        variance[moved.any(axis=1) & (kinds != "latent")] = np.nan
         shown = (kinds == "param") & ~ended
         bounded = (np.isfinite(low) | np.isfinite(high))[shown]
         separating = _separating(model, vector, directions[:, first:], steps)
@@ -125,7 +126,7 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
     if model.enumeration:
         notes.append(f"Summed out, and in .probabilities: {listed(model.enumeration.sites)}.")
     counts, slopes = source.tally, restriction and restriction.slopes
-    if optimum.proper and not restriction and counts.observations < enough_without_reml(model):
+    if converged and not restriction and counts.observations < enough_without_reml(model):
         notes.append(SMALL_SAMPLE)
     if not source.quadrature and _has_small_binary_groups(model, counts.observations):
         notes.append(
@@ -147,7 +148,7 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
         log_prior=-optimum.value - log_likelihood if _has_priors(model) else 0.0,
         parameter_count=objective.size,
         observations=counts.observations,
-        converged=optimum.proper,
+        converged=converged,
         notes=(*notes, *doubts),
         singular=optimum.inside is not None,
         quadrature=source.quadrature,
