@@ -257,9 +257,7 @@ def _slips(model: ModelGraph) -> Iterator[str]:
     for node in nodes:
         args: list[Any] = [next(values) for _ in node.inputs]
         if node.primitive is bitwise_invert:
-            if (
-                args[0] is None or np.isin(args[0], (0, 1)).all()
-            ):  # A discrete unknown is not known.
+            if args[0] is None or np.isin(args[0], (0, 1)).all():  # None for a discrete unknown.
                 yield "applies ~ to the numbers 0 and 1, which gives -1 and -2; write x == 0"
             continue
         if any(x is None for x in args):

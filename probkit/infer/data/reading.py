@@ -23,6 +23,7 @@ from probkit.infer.messages import listed, suggestion
 
 _MOST_PADDING, _FREE_PADDING = 16, 10**6  # For each entry of a sparse matrix, and in all.
 _FEWEST_LENT = 2**17  # Rows. A shorter column is copied in a tenth of a millisecond.
+_SPARSEST_MARKED = 8  # Integers in their range for each entry, up to which marking beats sorting.
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -56,7 +57,7 @@ class Column:
         """The column with each distinct value as a level."""
         if self.levels is not None:
             return replace(self, declared=True)
-        distinct, codes = _factorised(self.values)
+        distinct, codes = factorised(self.values)
         levels = tuple(map(_tidy, distinct.tolist()))
         return replace(self, values=codes.reshape(self.values.shape), levels=levels, declared=True)
 
@@ -239,12 +240,14 @@ def _read_objects(name: str, array: np.ndarray, mask: np.ndarray | None) -> Colu
     return column
 
 
-def _factorised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def factorised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted distinct values, and each entry's place there. Dense integers need no sort."""
     if values.dtype == np.int64 and values.size:
         low = values.min()
-        if int(values.max()) - int(low) < values.size:
-            used = np.bincount(offsets := values.ravel() - low) > 0
+        if int(values.max()) - int(low) < _SPARSEST_MARKED * values.size:
+            offsets = values.ravel() - low
+            used = np.zeros(offsets.max() + 1, bool)
+            used[offsets] = True
             return low + np.flatnonzero(used), (np.cumsum(used) - 1)[offsets]
     return np.unique(values, return_inverse=True)
 

@@ -9,19 +9,14 @@ import numpy as np
 
 from probkit.core.derivatives import grad
 from probkit.core.linalg.tall import Columns
-from probkit.core.tensor import Tensor
 from probkit.infer.data.tall import cross_products
 from probkit.infer.graph.evaluation import along
 from probkit.infer.graph.linear import LinearPredictors, LinearTerm
-from probkit.infer.graph.programs import Function, ModelProgram
+from probkit.infer.graph.programs import ModelProgram, called
 from probkit.infer.graph.sites import total
 
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, columns and values. Repeats add up.
 _MOST_TERMS = 12  # Each pair of them takes a pass over the rows.
-
-
-def _call(function: Function, x: Tensor) -> list[Tensor]:
-    return function(x)
 
 
 class Gram:
@@ -37,7 +32,7 @@ class Gram:
         self._pairs: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         if self.pays:
             weights = ModelProgram(self._predictors.weights, program.graph.inputs[0])
-            self._weights = weights.compiled(_call, patient)
+            self._weights = weights.compiled(called, patient)
 
     def entries(
         self, x: np.ndarray, products: Callable[[np.ndarray], np.ndarray], stride: int = 1

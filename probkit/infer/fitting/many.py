@@ -183,9 +183,8 @@ def from_further_starts(
 
     def starts(turn: int) -> np.ndarray:
         donors = found.x[found.solved]
-        return donors[
-            (np.arange(len(found.x)) + int(turn * GOLDEN % 1 * len(donors))) % len(donors)
-        ]
+        shift = int(turn * GOLDEN % 1 * len(donors))
+        return donors[(np.arange(len(found.x)) + shift) % len(donors)]
 
     def disagrees(other: Solutions) -> bool:
         gain = found.value - other.value

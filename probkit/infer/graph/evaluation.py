@@ -16,7 +16,7 @@ from probkit.core.context import searching
 from probkit.core.derivatives import jvp
 from probkit.core.tensor import Tensor, peek, wrap
 from probkit.core.tracing import Spec, stage
-from probkit.infer.graph.programs import Function, ModelProgram
+from probkit.infer.graph.programs import ModelProgram, called
 
 CELLS = 2**21  # The most entries that a temporary array should hold.
 
@@ -76,7 +76,7 @@ def _over_rows(
         at_once = lambda *block: run_batched(graph, step, [*block, *shared], mapped)[0]
         if not graph.gpus and repays_compiling(graph, count):
             like = [Spec((step, *x.shape[1:]), x.dtype) for x in arrays]
-            run = ModelProgram(at_once, *like).compiled(_called, patient=False)
+            run = ModelProgram(at_once, *like).compiled(called, patient=False)
         else:
             run = lambda *block: [peek(x) for x in at_once(*map(ops.asarray, block))]
         results = [np.empty((count, *x.shape), x.dtype) for x in staged.results]
@@ -86,7 +86,3 @@ def _over_rows(
             for result, x in zip(results, run(*[x[some] for x in arrays])):
                 result[some] = x
     return staged.structure.unflatten(results)
-
-
-def _called(function: Function, *args: Tensor) -> list[Tensor]:
-    return function(*args)

@@ -25,6 +25,7 @@ from probkit.core.ops.shaping import concat_p
 from probkit.core.primitive import Kind, Node
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, peek
+from probkit.infer.data.reading import factorised
 from probkit.infer.graph.trace import ModelGraph
 
 Matrix = Any  # SciPy's compressed rows: one for each entry of a value, and a column a monomial.
@@ -221,12 +222,7 @@ def distinct_pairs(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray
         return a, b, a
     low, width = (a.min(), b.min()), int(np.ptp(b)) + 1
     keys = (a - low[0]).astype(np.int64) * width + (b - low[1])
-    if keys.max() < 8 * len(keys):  # Marking is then quicker than sorting.
-        used = np.zeros(keys.max() + 1, bool)
-        used[keys] = True
-        distinct, which = np.flatnonzero(used), (np.cumsum(used) - 1)[keys]
-    else:
-        distinct, which = np.unique(keys, return_inverse=True)
+    distinct, which = factorised(keys)
     return distinct // width + low[0], distinct % width + low[1], which
 
 

@@ -109,6 +109,11 @@ class ModelProgram:
         )
 
 
+def called(program: Function, *args: Tensor) -> list[Tensor]:
+    """The transform with which a program is `compiled` as it is."""
+    return program(*args)
+
+
 def _apply(transform: Callable[..., Any], graph: Graph, arrays: Any, *args: Any) -> Any:
     return transform(lambda *own: graph(*own, *arrays), *args)
 

@@ -180,11 +180,6 @@ class Run:
         shown = {name: x for site in self.sites.values() for name, x in site.shown().items()}
         return shown | self.deriveds
 
-    def report(self) -> Tensor:
-        """Every entry of every reported quantity, as one vector."""
-        parts = [*[site.stacked() for site in self.sites.values()], *self.deriveds.values()]
-        return ops.concat([x.ravel() for x in parts] or [ops.zeros(0)])
-
 
 def by_row(term: Tensor) -> Tensor:
     """Log densities, summed over all but their first axis."""
