@@ -145,7 +145,7 @@ def may_hold_nan(x: Array) -> bool:
     """False only if no element is NaN; found without a temporary, or waiting for a device."""
     if type(x) is np.ndarray:
         x = x.ravel("K")
-        x = x.dot(x) if x.size <= _LONGEST_DOT else x.sum()
+        x = x.dot(x) if x.size <= _LONGEST_DOT else x.max()
     return not isinstance(x, np.generic) or x != x
 
 

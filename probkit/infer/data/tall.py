@@ -19,6 +19,7 @@ from probkit.core.tensor import wrap
 T = TypeVar("T")
 BLOCK_ROWS = 4096  # A table that is stored by rows is read once, a block at a time.
 _THREADED_ROWS = 2**15  # In smaller blocks, threads spend their time waiting for the GIL.
+_COLUMN_ROWS = 2**14  # Of one column, which is too little work for threads: 128 KiB a temporary.
 _FEWEST_THREADED = 2**18  # Rows. With fewer, starting threads takes longer than they save.
 _FEWEST_CELLS = 2**23  # With fewer, compiling takes longer than it saves.
 _WIDEST = 64  # Columns. With more, BLAS does as well.
@@ -64,13 +65,11 @@ def cross_products(
 
 def over_rows(function: Callable[[slice], T], length: int) -> list[T]:
     """`function` of each block of so many rows; on several threads, if they are very many."""
-    step = BLOCK_ROWS if (few := length < _FEWEST_THREADED) else _THREADED_ROWS
-    blocks = [slice(start, start + step) for start in range(0, length, step)]
-    if few:
-        return [*map(function, blocks)]
+    if length < _FEWEST_THREADED:
+        return [*map(function, _blocks(length, BLOCK_ROWS))]
     from probkit.compiler.llvm.threads import thread_count
 
-    threads = min(thread_count(), _MOST_THREADS)
+    threads, blocks = min(thread_count(), _MOST_THREADS), _blocks(length, _THREADED_ROWS)
     share = -(-len(blocks) // threads)
     with stoppable_threads(threads, "probkit-rows") as pool:
         parts = pool.map(
@@ -79,17 +78,22 @@ def over_rows(function: Callable[[slice], T], length: int) -> list[T]:
         return [result for part in parts for result in part]
 
 
+def _blocks(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
 def row_by_row(function: Callable[..., np.ndarray], first: np.ndarray, *others: Any) -> np.ndarray:
     """An elementwise function of columns or numbers, by blocks, so its temporaries stay cached."""
     result = np.empty(len(first))
-    over_rows(lambda some: np.copyto(result[some], _at(function, some, first, *others)), len(first))
+    for some in _blocks(len(first), _COLUMN_ROWS):
+        result[some] = _at(function, some, first, *others)
     return result
 
 
 def sum_of(function: Callable[..., np.ndarray], first: np.ndarray, *others: Any) -> float:
     """The sum of what `function` gives for each block of the rows, which is never held whole."""
     part = lambda some: np.sum(_at(function, some, first, *others))
-    return float(sum(over_rows(part, len(first))))
+    return float(sum(map(part, _blocks(len(first), _COLUMN_ROWS))))
 
 
 @np.errstate(all="ignore")
