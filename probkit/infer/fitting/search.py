@@ -92,22 +92,28 @@ class _Hessians:
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-        self.last: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray] | None = None
+        self.last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def __call__(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        if self.last is not None:
-            there, _, inverse, matrix = self.last
-            step, change = inverse @ (x - there), inverse @ basis
-            known = change.T @ matrix @ change
-            cancelled = np.einsum("ij,ij->j", abs(change), abs(matrix) @ abs(change))
-            near = abs(step) @ abs(matrix) @ abs(step) < 1e-10
-            if near and (cancelled <= 1e4 * abs(known.diagonal())).all() and abs(step).max() < 1e-4:
-                return known
-        matrix = self.objective.hessian(x, basis)
-        self.last = None
-        if self.objective.costly and basis.shape[0] == basis.shape[1]:
-            self.last = x, basis, np.linalg.pinv(basis), matrix
+        if (matrix := self._known(x, basis)) is None:
+            matrix = self.objective.hessian(x, basis)
+            self.last = x, basis.copy(), matrix
         return matrix
+
+    def _known(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray | None:
+        if self.last is None:
+            return None
+        there, old, matrix = self.last
+        if np.array_equal(x, there) and np.array_equal(basis, old):
+            return matrix
+        if not (self.objective.costly and old.shape[0] == old.shape[1]):
+            return None
+        inverse = np.linalg.pinv(old)
+        step, change = inverse @ (x - there), inverse @ basis
+        known = change.T @ matrix @ change
+        cancelled = np.einsum("ij,ij->j", abs(change), abs(matrix) @ abs(change))
+        near = abs(step) @ abs(matrix) @ abs(step) < 1e-10 and abs(step).max() < 1e-4
+        return known if near and (cancelled <= 1e4 * abs(known.diagonal())).all() else None
 
 
 def scout(objective: Objective, x: np.ndarray) -> tuple[np.ndarray, bool]:

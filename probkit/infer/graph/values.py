@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from probkit.core import ops
+from probkit.core.bridge import on_arrays
 from probkit.core.dtypes import float64
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
@@ -55,7 +56,7 @@ def starting_point(
         replay = Replay(model.slicer, model.inputs())
         return [assign(model, replay, name, fill).free.ravel() for name in unknowns]
 
-    vector = np.concatenate(evaluate(free_values, np.zeros(model.layout.size)))
+    vector = np.concatenate(on_arrays(free_values, tolerant=True)(np.zeros(model.layout.size)))
     for name, unknown in unknowns.items():
         if not np.isfinite(vector[unknown.span]).all():
             raise ValueError(f"the starting value of {name!r} must lie inside its support")

@@ -11,6 +11,7 @@ import numpy as np
 
 from probkit import distributions as dist
 from probkit.core import ops
+from probkit.core.bridge import on_arrays
 from probkit.core.dtypes import Shape
 from probkit.core.operand import Operand
 from probkit.core.structure.replay import Replay
@@ -64,7 +65,7 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
     )
     quantities = model.layout.quantities
     kinds = np.repeat(np.array([q.kind for q in quantities], str), [q.size for q in quantities])
-    estimates, low, high = evaluate(lambda at: described(model, at), vector)
+    estimates, low, high = on_arrays(described, tolerant=True)(model, vector)
     moves = along(model.report, vector, directions).T
     variance = np.einsum("ij,ij->i", moves[:, :kept], moves[:, :kept])
     if effects := objective.effects(optimum.x):
