@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from probkit.core.ops.arithmetic import muladd
 from probkit.core.ops.elementwise import Elementwise
 
 # The registry's checks would give these arguments that they do not take, such as any float dtype.
@@ -18,6 +19,9 @@ def internal(primitive: Elementwise) -> Elementwise:
     if INTERNAL.setdefault(primitive.name, primitive) is not primitive:
         raise ValueError(f"there is already a primitive named {primitive.name!r}")
     return primitive
+
+
+internal(muladd)
 
 
 def first_argument(value: Any, *args: Any) -> Any:

@@ -12,8 +12,9 @@ from probkit.core.autodiff import or_zeros, pushforward
 from probkit.core.catalogue import first_argument, internal
 from probkit.core.context import tolerating_failures
 from probkit.core.devices import CPU
+from probkit.core.ops.arithmetic import muladd
 from probkit.core.ops.elementwise import FLOAT, Elementwise
-from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete, is_differentiated, peek
+from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_differentiated, peek
 from probkit.core.tracing import is_fixed
 
 EULER = 0.5772156649015329
@@ -75,10 +76,9 @@ def slope(function: Function, x: Tensor) -> Tensor:
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """The sum of `coefficients[i] * x**i`."""
-    step = (lambda a, b, c: a * b + c) if is_concrete(x) else ops.fma  # NumPy has no quick fma.
     total: TensorLike = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
-        total = step(total, x, coefficient)
+        total = muladd(total, x, coefficient)
     return total
 
 

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from probkit.compiler.loops.definitions import definition, is_instruction
-from probkit.compiler.loops.ir import muladd
 from probkit.core import ops
 from probkit.core.control.branches import cond_p
 from probkit.core.dtypes import DType, float16, float32
 from probkit.core.graph import Graph
-from probkit.core.ops.arithmetic import fmod, magnitude, quotient
+from probkit.core.ops.arithmetic import fmod, magnitude, muladd, quotient
 from probkit.core.ops.conversion import astype_p, bitcast_p, to_device_p
 from probkit.core.ops.logic import select
 from probkit.core.primitive import Primitive

@@ -10,9 +10,9 @@ from typing import Any
 from probkit.compiler.llvm.builder import Function, IRValue, constant, memory_type
 from probkit.compiler.llvm.instructions import INSTRUCTIONS
 from probkit.compiler.llvm.steps import Writer
-from probkit.compiler.loops.ir import BufferView, muladd
+from probkit.compiler.loops.ir import BufferView
 from probkit.core import ops
-from probkit.core.ops.arithmetic import magnitude
+from probkit.core.ops.arithmetic import magnitude, muladd
 from probkit.core.primitive import Primitive
 
 

@@ -8,10 +8,9 @@ from functools import partial
 import numpy as np
 
 from probkit.compiler.llvm.builder import Function, IRValue, constant, scalar_type, vector_type
-from probkit.compiler.loops.ir import muladd
 from probkit.core import ops
 from probkit.core.dtypes import DType, bool_, float16, float32, int32, int64
-from probkit.core.ops.arithmetic import fmod, magnitude, quotient
+from probkit.core.ops.arithmetic import fmod, magnitude, muladd, quotient
 from probkit.core.ops.conversion import astype_p, bitcast_p
 from probkit.core.ops.logic import select
 from probkit.core.primitive import Primitive

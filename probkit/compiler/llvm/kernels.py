@@ -21,10 +21,11 @@ from probkit.compiler.llvm.instructions import (
 )
 from probkit.compiler.llvm.rows import RowReads
 from probkit.compiler.llvm.speculation import speculate
-from probkit.compiler.loops.ir import Buffer, Expr, Index, LoopKernel, Store, muladd, neutral
+from probkit.compiler.loops.ir import Buffer, Expr, Index, LoopKernel, Store, neutral
 from probkit.compiler.loops.nests import operation_cost
 from probkit.core import ops
 from probkit.core.dtypes import DType, bool_, float32, float64, int64
+from probkit.core.ops.arithmetic import muladd
 from probkit.core.primitive import Primitive
 
 _HOT_TRIPS = 1200  # From here on, a loop is worth more code: its own maths functions, say.

@@ -18,8 +18,9 @@ from probkit.compiler.llvm import machine
 from probkit.compiler.llvm.builder import Function, IRValue, SharedFunction, constant, scalar_type
 from probkit.compiler.llvm.instructions import INSTRUCTIONS, add
 from probkit.compiler.llvm.steps import Writer
-from probkit.compiler.loops.ir import BufferView, Index, muladd
+from probkit.compiler.loops.ir import BufferView, Index
 from probkit.core.dtypes import DType, Shape
+from probkit.core.ops.arithmetic import muladd
 
 _LONGEST = (256, 512)  # For the two shortest lengths. Past them, BLAS's copies pay off.
 _DEPTH = 256  # Terms summed at a time, at most.

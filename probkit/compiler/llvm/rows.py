@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from probkit.compiler.llvm.builder import Function, IRValue, memory_type
 from probkit.compiler.llvm.instructions import INSTRUCTIONS, add, multiply
 from probkit.compiler.llvm.machine import CACHE_LINE
-from probkit.compiler.loops.ir import Expr, LoopKernel, Store, muladd
+from probkit.compiler.loops.ir import Expr, LoopKernel, Store
 from probkit.core import ops
+from probkit.core.ops.arithmetic import muladd
 
 _SHORTEST_RUN = 4
 _ROWS_AHEAD = 32

@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from probkit.compiler.loops.ir import Expr, Store, muladd
+from probkit.compiler.loops.ir import Expr, Store
 from probkit.compiler.loops.nests import operation_cost
 from probkit.core import ops
+from probkit.core.ops.arithmetic import muladd
 from probkit.core.ops.logic import select
 
 _NEEDS_FINITE = frozenset({ops.add, ops.subtract, ops.multiply, ops.negative, muladd})

@@ -16,9 +16,10 @@ from probkit.compiler.llvm import machine
 from probkit.compiler.llvm.builder import Function, IRValue, SharedFunction, constant
 from probkit.compiler.llvm.instructions import INSTRUCTIONS, add
 from probkit.compiler.llvm.steps import Writer
-from probkit.compiler.loops.ir import BufferView, External, muladd
+from probkit.compiler.loops.ir import BufferView, External
 from probkit.core import ops
 from probkit.core.dtypes import float64
+from probkit.core.ops.arithmetic import muladd
 
 _DOWN, _ACROSS = 4, 3  # A tile's twelve sums and four operands fill AVX2's sixteen registers.
 # Rows in a panel, which stays in the second-level cache while every tile reads it. It is a multiple

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from probkit.compiler.loops.ir import muladd
 from probkit.compiler.passes.rewrites import is_elementwise
 from probkit.compiler.passes.simplify import simplify
 from probkit.core import ops
@@ -16,7 +15,7 @@ from probkit.core.control.pointwise import scalar_graph
 from probkit.core.control.scans import scan_p
 from probkit.core.dtypes import DType, float16
 from probkit.core.graph import Graph
-from probkit.core.ops.arithmetic import fmod, magnitude, quotient
+from probkit.core.ops.arithmetic import fmod, magnitude, muladd, quotient
 from probkit.core.ops.conversion import astype_p, bitcast_p, to_device_p
 from probkit.core.ops.logic import select
 from probkit.core.primitive import Node, Primitive

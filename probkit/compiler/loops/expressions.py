@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from probkit.compiler.loops.ir import BufferView, Expr, Index, contiguous_strides, muladd
+from probkit.compiler.loops.ir import BufferView, Expr, Index, contiguous_strides
 from probkit.compiler.loops.nests import load
 from probkit.compiler.loops.striding import matching_axes
 from probkit.core import ops
 from probkit.core.dtypes import DType, bool_, int64
+from probkit.core.ops.arithmetic import muladd
 from probkit.core.ops.creation import iota_p
 from probkit.core.ops.logic import select
 from probkit.core.ops.lookup import gather_p

@@ -17,14 +17,10 @@ import numpy as np
 
 from probkit.core.devices import Array
 from probkit.core.dtypes import DType, Shape, int64
-from probkit.core.ops.elementwise import Elementwise
 from probkit.core.primitive import Primitive
 
 Combine = Literal["set", "add", "max", "min"]
 _serials = itertools.count()
-muladd = Elementwise(
-    "muladd", "`x1 * x2 + x3`, fused if that is quicker.", lambda a, b, c: a * b + c, register=False
-)
 
 
 @dataclass(eq=False)

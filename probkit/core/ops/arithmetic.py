@@ -82,6 +82,10 @@ fma = Elementwise(
     "fma", "`x1 * x2 + x3`, which native code rounds only once.", _fma,
     lambda out, x, y, z: y, lambda out, x, y, z: x, 1, kinds=FLOAT,
 )
+muladd = Elementwise(
+    "muladd", "`x1 * x2 + x3`, fused if that is quicker.", lambda x, y, z: x * y + z,
+    *fma.partials, kinds=FLOAT, register=False,
+)
 sqrt = Elementwise("sqrt", "The square root.", np.sqrt, lambda out, x: 0.5 / out, domain=(0.2, 4.0))
 magnitude = Elementwise("abs", "`|x|`.", np.abs, lambda out, x: signum(x), kinds=ORDERED)
 signum: Elementwise = Elementwise("sign", "-1, 0 or 1.", np.sign, None, kinds=REAL, expand=_sign)

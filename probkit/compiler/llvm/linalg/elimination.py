@@ -20,10 +20,10 @@ from probkit.compiler.llvm.builder import Function, IRValue, constant
 from probkit.compiler.llvm.instructions import astype
 from probkit.compiler.llvm.steps import Writer
 from probkit.compiler.llvm.symbols import fortran_integer
-from probkit.compiler.loops.ir import BufferView, muladd
+from probkit.compiler.loops.ir import BufferView
 from probkit.core import ops
 from probkit.core.dtypes import bool_, int64
-from probkit.core.ops.arithmetic import magnitude
+from probkit.core.ops.arithmetic import magnitude, muladd
 from probkit.core.ops.logic import select
 
 # The most rows for which the loops below keep up with LAPACK.
