@@ -7,6 +7,7 @@ reckoned from the graph, never from a clock, so that one program makes the same 
 
 import numpy as np
 
+from probkit.core.catalogue import first_argument
 from probkit.core.control.branches import cond_p
 from probkit.core.graph import Graph, subgraphs
 from probkit.core.ops.arithmetic import fma
@@ -14,13 +15,13 @@ from probkit.core.primitive import Kind, Node
 from probkit.core.special import expit, softplus
 
 # Nanoseconds, measured on the gradients and Hessians of regressions.
-_TO_INTERPRET = 4_000, 1  # For a node, and for each of its elements,
+_TO_INTERPRET = 2_000, 1  # For a node, and for each of its elements,
 _TO_INTERPRET_UFUNC = 4_000, 5  # if it is a maths function that NumPy has, or nearly,
 _TO_INTERPRET_RECIPE = 100_000, 40  # and if it is one that takes dozens of NumPy's.
 _TO_CALL = 10_000
-_TO_COMPILE_GRAPH = 15_000_000
+_TO_COMPILE_GRAPH = 30_000_000
 _TO_COMPILE_NODE = 300_000
-_MARGIN = 3  # Compiled code takes time too, and mapping adds nodes.
+_MARGIN = 2  # Compiled code takes time too, and mapping adds nodes.
 
 
 def calls_before_compiling(graph: Graph) -> int:
@@ -46,7 +47,8 @@ def _to_compile(nodes: list[Node]) -> int:
 def _to_interpret(node: Node, examples: int = 1) -> int:
     elements = max([0, *[x.size for x in node.inputs + node.outputs]])
     primitive, (own, each) = node.primitive, _TO_INTERPRET
-    if primitive is fma or (primitive.expand and primitive.kind is Kind.ELEMENTWISE):
+    has_recipe = primitive.expand not in (None, first_argument)
+    if primitive is fma or (has_recipe and primitive.kind is Kind.ELEMENTWISE):
         is_ufunc = isinstance(primitive.evaluate, np.ufunc) or primitive in (expit, softplus)
         own, each = _TO_INTERPRET_UFUNC if is_ufunc else _TO_INTERPRET_RECIPE
     return own + each * elements * examples
