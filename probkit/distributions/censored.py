@@ -83,9 +83,8 @@ class Censored(Univariate):
     def support(self) -> Support:
         return _Bounded(self.base.support, self._mask("left"), self._mask("right"))
 
-    @property
-    def _has_masses(self) -> bool:
-        return self.base._has_masses
+    def _masses(self) -> list[Tensor]:
+        return self.base._masses()
 
     def _log_prob(self, x: Tensor) -> Tensor:
         result = patch(self._mask("left"), lambda: self.base.log_cdf(x), self.base.log_prob(x))

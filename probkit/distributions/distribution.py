@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from typing import Any, ClassVar, Self, TypedDict
 
 from probkit.core import ops, random, tree
@@ -167,8 +169,12 @@ class Distribution(Parametrised):
 
     @property
     def _has_masses(self) -> bool:
-        """Whether single values have probabilities: all of them, or zero beside a density."""
-        return self.support.is_discrete
+        """Whether single values have probabilities: all of them, or some beside a density."""
+        return bool(self._masses()) or self.support.is_discrete
+
+    def _masses(self) -> list[Tensor]:
+        """The numbers that have a probability beside a density, in float64. NaN stands for none."""
+        return []
 
     def _log_prob(self, x: Tensor) -> Tensor:
         raise self._lacks("log_prob")
@@ -218,6 +224,15 @@ class Distribution(Parametrised):
     def _lacks(self, method: str, advice: str = "") -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} has no {method}{advice}")
 
+    def _at_mass(self, x: Tensor) -> Tensor:
+        """Which elements of `x` are among `_masses`."""
+        matches = [x == ops.astype(mass, x.dtype) for mass in self._masses()]
+        return functools.reduce(operator.or_, matches) if matches else as_tensor(False)
+
+    def _nearest(self, x: Tensor) -> Tensor:
+        """A draw, moved off an edge that rounding took it to, unless the edge has a mass."""
+        return patch(self._at_mass(x), x, self.support.nearest(x))
+
     def _working_dtype(self, method: str, dtype: DType) -> DType:
         return accumulator_dtype(dtype) if method in self._single_precision else float64
 
@@ -236,7 +251,10 @@ class Distribution(Parametrised):
         self._check_value_shape(method, x.shape)
         dtype = self._dtype_with(x)
         x = ops.astype(x, dtype) if x._weak and x.dtype.kind == "f" else x
-        return self._read(method, dtype), ops.astype(x, self._working_dtype(method, dtype)), dtype
+        d, x = self._read(method, dtype), ops.astype(x, self._working_dtype(method, dtype))
+        for mass in d._masses() if x.dtype != dtype else ():  # Rounding must not lose a mass.
+            x = patch((x == ops.astype(mass, dtype)) & (x != mass), ops.astype(mass, x.dtype), x)
+        return d, x, dtype
 
     def _check_value_shape(self, method: str, shape: Shape) -> None:
         event, batch = self.event_shape, self.batch_shape
@@ -285,9 +303,8 @@ class Distribution(Parametrised):
 def _draw(d: Distribution, valid: Any, key: Tensor, *, shape: Shape, dtype: DType) -> Tensor:
     """`sample`, as a function of tensors alone, so that many draws can be compiled."""
     x = d._replace(_checked=True)._sample(shape, random.as_generator(key))
-    support = d.support
-    if not support.is_discrete:
-        return support.nearest(d._replace(_valid=valid)._finish(x, dtype, len(d.event_shape)))
+    if not d.support.is_discrete:
+        return d._nearest(d._replace(_valid=valid)._finish(x, dtype, len(d.event_shape)))
     if valid is not None:  # An integer cannot be NaN.
         ops.check(valid, ValueError, f"{type(d).__name__} has an invalid parameter")
     return ops.astype(x, int64)

@@ -48,6 +48,9 @@ class Independent(Distribution):
     def support(self) -> Support:
         return ProductSupport(self.base.support, self.ndims) if self.ndims else self.base.support
 
+    def _masses(self) -> list[Tensor]:
+        return self.base._masses()
+
     def _log_prob(self, x: Tensor) -> Tensor:
         return sum_last(self.base.log_prob(x), self.ndims)
 

@@ -18,7 +18,7 @@ from probkit.distributions import quantiles
 from probkit.distributions.bijectors import Bijector
 from probkit.distributions.categorical import Categorical
 from probkit.distributions.distribution import Distribution, Options, checked_distribution
-from probkit.distributions.numerics import append_axes, patch, spread
+from probkit.distributions.numerics import all_last, append_axes, patch, spread
 from probkit.distributions.supports import RealInterval, Support, simplex
 from probkit.distributions.univariate import Univariate
 
@@ -101,9 +101,13 @@ class Mixture(Univariate):
         first, *others = (part.support for part in self._parts())
         return first if first.is_fixed and all(x == first for x in others) else _Union(self)
 
-    @property
-    def _has_masses(self) -> bool:
-        return any(part._has_masses for part in self._parts())
+    def _masses(self) -> list[Tensor]:
+        masses, ndims = [x for part in self._parts() for x in part._masses()], len(self.event_shape)
+        if self._listed:
+            return masses
+        return [
+            y for x in masses for y in (ops.unstack(x, axis=-1 - ndims) if x.ndim > ndims else [x])
+        ]
 
     # A quantity for each component is a list. Listed components have an entry each, which keeps
     # them in one loop over the values. Batched ones share one entry, and an axis before the event.
@@ -132,12 +136,16 @@ class Mixture(Univariate):
         return self._fold(operator.add, ops.sum, terms, ndims)
 
     def _log_average(self, method: str, x: Tensor) -> Tensor:
-        x = self._aligned(x, len(self.event_shape))
+        ndims = len(self.event_shape)
+        value, x = x, self._aligned(x, ndims)
         logs = [getattr(part, method)(x) for part in self._parts()]
-        if method == "log_prob" and self._has_masses:
+        if method == "log_prob" and self._masses():
             # Beside a mass, a density counts for nothing.
-            pairs = zip(self._parts(), logs)
-            logs = [a if part._has_masses else patch(x == 0, -math.inf, a) for part, a in pairs]
+            alike = [
+                ~self._aligned(self._at_mass(value), ndims) | part._at_mass(x)
+                for part in self._parts()
+            ]
+            logs = [patch(~all_last(same, ndims), -math.inf, a) for same, a in zip(alike, logs)]
         if isinstance(self.weights, Categorical):  # Its shares may be too small for a float.
             choice = self.weights._read("log_prob", x.dtype)
             shares = self._entries(choice._finish(choice._chances()[1], x.dtype, 1))
@@ -166,6 +174,13 @@ class Mixture(Univariate):
     def _log_sf(self, x: Tensor) -> Tensor:
         return self._level(x).log_q
 
+    def _quantile(self, level: quantiles.Level) -> Tensor:
+        x = super()._quantile(level)
+        for mass in self._masses():  # Root-finding only comes near a jump.
+            before, after = self.cdf(ops.nextafter(mass, -math.inf)), self.cdf(mass)
+            x = ops.where((before < level.p) & (level.p <= after), mass, x)
+        return x
+
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         batch, ndims, shares = self.batch_shape, len(self.event_shape), self._shares()
         index = random.categorical(shape, spread(shares, (*batch, 1)), seed=seed)
@@ -177,9 +192,9 @@ class Mixture(Univariate):
         if self.support.is_discrete:
             return x
         # The choice has no derivative, so a scalar moves as the quantile at its level would.
-        return (
-            x + append_axes(no_derivative(shares), ndims) if ndims else quantiles.implicit(self, x)
-        )
+        if ndims:
+            return x + append_axes(no_derivative(shares), ndims)
+        return patch(self._at_mass(x), x, quantiles.implicit(self, x))
 
     def _statistics(self, name: str) -> list[Tensor]:
         return [getattr(self._part(part), name)() for part in self._parts()]

@@ -11,6 +11,7 @@ from probkit.core.dtypes import Shape
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions.bijectors import Affine, Bijector, Chain, Linear
+from probkit.distributions.bijectors.base import floating
 from probkit.distributions.distribution import Distribution, Options, checked_distribution
 from probkit.distributions.numerics import all_last, patch, spread, sum_last
 from probkit.distributions.parametrised import Requirement
@@ -24,8 +25,9 @@ class _Image(Support):
 
     is_fixed = False
 
-    def __init__(self, base: Support, bijector: Bijector) -> None:
-        self._base, self._map = base, bijector
+    def __init__(self, law: Transformed) -> None:
+        base, bijector = law.base.support, law.bijector
+        self._base, self._map, self._inverse = base, bijector, law._inverse
         self.event_ndims = base.event_ndims + bijector.event_ndims - bijector.input_ndims
         if not self.event_ndims:
             a, b = (bijector.forward(ops.astype(x, "float64")) for x in base.ends)
@@ -35,7 +37,7 @@ class _Image(Support):
         return f"the image under {self._map} of what is {self._base}"
 
     def contains(self, x: TensorLike) -> Tensor:
-        inside = self._base.contains(self._map.inverse(x))
+        inside = self._base.contains(self._inverse(x))
         return inside & all_last(self._map._reaches(x), self.event_ndims - self._map.event_ndims)
 
     def nearest(self, x: Tensor) -> Tensor:
@@ -116,15 +118,28 @@ class Transformed(Univariate):
 
     @property
     def support(self) -> Support:
-        return _Image(self.base.support, self.bijector)
+        return _Image(self)
+
+    def _masses(self) -> list[Tensor]:
+        elementwise = not self.bijector.input_ndims
+        return [self.bijector.forward(u) for u in self.base._masses() if elementwise]
+
+    def _inverse(self, x: TensorLike) -> Tensor:
+        """The base's value for `x`, which rounding has not moved onto, off or past a mass."""
+        u, x = self.bijector.inverse(x), floating(x)
+        for mass, image in zip(self.base._masses(), self._masses()):
+            gap = x - ops.astype(image, x.dtype)
+            side = ops.sign(ops.where(self.bijector._increases(mass), gap, -gap))
+            beside = ops.nextafter(mass, mass + ops.chain(side, math.inf))
+            u = ops.where((u - mass) * side <= 0, ops.astype(beside, u.dtype), u)
+        return u
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        u = self.bijector.inverse(x)
+        u = self._inverse(x)
         density = self.base.log_prob(u)
-        volume = sum_last(self.bijector.forward_log_det_jacobian(u), self._extra)
-        if self.base._has_masses:  # A map stretches a density, and only moves a mass.
-            volume = ops.where(u == 0, 0, volume)
-        return patch(density == -math.inf, -math.inf, density - volume)
+        # A map stretches a density, and only moves a mass.
+        volume = patch(self._at_mass(x), 0, self.bijector.forward_log_det_jacobian(u))
+        return patch(density == -math.inf, -math.inf, density - sum_last(volume, self._extra))
 
     def _excludes(self, x: Tensor) -> Tensor:
         reached = all_last(self.bijector._reaches(x), self._extra)
@@ -133,13 +148,18 @@ class Transformed(Univariate):
     def _increases(self) -> Tensor:
         return self.bijector._increases(self.base.support.bijector.forward(ops.zeros(())))
 
+    def _either_tail(self, x: Tensor, same: str, other: str) -> Tensor:
+        """The base's `same` tail, or where the map falls its `other`, whose end is then open."""
+        u = self._inverse(x)
+        before = ops.nextafter(u, -math.inf) if self.base._has_masses else u
+        mirrored = lambda: getattr(self.base, other)(before)
+        return patch(~self._increases(), mirrored, getattr(self.base, same)(u))
+
     def _log_cdf(self, x: Tensor) -> Tensor:
-        u = self.bijector.inverse(x)
-        return patch(~self._increases(), lambda: self.base.log_sf(u), self.base.log_cdf(u))
+        return self._either_tail(x, "log_cdf", "log_sf")
 
     def _log_sf(self, x: Tensor) -> Tensor:
-        u = self.bijector.inverse(x)
-        return patch(~self._increases(), lambda: self.base.log_cdf(u), self.base.log_sf(u))
+        return self._either_tail(x, "log_sf", "log_cdf")
 
     def _quantile(self, level: Level) -> Tensor:
         return self.bijector.forward(self.base._at(level.flipped(~self._increases())))

@@ -88,16 +88,15 @@ class Truncated(Univariate):
         high = base.high if high is None else ops.clip(high, max=base.high)
         return Integers(low, high) if base.is_discrete else _Within(base, low, high)
 
-    @property
-    def _has_masses(self) -> bool:
-        return self.base._has_masses
+    def _masses(self) -> list[Tensor]:
+        return [patch(self.support.excludes(x), math.nan, x) for x in self.base._masses()]
 
     def _start(self) -> Tensor | None:
         """A value up to which the base's mass is cut off. A mass at `low` itself is kept."""
         low = self.low
-        if low is None or not self._has_masses:
+        if low is None or not self.base._has_masses:
             return low
-        return ops.ceil(low) - 1 if self.base.support.is_discrete else ops.where(low == 0, -1, low)
+        return ops.ceil(low) - 1 if self.base.support.is_discrete else ops.nextafter(low, -math.inf)
 
     def _log_mass(self, a: Tensor | None, b: Tensor | None) -> Tensor:
         """The base's log probability of (a, b], from whichever tail loses fewer digits."""
@@ -176,6 +175,4 @@ class Truncated(Univariate):
         return ops.clip(self._part(self.base).mode(), support.low, support.high)
 
     def _entropy(self) -> Tensor:
-        support = self.support
-        inside = (lambda x: x) if support.is_discrete else support.nearest
-        return -expect(self, lambda x: self.log_prob(inside(x)))
+        return -expect(self, lambda x: self.log_prob(self._nearest(x)))

@@ -100,8 +100,6 @@ class Tweedie(Univariate):
     dispersion: Tensor
     power: Tensor
 
-    _has_masses = True
-
     def __init__(
         self,
         mean: TensorLike,
@@ -110,6 +108,9 @@ class Tweedie(Univariate):
         **options: Unpack[Options],
     ) -> None:
         super().__init__({"mean": mean, "dispersion": dispersion, "power": power}, **options)
+
+    def _masses(self) -> list[Tensor]:
+        return [ops.zeros(())]
 
     def _mean(self) -> Tensor:
         return self._given["mean"]

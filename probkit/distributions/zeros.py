@@ -23,8 +23,6 @@ class _ZeroOrOther(_Trials):
     constraints: ClassVar = Bernoulli.constraints
     base: Univariate
 
-    _has_masses = True
-
     def __init__(
         self,
         base: Univariate,
@@ -50,6 +48,13 @@ class _ZeroOrOther(_Trials):
     def support(self) -> Support:
         base = self.base.support
         return (Integers if base.is_discrete else RealInterval)(0, base.high)
+
+    def _masses(self) -> list[Tensor]:
+        return [] if self.base.support.is_discrete else [ops.zeros(()), *self.base._masses()]
+
+    def _log_base_zero(self) -> Tensor:
+        """The log probability that the base gives zero, where it may have only a density."""
+        return (self.base.log_prob if self.base.support.is_discrete else self.base.log_cdf)(0.0)
 
     def _log_zero(self) -> Tensor:
         """The log probability of zero."""
@@ -108,7 +113,7 @@ class ZeroInflated(_ZeroOrOther):
         _, _, log_p, log_q = self._chances()
         if not self.base._has_masses:
             return log_p
-        return ops.logaddexp(log_p, log_q + self.base.log_prob(0.0))
+        return ops.logaddexp(log_p, log_q + self._log_base_zero())
 
     def _log_share(self) -> Tensor:
         return self._chances().log_q
@@ -137,6 +142,6 @@ class Hurdle(_ZeroOrOther):
     def _log_share(self) -> Tensor:
         if not self.base._has_masses:
             return self._chances().log_q
-        none = self.base.log_prob(0.0)
+        none = self._log_base_zero()
         # A base that is always zero, as for no trials, leaves nothing to scale.
         return self._chances().log_q - ops.where(none == 0, 0, special.log1mexp(none))

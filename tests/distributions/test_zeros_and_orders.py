@@ -104,3 +104,58 @@ def test_a_mass_at_zero_carries_into_what_is_built_on_it(law, none, share):
 def test_a_map_moves_a_mass_without_stretching_it():
     law = dist.Transformed(RAIN, dist.bijectors.Affine(0, 4))
     assert_allclose(law.prob([0.0, 8.0]), [DRY, RAIN.prob(2.0) / 4])
+
+
+def spending(dtype):
+    return dist.Hurdle(dist.Gamma(dtype(2.0)), probs=0.3)
+
+
+def moved(base, *maps):
+    return dist.Transformed(base, list(maps))
+
+
+def or_normal(law):
+    return dist.Mixture([0.5, 0.5], [law, dist.Normal()])
+
+
+AFFINE, EXP = dist.bijectors.Affine, dist.bijectors.Exp()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    ("build", "place", "below", "mass"),
+    [
+        (lambda d: moved(d, AFFINE(0.1, 3)), 0.1, 0, 0.3),
+        (lambda d: moved(d, AFFINE(0.1, -3)), 0.1, 0.7, 0.3),
+        (lambda d: moved(d, dist.bijectors.Softplus()), np.log(2), 0, 0.3),
+        (lambda d: moved(moved(d, AFFINE(0.3, -0.7)), EXP), np.exp(0.3), 0.7, 0.3),
+        (or_normal, 0, 0.25, 0.15),
+        (lambda d: dist.Mixture([0.5, 0.5], [d, dist.Uniform()]), 0, 0, 0.15),
+        (
+            lambda d: dist.Mixture([0.5, 0.5], moved(d, AFFINE(1, np.array([2, -2], d.dtype)))),
+            1,
+            0.35,
+            0.3,
+        ),
+        (lambda d: moved(or_normal(d), AFFINE(1, -2)), 1, 0.6, 0.15),
+        (lambda d: dist.Truncated(moved(d, EXP), low=1), 1, 0, 0.3),
+        (lambda d: dist.Truncated(or_normal(d), low=0), 0, 0, 0.2),
+        (lambda d: dist.ZeroInflated(moved(d, EXP), probs=0.2), 1, 0.2, 0.24),
+    ],
+)
+def test_a_mass_is_found_wherever_it_lies(build, place, below, mass, dtype):
+    law = build(spending(dtype))
+    values, counts = np.unique(law.sample(500, seed=0).numpy(), return_counts=True)
+    x = values[counts.argmax()]
+    assert_allclose(x, place, 1e-6)
+    assert_allclose(counts.max() / 500, mass, atol=0.06)
+    found = [law.prob(x), law.cdf(x), 1 - law.sf(x), law.cdf(np.nextafter(x, dtype(-9)))]
+    assert_allclose(found, [mass, below + mass, below + mass, below], atol=1e-6)
+    assert law.quantile(dtype(below + mass / 2)) == x
+
+
+def test_masses_in_the_elements_of_a_vector():
+    pair = dist.Independent(dist.Hurdle(dist.Exponential([1.0, 1.0]), probs=0.3))
+    assert_allclose(moved(pair, AFFINE(1, [2, -2])).prob([1.0, -1.0]), 0.3 * 0.7 / np.e / 2)
+    either = dist.Mixture([0.5, 0.5], [pair, dist.Independent(dist.Exponential([1.0, 1.0]))])
+    assert_allclose(either.prob([0.0, 1.0]), 0.5 * 0.3 * 0.7 / np.e)
