@@ -105,6 +105,9 @@ class Censored(Univariate):
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         return self.base._expand(self.batch_shape).sample(shape, seed=seed)
 
+    def _components(self) -> list[tuple[TensorLike, Any]]:
+        return self.base._components()
+
     def _mean(self) -> Tensor:
         return self._part(self.base).mean()
 

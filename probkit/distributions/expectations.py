@@ -19,7 +19,7 @@ _LOG_NEGLIGIBLE = -50.0
 
 
 def expect(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """The mean of `function` of a draw. It gets values shaped (n, *batch_shape), in float64."""
+    """The mean of `function` of a draw. It gets values shaped (..., *batch_shape), in float64."""
     d = d._replace(_valid=None)
     return _sum(d, function) if d.support.is_discrete else _integrate(d, function)
 
@@ -47,8 +47,18 @@ def _integrate(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
     log_p, log_q = (-np.logaddexp(0, sign * math.pi * np.sinh(t)) for sign in (-1, 1))
     weights = step * math.pi * np.cosh(t) * np.exp(log_p + log_q)
 
-    def column(x: np.ndarray) -> Tensor:
-        return append_axes(ops.asarray(x, device=d._device), len(d.batch_shape))
+    # Quantiles have a kink on either side of a mass, so each piece between gets a rule of its own.
+    edges = [ops.zeros(d.batch_shape, device=d._device) + x for x in (0, 1)]
+    for mass in d._masses():
+        edges += [
+            ops.where(mass == mass, d.cdf(x), 0) for x in (ops.nextafter(mass, -math.inf), mass)
+        ]
+    ends = ops.sort(ops.stack(edges), axis=0)
+    low, width, high = ends[:-1], ends[1:] - ends[:-1], ends[1:]
 
-    values = function(d._at(Level.of_logs(column(log_p), column(log_q))))
-    return ops.sum(column(weights) * values, axis=0)
+    def column(x: np.ndarray) -> Tensor:
+        return append_axes(ops.asarray(x, device=d._device), ends.ndim)
+
+    p, q = low + width * column(np.exp(log_p)), (1 - high) + width * column(np.exp(log_q))
+    values = function(d._at(Level.of_logs(ops.log(p), ops.log(q))))
+    return ops.sum(ops.chain(width * column(weights), values), axis=(0, 1))

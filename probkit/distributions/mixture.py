@@ -196,6 +196,12 @@ class Mixture(Univariate):
             return x + append_axes(no_derivative(shares), ndims)
         return patch(self._at_mass(x), x, quantiles.implicit(self, x))
 
+    def _components(self) -> list[tuple[TensorLike, Any]]:
+        entries: Any = list(zip(self._entries(self._shares()), self._parts()))
+        if not self._listed:
+            entries = tree.map(lambda x: ops.moveaxis(x, len(self.batch_shape), 0), entries)
+        return [(share * w, law) for share, part in entries for w, law in part._components()]
+
     def _statistics(self, name: str) -> list[Tensor]:
         return [getattr(self._part(part), name)() for part in self._parts()]
 

@@ -167,6 +167,9 @@ class Transformed(Univariate):
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         return self.bijector.forward(self.base._expand(self.batch_shape).sample(shape, seed=seed))
 
+    def _components(self) -> list[tuple[TensorLike, Any]]:
+        return [(w, self._replace(base=law)) for w, law in self.base._components()]
+
     def _affine(self, statistic: str) -> Distribution:
         """The base, whose statistic carries over only if the map is affine."""
         if not isinstance(self.bijector, Affine | Linear):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 from probkit.core import ops, special
+from probkit.core.dtypes import float64
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.categorical import Categorical
@@ -151,21 +152,35 @@ class Truncated(Univariate):
         x, support = self.base._at(Level.of_logs(log_p, log_q)), self.support
         return overwrite(x, ops.clip(x, support.low, support.high))
 
-    def _unbounded(self, statistic: str) -> tuple[Tensor, Tensor]:
-        """Whether each tail is left whole, and is too heavy for a statistic to be finite."""
-        low, high = (ops.isinf(x) for x in self.support.ends)
-        base = self.base._replace(allow_nan_stats=True)
-        heavy = patch(low | high, lambda: ~ops.isfinite(getattr(base, statistic)()), low & high)
-        return low & heavy, high & heavy
+    def _components(self) -> list[tuple[TensorLike, Any]]:
+        # The bounds may leave nothing of a component, which is no fault.
+        options, total = {"_checked": True, "_valid": None}, self._log_total()
+        laws = [(w, self._replace(base=law, **options)) for w, law in self.base._components()]
+        return [(ops.chain(w, ops.exp(law._log_total() - total)), law) for w, law in laws]
+
+    def _average(self, statistic: Callable[[Truncated], Tensor]) -> Tensor:
+        """Over the components. Each has its own tails, and quantiles that cross no valley."""
+        batch = self.batch_shape
+        terms = [ops.chain(w, statistic(law)) for w, law in self._expand(batch)._components()]
+        first, *rest = (ops.sum(x, axis=tuple(range(x.ndim - len(batch)))) for x in terms)
+        return sum(rest, first)
+
+    def _moment(self, statistic: str, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The mean of `function`, unless a tail is left whole that is too heavy for `statistic`."""
+        low, high = (ops.astype(x, float64) for x in self.support.ends)
+        whole, base = ops.isinf(low) | ops.isinf(high), self.base._replace(allow_nan_stats=True)
+        heavy = patch(whole, lambda: whole & ~ops.isfinite(getattr(base, statistic)()), whole)
+        return patch(
+            heavy, lambda: ops.stop_gradient(function(low) + function(high)), expect(self, function)
+        )
 
     def _mean(self) -> Tensor:
-        left, right = self._unbounded("mean")
-        mean = ops.where(right, math.inf, ops.where(left, -math.inf, expect(self, lambda x: x)))
-        return self._defined(~(left & right), mean, "mean is undefined, as its base's is")
+        mean = self._average(lambda law: law._moment("mean", lambda x: x))
+        return self._defined(mean == mean, mean, "mean is undefined, as its base's is")
 
     def _variance(self) -> Tensor:
-        mean, (left, right) = self._mean(), self._unbounded("variance")
-        variance = ops.where(left | right, math.inf, expect(self, lambda x: (x - mean) ** 2))
+        mean = self._mean()
+        variance = self._average(lambda law: law._moment("variance", lambda x: (x - mean) ** 2))
         return self._defined(ops.isfinite(mean), variance, "variance is undefined without a mean")
 
     def _mode(self) -> Tensor:
@@ -175,4 +190,4 @@ class Truncated(Univariate):
         return ops.clip(self._part(self.base).mode(), support.low, support.high)
 
     def _entropy(self) -> Tensor:
-        return -expect(self, lambda x: self.log_prob(self._nearest(x)))
+        return -self._average(lambda law: expect(law, lambda x: self.log_prob(law._nearest(x))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -68,6 +69,13 @@ class Univariate(Distribution):
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         log_q = -self._noise(random.exponential, shape, seed)
         return self._quantile(Level.of_log_sf(log_q))
+
+    def _components(self) -> list[tuple[TensorLike, Any]]:
+        """Weights, and laws with no mixture in them, of which this one is the mixture.
+
+        An entry may hold many, along axes that it puts before the batch.
+        """
+        return [(1.0, self)]
 
     def _tail(self, method: str, value: TensorLike, below: float, above: float) -> Tensor:
         if self.event_shape:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import ClassVar, Unpack
+from typing import Any, ClassVar, Unpack
 
 from probkit.core import ops, random, special
 from probkit.core.dtypes import Shape
@@ -90,6 +90,12 @@ class _ZeroOrOther(_Trials):
         zero = level.log_p <= self._log_zero()
         log_q = ops.where(zero, -1, level.log_q - self._log_share())
         return ops.where(zero, 0, self.base._at(Level.of_log_sf(log_q)))
+
+    def _components(self) -> list[tuple[TensorLike, Any]]:
+        laws = [(w, self._replace(base=law)) for w, law in self.base._components()]
+        whole = self._log_share()  # -inf where every draw is zero, whatever the component.
+        ratios = [ops.where(whole == -math.inf, 0, whole - law._log_share()) for _, law in laws]
+        return [(w * ops.exp(ratio), law) for (w, law), ratio in zip(laws, ratios)]
 
     def _mean(self) -> Tensor:
         return ops.exp(self._log_share()) * self._part(self.base).mean()

@@ -1,0 +1,76 @@
+"""Moments of truncated laws that have components, or a mass beside their density."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import integrate, stats
+
+import probkit as pk
+from probkit import distributions as dist
+
+INF = np.inf
+HEAVY = dist.Mixture([0.7, 0.3], [dist.Normal(), dist.HalfCauchy()])
+APART = dist.Mixture([0.3, 0.7], dist.Normal([0, 20], 1))
+
+
+def normal(x):
+    return np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+
+
+def heavy(x):
+    return 0.7 * normal(x) + 0.3 * (x > 0) * 2 / np.pi / (1 + x * x)
+
+
+def moments(density, cuts, zero=0.0):
+    """The mean and variance of a density between the outer cuts, with a mass at zero."""
+    total, first, second = (
+        sum(integrate.quad(lambda x, k=k: x**k * density(x), *ends)[0] for ends in pairwise(cuts))
+        for k in range(3)
+    )
+    mean = first / (total + zero)
+    return mean, second / (total + zero) - mean**2
+
+
+@pytest.mark.parametrize(
+    ("law", "density", "cuts", "zero"),
+    [
+        (dist.Truncated(HEAVY, high=3), heavy, [-INF, 0, 3], 0),
+        (dist.Truncated(HEAVY, high=-1), heavy, [-INF, -1], 0),
+        (dist.Truncated(dist.Truncated(HEAVY, high=5), high=3), heavy, [-INF, 0, 3], 0),
+        (
+            dist.Truncated(dist.Transformed(HEAVY, dist.bijectors.Affine(0, -1)), low=-3),
+            lambda x: heavy(-x),
+            [-3, 0, INF],
+            0,
+        ),
+        (
+            dist.Truncated(APART, -1),
+            lambda x: 0.3 * normal(x) + 0.7 * normal(x - 20),
+            [-1, 9, 40],
+            0,
+        ),
+        (
+            dist.Truncated(dist.Hurdle(dist.Gamma(5.0), probs=0.3), high=8),
+            lambda x: 0.7 * stats.gamma.pdf(x, 5),
+            [0, 8],
+            0.3,
+        ),
+    ],
+)
+def test_against_quadrature(law, density, cuts, zero):
+    assert_allclose([law.mean(), law.variance()], moments(density, cuts, zero), 1e-8)
+
+
+def test_a_heavy_tail_counts_only_on_its_own_side():
+    law = dist.Truncated(HEAVY, [-1, -INF, -INF], [INF, INF, 3])
+    assert_allclose(law.mean(), [INF, INF, moments(heavy, [-INF, 0, 3])[0]])
+    both = dist.Mixture([0.5, 0.5], [dist.Normal(), dist.Cauchy()])
+    assert_allclose(dist.Truncated(both, -INF, [0, INF]).mean(), [-INF, np.nan])
+
+
+def test_the_slope_of_the_mean_in_a_bound():
+    slope = pk.grad(lambda high: dist.Truncated(HEAVY, high=high).mean())(3.0)
+    total = 0.7 * stats.norm.cdf(3) + 0.3 * stats.halfcauchy.cdf(3)
+    assert_allclose(slope, heavy(3) / total * (3 - moments(heavy, [-INF, 0, 3])[0]))
