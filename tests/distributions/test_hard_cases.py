@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import probkit as pk
 from probkit import distributions as dist
@@ -246,3 +247,11 @@ def test_draws_from_one_generator_are_independent_whatever_each_family_needs():
     ]
     draws = [law.sample(4000, seed=generator).numpy() for law in laws]
     assert abs(np.corrcoef(draws) - np.eye(5)).max() < 0.06
+
+
+def test_a_quantile_is_not_caught_where_the_density_is_infinite():
+    p = np.array([1e-9, 1e-4, 0.05, 0.3])
+    for a in (300, 1e6):
+        assert_allclose(1 - dist.Beta(a, 0.4).quantile(p), stats.beta.isf(p, 0.4, a), 1e-7)
+    x = dist.Mixture([0.5, 0.5], [dist.Normal(), dist.Gamma(0.5)]).quantile(p).numpy()
+    assert_allclose((stats.norm.cdf(x) + stats.gamma.cdf(x, 0.5)) / 2, p, 1e-9)
