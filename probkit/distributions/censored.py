@@ -86,6 +86,9 @@ class Censored(Univariate):
     def _masses(self) -> list[Tensor]:
         return self.base._masses()
 
+    def _censoring(self) -> tuple[Tensor, ...]:
+        return self._mask("left"), self._mask("right")
+
     def _log_prob(self, x: Tensor) -> Tensor:
         result = patch(self._mask("left"), lambda: self.base.log_cdf(x), self.base.log_prob(x))
         return patch(self._mask("right"), lambda: self.base.log_sf(x), result)

@@ -176,6 +176,10 @@ class Distribution(Parametrised):
         """The numbers that have a probability beside a density, in float64. NaN stands for none."""
         return []
 
+    def _censoring(self) -> tuple[Tensor, ...]:
+        """Where a value is only a bound, on the left and on the right; empty if none can be."""
+        return ()
+
     def _log_prob(self, x: Tensor) -> Tensor:
         raise self._lacks("log_prob")
 

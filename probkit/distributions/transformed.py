@@ -124,6 +124,10 @@ class Transformed(Univariate):
         elementwise = not self.bijector.input_ndims
         return [self.bijector.forward(u) for u in self.base._masses() if elementwise]
 
+    def _censoring(self) -> tuple[Tensor, ...]:
+        masks = self.base._censoring()
+        return tuple(ops.where(self._increases(), a, b) for a, b in zip(masks, masks[::-1]))
+
     def _inverse(self, x: TensorLike) -> Tensor:
         """The base's value for `x`, which rounding has not moved onto, off or past a mass."""
         u, x = self.bijector.inverse(x), floating(x)
@@ -137,8 +141,9 @@ class Transformed(Univariate):
     def _log_prob(self, x: Tensor) -> Tensor:
         u = self._inverse(x)
         density = self.base.log_prob(u)
-        # A map stretches a density, and only moves a mass.
-        volume = patch(self._at_mass(x), 0, self.bijector.forward_log_det_jacobian(u))
+        volume = self.bijector.forward_log_det_jacobian(u)
+        for chance in (self._at_mass(x), *self.base._censoring()):  # Only a density is stretched.
+            volume = patch(chance, 0, volume)
         return patch(density == -math.inf, -math.inf, density - sum_last(volume, self._extra))
 
     def _excludes(self, x: Tensor) -> Tensor:

@@ -92,6 +92,9 @@ class Truncated(Univariate):
     def _masses(self) -> list[Tensor]:
         return [patch(self.support.excludes(x), math.nan, x) for x in self.base._masses()]
 
+    def _censoring(self) -> tuple[Tensor, ...]:
+        return self.base._censoring()
+
     def _start(self) -> Tensor | None:
         """A value up to which the base's mass is cut off. A mass at `low` itself is kept."""
         low = self.low
@@ -129,7 +132,7 @@ class Truncated(Univariate):
         return self._log_mass(self._start(), self.high)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        return self.base.log_prob(x) - self._log_total()
+        return self._censor(x, self.base.log_prob(x) - self._log_total())
 
     def _level(self, x: Tensor) -> Level:
         total = self._log_total()

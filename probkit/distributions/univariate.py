@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,12 @@ class Univariate(Distribution):
         An entry may hold many, along axes that it puts before the batch.
         """
         return [(1.0, self)]
+
+    def _censor(self, x: Tensor, density: Tensor) -> Tensor:
+        """The log `density` at `x`, or this law's tail where `x` is only a bound."""
+        for mask, tail in zip(self._censoring(), (self.log_cdf, self.log_sf)):
+            density = patch(mask, partial(tail, x), density)
+        return density
 
     def _tail(self, method: str, value: TensorLike, below: float, above: float) -> Tensor:
         if self.event_shape:

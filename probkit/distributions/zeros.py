@@ -52,9 +52,13 @@ class _ZeroOrOther(_Trials):
     def _masses(self) -> list[Tensor]:
         return [] if self.base.support.is_discrete else [ops.zeros(()), *self.base._masses()]
 
+    def _censoring(self) -> tuple[Tensor, ...]:
+        return self.base._censoring()
+
     def _log_base_zero(self) -> Tensor:
         """The log probability that the base gives zero, where it may have only a density."""
-        return (self.base.log_prob if self.base.support.is_discrete else self.base.log_cdf)(0.0)
+        plain = self.base.support.is_discrete and not self.base._censoring()
+        return self.base.log_prob(0.0) if plain else self.base.log_cdf(0.0)
 
     def _log_zero(self) -> Tensor:
         """The log probability of zero."""
@@ -66,7 +70,7 @@ class _ZeroOrOther(_Trials):
 
     def _log_prob(self, x: Tensor) -> Tensor:
         above = self._log_share() + self.base.log_prob(ops.where(x == 0, 1, x))
-        return ops.where(x == 0, self._log_zero(), above)
+        return self._censor(x, ops.where(x == 0, self._log_zero(), above))
 
     def _log_sf(self, x: Tensor) -> Tensor:
         return self._level(x).log_q

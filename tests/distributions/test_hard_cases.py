@@ -255,3 +255,27 @@ def test_a_quantile_is_not_caught_where_the_density_is_infinite():
         assert_allclose(1 - dist.Beta(a, 0.4).quantile(p), stats.beta.isf(p, 0.4, a), 1e-7)
     x = dist.Mixture([0.5, 0.5], [dist.Normal(), dist.Gamma(0.5)]).quantile(p).numpy()
     assert_allclose((stats.norm.cdf(x) + stats.gamma.cdf(x, 0.5)) / 2, p, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("base", "wrap", "oracle"),
+    [
+        (dist.Normal(), lambda d: dist.Transformed(d, dist.bijectors.Exp()), stats.lognorm(1)),
+        (dist.Normal(), lambda d: dist.Truncated(d, 0, 3), stats.truncnorm(0, 3)),
+        (
+            dist.Uniform(),
+            lambda d: dist.Truncated(dist.Transformed(d, dist.bijectors.Affine(0, 9)), 1, 4),
+            stats.uniform(1, 3),
+        ),
+    ],
+)
+def test_censoring_inside_another_law(base, wrap, oracle):
+    law = wrap(dist.Censored(base, left=[1, 0, 0], right=[0, 1, 0]))
+    assert_allclose(law.prob(2.0), [oracle.cdf(2), oracle.sf(2), oracle.pdf(2)])
+
+
+def test_censored_counts_behind_a_hurdle():
+    law = dist.Hurdle(dist.Censored(dist.Poisson(2), left=[1, 0, 0], right=[0, 1, 0]), probs=0.3)
+    counts, share = stats.poisson(2), 0.7 / stats.poisson.sf(0, 2)
+    above = share * counts.sf(3)
+    assert_allclose(law.prob(3), [1 - above, above, share * counts.pmf(3)])
