@@ -16,6 +16,7 @@ from probkit.distributions.univariate import Univariate
 
 _CHUNK = 128
 _LOG_NEGLIGIBLE = -50.0
+_CLEAR = 1 - 1e-13  # A level nearer than this to a mass has a quantile made of rounding errors.
 
 
 def expect(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -61,4 +62,5 @@ def _integrate(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
 
     p, q = low + width * column(np.exp(log_p)), (1 - high) + width * column(np.exp(log_q))
     values = function(d._at(Level.of_logs(ops.log(p), ops.log(q))))
-    return ops.sum(ops.chain(width * column(weights), values), axis=(0, 1))
+    clear = (p * _CLEAR > low) & (q * _CLEAR > 1 - high)
+    return ops.sum(ops.chain(ops.where(clear, width * column(weights), 0), values), axis=(0, 1))

@@ -17,6 +17,7 @@ from probkit.distributions.supports import RealInterval
 
 _REACH = 750.0  # Beyond this, exp and sinh give zero or infinity.
 _MOST_STEPS = 200
+_LAST_STEP = 1e-5  # Where the cdf is flat a small error is no proof. This step leaves its square.
 
 
 class Level(NamedTuple):
@@ -140,7 +141,7 @@ def _newton(d: Distribution, upper: Tensor, target: Tensor, guess: Tensor | None
         error = ops.where(upper, target - tail, tail - target)
         low, high = ops.where(error < 0, u, low), ops.where(error < 0, high, u)
         change = ops.chain(error, ops.exp(tail - d.log_prob(x) - log_slope(u)))
-        close = abs(error) < 1e-9
+        close = (abs(error) < 1e-9) & (abs(change) < _LAST_STEP)
         trusted = (u - change >= low) & (u - change <= high) & (close | (abs(change) < before / 2))
         trusted &= abs(tail) < 1e12  # Beyond, the slope is a difference that rounding has ruined.
         trusted &= (

@@ -279,3 +279,8 @@ def test_censored_counts_behind_a_hurdle():
     counts, share = stats.poisson(2), 0.7 / stats.poisson.sf(0, 2)
     above = share * counts.sf(3)
     assert_allclose(law.prob(3), [1 - above, above, share * counts.pmf(3)])
+
+
+def test_a_quantile_where_the_cdf_is_all_but_flat():
+    apart = dist.Mixture([0.5, 0.5], dist.Normal([0, 20], 1))
+    assert_allclose(apart.quantile(0.5 + 1e-10), stats.norm.ppf(2e-10, 20), 1e-7)
