@@ -55,6 +55,9 @@ class _ZeroOrOther(_Trials):
     def _censoring(self) -> tuple[Tensor, ...]:
         return self.base._censoring()
 
+    def _nearest(self, x: Tensor) -> Tensor:
+        return ops.where(x == 0, x, self.base._nearest(x))
+
     def _log_base_zero(self) -> Tensor:
         """The log probability that the base gives zero, where it may have only a density."""
         plain = self.base.support.is_discrete and not self.base._censoring()

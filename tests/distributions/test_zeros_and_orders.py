@@ -159,3 +159,8 @@ def test_masses_in_the_elements_of_a_vector():
     assert_allclose(moved(pair, AFFINE(1, [2, -2])).prob([1.0, -1.0]), 0.3 * 0.7 / np.e / 2)
     either = dist.Mixture([0.5, 0.5], [pair, dist.Independent(dist.Exponential([1.0, 1.0]))])
     assert_allclose(either.prob([0.0, 1.0]), 0.5 * 0.3 * 0.7 / np.e)
+
+
+def test_draws_behind_a_hurdle_stay_off_the_edge_of_the_base():
+    draws = dist.Hurdle(dist.Beta(2, 0.05), probs=0.3).sample(200, seed=0).numpy()
+    assert np.isfinite(stats.beta.logpdf(draws[draws != 0], 2, 0.05)).all() and draws.min() == 0
