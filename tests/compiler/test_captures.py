@@ -147,6 +147,27 @@ def test_attributes_that_appear_and_methods_that_are_replaced(monkeypatch):
     follows(lambda: getattr(space, "c", 1), lambda: setattr(space, "c", 2))
 
 
+def test_what_a_base_class_reads():
+    class Base:
+        weight = 1
+
+        def __call__(self):
+            return self.rate * type(self).weight
+
+        def other(self):
+            return 1
+
+    class Derived(Base):
+        def __call__(self):
+            return 2 * super().__call__()
+
+    derived = Derived()
+    derived.rate = derived.weight = 1
+    follows(derived, lambda: setattr(derived, "rate", 3))
+    follows(derived, lambda: setattr(Base, "weight", 5))
+    follows(lambda: derived.other(), lambda: setattr(Derived, "other", lambda _: 7))
+
+
 def test_functions_context_variables_and_the_environment(monkeypatch):
     helper, rate = lambda k=1: k, contextvars.ContextVar("rate", default=1)
     follows(lambda: helper(), lambda: setattr(helper, "__defaults__", (2,)))

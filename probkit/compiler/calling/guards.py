@@ -78,7 +78,7 @@ def _own(holder: Any) -> Any:
 
 
 def _defined(home: type, name: str) -> Any:
-    return home.__dict__[name]
+    return home.__dict__.get(name)
 
 
 def _in_library(module: str | None) -> bool:
@@ -287,7 +287,8 @@ class Captures:
     def _of_the_users(self, holder: Any, label: str) -> None:
         own = _own(holder)
         classes = holder.__mro__ if isinstance(holder, type) else type(holder).__mro__
-        homes = {n: c for c in classes[::-1] if not self._is_foreign(c.__module__) for n in vars(c)}
+        users = [c for c in classes if not self._is_foreign(c.__module__)]
+        homes = {name: c for c in users[::-1] for name in vars(c)}
         wanted = self._wanted(own, classes, homes, label.rpartition(".")[2] in self._compared)
         if wanted is None:
             wanted = {name for name in (*own, *homes) if name not in _NOT_FOLLOWED}
@@ -301,8 +302,8 @@ class Captures:
             member = vars(homes[name])[name] if name in homes else None
             # Reading a method or a property would run code, so its definition is watched instead.
             runs_code = hasattr(member, "__get__") and type(member) is not MemberDescriptorType
-            if runs_code:
-                self._watch(_defined, homes[name], name, name)
+            for home in users if name in homes else ():  # `super()` reaches the hidden ones.
+                self._watch(_defined, home, name, f"{home.__name__}.{name}", name)
             if not runs_code or (name in own and not isinstance(holder, type)):
                 self._watch(getattr, holder, name, f"{label}.{name}", name)
 
