@@ -239,3 +239,12 @@ def test_what_only_the_results_need_is_done_after_a_scan(reverse):
     agree(pk.jit(f)(*args), f(*args))
     slopes = pk.grad(lambda *args: pk.sum(f(*args)[1][0]), (0, 1, 2))
     agree(pk.jit(slopes)(*args), slopes(*args))
+
+
+def test_a_summed_factor_of_the_chain_rule_that_the_inner_loop_does_not_change():
+    def loss(w, a, x):
+        return pk.sum((w * pk.broadcast_to(a, x.shape).T) ** 2) + pk.sum(((w * x) ** 2 * x) ** 2)
+
+    w, a, x = RNG.normal(size=(50, 1)), RNG.normal(size=50), RNG.normal(size=(50, 50))
+    wanted = 100 * w * a[:, None] ** 2 + 4 * w**3 * np.sum(x**6, 1, keepdims=True)
+    agree(pk.jit(pk.grad(loss))(w, a, x), wanted)

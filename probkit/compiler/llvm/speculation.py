@@ -46,6 +46,8 @@ def speculate(body: Sequence[Expr], stores: Sequence[Store]) -> Speculation | No
             unchecked.add(x)
     tested = [x for x in body if x in unchecked and x in exposed]
     for store in stores:
+        if store.value not in affected:  # A chain that is hoisted from the loop is made with care.
+            continue
         if store.value.primitive is ops.chain and store.combine == "add":
             # Testing the factors lets the product fuse with its sum, and rows share a factor.
             tested += [x for x in store.value.args if not _is_finite(x)]
