@@ -168,6 +168,47 @@ def test_what_a_base_class_reads():
     follows(lambda: derived.other(), lambda: setattr(Derived, "other", lambda _: 7))
 
 
+def test_what_a_constructor_reads():
+    scale = np.ones(1)
+
+    class Base:
+        def __init__(self):
+            self.value = scale[0]
+
+    class Derived(Base):
+        def __init__(self):
+            super().__init__()
+
+    @dataclasses.dataclass
+    class Record:
+        def __post_init__(self):
+            self.value = scale[0]
+
+    record = Record()
+    for make in (Base, Derived, Record, lambda: dataclasses.replace(record)):
+        follows(lambda make=make: make().value, lambda: put(0, scale[0] + 1)(scale))
+
+
+def test_a_constructor_causes_no_needless_trace():
+    rate, traces = np.ones(1), []
+
+    class Counter(Settings):
+        def __init__(self):
+            self.steps, self.rate = 0, rate[0]
+
+        def method(self):
+            traces.append(None)
+            return self.rate * super().method()
+
+    counter = Counter()
+    held, made = pk.jit(lambda: counter.method()), pk.jit(lambda: Counter().rate + counter.method())
+    assert held() == 1 and made() == 2
+    counter.steps += 1
+    assert made() == 2
+    rate[0] = 5
+    assert held() == 1 and len(traces) == 2
+
+
 def test_functions_context_variables_and_the_environment(monkeypatch):
     helper, rate = lambda k=1: k, contextvars.ContextVar("rate", default=1)
     follows(lambda: helper(), lambda: setattr(helper, "__defaults__", (2,)))

@@ -30,8 +30,15 @@ def texts(code: CodeType) -> set[str]:
 
 
 def names(code: CodeType) -> set[str]:
-    """The globals and attributes that it mentions."""
-    return {name for inner in nested(code) for name in inner.co_names}
+    """The globals and attributes that it mentions, but for attributes that it only sets."""
+    found: set[str] = set()
+    for inner in nested(code):
+        if dis.opmap["STORE_ATTR"] in inner.co_code[::2]:
+            ops = [op for op in _instructions(inner) if op.opname != "STORE_ATTR"]
+            found.update(op.argval for op in ops if op.opcode in dis.hasname)
+        else:  # Disassembling is slow.
+            found.update(inner.co_names)
+    return found
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:

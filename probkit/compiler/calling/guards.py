@@ -47,12 +47,14 @@ _REFLECTION = {
 }
 # These name every field and seldom run in a traced function, or are Python's own records.
 _NOT_FOLLOWED = {
-    "__init__", "__post_init__", "__new__", "__del__", "__setattr__", "__delattr__", "__repr__",
-    "__hash__", "__getstate__", "__setstate__", "__reduce__", "__replace__", "__init_subclass__",
-    "__dict__", "__class__", "__weakref__", "__builtins__", "__loader__", "__spec__", "__module__",
-    "__doc__", "__annotations__", "__dataclass_fields__", "__dataclass_params__",
+    "__del__", "__setattr__", "__delattr__", "__repr__", "__hash__", "__getstate__", "__setstate__",
+    "__reduce__", "__replace__", "__init_subclass__", "__dict__", "__class__", "__weakref__",
+    "__builtins__", "__loader__", "__spec__", "__module__", "__doc__", "__annotations__",
+    "__dataclass_fields__", "__dataclass_params__",
 }
 # fmt: on
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
+_REBUILDING = {"type", "__class__", "replace"}  # With these, code can make an object like another.
 _COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
 
 
@@ -247,7 +249,8 @@ class Captures:
             if text.isidentifier():
                 self._watch(os.environ.get.__func__, os.environ, text, text)  # type: ignore[attr-defined]
         for name, cell in cells:
-            self._watch(getattr, cell, "cell_contents", name, name)
+            if name != "__class__":  # That is for `super()`, and reached through `self`.
+                self._watch(getattr, cell, "cell_contents", name, name)
         for part in ("__code__", "__defaults__", "__kwdefaults__"):  # Reloading replaces them.
             if getattr(function, part):
                 self._watch(getattr, function, part, f"{function.__name__}.{part}")
@@ -298,6 +301,9 @@ class Captures:
             guard = (frozenset.isdisjoint, absent, own, True, f"the attributes of {label}")
         if not isinstance(holder, ModuleType | type):
             self._guards[_has_keys, id(holder), "attributes"] = guard
+        # What a constructor reads matters only if the code can make a new object.
+        constructs = isinstance(holder, type) or self._names & _REBUILDING
+        wanted = wanted | _CONSTRUCTORS if constructs else wanted - _CONSTRUCTORS
         for name in sorted(wanted & {*own, *homes}):
             member = vars(homes[name])[name] if name in homes else None
             # Reading a method or a property would run code, so its definition is watched instead.
