@@ -30,6 +30,20 @@ def flatten_with_orders(tree: Any) -> tuple[list[Any], Structure, tuple[Any, ...
     return *flatten(tree, is_leaf=note), tuple(orders)
 
 
+def statics(tree: Any) -> list[Any]:
+    """What a tree carries beside its leaves: its nodes' classes, and what `split` keeps static."""
+    found: list[Any] = []
+
+    def note(node: Any) -> bool:
+        plain = node is None or type(node) in (tuple, list, dict)
+        if not plain and not optree.tree_is_leaf(node, namespace=_NAMESPACE):
+            found.extend([type(node), optree.tree_flatten_one_level(node, namespace=_NAMESPACE)[1]])
+        return False
+
+    flatten(tree, is_leaf=note)
+    return found
+
+
 def leaves(tree: Any) -> list[Any]:
     """A tree's leaves, with dicts in the order of their keys."""
     return flatten(tree)[0]

@@ -9,6 +9,7 @@ import operator
 import os
 import sys
 import types
+import typing
 from collections import ChainMap, OrderedDict, UserDict, deque
 
 import numpy as np
@@ -207,6 +208,31 @@ def test_a_constructor_causes_no_needless_trace():
     assert made() == 2
     rate[0] = 5
     assert held() == 1 and len(traces) == 2
+
+
+def test_what_the_methods_of_a_tree_of_arguments_read():
+    weight = np.ones(1)
+
+    class Point(typing.NamedTuple):
+        x: float
+
+        def log_prob(self, _):
+            return -weight[0] * self.x
+
+    class Own(pk.distributions.Exponential):
+        def _log_prob(self, x):
+            return -weight[0] * x
+
+    class Given(pk.distributions.Exponential):
+        def _log_prob(self, x):
+            return self.rule(x)
+
+    given = Given(1.0)
+    given.rule = lambda x: -weight[0] * x
+    for argument in (Point(1.0), Own(1.0), given):
+        f = pk.jit(lambda laws: laws["first"].log_prob(1.0))
+        for weight[0] in (2, 3):
+            assert f({"first": argument}) == -weight[0]
 
 
 def test_functions_context_variables_and_the_environment(monkeypatch):

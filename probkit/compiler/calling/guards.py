@@ -277,11 +277,13 @@ class Captures:
         is_namespace = kind.__module__ in ("types", "argparse") or isinstance(holder, ModuleType)
         if is_namespace or not self._is_foreign(kind.__module__):
             self._of_the_users(holder, label)
+        elif isinstance(holder, type):  # A library's class is as steady as its globals.
+            return
         elif _is_ours(kind.__module__):
             # A layer, a distribution or a compiled function: all that it shows counts.
             for name in [n for n in own if not n.startswith("_") or n == "__wrapped__"]:
                 self._watch(getattr, holder, name, f"{label}.{name}")
-        elif not isinstance(holder, type):
+        else:
             # Another library's object: its methods may read any of its arrays.
             for name, value in [*own.items()]:
                 if name in self._names or name == "__wrapped__" or isinstance(value, np.ndarray):

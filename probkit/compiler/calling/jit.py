@@ -119,7 +119,8 @@ class Jit:
 
     def _find(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any] | None, list[Any]]:
         """The trace for these arguments, their arrays if all are concrete, and the traced ones."""
-        leaves, structure, orders = tree.flatten_with_orders((args, kwargs) if kwargs else args)
+        given = (args, kwargs) if kwargs else args
+        leaves, structure, orders = tree.flatten_with_orders(given)
         context = current()
         key: list[Any] = [structure, bool(kwargs), (context.tolerant, orders)]
         arrays, values, concrete = [], [], True
@@ -150,7 +151,7 @@ class Jit:
         watching = context.trace is not None or context.tapes
         if entry is None or changed(entry[1]) or (watching and _watched(entry[0])):
             with self._lock:
-                entry = without_collecting(self._trace, signature, leaves, values, entry)
+                entry = without_collecting(self._trace, signature, given, values, entry)
         return entry, arrays if concrete else None, values
 
     @property
@@ -158,12 +159,12 @@ class Jit:
         return describe_function("jit", self._function)
 
     def _trace(
-        self, signature: tuple[Any, ...], leaves: list[Any], values: list[Any], stale: Any
+        self, signature: tuple[Any, ...], arguments: Any, values: list[Any], stale: Any
     ) -> Entry:
         if self._cache.get(signature, stale) is not stale:  # Another thread got here first.
             return self._cache[signature]
         structure, keywords, _, *kinds = signature
-        static = {i: x for i, (x, kind) in enumerate(zip(leaves, kinds)) if kind[0] is _STATIC}
+        static = {i: kind[2] for i, kind in enumerate(kinds) if kind[0] is _STATIC}
         function, specs = self._function, [*map(_spec, values)]
 
         def flat(*tensors: Tensor) -> Any:
@@ -181,7 +182,8 @@ class Jit:
         from probkit.compiler.calling.guards import Captures
         from probkit.compiler.calling.references import stage_with_references
 
-        captures = Captures([function, *static.values()] if self._guarded else [])
+        roots = [function, *static.values(), *tree.statics(arguments)] if self._guarded else []
+        captures = Captures(roots)
         trace = functools.partial(stage, flat, specs, self._name)
         states = captures.random_states()
         staged, on_bulk, lasting = stage_with_references(trace, captures)
