@@ -62,6 +62,14 @@ CONTAINERS = {
     "objects": (lambda: np.array([1, 2], object), np.sum, put(1)),
     "reshaped": (lambda: np.ones(SIZE), len, lambda c: c.resize((2, SIZE // 2), refcheck=False)),
     "sparse": (lambda: scipy.sparse.csr_array(np.eye(3)), lambda c: c.sum(), put((1, 1))),
+    "rows": (lambda: scipy.sparse.lil_array(np.eye(3)), lambda c: c.sum(), put((1, 1))),
+    "keys": (lambda: scipy.sparse.dok_array(np.eye(3)), lambda c: c.sum(), put((1, 1))),
+    "coordinates": (
+        lambda: scipy.sparse.coo_array(np.eye(3)),
+        lambda c: c.toarray()[0, 0],
+        lambda c: put(0, 1)(c.col),
+    ),
+    "ragged": (lambda: np.array([[1], []], object), lambda c: c[0][0], lambda c: put(0)(c[0])),
 }
 
 
@@ -119,6 +127,12 @@ class Forwarding:
             raise AttributeError(name) from None
 
 
+def _matched(settings):
+    match settings:
+        case Settings(_, value):
+            return value
+
+
 SECOND = operator.attrgetter("sec" + "ond")
 READS = {
     "vars": lambda s: sum(vars(s).values()),
@@ -126,6 +140,7 @@ READS = {
     "astuple": lambda s: sum(dataclasses.astuple(s)),
     "computed name": lambda s: getattr(s, "dnoces"[::-1]),
     "attrgetter": lambda s: SECOND(s),
+    "pattern": _matched,
     "iteration": lambda s: sum(s),
     "equality": lambda s: 1 + (s == Settings()),
 }
@@ -240,6 +255,8 @@ def test_functions_context_variables_and_the_environment(monkeypatch):
     follows(lambda: helper(), lambda: setattr(helper, "__defaults__", (2,)))
     follows(lambda: helper(), lambda: setattr(helper, "__code__", (lambda k: 3 * k).__code__))
     follows(lambda: rate.get(), lambda: rate.set(2))
+    vectorised = np.vectorize(lambda k: k * rate.get())
+    follows(lambda: vectorised(1), lambda: rate.set(3))
     follows(lambda: int(os.environ.get("RATE", "1")), lambda: monkeypatch.setenv("RATE", "2"))
 
 

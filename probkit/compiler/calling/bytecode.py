@@ -61,7 +61,9 @@ def globals_among(code: CodeType, wanted: Set[str]) -> set[str]:
 
 
 def computes_attribute_names(code: CodeType) -> bool:
-    """Whether it uses `getattr` with anything but a literal."""
+    """Whether it uses `getattr` with anything but a literal, or matches a class's pattern."""
+    if any(dis.opmap["MATCH_CLASS"] in inner.co_code[::2] for inner in nested(code)):
+        return True
 
     def word(op: dis.Instruction) -> str:
         if op.opname == "LOAD_CONST" and type(op.argval) is str:

@@ -197,6 +197,9 @@ class Captures:
                 self.bulky[id(value)] = (value, label, {name})
             else:
                 self._require(snapshots.on_contents(value, label))
+            if isinstance(value, np.ndarray) and value.dtype == object:
+                for item in value.flat:
+                    self._follow(item, label)
         elif isinstance(value, FunctionType):
             self._function(value)
         elif isinstance(value, MethodType | BuiltinFunctionType):
@@ -257,7 +260,8 @@ class Captures:
         self._objects += [(function, function.__name__)] * bool(vars(function))
 
     def _container(self, value: Any, label: str) -> None:
-        if isinstance(value, dict) and len(value) <= _LARGEST_BY_ENTRY:
+        # A subclass of dict may keep its entries elsewhere, as SciPy's DOK matrices do.
+        if isinstance(value, dict) and len(value) == dict.__len__(value) <= _LARGEST_BY_ENTRY:
             self._require((_has_keys, value, [*value], True, f"the keys of {label}"))
             for key in value:
                 self._watch(dict.get, value, key, f"{label}[{key!r}]")
@@ -284,9 +288,11 @@ class Captures:
             for name in [n for n in own if not n.startswith("_") or n == "__wrapped__"]:
                 self._watch(getattr, holder, name, f"{label}.{name}")
         else:
-            # Another library's object: its methods may read any of its arrays.
+            # Another library's object: its methods may use any of its arrays and functions.
             for name, value in [*own.items()]:
-                if name in self._names or name == "__wrapped__" or isinstance(value, np.ndarray):
+                parts = value if type(value) is tuple else [value]
+                usable = any(isinstance(part, np.ndarray | FunctionType) for part in parts)
+                if name in self._names or name == "__wrapped__" or usable:
                     self._watch(getattr, holder, name, f"{label}.{name}")
 
     def _of_the_users(self, holder: Any, label: str) -> None:

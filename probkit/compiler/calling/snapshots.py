@@ -116,7 +116,7 @@ def _same_on_device(value: Any, then: Any) -> bool:
 def items(container: Any) -> list[Any]:
     """What a collection holds, or a mapping's keys and then its values."""
     if isinstance(container, MAPPINGS):
-        return [*container, *container.values()]
+        return [*container.keys(), *container.values()]
     if isinstance(container, ItemsView):
         return [part for pair in container for part in pair]
     return [*container]
