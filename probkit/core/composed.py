@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from probkit.core import ops
+from probkit.core.ops.shaping import as_axes
 from probkit.core.tensor import Tensor, as_tensor
 
 
@@ -22,6 +23,12 @@ def at_least(ndim: int, x: Any) -> Tensor:
 def flat(x: Any, axis: int | None) -> tuple[Tensor, int]:
     """A tensor and an axis, where no axis means all the entries in one."""
     return (as_tensor(x).ravel(), 0) if axis is None else (as_tensor(x), axis)
+
+
+def _inexact(x: Any) -> Tensor:
+    """Integers and booleans as floats, so that their products and differences cannot wrap."""
+    x = as_tensor(x)
+    return x if x.dtype.kind in "fc" else ops.astype(x, float)
 
 
 def _kron(a: Any, b: Any) -> Tensor:
@@ -40,17 +47,20 @@ def _block(arrays: Any) -> Tensor:
 
 
 def _interp(x: Any, xp: Any, fp: Any) -> Tensor:
-    x, xp, fp = (ops.astype(as_tensor(y), float) for y in (x, xp, fp))
+    x, xp, fp = (
+        ops.astype(y, ops.result_type(y.dtype, float)) for y in map(as_tensor, (x, xp, fp))
+    )
     if xp.shape != fp.shape:
         raise ValueError(f"interp needs a value at each point, not {fp.shape} at {xp.shape}")
     i = ops.clip(ops.searchsorted(xp, x, side="right"), 1, len(xp) - 1)
     share = (x - xp[i - 1]) / (xp[i] - xp[i - 1])
     share = ops.where(x >= xp[-1], 1, ops.where(x < xp[0], 0, share))
-    return (1 - share) * fp[i - 1] + share * fp[i]
+    between = ops.chain(1 - share, fp[i - 1]) + ops.chain(share, fp[i])  # One may be infinite.
+    return ops.where(ops.isnan(share), math.nan, between)
 
 
 def _average(a: Any, axis: int | None = None, weights: Any = None) -> Tensor:
-    a, weights = as_tensor(a), ops.ones_like(a) if weights is None else as_tensor(weights)
+    a, weights = _inexact(a), ops.ones_like(a) if weights is None else as_tensor(weights)
     if weights.shape != a.shape:
         if axis is None or weights.shape != (a.shape[axis],):
             raise ValueError(f"weights of shape {weights.shape} do not fit {a.shape} along {axis}")
@@ -58,8 +68,12 @@ def _average(a: Any, axis: int | None = None, weights: Any = None) -> Tensor:
     return ops.sum(a * weights, axis) / ops.sum(weights, axis)
 
 
-def _quantile(a: Any, q: Any, axis: int | None = None) -> Tensor:
-    rows = ops.sort(ops.moveaxis(*flat(a, axis), 0), axis=0)
+def _quantile(a: Any, q: Any, axis: Any = None) -> Tensor:
+    a = _inexact(a)
+    axes = as_axes(axis, a.ndim)
+    rows = ops.moveaxis(a, axes, tuple(range(len(axes))))
+    count, others = math.prod(rows.shape[: len(axes)]), rows.shape[len(axes) :]
+    rows = ops.sort(ops.reshape(rows, (count, *others)), axis=0)
     if not ((q := np.asarray(q, float)) == q.clip(0, 1)).all():
         raise ValueError(f"a quantile lies between 0 and 1, but this one is {q}")
     share, below = np.modf(q * (len(rows) - 1))
@@ -106,14 +120,14 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
 
 
 def _bincount(x: Any, weights: Any, minlength: int = 0) -> Tensor:
-    return ops.segment_sum(weights, x, max(int(np.max(x)) + 1, minlength))
+    return ops.segment_sum(_inexact(weights), x, max(int(np.max(x)) + 1, minlength))
 
 
 COMPOSED: dict[str, Callable[..., Any]] = {
     "kron": _kron,
     "block": _block,
     "multi_dot": lambda arrays: reduce(ops.matmul, arrays),
-    "polyval": lambda p, x: reduce(lambda y, c: y * x + c, p, ops.zeros_like(x)),
+    "polyval": lambda p, x: reduce(lambda y, c: y * x + c, p, ops.zeros_like(_inexact(x))),
     "interp": _interp,
     "average": _average,
     "quantile": _quantile,

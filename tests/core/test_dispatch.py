@@ -58,6 +58,26 @@ def test_numpy_calls_keep_the_gradient(name, maybe_jit):
     np.testing.assert_allclose(tangent, expected, rtol=1e-5, atol=1e-7)
 
 
+SMALL = np.array([200, 3, 255, 0, 100], np.uint8)
+AWKWARD = {
+    "an infinite height": (lambda x: np.interp(x, [0, 1, 2], [-np.inf, 1, 5]), [0.5, 1, 1.5, 3]),
+    "an infinite neighbour": (lambda x: np.interp(x, [0, 1], [3, np.inf]), [-1, 0.0, 0.5]),
+    "a missing point": (lambda x: np.interp(x, [0, 1], [0, 0]), [np.nan]),
+    "complex heights": (lambda x: np.interp(x, [0, 1], [0, 1j]), [0.5]),
+    "average": (lambda x: np.average(x, weights=x), SMALL),
+    "bincount": (lambda x: np.bincount([0, 2, 2, 1, 0], x), SMALL),
+    "polyval": (lambda x: 1.0 * np.polyval([1, 0, 0, 0, 0], x), np.array([2000], np.int32)),
+    "a median of booleans": (np.median, [True, False]),
+    "two axes": (lambda x: np.quantile(x, [0.2, 0.5], (2, 0)), np.arange(24.0).reshape(2, 3, 4)),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_composed_functions_on_awkward_values(name):
+    call, x = AWKWARD[name]
+    np.testing.assert_allclose(pk.jit(call)(np.array(x)).numpy(), call(np.array(x)), strict=True)
+
+
 def test_composed_functions_leave_plain_values_to_numpy():
     assert type(np.kron(pk.asarray(M), M)) is np.ndarray
 
