@@ -62,9 +62,9 @@ _DETACHING = {
 
 
 def _round(a: Any, decimals: int = 0) -> Tensor:
-    if not decimals:
-        return ops.round(a)
     a = as_tensor(a)
+    if not decimals or (decimals > 0 and a.dtype.kind in "iu"):  # A float would lose their digits.
+        return ops.round(a)
     wide = ops.astype(a, ops.result_type(a.dtype, np.float64))
     return ops.astype(ops.round(wide * 10.0**decimals) / 10.0**decimals, a.dtype)
 

@@ -78,6 +78,14 @@ def test_composed_functions_on_awkward_values(name):
     np.testing.assert_allclose(pk.jit(call)(np.array(x)).numpy(), call(np.array(x)), strict=True)
 
 
+def test_rounding_keeps_digits_and_the_sign_of_zero(maybe_jit):
+    large, x = np.array([2**62 + 1]), np.array([-0.0, 0.0, -0.5, 0.5, -7.0])
+    assert maybe_jit(lambda x: np.round(x, 2))(pk.asarray(large)).tolist() == large.tolist()
+    for y in (-2.0, 2.0):
+        found = maybe_jit(pk.floor_divide)(x, y)
+        assert found.numpy().tobytes() == (x // y).tobytes()
+
+
 def test_composed_functions_leave_plain_values_to_numpy():
     assert type(np.kron(pk.asarray(M), M)) is np.ndarray
 

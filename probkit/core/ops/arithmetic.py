@@ -34,7 +34,7 @@ def _floored_quotient(x: Tensor, y: Tensor) -> Tensor:
     borrow = astype((r != 0) & ((r < 0) != (y < 0)), x.dtype)
     if x.dtype.kind != "f":
         return quotient(x, y) - borrow
-    return where(y == 0, x / y, round((x - r) / y - borrow))
+    return where(y == 0, x / y, copysign(round((x - r) / y - borrow), x / y))  # Zero has a sign.
 
 
 def _sign(x: Tensor) -> Tensor:
