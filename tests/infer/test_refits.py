@@ -584,3 +584,51 @@ def test_labels_for_the_complete_rows_must_be_in_their_order():
         assert_allclose(model.fit_by(given)["a"].params["x"], expected)
     with pytest.raises(ValueError, match="in another order"):
         model.fit_by(labels.sort_values())
+
+
+def decaying(b, x):
+    return pk.scan(lambda state, new: (b * state + new,) * 2, 0.0, pk.asarray(x))[1]
+
+
+@pytest.mark.parametrize(
+    "law",
+    [
+        lambda b, x: dist.Normal(decaying(b, x)),
+        lambda b, x: dist.MultivariateNormal(b * x, covariance=np.eye(len(x))),
+    ],
+)
+def test_other_rows_warn_of_an_array_that_stays_in_a_scan_or_a_joint_density(law):
+    table, outside = TABLE[:20], TABLE.x[:20].to_numpy()
+    model = pk.Model(lambda m, y: m.observe("y", law(m.param("b"), outside), y), table)
+    with pytest.warns(pk.FitWarning, match="not one of its columns"):
+        model.with_data(TABLE[20:40])
+    trend = lambda m, y: m.observe("y", law(m.param("b"), np.arange(len(y))), y)
+    pk.Model(trend, table).with_data(TABLE[20:40])
+
+
+def by_step(m, x, y):
+    b = m.param("b")
+    _, mean = pk.scan(lambda _, t: (None, b * pk.asarray(x)[t - 1]), None, pk.arange(1, len(y)))
+    m.observe("y", dist.Normal(mean), y[1:])
+
+
+def test_an_array_that_a_scan_reads_by_its_counter_runs_over_the_rows():
+    table = {name: TABLE[name][:40].to_numpy() for name in "xy"}
+    late = np.arange(40) >= 20
+    found = pk.Model(by_step, table).fit_by(late)[True].params["b"]
+    assert_allclose(found, sm.OLS(table["y"][21:], table["x"][20:-1]).fit().params[0])
+    closed = pk.Model(lambda m, y: by_step(m, table["x"], y), table)
+    with pytest.warns(pk.FitWarning, match="not one of its columns"):
+        closed.with_data(TABLE[40:60])
+    with pytest.warns(pk.FitWarning, match="not one of its columns"):
+        assert not closed.fit_by(late)[True].converged
+
+
+def test_a_site_may_observe_other_rows_from_outside():
+    def pooled(m, y):
+        m.observe("y", law := dist.Normal(m.param("mean")), y)
+        m.observe("earlier", law, np.arange(5.0))
+
+    model, late = pk.Model(pooled, TABLE[:10]), np.arange(10) >= 5
+    for fit in model.fit_by(late)[True], model.with_data(TABLE[5:10]).fit():
+        assert_allclose(fit.params["mean"], (TABLE.y[5:10].sum() + 10) / 10)

@@ -7,6 +7,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from probkit.core.control.branches import cond_p
 from probkit.core.control.custom import attach_p
 from probkit.core.control.loops import while_p
@@ -14,6 +16,8 @@ from probkit.core.control.scans import scan_p
 from probkit.core.graph import Graph
 from probkit.core.linalg.matrices import Solver
 from probkit.core.linalg.tall import combine_p
+from probkit.core.ops.arithmetic import add, subtract
+from probkit.core.ops.checks import valid_index_p
 from probkit.core.ops.creation import iota_p
 from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.ops.products import matvec_p
@@ -22,6 +26,7 @@ from probkit.core.ops.shaping import broadcast_p, concat_p, permute_p, reshape_p
 from probkit.core.ops.shaping import slice_update_p as update_p
 from probkit.core.primitive import Kind, Node
 from probkit.core.sliding import slide_p
+from probkit.core.structure.makers import Makers
 from probkit.core.tensor import Tensor
 
 Symbols = Sequence[Hashable]  # One for each axis of a value; None for an axis that is unrelated.
@@ -195,3 +200,21 @@ def _ties_through_control(node: Node) -> Iterator[tuple[Axis, Axis]]:
     for outer, inner in pairs:
         extra = outer.ndim - inner.ndim
         yield from (((outer, a + extra), (inner, a)) for a, n in enumerate(inner.shape) if n > 1)
+
+
+def read_by_step(makers: Makers) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """Each scan's counter, with the tables and axes that it runs along, as in `x[t - 1]`."""
+    for node in (node for node in makers.graph.nodes if node.primitive is scan_p):
+        body, first = node.params["body"], node.params["constants"] + node.params["carries"]
+        counters = {}
+        for x, inner in zip(node.inputs[first:], body.inputs[first:]):
+            steps = makers.constant(x) if x.ndim == 1 and x.dtype.kind == "i" else None
+            if steps is not None and {*np.diff(steps).tolist()} in ({1}, {-1}):
+                counters[inner] = x
+        for primitive, inputs, outputs, _ in body.nodes:
+            moving = [x for x in inputs if x._data is None]
+            if primitive is gather_p:
+                indices = enumerate(inputs[1:])
+                yield from ((counters[i], inputs[0], axis) for axis, i in indices if i in counters)
+            elif primitive in (add, subtract, valid_index_p) and counters.keys() & moving:
+                counters |= {} if moving[1:] else {outputs[0]: counters[moving[0]]}

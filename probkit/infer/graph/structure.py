@@ -17,7 +17,7 @@ import numpy as np
 from probkit.core.context import searching
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Node
-from probkit.core.structure.axes import Unification
+from probkit.core.structure.axes import Unification, read_by_step
 from probkit.core.structure.makers import inlined
 from probkit.core.structure.replay import Replay
 from probkit.core.structure.slicing import Along, Reach, Slicer, Wanted, is_uniform
@@ -131,6 +131,8 @@ class Structure:
         for site in () if model.data.aligned else model.sites.sites.values():
             if site.by and self.lists_levels(site.by) and model.columns[site.by] not in read:
                 found.tie((model.columns[site.by], 0), (site.value, 0))
+        for steps, table, axis in read_by_step(self.slicer):
+            found.tie((steps, 0), (table, axis))
         return found
 
     def lists_levels(self, name: str) -> bool:
@@ -143,7 +145,8 @@ class Structure:
     def _row_classes(self) -> set[Any]:
         model = self.model
         observed = [o.value for o in model.sites.observations.values() if o.value is not None]
-        sources = self.slicer.upstream(observed)
+        # Where there are only totals, their columns are all the data.
+        sources = self.slicer.upstream(observed if observed or self.rows else self.terms.values())
         columns = [x for x in model.columns.values() if model.data.aligned or x in sources]
         by_position = {x: along.axis for x, along in self.reach.leaves}
         firsts = [x for x in (*self.terms.values(), *observed, *columns) if x.ndim]
@@ -315,3 +318,12 @@ def is_foreign(node: Node) -> bool:
 def structure_of(model: ModelGraph) -> Structure:
     """The model's analysis, made when it is first needed."""
     return model.remember(Structure)
+
+
+def row_constants(model: ModelGraph) -> list[Tensor]:
+    """The arrays from outside the graph that differ by row, even in a scan or a joint density."""
+    structure = structure_of(model)
+    used = [*model.graph.outputs, *[x for node in model.graph.walk() for x in node.inputs]]
+    axes = {x: a for x in used if x._data is not None and (a := structure.row_axis(x)) is not None}
+    tied = [x for x, axis in axes.items() if not is_uniform(x, Along(None, x.shape[axis], axis))]
+    return [*dict.fromkeys(structure.constants(structure.reach) + tied)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,7 @@ from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.links import sharing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.sites import Run
-from probkit.infer.graph.structure import structure_of
+from probkit.infer.graph.structure import row_constants, structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, record, trace_model
 
 
@@ -184,20 +184,23 @@ def redefined(definition: Definition, data: Data) -> ModelGraph:
     return build(replace(definition, recipe=recipe, notes=(), no_maximum=""), data)
 
 
+def stays_whole(model: ModelGraph, part: ModelGraph) -> bool:
+    """Whether an array that runs along the columns is as it was, in the model on `part` of them."""
+    structure, own = structure_of(model), row_constants(model)
+    rows = set().union(*map(structure.axes.classes, structure.model.columns.values()))
+    pairs = zip(own, row_constants(part)) if own else ()
+    return any(same_values(x, y) and structure.axes.classes(x) & rows for x, y in pairs)
+
+
 def keeps_old_rows(old: ModelGraph, new: ModelGraph) -> bool:
     """Whether two tables' rows meet the same array, which the function does not make from them."""
-
-    def constants(model: ModelGraph) -> Iterator[Tensor]:
-        structure = structure_of(model)
-        yield from structure.constants(structure.reach)
-
-    if not any(map(same_values, constants(old), constants(new))):
+    if not ((own := row_constants(old)) and any(map(same_values, own, row_constants(new)))):
         return False
     try:  # An array such as `np.arange(len(y))` is a constant too, but it follows the rows.
-        trace_model(new.definition, rows_of(new, np.arange(new.data.length - 1)))
+        fewer = trace_model(new.definition, rows_of(new, np.arange(new.data.length - 1)))
     except (ValueError, IndexError, TypeError):
         return True
-    return False
+    return stays_whole(new, fewer)
 
 
 def require_one_table(model: ModelGraph, purpose: str) -> int:

@@ -163,7 +163,10 @@ def _later(source: RowSource, rows: np.ndarray) -> RowSource:
 
 def _alone(source: RowSource, rows: np.ndarray) -> Fit:
     try:
-        return estimate(_of_rows(source, rows), None)[0]
+        own, whole = _of_rows(source, rows), source.graph.written
+        if len(rows) < whole.data.length and variants.stays_whole(whole, own.graph.written):
+            raise ValueError("the model reads an array by row that is not one of its columns")
+        return estimate(own, None)[0]
     except (ValueError, IndexError, np.linalg.LinAlgError) as error:
         return failure(source.graph, len(rows), f"It could not be fitted: {error}.")
 
