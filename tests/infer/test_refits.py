@@ -187,8 +187,9 @@ def test_no_group_is_left_at_a_lesser_maximum():
 
 def test_a_group_that_cannot_even_start():
     fn = lambda m, x, y: m.observe("y", dist.Normal(m.param("a"), x.std()), y)
+    table = pd.DataFrame({"x": [1, 2, 3], "y": [1, 2, 3], "g": list("aab")})
     with pytest.warns(pk.FitWarning, match="'b'.*could not be fitted"):
-        fits = pk.Model(fn, {"x": [1, 2, 3], "y": [1, 2, 3], "g": list("aab")}).fit_by("g")
+        fits = pk.Model(fn, table).fit_by("g")
     assert fits["a"].params["a"] == pytest.approx(1.5) and np.isnan(fits["b"].params["a"])
     assert "could not be fitted" in str(fits["b"])
 
@@ -632,3 +633,39 @@ def test_a_site_may_observe_other_rows_from_outside():
     model, late = pk.Model(pooled, TABLE[:10]), np.arange(10) >= 5
     for fit in model.fit_by(late)[True], model.with_data(TABLE[5:10]).fit():
         assert_allclose(fit.params["mean"], (TABLE.y[5:10].sum() + 10) / 10)
+
+
+@pytest.mark.parametrize("summary", [pk.mean, lambda x: np.asarray(x).mean()])
+def test_a_column_that_is_merely_as_long_as_the_rows_stays_whole(summary):
+    def shifted(m, past, y):
+        m.observe("y", dist.Normal(m.param("a") + summary(past)), y)
+
+    past, y, late = np.arange(6.0), TABLE.y[:6].to_numpy(), np.arange(6) >= 3
+    model = pk.Model(shifted, {"past": past, "y": y})
+    with pytest.warns(pk.FitWarning, match="leaves 'past' whole"):
+        assert_allclose(model.fit_by(late)[True].params["a"], y[3:].mean() - 2.5)
+    with pytest.warns(pk.FitWarning, match="leaves 'past' whole"):
+        found = model.cross_validate(6, seed=0).pointwise
+    assert_allclose(found, stats.norm.logpdf(y, (y.sum() - y) / 5))
+    table = pd.DataFrame({"past": past, "y": y})
+    assert_allclose(pk.Model(shifted, table).fit_by(late)[True].params["a"], y[3:].mean() - 4)
+
+
+def test_two_samples_of_one_size_are_not_taken_for_one_table():
+    def two(m, x, y):
+        m.observe("x", law := dist.Normal(m.param("a")), x)
+        m.observe("y", law, y)
+
+    table, late = TABLE[["x", "y"]][:6], np.arange(6) >= 3
+    with pytest.raises(ValueError, match="ties those of 'x' and 'y' together"):
+        pk.Model(two, dict(table)).fit_by(late)
+    assert_allclose(pk.Model(two, table).fit_by(late)[True].params["a"], table[3:].values.mean())
+
+
+def test_a_column_that_reaches_a_joint_density_through_numpy_is_cut():
+    def joint(m, x, y):
+        mean = m.param("b") * np.asarray(x)
+        m.observe("y", dist.MultivariateNormal(mean, covariance=np.eye(len(y))), y)
+
+    fit = pk.Model(joint, dict(TABLE[["x", "y"]][:8])).fit_by(np.arange(8) // 4)[1]
+    assert_allclose(fit.params["b"], sm.OLS(TABLE.y[4:8], TABLE.x[4:8]).fit().params)

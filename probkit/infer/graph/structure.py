@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.core.context import searching
+from probkit.core.graph import Graph
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Node
 from probkit.core.structure.axes import Unification, read_by_step
@@ -169,7 +170,10 @@ class Structure:
     def _unseen(self) -> list[Tensor]:
         model, nodes = self.model, self.slicer.nodes
         foreign = self.slicer.upstream(x for x, node in nodes.items() if is_foreign(node))
-        return [x for name, x in model.columns.items() if name in model.released or x in foreign]
+        # What has left for NumPy or Python can only come back by row as a constant.
+        back = self.reach.blocked or self.constants(self.reach, by_value=False)
+        released = model.released if back else ()
+        return [x for name, x in model.columns.items() if name in released or x in foreign]
 
     def row_axis(self, x: Tensor) -> int | None:
         """The first axis of `x` that is tied to rows, or to a part of them."""
@@ -191,11 +195,26 @@ class Structure:
 
     @cached_property
     def cut_columns(self) -> dict[str, int]:
-        """The `row_columns`, and any others that are as long and are only summed."""
-        columns, own = self.model.columns, self.row_columns
-        lengths = {columns[name].shape[axis] for name, axis in own.items()}
-        alike = [name for name, x in columns.items() if {len(x)} == lengths]
-        return dict.fromkeys(set(alike) - set(self.tables(alike)), 0) | own
+        """The `row_columns`, and any as long whose use by row the graph could not show."""
+        model, read = self.model, self.slicer.upstream(self.model.graph.outputs)
+        summed = model.released if model.released and not self.tied_constants(model.graph) else ()
+        unseen = [n for n in self._alike if model.columns[n] not in read and n not in summed]
+        return dict.fromkeys(unseen, 0) | self.row_columns
+
+    @cached_property
+    def _alike(self) -> list[str]:
+        columns = self.model.columns
+        lengths = {columns[name].shape[axis] for name, axis in self.row_columns.items()}
+        return [name for name, x in columns.items() if {len(x)} == lengths]
+
+    def warn_of_uncut(self, purpose: str) -> None:
+        """Warn of a column that only the user can tell from one that runs over the rows."""
+        if uncut := [name for name in self._alike if name not in self.cut_columns]:
+            warn(
+                f"{purpose} leaves {listed(uncut)} whole: it is as long as the rows, but nothing "
+                "in the model ties it to them. If it runs over them, give the data as a "
+                "DataFrame; if not, let the function read it from outside"
+            )
 
     def rows_along(self, x: Tensor) -> Along | None:
         """The set of rows that an axis of `x` runs over, if one does."""
@@ -210,6 +229,18 @@ class Structure:
         found = {self.axes.find(x, 0) for x in firsts}
         columns = {self.axes.find(x, 0) for x in self.model.columns.values()}
         return found | columns if self.model.data.aligned and found & columns else found
+
+    def require_tied(self, purpose: str) -> None:
+        """Raise if a mapping has columns by row that only their lengths could make one table."""
+        columns, tied = self.model.columns, dict[Any, str]()
+        for name, axis in () if self.model.data.aligned else self.row_columns.items():
+            tied.setdefault(self.axes.find(columns[name], axis), name)
+        if len(tied) > 1 and not self._unseen:
+            raise ValueError(
+                f"{purpose} needs columns that all run over the rows of one table, but nothing in "
+                f"the model ties those of {listed(tied.values())} together. If they are the same "
+                "rows, give the data as a DataFrame; if not, use with_data for each group"
+            )
 
     def columns_of(self, rows: RowSet) -> dict[str, int]:
         """Those of the `row_columns` that run over one set of rows."""
@@ -238,6 +269,12 @@ class Structure:
             for x, way in reach.leaves
             if x not in own and not is_uniform(x, way, by_value=by_value)
         ]
+
+    def tied_constants(self, graph: Graph) -> dict[Tensor, Along]:
+        """Those of a graph's arrays from outside that have an axis which is tied to rows."""
+        used = [*graph.outputs, *[x for node in graph.walk() for x in node.inputs]]
+        axes = {x: self.row_axis(x) for x in used if x._data is not None}
+        return {x: Along(None, x.shape[a], a) for x, a in axes.items() if a is not None}
 
     @cached_property
     def coupling(self) -> str | None:
@@ -323,7 +360,5 @@ def structure_of(model: ModelGraph) -> Structure:
 def row_constants(model: ModelGraph) -> list[Tensor]:
     """The arrays from outside the graph that differ by row, even in a scan or a joint density."""
     structure = structure_of(model)
-    used = [*model.graph.outputs, *[x for node in model.graph.walk() for x in node.inputs]]
-    axes = {x: a for x in used if x._data is not None and (a := structure.row_axis(x)) is not None}
-    tied = [x for x, axis in axes.items() if not is_uniform(x, Along(None, x.shape[axis], axis))]
+    tied = [x for x, way in structure.tied_constants(model.graph).items() if not is_uniform(x, way)]
     return [*dict.fromkeys(structure.constants(structure.reach) + tied)]

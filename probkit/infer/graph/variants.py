@@ -211,6 +211,7 @@ def require_one_table(model: ModelGraph, purpose: str) -> int:
     lengths = {rows.length for rows in structure.row_sets}
     if len(lengths) != 1:
         raise ValueError(f"{purpose} needs sites that all run over the rows of one table")
+    structure_of(model.written).warn_of_uncut(purpose)
     return lengths.pop()
 
 
