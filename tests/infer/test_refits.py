@@ -669,3 +669,26 @@ def test_a_column_that_reaches_a_joint_density_through_numpy_is_cut():
 
     fit = pk.Model(joint, dict(TABLE[["x", "y"]][:8])).fit_by(np.arange(8) // 4)[1]
     assert_allclose(fit.params["b"], sm.OLS(TABLE.y[4:8], TABLE.x[4:8]).fit().params)
+
+
+def lagged(design):
+    return lambda m, y: m.observe("y", dist.Normal(design(y) @ m.param("b", shape=1)), y)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda table: pk.Model(lagged(lambda y: pk.roll(y, 1)[:, None]), table),
+        lambda table: pk.Model(lagged(lambda y: np.roll(np.asarray(y), 1)[:, None]), table),
+        lambda table: pk.regression("y ~ 0 + np.roll(y, 1)", table),
+    ],
+)
+def test_a_parametric_bootstrap_holds_lags_as_observed_and_says_so(model):
+    y = TABLE.x[:30].cumsum().to_numpy()
+    fit = model({"y": y}).fit()
+    with pytest.warns(pk.FitWarning, match="observed values of 'y'"):
+        found = fit.bootstrap(1, kind="parametric", seed=0).draws
+    with pytest.warns(pk.FitWarning, match="observed values of 'y'"):
+        drawn = fit.model.simulate(fit.params, seed=split(next_key(0), 1).numpy()[0])["y"]
+    expected = sm.OLS(drawn, np.roll(y, 1)).fit().params
+    assert_allclose(next(iter(found.values())).ravel(), expected, 1e-5)

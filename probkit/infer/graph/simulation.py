@@ -19,12 +19,14 @@ from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.imputation import gap_sites
 from probkit.infer.graph.priors import draw_unknown
 from probkit.infer.graph.sites import Site
+from probkit.infer.graph.structure import row_constants
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import assign, checked_names, given_value
 from probkit.infer.messages import listed, warn
 
 # A singular fit reports a deviation of 0. This stands for it, and its inverse square is finite.
 _NEARLY_ZERO = 1e-100
+Stale = dict[str, set[str]]
 
 
 def simulate(
@@ -40,10 +42,12 @@ def simulate(
     model = model.written
     params, run = checked_names(model, params, "params"), model.sites
     given = {name for name, site in run.sites.items() if not params.keys().isdisjoint(site.names)}
-    order, statistics, lag = _order(model, given)
+    order, statistics, stale = drawing_order(model, given)
     gaps = gap_sites(model)  # Their columns are drawn whole.
     order = [name for name in order if name not in gaps]
-    for doubt in () if quiet else filter(None, [lag, _ignored_factors(model, given)]):
+    for doubt in (
+        () if quiet else filter(None, [_lags(model, stale), _ignored_factors(model, given)])
+    ):
         warn(doubt)
 
     def one(seed: Seed) -> dict[str, Tensor]:
@@ -98,22 +102,20 @@ def simulate(
     return drawn
 
 
-def _order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[Tensor], str]:
-    """The sites, each after those that it reads; the statistics that priors read; and a doubt.
+def drawing_order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[Tensor], Stale]:
+    """The sites, each after those that it reads; the statistics that priors read; the stale.
 
-    The doubt is about a site that reads observed values which no draw can take the place of.
+    Those are, for each site, the observed ones that it reads where no draw can take their place.
     """
     run, slicer = model.sites, model.slicer
     columns = set(model.columns.values())
     data = {n: o.value for n, o in run.observations.items() if o.value is not None}
     owners = {x: n for n, x in (data | {n: site.value for n, site in run.sites.items()}).items()}
     observers = {x: n for n, value in data.items() for x in slicer.upstream([value]) & columns}
-    hidden = {n for n, x in data.items() if model.released and x._data is not None}
-    hidden |= {observers[x] for n in model.released if (x := model.columns[n]) in observers}
     summary = lambda x: not x.ndim and x._data is None and x not in model.moving
 
     needs: dict[str, set[str]] = {}
-    stale: dict[str, set[str]] = {}
+    stale: Stale = {}
     statistics: list[Tensor] = []
     for name, site in (run.sites | run.observations).items():
         if isinstance(site, Site):
@@ -125,22 +127,36 @@ def _order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[Tensor],
         statistics += filter(summary, found) if name in run.sites else ()
         needs[name] = {owners[x] for x in found if x in owners}
         stale[name] = {observers[x] for x in found if x in observers and x not in owners}
-        if name in hidden and any(x._data is not None and x.shape == site.shape for x in found):
-            stale[name].add(name)
     order: dict[str, None] = {}
     while needs:
         name = next((n for n, first in needs.items() if first <= order.keys()), next(iter(needs)))
         stale[name] |= needs.pop(name) - order.keys()
         order[name] = None
-    doubt = ""
-    if lagged := [name for name in order if stale[name]]:
-        sources = sorted(set().union(*stale.values()))
-        doubt = (
-            f"the distribution of {listed(lagged)} reads the observed values of {listed(sources)} "
-            "(a lag, say), so each draw is given the observed ones, and they are no new series. To "
-            "simulate one, draw it step by step with pk.scan"
-        )
-    return list(order), statistics, doubt
+    return list(order), statistics, stale
+
+
+def _lags(model: ModelGraph, stale: Stale) -> str:
+    """A doubt about the sites that read observed values, in the graph or out of its sight."""
+    recipe, slicer = model.definition.recipe, model.slicer
+    released = {model.columns[name] for name in model.released}
+    hidden = set()
+    for name, site in model.sites.observations.items():
+        if recipe is not None:
+            across = {x for term in recipe.factors([]) if term.digest for x in term.columns}
+            hidden |= {name} if across.intersection(recipe.values["y"].columns) else set()
+        elif released and (x := site.value) is not None:
+            read = slicer.upstream(model.substitute.tensors(site.uncensored))
+            left = x._data is not None or released & slicer.upstream([x])
+            hidden |= {name} if left and read.intersection(row_constants(model)) else set()
+    if not (lagged := [name for name in stale if stale[name] or name in hidden]):
+        return ""
+    sources = sorted(hidden.union(*stale.values()))
+    return (
+        f"the distribution of {listed(lagged)} reads the observed values of {listed(sources)} "
+        "(a lag, say), so each draw is given the observed ones, and they are no new series. To "
+        "simulate one, observe it with a distribution of whole series, such as "
+        "dist.Autoregressive, or draw it step by step with pk.scan"
+    )
 
 
 def _ignored_factors(model: ModelGraph, given: set[str]) -> str:

@@ -25,18 +25,20 @@ from probkit.infer.graph.building import build, continuous
 from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.links import sharing
 from probkit.infer.graph.new_rows import open_ended
+from probkit.infer.graph.simulation import drawing_order
 from probkit.infer.graph.sites import Run
 from probkit.infer.graph.structure import row_constants, structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, record, trace_model
 
 
-def _changed(model: ModelGraph, known: Mapping[Tensor, Tensor], change: Any) -> ModelGraph:
-    """The graph with some values replaced, and then its sites changed in place by `change`."""
+def _changed(model: ModelGraph, change: Any, prepare: Any = lambda replay: None) -> ModelGraph:
+    """The graph with its sites changed in place by `change`. `prepare` may replace some values."""
 
     def body(trace: Follower, columns: Any, unknown: Any) -> tuple[Run, dict[str, Tensor]]:
-        given = model.inputs(columns=columns) | {(x, None): y for x, y in known.items()}
+        given = model.inputs(columns=columns)
         given |= {(s.free, None): unknown(s.free.shape) for s in model.sites.sites.values()}
-        change(run := model.substitute(model.sites, Replay(model.slicer, given)))
+        prepare(replay := Replay(model.slicer, given))
+        change(run := model.substitute(model.sites, replay))
         return run, {}
 
     with searching():
@@ -62,7 +64,7 @@ def reweighted(model: ModelGraph, weights: np.ndarray) -> ModelGraph:
                     site, weights=w if site.weights is None else w * site.weights
                 )
 
-    return _changed(model, {}, change)
+    return _changed(model, change)
 
 
 def without_priors(model: ModelGraph) -> ModelGraph:
@@ -72,7 +74,7 @@ def without_priors(model: ModelGraph) -> ModelGraph:
         run.sites = {n: s if s.latent else replace(s, prior=None) for n, s in run.sites.items()}
         run.prior_factors = {}
 
-    return _changed(model, {}, change)
+    return _changed(model, change)
 
 
 def started_at(model: ModelGraph, vector: np.ndarray, names: Collection[str]) -> ModelGraph:
@@ -83,7 +85,7 @@ def started_at(model: ModelGraph, vector: np.ndarray, names: Collection[str]) ->
             unknown = model.layout.unknowns[name]
             run.sites[name].init = vector[unknown.span].reshape(unknown.shape)
 
-    return _changed(model, {}, change)
+    return _changed(model, change)
 
 
 def with_responses(model: ModelGraph, values: Mapping[str, np.ndarray]) -> ModelGraph:
@@ -94,15 +96,26 @@ def with_responses(model: ModelGraph, values: Mapping[str, np.ndarray]) -> Model
     old = dict(zip(sites, model.settled(o.value for o in sites.values())))
     values = {n: np.where(x != x, np.nan, values[n]) for n, x in old.items()}
     new = {n: ops.asarray(values[n], float, model.device) for n in sites}
-    read = model.slicer.upstream(model.substitute.tensors([o.distribution for o in sites.values()]))
+    params = {name for name, site in model.sites.sites.items() if not site.latent}
+    order, statistics, _ = drawing_order(model, params)
+
+    laws: dict[str, Any] = {}
+
+    def prepare(replay: Replay) -> None:
+        """Each site is given what its draws were: its own lags stay as observed."""
+        for x in statistics:
+            replay(x)
+        for name in order:
+            laws[name] = model.substitute(
+                site := sites.get(name) or model.sites.sites[name], replay
+            )
+            if name in sites and site.value._data is None:
+                replay.known[site.value, None] = ops.astype(new[name], site.value.dtype)
 
     def change(run: Run) -> None:
-        run.observations = {n: replace(o, value=new[n]) for n, o in run.observations.items()}
+        run.observations = {n: replace(laws[n], value=new[n]) for n in run.observations}
 
-    known = {
-        o.value: ops.astype(new[n], o.value.dtype) for n, o in sites.items() if o.value in read
-    }
-    return _changed(model, known, change)
+    return _changed(model, change, prepare)
 
 
 def rows_of(
