@@ -471,3 +471,45 @@ def test_a_negative_position_warns_unless_the_model_tests_for_it():
     with warnings.catch_warnings(action="error"):
         fit = pk.Model(model, table | {"masked": True}).fit()
     assert fit.params["a"] == pytest.approx([1.5, 1])
+
+
+def using(use, labels):
+    def shift(m, g, y):
+        m.observe("y", dist.Normal(m.param("a", by="g")[g] + pk.asarray(use(g))), y)
+
+    return pk.Model(shift, {"g": labels * 2, "y": np.arange(6.0)})
+
+
+@pytest.mark.parametrize(
+    ("use", "labels"),
+    [
+        (lambda g: [int(x) == 2 for x in g], [1, 2, 3]),
+        (lambda g: [int(g[i]) == 2010 for i in range(6)], ["2010", "2011", "2012"]),
+        (lambda g: np.asarray(g, float) - 2000, [2010, 2011, 2012]),
+        (lambda g: np.asarray(g) >= 2, [1, 2, 3]),
+        (lambda g: np.asarray(g) == 1, [1, 2, 3]),
+        (lambda g: [str(x) == "a" for x in g], list("abc")),
+        (lambda g: [f"{g[i]}" == "a" for i in range(6)], list("abc")),
+        (lambda g: np.asarray(g).astype(str) == "a", list("abc")),
+    ],
+)
+def test_codes_that_become_other_numbers_or_text_than_their_labels_warn(use, labels):
+    with pytest.warns(pk.FitWarning, match="see its codes 0, 1, ... and not its labels"):
+        using(use, labels)
+
+
+@pytest.mark.parametrize(
+    ("use", "labels"),
+    [
+        (lambda g: [[0, 1, 0][x] for x in g], [1, 2, 3]),
+        (lambda g: [[0, 1, 0][g[i]] for i in range(6)], [1, 2, 3]),
+        (lambda g: pk.stack([pk.asarray([0, 1, 0])[g[i]] for i in range(6)]), [1, 2, 3]),
+        (lambda g: pk.asarray([0, 1, 0])[np.asarray(g)], [1, 2, 3]),
+        (lambda g: pk.asarray([0, 1, 0])[g] * (g == g) * bool(g[1]), [1, 2, 3]),
+        (lambda g: [int(x) == 1 for x in g], list("abc")),
+        (lambda g: [str(x) == "1" for x in g.tolist()], [0, 1, 2]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_codes_that_mean_what_they_should_do_not_warn(use, labels):
+    assert_allclose(using(use, labels).fit().params["a"], [1.5, 1.5, 3.5], 1e-6)

@@ -6,27 +6,41 @@ An array of numbers cannot object to that. So the function is run once more, wit
 from __future__ import annotations
 
 import contextlib
+import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from probkit.core.ops import conversion
 from probkit.core.tensor import Tensor
+from probkit.infer.data.levels import as_numbers
 from probkit.infer.graph.trace import ModelGraph, trace_model
+from probkit.infer.messages import listed, warn
+
+_TENSOR_MAKERS = (Tensor.__module__, conversion.__name__)
+# The methods whose results no longer know that they come from a code.
+_USES = {
+    "text": "str format",
+    "numbers": "int float lt le gt ge add radd sub rsub mul rmul truediv floordiv mod pow",
+}
 
 
 class _Code(int):
-    """A code that notes the labels that it is compared with, or looked up among."""
+    """A code that notes the labels that it is compared with or looked up among, and its uses."""
 
     levels: tuple[Any, ...]
     met: list[Any]
+    uses: set[str]
 
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, _Code) and other in self.levels:
             self.met += [] if other in range(len(self.levels)) else [other]
-        return int(self) == other
+            self.uses.add("numbers")
+        return self.real == other
 
     def __ne__(self, other: Any) -> bool:
         return not self == other
@@ -35,11 +49,25 @@ class _Code(int):
         return hash(self.levels[self])
 
 
-def _watch(x: Tensor, levels: tuple[Any, ...], met: list[Any]) -> None:
-    """Make a column, and the parts that are taken of it, give `_Code`s in place of numbers."""
-    code = type("Code", (_Code,), {"levels": levels, "met": met})
+def _noting(method: str, use: str) -> Callable[..., Any]:
+    def noted(code: _Code, *others: Any) -> Any:
+        # A tensor that is made of codes holds codes still, and two codes compare as their labels.
+        back = sys._getframe(1).f_globals.get("__name__") in _TENSOR_MAKERS
+        if not (back or any(isinstance(x, _Code) for x in others)):
+            code.uses.add(use)
+        return getattr(code.real, method)(*others)
 
-    codes = cache(lambda: np.fromiter(map(code, range(len(levels))), object))
+    return noted
+
+
+for _use, _methods in _USES.items():
+    for _method in _methods.split():
+        setattr(_Code, f"__{_method}__", _noting(f"__{_method}__", _use))
+
+
+def _watch(x: Tensor, code: type[_Code]) -> None:
+    """Make a column, and the parts that are taken of it, give `_Code`s in place of numbers."""
+    codes = cache(lambda: np.fromiter(map(code, range(len(code.levels))), object))
 
     class Watched(Tensor):
         __slots__ = ()
@@ -48,10 +76,13 @@ def _watch(x: Tensor, levels: tuple[Any, ...], met: list[Any]) -> None:
             return codes()[super()._host(purpose), ...]
 
         def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-            return np.asarray(self._host("NumPy"), dtype)
+            return self._host("NumPy")  # NumPy converts it, for whoever asked.
 
         def __index__(self) -> int:
-            return int(self.item())
+            return self.item().real
+
+        def __str__(self) -> str:
+            return str(self.item() if self.ndim == 0 else self._host("str()"))
 
         def __getitem__(self, key: Any) -> Tensor:
             (part := super().__getitem__(key)).__class__ = Watched
@@ -63,27 +94,43 @@ def _watch(x: Tensor, levels: tuple[Any, ...], met: list[Any]) -> None:
     x.__class__ = Watched
 
 
-def _watching(model: ModelGraph, met: dict[str, list[Any]], m: Any, /, **columns: Any) -> None:
-    for name, labels in met.items():
-        _watch(columns[name], model.data.levels[name], labels)
+def _watching(model: ModelGraph, codes: dict[str, Any], m: Any, /, **columns: Any) -> None:
+    for name, code in codes.items():
+        _watch(columns[name], code)
     model.definition.function(m, **columns)
 
 
 def check_comparisons(model: ModelGraph) -> None:
-    """Raise if the function compares codes with their labels where no tensor can see it."""
+    """Object if the function takes codes for their labels where no tensor can see it."""
     read = model.slicer.upstream(model.graph.outputs)
     coded = [name for name in model.definition.arguments if name in model.data.levels]
-    unread = [x for x in coded if x not in model.released and model.columns[x] not in read]
-    for names in filter(None, [unread, *[[name] for name in coded if name in model.released]]):
-        met: dict[str, list[Any]] = {name: [] for name in names}
+    kept = [name for name in coded if name not in model.released]
+    alike = [[x for x in kept if (model.columns[x] in read) == flag] for flag in (False, True)]
+    for names in filter(None, [*alike, *[[name] for name in coded if name in model.released]]):
+        fields = {x: {"levels": model.data.levels[x], "met": [], "uses": set()} for x in names}
+        codes: dict[str, Any] = {x: type("Code", (_Code,), own) for x, own in fields.items()}
         # Much that takes numbers refuses such codes, which only ends the search early.
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            function = partial(_watching, model, met)
-            trace_model(replace(model.definition, function=function), model.data)
-        for name in filter(met.get, names):
-            raise ValueError(
-                f"the model looks for {met[name][0]!r} in column {name!r} through NumPy or Python, "
-                "which see only its codes 0, 1, ..., so it would never be found. For text, write "
-                f"{name} == label or np.isin({name}, labels) on the column as it arrives; or else "
-                "make what is needed a column of the table"
-            )
+            function = partial(_watching, model, codes)
+            trace_model(replace(model.definition, function=function), model.data, model.layout)
+        for name, code in codes.items():
+            _object(name, code, name in model.released)
+
+
+def _object(name: str, code: type[_Code], released: bool) -> None:
+    if code.met:
+        raise ValueError(
+            f"the model looks for {code.met[0]!r} in column {name!r} through NumPy or Python, "
+            "which see only its codes 0, 1, ..., so it would never be found. For text, write "
+            f"{name} == label or np.isin({name}, labels) on the column as it arrives; or else "
+            "make what is needed a column of the table"
+        )
+    numbers = as_numbers(code.levels)
+    if numbers is not None and np.array_equal(numbers, range(len(numbers))):
+        return
+    for use in sorted(code.uses if released and numbers is not None else code.uses - {"numbers"}):
+        warn(
+            f"the model turns column {name!r} into {use} in NumPy or Python, which see its codes "
+            f"0, 1, ... and not its labels {listed(code.levels, 4)}. Index with it as it is, and "
+            "make what is needed of its labels a column of the table"
+        )
