@@ -692,3 +692,19 @@ def test_a_parametric_bootstrap_holds_lags_as_observed_and_says_so(model):
         drawn = fit.model.simulate(fit.params, seed=split(next_key(0), 1).numpy()[0])["y"]
     expected = sm.OLS(drawn, np.roll(y, 1)).fit().params
     assert_allclose(next(iter(found.values())).ravel(), expected, 1e-5)
+
+
+def test_a_fit_with_no_parameters_answers_or_says_why_not():
+    def known(m, y):
+        z = m.latent("z", dist.Bernoulli(probs=0.5), shape=len(y))
+        m.observe("y", dist.Normal(z), y)
+
+    table = TABLE[:32]
+    fit, pairs = pk.Model(known, table).fit(), np.arange(32) // 2
+    assert fit.cov("cluster", groups="g").shape == (0, 0) and fit.interval(method="profile") == {}
+    for call in fit.bootstrap, fit.sample, lambda: fit.plot("estimates"):
+        with pytest.raises(ValueError, match="this fit has no"):
+            call()
+    fits = pk.regression("hit ~ 0 + offset(x)", table, family="poisson").fit_by(pairs)
+    expected = np.bincount(pairs, stats.poisson.logpmf(table.hit, np.exp(table.x)))
+    assert_allclose(fits.to_frame().log_likelihood, expected)

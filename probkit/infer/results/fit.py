@@ -329,6 +329,8 @@ class Fit(PointEstimate):
         source = self.source("sample")
         if not self.converged:
             raise ValueError("this fit found no strict maximum, so it has no normal approximation")
+        if not self.vector.size:
+            raise ValueError("this fit has no continuous unknowns, so there is nothing to draw")
         if not source.graph.layout.latent.any():
             return normal_posterior(
                 self.model, self.vector, self.basis, draws=draws, seed=seed, source=source

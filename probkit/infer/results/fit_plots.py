@@ -35,7 +35,9 @@ def plot(fit: PointEstimate, kind: str | None, names: Names) -> Any:
     if names is None:
         entries = entries[: _MOST_ENTRIES.get(kind or "estimates")]
     painters: list[Callable[[Any], None]] = []
-    if kind in (None, "estimates"):
+    if not len(entries) and kind in ("estimates", "profile"):
+        raise ValueError("this fit has no parameters or derived values to plot")
+    if kind in (None, "estimates") and len(entries):
         painters.append(partial(_estimates, fit, entries))
     if kind == "profile":
         painters += [partial(_profile, fit, i) for i in entries]

@@ -191,7 +191,7 @@ def _together(source: RowSource, groups: list[np.ndarray], codes: np.ndarray) ->
     apart = apart and structure.cut_columns == structure.row_columns
     if len(groups) < _FEWEST_TOGETHER or not apart or model.released or has_components(model):
         return None
-    if len({rows.length for rows in structure.row_sets}) > 1 or model.random:
+    if len({x.length for x in structure.row_sets}) > 1 or model.random or not model.layout.size:
         return None
     if (blocks := many.blocks_for(model, float(np.median(sizes)))) is None:
         return None

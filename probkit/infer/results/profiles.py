@@ -136,6 +136,8 @@ class Path:
 
 def profile_intervals(fit: PointEstimate, entries: np.ndarray, height: float) -> np.ndarray:
     """The two ends, shaped (2, entries). An end that the data do not give is the support's own."""
+    if not len(entries):
+        return np.empty((2, 0))
     profiler = Profiler(fit)
     with np.errstate(all="ignore"):
         ends = np.array([[profiler.end(i, side, height) for i in entries] for side in (-1, 1)])

@@ -96,6 +96,8 @@ def bootstrap(
     draws, source = as_count("draws", draws), fit.source("bootstrap")
     model, latent = source.graph, source.graph.layout.latent
     model.require_rows()
+    if latent.all():
+        raise ValueError("this fit has no parameters, so there is nothing to bootstrap")
     if not fit.converged:
         raise ValueError("this fit found no strict maximum, so there is none to bootstrap")
     keys, start = random.split(random.next_key(seed), draws).numpy(), fit.vector[~latent]
