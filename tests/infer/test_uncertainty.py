@@ -258,3 +258,11 @@ def test_response_residuals_of_categories(family):
     y = np.repeat([0, 1, 2], [5, 3, 2])
     residuals = pk.regression("y ~ 1", {"y": y}, family=family).fit().residuals("response")["y"]
     assert_allclose(residuals, np.eye(3)[y] - [0.5, 0.3, 0.2], atol=1e-7)
+
+
+def test_a_single_parameters_doubt_is_simulated_in_full():
+    def level(m, y):
+        m.observe("y", dist.Normal(m.param("a") + m.latent("none", dist.Bernoulli(probs=0.0))), y)
+
+    _, *ends = pk.Model(level, {"y": [1.0, 2.0, 3.0, 6.0]}).fit().predict(None, "confidence")["y"]
+    assert_allclose(np.array(ends)[:, 0], [3 - 0.98, 3 + 0.98], atol=0.02)

@@ -111,6 +111,8 @@ def _resampled(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.nda
     few = width <= _MOST_EVEN
     normals = _even_normals(width) if few else random.normal((DRAWS, width), seed=0).numpy()
     normals = np.concatenate([normals, np.negative(normals)])
+    if width == 1:  # In the lattice's own order, evenly spaced picks would beat with it.
+        normals.sort(axis=0)
     scores = ((1 + 0.5 / math.sqrt(width)) * normals).astype(np.float32)  # As a file keeps them.
     logs = np.sum(normals**2, axis=1) / 2 - [*map(objective.value, x + scores @ basis.T)]
     logs = np.where(np.isfinite(logs), logs, -np.inf)
