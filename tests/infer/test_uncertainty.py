@@ -266,3 +266,17 @@ def test_a_single_parameters_doubt_is_simulated_in_full():
 
     _, *ends = pk.Model(level, {"y": [1.0, 2.0, 3.0, 6.0]}).fit().predict(None, "confidence")["y"]
     assert_allclose(np.array(ends)[:, 0], [3 - 0.98, 3 + 0.98], atol=0.02)
+
+
+def test_a_probability_that_rounds_to_one_still_has_an_interval():
+    def far(m, x, y):
+        b = m.param("b")
+        m.observe("y", dist.Bernoulli(logits=b * x), y)
+        m.derived("p", pk.special.expit(150 * b), support=dist.unit_interval)
+
+    # The slope is log(4 / 3), and within two standard errors of 0.
+    fit = pk.Model(far, {"x": np.ones(175), "y": np.arange(175) < 100}).fit()
+    mean, low, high = fit.predict({"x": [1.0, 150.0]}, "confidence")["y"]
+    least = np.log(4 / 3) - 1.959964 * np.sqrt(1 / 100 + 1 / 75)
+    assert mean[1] == high[1] == 1 and tuple(fit.interval()["p"]) == (0, 1)
+    assert_allclose(np.log(low / (1 - low)) / [1, 150], least, atol=0.01)

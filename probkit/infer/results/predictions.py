@@ -236,7 +236,7 @@ class _Intervals:
         return total
 
     def of(self, function: Outputs, drawn: set[str]) -> dict[str, np.ndarray]:
-        """By the delta method, but by simulation for what is `drawn` or needs a new unknown."""
+        """By the delta method, but by simulation for what is `drawn`, new or at a bound."""
         predictor, means = self.predictor, self.means
 
         def bounds(vector: Tensor) -> dict[str, Any]:
@@ -251,14 +251,17 @@ class _Intervals:
         floats = lambda at: {
             n: ops.astype(x, float) for n, x in function(predictor, at).items() if n not in drawn
         }
-        ends, slopes = {}, self.fit.slopes
+        ends, rounded, slopes = {}, {}, self.fit.slopes
         own = self.normal.moves[:, : 0 if slopes is None else slopes.shape[1]]
         moves = along(floats, self.normal.vector, own) if own.size else {}
         for name, variance in self.variances(floats).items():
             df = satterthwaite(slopes, np.moveaxis(moves[name], 0, -1), variance) if moves else None
-            ends[name] = wald(
-                means[name], np.sqrt(variance), limits.get(name, unbounded), self.level, df
-            )
+            low, high = limits.get(name, unbounded)
+            ends[name] = wald(means[name], np.sqrt(variance), (low, high), self.level, df)
+            # A mean that has rounded to its bound no longer says how far from it it is.
+            if (lost := (means[name] >= high) | (means[name] <= low) & (variance > 0)).any():
+                rounded[name] = lost
+        ends = self._mended(ends, rounded, function)
         fresh = {
             n: predictor.fresh.get(n, np.array(function is deriveds))
             for n in means

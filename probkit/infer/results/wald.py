@@ -49,10 +49,19 @@ def wald(
     with np.errstate(all="ignore"):
         above, below = estimate - low, high - estimate
         odds = above / below * np.exp(step / above + step / below)
+        # The scale stretches without limit around an estimate that has rounded to its bound.
+        rounded = ((above == 0) | (below == 0)) & np.isfinite(step)
         return np.select(
-            [step == 0, np.isfinite(low) & np.isfinite(high), np.isfinite(low), np.isfinite(high)],
+            [
+                step == 0,
+                rounded,
+                np.isfinite(low) & np.isfinite(high),
+                np.isfinite(low),
+                np.isfinite(high),
+            ],
             [
                 estimate,
+                np.where(step < 0, low, high),
                 low + (high - low) / (1 + 1 / odds),
                 low + above * np.exp(step / above),
                 high - below * np.exp(-step / below),
