@@ -708,3 +708,11 @@ def test_a_fit_with_no_parameters_answers_or_says_why_not():
     fits = pk.regression("hit ~ 0 + offset(x)", table, family="poisson").fit_by(pairs)
     expected = np.bincount(pairs, stats.poisson.logpmf(table.hit, np.exp(table.x)))
     assert_allclose(fits.to_frame().log_likelihood, expected)
+
+
+def test_a_column_that_is_read_by_position_belongs_to_the_table():
+    def indexed(m, x, y):
+        m.observe("y", dist.Normal(m.param("b") * x[pk.arange(len(y))]), y)
+
+    fit = pk.Model(indexed, dict(TABLE[["x", "y"]][:8])).fit_by(np.arange(8) // 4)[1]
+    assert_allclose(fit.params["b"], sm.OLS(TABLE.y[4:8], TABLE.x[4:8]).fit().params)

@@ -232,13 +232,15 @@ class Structure:
 
     def require_tied(self, purpose: str) -> None:
         """Raise if a mapping has columns by row that only their lengths could make one table."""
-        columns, tied = self.model.columns, dict[Any, str]()
-        for name, axis in () if self.model.data.aligned else self.row_columns.items():
-            tied.setdefault(self.axes.find(columns[name], axis), name)
-        if len(tied) > 1 and not self._unseen:
+        model, find = self.model, self.axes.find
+        sites = [*self.terms.values(), *[o.value for o in model.sites.observations.values()]]
+        own = {find(x, 0) for x in sites if x is not None and x.ndim}
+        classes = {find(model.columns[name], a): name for name, a in self.row_columns.items()}
+        tied = sorted(name for key, name in classes.items() if key in own)
+        if tied[1:] and not (model.data.aligned or self._unseen):
             raise ValueError(
                 f"{purpose} needs columns that all run over the rows of one table, but nothing in "
-                f"the model ties those of {listed(tied.values())} together. If they are the same "
+                f"the model ties those of {listed(tied)} together. If they are the same "
                 "rows, give the data as a DataFrame; if not, use with_data for each group"
             )
 
