@@ -716,3 +716,12 @@ def test_a_column_that_is_read_by_position_belongs_to_the_table():
 
     fit = pk.Model(indexed, dict(TABLE[["x", "y"]][:8])).fit_by(np.arange(8) // 4)[1]
     assert_allclose(fit.params["b"], sm.OLS(TABLE.y[4:8], TABLE.x[4:8]).fit().params)
+
+
+def test_a_number_of_rows_that_stays_as_it_was_warns():
+    def total(m, N, y):
+        m.observe("y", dist.Normal(m.param("total") / N), y)
+
+    with pytest.warns(pk.FitWarning, match="leaves 'N' at 4"):
+        fits = pk.Model(total, {"N": 4, "y": [1.0, 2.0, 3.0, 4.0]}).fit_by([0, 0, 1, 1])
+    assert_allclose(fits[1].params["total"], 4 * 3.5)

@@ -208,7 +208,14 @@ class Structure:
         return [name for name, x in columns.items() if {len(x)} == lengths]
 
     def warn_of_uncut(self, purpose: str) -> None:
-        """Warn of a column that only the user can tell from one that runs over the rows."""
+        """Warn of a column, or a number such as N, that only the user can tell from the rows'."""
+        data = self.model.data
+        for name, x in data.columns.items():
+            if isinstance(x, int | np.integer) and x == data.length:
+                warn(
+                    f"{purpose} leaves {name!r} at {x:,} for each part of the rows; if it is their "
+                    "number, write len() of a column in its place"
+                )
         if uncut := [name for name in self._alike if name not in self.cut_columns]:
             warn(
                 f"{purpose} leaves {listed(uncut)} whole: it is as long as the rows, but nothing "
