@@ -657,7 +657,7 @@ def test_two_samples_of_one_size_are_not_taken_for_one_table():
         m.observe("y", law, y)
 
     table, late = TABLE[["x", "y"]][:6], np.arange(6) >= 3
-    with pytest.raises(ValueError, match="ties those of 'x' and 'y' together"):
+    with pytest.raises(ValueError, match="rows of one table"):
         pk.Model(two, dict(table)).fit_by(late)
     assert_allclose(pk.Model(two, table).fit_by(late)[True].params["a"], table[3:].values.mean())
 
@@ -722,6 +722,6 @@ def test_a_number_of_rows_that_stays_as_it_was_warns():
     def total(m, N, y):
         m.observe("y", dist.Normal(m.param("total") / N), y)
 
-    with pytest.warns(pk.FitWarning, match="leaves 'N' at 4"):
+    with pytest.warns(pk.FitWarning, match="leaves 'N' whole"):
         fits = pk.Model(total, {"N": 4, "y": [1.0, 2.0, 3.0, 4.0]}).fit_by([0, 0, 1, 1])
     assert_allclose(fits[1].params["total"], 4 * 3.5)

@@ -8,25 +8,21 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from typing import Any
 
 import numpy as np
 
-from probkit.core.ops import conversion
 from probkit.core.tensor import Tensor
 from probkit.infer.data.levels import as_numbers
 from probkit.infer.graph.trace import ModelGraph, trace_model
 from probkit.infer.messages import listed, warn
 
-_TENSOR_MAKERS = (Tensor.__module__, conversion.__name__)
+_TENSOR_MAKERS = ("probkit.core.tensor", "probkit.core.ops.conversion")
 # The methods whose results no longer know that they come from a code.
-_USES = {
-    "text": "str format",
-    "numbers": "int float lt le gt ge add radd sub rsub mul rmul truediv floordiv mod pow",
-}
+_TO_TEXT = {"str", "format"}
+_LOSING = "str format int float lt le gt ge add radd sub rsub mul rmul truediv floordiv mod pow"
 
 
 class _Code(int):
@@ -39,7 +35,7 @@ class _Code(int):
     def __eq__(self, other: Any) -> bool:
         if not isinstance(other, _Code) and other in self.levels:
             self.met += [] if other in range(len(self.levels)) else [other]
-            self.uses.add("numbers")
+            self.uses.add("eq")
         return self.real == other
 
     def __ne__(self, other: Any) -> bool:
@@ -48,21 +44,15 @@ class _Code(int):
     def __hash__(self) -> int:
         return hash(self.levels[self])
 
-
-def _noting(method: str, use: str) -> Callable[..., Any]:
-    def noted(code: _Code, *others: Any) -> Any:
+    def _noted(self, method: str, *others: Any) -> Any:
         # A tensor that is made of codes holds codes still, and two codes compare as their labels.
         back = sys._getframe(1).f_globals.get("__name__") in _TENSOR_MAKERS
-        if not (back or any(isinstance(x, _Code) for x in others)):
-            code.uses.add(use)
-        return getattr(code.real, method)(*others)
-
-    return noted
+        self.uses.update(() if back or any(isinstance(x, _Code) for x in others) else [method])
+        return getattr(self.real, f"__{method}__")(*others)
 
 
-for _use, _methods in _USES.items():
-    for _method in _methods.split():
-        setattr(_Code, f"__{_method}__", _noting(f"__{_method}__", _use))
+for _method in _LOSING.split():
+    setattr(_Code, f"__{_method}__", partialmethod(_Code._noted, _method))
 
 
 def _watch(x: Tensor, code: type[_Code]) -> None:
@@ -114,23 +104,18 @@ def check_comparisons(model: ModelGraph) -> None:
             function = partial(_watching, model, codes)
             trace_model(replace(model.definition, function=function), model.data, model.layout)
         for name, code in codes.items():
-            _object(name, code, name in model.released)
-
-
-def _object(name: str, code: type[_Code], released: bool) -> None:
-    if code.met:
-        raise ValueError(
-            f"the model looks for {code.met[0]!r} in column {name!r} through NumPy or Python, "
-            "which see only its codes 0, 1, ..., so it would never be found. For text, write "
-            f"{name} == label or np.isin({name}, labels) on the column as it arrives; or else "
-            "make what is needed a column of the table"
-        )
-    numbers = as_numbers(code.levels)
-    if numbers is not None and np.array_equal(numbers, range(len(numbers))):
-        return
-    for use in sorted(code.uses if released and numbers is not None else code.uses - {"numbers"}):
-        warn(
-            f"the model turns column {name!r} into {use} in NumPy or Python, which see its codes "
-            f"0, 1, ... and not its labels {listed(code.levels, 4)}. Index with it as it is, and "
-            "make what is needed of its labels a column of the table"
-        )
+            if code.met:
+                raise ValueError(
+                    f"the model looks for {code.met[0]!r} in column {name!r} through NumPy or "
+                    "Python, which see only its codes 0, 1, ..., so it would never be found. For "
+                    f"text, write {name} == label or np.isin({name}, labels) on the column as it "
+                    "arrives; or else make what is needed a column of the table"
+                )
+            numbers = as_numbers(code.levels)
+            uses = code.uses & _TO_TEXT if numbers is None or name in kept else code.uses
+            if uses and (numbers is None or (numbers != range(len(numbers))).any()):
+                warn(
+                    f"the model makes numbers or text of column {name!r} in NumPy or Python, which "
+                    f"see its codes 0, 1, ... and not its labels {listed(code.levels, 4)}. Index "
+                    "with it as it is, and make what is needed of its labels a column of the table"
+                )

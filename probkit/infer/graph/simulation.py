@@ -45,9 +45,8 @@ def simulate(
     order, statistics, stale = drawing_order(model, given)
     gaps = gap_sites(model)  # Their columns are drawn whole.
     order = [name for name in order if name not in gaps]
-    for doubt in (
-        () if quiet else filter(None, [_lags(model, stale), _ignored_factors(model, given)])
-    ):
+    doubts = () if quiet else (_lags(model, stale), _ignored_factors(model, given))
+    for doubt in filter(None, doubts):
         warn(doubt)
 
     def one(seed: Seed) -> dict[str, Tensor]:
@@ -137,25 +136,22 @@ def drawing_order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[T
 
 def _lags(model: ModelGraph, stale: Stale) -> str:
     """A doubt about the sites that read observed values, in the graph or out of its sight."""
-    recipe, slicer = model.definition.recipe, model.slicer
+    recipe, sites = model.definition.recipe, model.sites.observations
+    terms, upstream = recipe.factors([]) if recipe else (), model.slicer.upstream
+    across = {x for term in terms if term.digest for x in term.columns}
+    hidden = {*sites} if across and across & {*recipe.values["y"].columns} else set()
     released = {model.columns[name] for name in model.released}
-    hidden = set()
-    for name, site in model.sites.observations.items():
-        if recipe is not None:
-            across = {x for term in recipe.factors([]) if term.digest for x in term.columns}
-            hidden |= {name} if across.intersection(recipe.values["y"].columns) else set()
-        elif released and (x := site.value) is not None:
-            read = slicer.upstream(model.substitute.tensors(site.uncensored))
-            left = x._data is not None or released & slicer.upstream([x])
-            hidden |= {name} if left and read.intersection(row_constants(model)) else set()
+    for name, site in sites.items() if released else ():
+        left = (x := site.value) is not None and (x._data is not None or released & upstream([x]))
+        if left and upstream(model.substitute.tensors(site.uncensored)) & {*row_constants(model)}:
+            hidden.add(name)
     if not (lagged := [name for name in stale if stale[name] or name in hidden]):
         return ""
     sources = sorted(hidden.union(*stale.values()))
     return (
         f"the distribution of {listed(lagged)} reads the observed values of {listed(sources)} "
         "(a lag, say), so each draw is given the observed ones, and they are no new series. To "
-        "simulate one, observe it with a distribution of whole series, such as "
-        "dist.Autoregressive, or draw it step by step with pk.scan"
+        "simulate one, observe it whole, as by dist.Autoregressive, or draw it with pk.scan"
     )
 
 

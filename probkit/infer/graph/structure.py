@@ -10,12 +10,12 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from probkit.core.context import searching
-from probkit.core.graph import Graph
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Node
 from probkit.core.structure.axes import Unification, read_by_step
@@ -170,9 +170,9 @@ class Structure:
     def _unseen(self) -> list[Tensor]:
         model, nodes = self.model, self.slicer.nodes
         foreign = self.slicer.upstream(x for x, node in nodes.items() if is_foreign(node))
-        # What has left for NumPy or Python can only come back by row as a constant.
-        back = self.reach.blocked or self.constants(self.reach, by_value=False)
-        released = model.released if back else ()
+        # What has left for NumPy or Python can only come back by row as an array, or be joined.
+        arrays = (x for x in _constants(model) if any(x._data.strides))
+        released = model.released if self.reach.blocked or any(x.size > 1 for x in arrays) else ()
         return [x for name, x in model.columns.items() if name in released or x in foreign]
 
     def row_axis(self, x: Tensor) -> int | None:
@@ -197,7 +197,7 @@ class Structure:
     def cut_columns(self) -> dict[str, int]:
         """The `row_columns`, and any as long whose use by row the graph could not show."""
         model, read = self.model, self.slicer.upstream(self.model.graph.outputs)
-        summed = model.released if model.released and not self.tied_constants(model.graph) else ()
+        summed = {name for name in model.released if model.columns[name] not in {*self._unseen}}
         unseen = [n for n in self._alike if model.columns[n] not in read and n not in summed]
         return dict.fromkeys(unseen, 0) | self.row_columns
 
@@ -210,17 +210,14 @@ class Structure:
     def warn_of_uncut(self, purpose: str) -> None:
         """Warn of a column, or a number such as N, that only the user can tell from the rows'."""
         data = self.model.data
-        for name, x in data.columns.items():
-            if isinstance(x, int | np.integer) and x == data.length:
-                warn(
-                    f"{purpose} leaves {name!r} at {x:,} for each part of the rows; if it is their "
-                    "number, write len() of a column in its place"
-                )
-        if uncut := [name for name in self._alike if name not in self.cut_columns]:
+        numbers = [
+            n for n, x in data.columns.items() if isinstance(x, Integral) and x == data.length
+        ]
+        if uncut := [name for name in self._alike + numbers if name not in self.cut_columns]:
             warn(
-                f"{purpose} leaves {listed(uncut)} whole: it is as long as the rows, but nothing "
-                "in the model ties it to them. If it runs over them, give the data as a "
-                "DataFrame; if not, let the function read it from outside"
+                f"{purpose} leaves {listed(uncut)} whole, since only a length ties that to the "
+                "rows. If it belongs to them, use a DataFrame, and len(y) for their number; if "
+                "not, let the function read it from outside"
             )
 
     def rows_along(self, x: Tensor) -> Along | None:
@@ -237,19 +234,13 @@ class Structure:
         columns = {self.axes.find(x, 0) for x in self.model.columns.values()}
         return found | columns if self.model.data.aligned and found & columns else found
 
-    def require_tied(self, purpose: str) -> None:
-        """Raise if a mapping has columns by row that only their lengths could make one table."""
+    def is_one_table(self) -> bool:
+        """Whether more than their lengths may join the columns of the sites' rows."""
         model, find = self.model, self.axes.find
         sites = [*self.terms.values(), *[o.value for o in model.sites.observations.values()]]
         own = {find(x, 0) for x in sites if x is not None and x.ndim}
-        classes = {find(model.columns[name], a): name for name, a in self.row_columns.items()}
-        tied = sorted(name for key, name in classes.items() if key in own)
-        if tied[1:] and not (model.data.aligned or self._unseen):
-            raise ValueError(
-                f"{purpose} needs columns that all run over the rows of one table, but nothing in "
-                f"the model ties those of {listed(tied)} together. If they are the same "
-                "rows, give the data as a DataFrame; if not, use with_data for each group"
-            )
+        own &= {find(model.columns[name], axis) for name, axis in self.row_columns.items()}
+        return len(own) < 2 or model.data.aligned or bool(self._unseen)
 
     def columns_of(self, rows: RowSet) -> dict[str, int]:
         """Those of the `row_columns` that run over one set of rows."""
@@ -278,12 +269,6 @@ class Structure:
             for x, way in reach.leaves
             if x not in own and not is_uniform(x, way, by_value=by_value)
         ]
-
-    def tied_constants(self, graph: Graph) -> dict[Tensor, Along]:
-        """Those of a graph's arrays from outside that have an axis which is tied to rows."""
-        used = [*graph.outputs, *[x for node in graph.walk() for x in node.inputs]]
-        axes = {x: self.row_axis(x) for x in used if x._data is not None}
-        return {x: Along(None, x.shape[a], a) for x, a in axes.items() if a is not None}
 
     @cached_property
     def coupling(self) -> str | None:
@@ -366,8 +351,14 @@ def structure_of(model: ModelGraph) -> Structure:
     return model.remember(Structure)
 
 
+def _constants(model: ModelGraph) -> list[Tensor]:
+    used = [*model.graph.outputs, *[x for node in model.graph.walk() for x in node.inputs]]
+    return [x for x in used if x._data is not None]
+
+
 def row_constants(model: ModelGraph) -> list[Tensor]:
     """The arrays from outside the graph that differ by row, even in a scan or a joint density."""
     structure = structure_of(model)
-    tied = [x for x, way in structure.tied_constants(model.graph).items() if not is_uniform(x, way)]
+    axes = {x: a for x in _constants(model) if (a := structure.row_axis(x)) is not None}
+    tied = [x for x, a in axes.items() if not is_uniform(x, Along(None, x.shape[a], a))]
     return [*dict.fromkeys(structure.constants(structure.reach) + tied)]

@@ -98,24 +98,17 @@ def with_responses(model: ModelGraph, values: Mapping[str, np.ndarray]) -> Model
     new = {n: ops.asarray(values[n], float, model.device) for n in sites}
     params = {name for name, site in model.sites.sites.items() if not site.latent}
     order, statistics, _ = drawing_order(model, params)
-
-    laws: dict[str, Any] = {}
+    changed = {}
 
     def prepare(replay: Replay) -> None:
         """Each site is given what its draws were: its own lags stay as observed."""
-        for x in statistics:
-            replay(x)
-        for name in order:
-            laws[name] = model.substitute(
-                site := sites.get(name) or model.sites.sites[name], replay
-            )
-            if name in sites and site.value._data is None:
-                replay.known[site.value, None] = ops.astype(new[name], site.value.dtype)
+        model.substitute(statistics, replay)
+        for name in filter(sites.get, order):
+            changed[name] = replace(model.substitute(sites[name], replay), value=new[name])
+            if (x := sites[name].value)._data is None:
+                replay.known[x, None] = ops.astype(new[name], x.dtype)
 
-    def change(run: Run) -> None:
-        run.observations = {n: replace(laws[n], value=new[n]) for n in run.observations}
-
-    return _changed(model, change, prepare)
+    return _changed(model, lambda run: run.observations.update(changed), prepare)
 
 
 def rows_of(

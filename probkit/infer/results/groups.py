@@ -126,11 +126,12 @@ def fit_by(
     model.require_rows()
     structure = structure_of(model)
     lengths = {model.columns[name].shape[axis] for name, axis in structure.row_columns.items()}
-    if len(lengths) != 1:
-        raise ValueError("fit_by needs columns that all run over the rows of one table")
-    written = structure_of(model.written)
-    written.require_tied("fit_by")
-    written.warn_of_uncut("fit_by")
+    if len(lengths) != 1 or not structure_of(model.written).is_one_table():
+        raise ValueError(
+            "fit_by needs columns that all run over the rows of one table: those of a DataFrame, "
+            "or a mapping's if the sites share one of them. Otherwise use with_data for each group"
+        )
+    structure_of(model.written).warn_of_uncut("fit_by")
     found = read_groups(column, model.data.rows, lengths.pop())
     ends = np.cumsum(np.bincount(found.values))
     order = np.argsort(found.values.astype(np.min_scalar_type(len(ends))), kind="stable")  # Radix.

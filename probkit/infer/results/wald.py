@@ -51,14 +51,9 @@ def wald(
         odds = above / below * np.exp(step / above + step / below)
         # The scale stretches without limit around an estimate that has rounded to its bound.
         rounded = ((above == 0) | (below == 0)) & np.isfinite(step)
+        floor, ceiling = np.isfinite(low), np.isfinite(high)
         return np.select(
-            [
-                step == 0,
-                rounded,
-                np.isfinite(low) & np.isfinite(high),
-                np.isfinite(low),
-                np.isfinite(high),
-            ],
+            [step == 0, rounded, floor & ceiling, floor, ceiling],
             [
                 estimate,
                 np.where(step < 0, low, high),
