@@ -479,3 +479,16 @@ def test_the_powers_of_a_year_are_tested_together():
     fit = pk.regression("y ~ poly(year, 3, raw=True)", TABLE.assign(year=2000 + TABLE.x)).fit()
     rival = smf.ols("y ~ x + I(x**2) + I(x**3)", TABLE).fit()
     assert_allclose(fit.anova().statistic, rival.fvalue * N / rival.df_resid, 1e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e-9, 1e9, 1e12])
+def test_type_three_with_empty_cells_whatever_the_units(unit):
+    rng = np.random.default_rng(0)
+    cells = ["au", *["av", "aw", "bu", "bv", "cu", "cv", "cw"] * 4]  # One row, and none for "bw".
+    table = pd.DataFrame([*map(tuple, cells)], columns=["a", "b"])
+    table[["x", "y"]] = rng.normal(size=(len(cells), 2))
+    with warnings.catch_warnings(action="ignore"):
+        found = pk.regression("y ~ a * b * x", table.assign(x=unit * table.x)).fit().anova()
+        small, large = (smf.ols(f, table).fit() for f in ("y ~ (a + b + x)**2", "y ~ a * b * x"))
+    assert found.df.tolist() == [0, 0, 0, 2, 0, 0, 2]
+    assert_allclose(found.statistic["a:b:x"], (small.ssr / large.ssr - 1) * len(cells) / 2, 1e-6)

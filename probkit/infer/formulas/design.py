@@ -155,8 +155,14 @@ class Design:
 
     def type_three(self, term: str) -> np.ndarray:
         """Rows that take the coefficients to those of a term's effects that can be estimated."""
-        aliases = self.aliases / abs(self.aliases).max(axis=0)
-        return _orthogonal(type_three(self.blocks, term), aliases)[:, self.kept]
+        rows = type_three(self.blocks, term)
+        if not self.aliases.size:
+            return rows[:, self.kept]
+        # Rows and aliases are scaled so that units do not decide what counts as rounding.
+        units = ((rows[:, self.kept] != 0) * self.sizes).max(axis=1, keepdims=True, initial=0)
+        rows = rows * np.where(units > 0, units, 1)
+        most = (abs(rows) @ abs(self.aliases)).max(axis=0)
+        return _orthogonal(rows, self.aliases / np.where(most > 0, most, 1))[:, self.kept]
 
     def type_two(self, term: str) -> tuple[np.ndarray, np.ndarray]:
         """Rows for what can be estimated of a term, and of the terms that contain it."""
