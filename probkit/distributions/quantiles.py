@@ -144,9 +144,7 @@ def _newton(d: Distribution, upper: Tensor, target: Tensor, guess: Tensor | None
         close = (abs(error) < 1e-9) & (abs(change) < _LAST_STEP)
         trusted = (u - change >= low) & (u - change <= high) & (close | (abs(change) < before / 2))
         trusted &= abs(tail) < 1e12  # Beyond, the slope is a difference that rounding has ruined.
-        trusted &= (
-            change != 0
-        )  # An infinite density, as at an edge, stops the step short of a root.
+        trusted &= change != 0  # An infinite density, as at an edge, stops a step short of a root.
         new = ops.where(trusted, u - change, ops.where(close, u, (low + high) / 2))
         new = ops.where(error != error, math.nan, new)
         stop = close | ~(abs(new - u) > 2e-16 * abs(u))

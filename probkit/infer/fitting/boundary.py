@@ -180,7 +180,7 @@ def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
     for _ in range(_SCORINGS if np.isfinite(value) else 0):
         determinant, fit = marginal.gradient_parts(x)
         opposed = logs & (determinant > 0) & (fit < 0)
-        root = np.sqrt(np.where(opposed, determinant / -fit, 1.0))
+        root = np.sqrt(np.divide(determinant, -fit, out=np.ones(len(x)), where=opposed))
         matrix = root[:, None] * marginal.information(x) * root
         basis = whiten(matrix, np.eye(len(x)), _LEAST_INFORMATION)[0]
         step = -basis @ (slope := (determinant + fit) @ basis)
