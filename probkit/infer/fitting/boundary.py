@@ -200,7 +200,7 @@ def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimu
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
     with suppress(NoStart):
         found = with_held(*_over_factors(marginal, x))
-        if found.reason and _at_spike(marginal, found.x):
+        if not found.settled and _at_spike(marginal, found.x):
             found.reason = _SPIKE
         if found.proper or np.isfinite(marginal.value(found.x)):
             return found
