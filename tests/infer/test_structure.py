@@ -24,6 +24,7 @@ N = 6  # Also the number of levels and of features, so that no length tells axes
 RNG = np.random.default_rng(0)
 X, Y, WIDE = RNG.normal(size=N), RNG.normal(size=N), RNG.normal(size=(N, N))
 G = np.array([3, 0, 0, 5, 2, 3])
+TURN = np.array([[0.0, 9.0], [-9.0, 0.0]])
 BAND = np.eye(N) + np.eye(N, k=1)
 
 
@@ -55,6 +56,7 @@ BY_ROW = {
     "choice": lambda h, v: pk.where(v["x"] > 0, h, h * h),
     "compiled": lambda h, v: pk.jit(lambda z: z * pk.cos(z))(h),
     "steps": lambda h, v: along_features(h, v["w"]),
+    "batched loop": lambda h, v: pk.linalg.expm(h[:, None, None] * TURN)[:, 0, 1],
     "centred": lambda h, v: h * (v["x"] - v["centre"]),
 }
 OWN = {"own": lambda h, v: h + v["u"], "walk": lambda h, v: h + pk.cumulative_sum(v["u"])}
@@ -64,6 +66,7 @@ ACROSS = {
     "cumsum": lambda h, v: pk.cumulative_sum(h),
     "flip": lambda h, v: h[::-1],
     "scan": lambda h, v: running(h),
+    "shared loop": lambda h, v: pk.while_loop(lambda z: pk.any(abs(z) > 0.1), lambda z: z / 2, h),
     "delay": lambda h, v: delayed(h),
     "gather": lambda h, v: h[v["g"]],
     "scatter": lambda h, v: pk.zeros(N).at[v["g"]].add(h),

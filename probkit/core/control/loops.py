@@ -6,9 +6,10 @@ The first carry is the condition: the body ends by working out whether to go on.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from probkit.core import tree
+from probkit.core import ops, tree
 from probkit.core.autodiff import Maybe, or_zeros, pullback, pushforward
 from probkit.core.batching import run_batched
 from probkit.core.control.branches import as_predicate
@@ -25,6 +26,8 @@ from probkit.core.control.carries import (
 from probkit.core.control.scans import one_at_a_time, widen
 from probkit.core.devices import Array
 from probkit.core.graph import Graph, bits, node_flow, union
+from probkit.core.ops.logic import bitwise_and, select
+from probkit.core.ops.reduction import sum_p
 from probkit.core.primitive import Kind, Node, Primitive
 from probkit.core.sparse import total
 from probkit.core.stopping import stop_if_abandoned
@@ -54,6 +57,43 @@ def while_loop(keep_going: Callable[[Any], Any], body: Callable[[Any], Any], ini
         return (test(tree.map(as_tensor, carry)), carry), None
 
     return _run(step, (test(init), init), name)[1]
+
+
+def while_any(unfinished: Callable[[Any], Tensor], body: Callable[[Any], Any], init: Any) -> Any:
+    """`while_loop` for a batch: each member stays as it is, once its own `unfinished` is false.
+
+    That mask has the rank of each leaf of the carry, and broadcasts against it. No member's result
+    depends on how long the others take, which `holds_finished` can see from the graph.
+    """
+
+    def step(state: Any, _: Any) -> tuple[Any, None]:
+        _, mask, old = state
+        carry = tree.map(partial(ops.where, mask), body(old), old)
+        mask = mask & unfinished(carry)
+        return (ops.any(mask), mask, carry), None
+
+    # The first trip is always made, or whether to make it would depend on the whole batch.
+    return _run(step, (True, unfinished(init), init), "while_loop")[2]
+
+
+def holds_finished(node: Node, k: int) -> bool:
+    """Whether a loop runs while any of its second carry holds, and keeps result `k` elsewhere."""
+    body, first = node.params["body"], node.params["constants"]
+    makers = {made.outputs[0]: made for made in body.nodes if made.outputs}
+
+    def is_made(i: int, primitive: Primitive, *inputs: Tensor | None) -> bool:
+        made = makers.get(body.outputs[i])
+        if made is None or made.primitive is not primitive:
+            return False
+        return all(x is None or x is y for x, y in zip(inputs, made.inputs))
+
+    carries = body.inputs[first:]
+    return (
+        k > 1
+        and is_made(0, sum_p, body.outputs[1])
+        and is_made(1, bitwise_and, carries[1])
+        and is_made(k, select, carries[1], None, carries[k])
+    )
 
 
 def _run(step: Callable[[Any, Any], tuple[Any, None]], init: Any, name: str) -> Any:

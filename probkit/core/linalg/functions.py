@@ -13,6 +13,7 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.control import cond, while_loop
+from probkit.core.control.loops import while_any
 from probkit.core.dtypes import float64, real_dtype
 from probkit.core.linalg import schur
 from probkit.core.linalg.determinants import slogdet_p
@@ -74,12 +75,9 @@ def expm(x: TensorLike, /) -> Tensor:
 
     even, odd = even_series(_PADE[0::2]), a @ even_series(_PADE[1::2])
 
-    def square(state: Any) -> Any:
-        done, power = state
-        return done + 1, ops.where(done < count, power @ power, power)
-
-    start = 0, identity_like(a) + 2 * eliminate(even - odd, odd)
-    return while_loop(lambda state: ops.any(state[0] < count), square, start)[1]
+    square = lambda state: (state[0] - 1, state[1] @ state[1])
+    start = count, identity_like(a) + 2 * eliminate(even - odd, odd)
+    return while_any(lambda state: state[0] > 0, square, start)[1]
 
 
 def _is_hermitian(a: Tensor) -> Tensor:
@@ -229,10 +227,8 @@ def logm(x: TensorLike, /) -> Tensor:
         root = sqrtm_p(root)
         return 2 * scale, root, eliminate(eye + root, excess)
 
-    far = lambda state: (state[0] < 2.0**_MOST_STEPS) & ops.any(_norm(state[2]) > reach)
-    scale, _, excess = while_loop(
-        far, take_root, (ops.ones((), dtype=real_dtype(a.dtype)), a, a - eye)
-    )
+    far = lambda state: (state[0] < 2.0**_MOST_STEPS) & (_norm(state[2]) > reach)
+    scale, _, excess = while_any(far, take_root, (ops.ones_like(_norm(a)), a, a - eye))
     # log(I + E) is the integral of E / (I + t E) over [0, 1]; Gauss' rule gives Padé's approximant.
     points, weights = np.polynomial.legendre.leggauss(9 if real_dtype(a.dtype) == float64 else 5)
     t, w = (per_matrix(ops.asarray(c / 2, a.dtype, a.device)) for c in (points + 1, weights))

@@ -154,6 +154,8 @@ class Replay:
 
         def body(carry: list[Any], rows: list[Any]) -> tuple[list[Any], Any]:
             found = run(params["body"], fixed + carry + rows, inner)
+            if node.primitive is not scan_p and 0 not in found:  # See `while_any`.
+                found[0] = ops.any(found[1])
             return [found.get(i) for i in range(count)], found[k] if k >= count else None
 
         if node.primitive is not scan_p:

@@ -16,7 +16,7 @@ import numpy as np
 
 from probkit.core.control.branches import cond_p
 from probkit.core.control.custom import attach_p
-from probkit.core.control.loops import while_p
+from probkit.core.control.loops import holds_finished, while_p
 from probkit.core.control.scans import scan_p
 from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.ops.lookup import gather_p
@@ -205,9 +205,13 @@ def _through_control(node: Node, k: int, along: Along) -> Step | None:
         return None
     first, count = params["constants"], params.get("carries", len(node.outputs))
     scanned = [i >= first + count for i in range(len(node.inputs))]
+    leading = node.outputs[k].shape[: along.axis + 1]
     if k >= count and along.axis == 0:
         return _through_map(node, k, along, scanned)
-    results: dict[int, Any] = {0: None} if primitive is while_p else {}
+    results: dict[int, Any] = {}
+    if primitive is while_p:  # All positions decide when it ends, unless each has its own mask.
+        apart = holds_finished(node, k) and node.outputs[1].shape[: along.axis + 1] == leading
+        results = {1: along} if apart else {0: None}
     results[k] = along.on(along.axis - (k >= count))
     while (needs := _needs(params["body"], results)) is not None:
         carried = {i: d for i, d in enumerate(needs[first:][:count]) if d is not Need.UNUSED}
@@ -215,6 +219,8 @@ def _through_control(node: Node, k: int, along: Along) -> Step | None:
             return None
         if carried.keys() <= results.keys():
             needs[first : first + count] = [results.get(i, Need.UNUSED) for i in range(count)]
+            if primitive is while_p:
+                needs[first] = None
             outer = [
                 d.on(d.axis + s) if isinstance(d, Along) else d for d, s in zip(needs, scanned)
             ]
