@@ -14,7 +14,8 @@ from probkit.core.context import eagerly
 from probkit.core.tensor import Tensor, peek, wrap
 from probkit.core.tracing import Spec
 from probkit.infer.data.columns import taken
-from probkit.infer.graph.programs import ModelProgram, RowCut
+from probkit.infer.graph.cuts import RowCut
+from probkit.infer.graph.programs import ModelProgram
 from probkit.infer.graph.sites import by_row, total
 from probkit.infer.graph.trace import ModelGraph
 

@@ -22,7 +22,8 @@ from probkit.core.devices import CPU
 from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor, wrap
 from probkit.infer.fitting.blocks import GOLDEN, Blocks, fitting_length, likelihood_program
-from probkit.infer.graph.programs import Function, RowCut
+from probkit.infer.graph.cuts import RowCut
+from probkit.infer.graph.programs import Function
 from probkit.infer.graph.trace import ModelGraph
 
 T = TypeVar("T")

@@ -24,8 +24,9 @@ from probkit.infer.data.tall import cross_products
 from probkit.infer.fitting.blocks import Blocks, likelihood_program
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.gram import Gram
+from probkit.infer.graph.cuts import RowCut
 from probkit.infer.graph.evaluation import CELLS, along, evaluate
-from probkit.infer.graph.programs import Function, RowCut
+from probkit.infer.graph.programs import Function
 from probkit.infer.graph.sites import total
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
@@ -180,7 +181,8 @@ class Likelihood(OnePass):
         self._cut = RowCut(program) if len(program.graph.outputs[0]) > 1 else None
         self._copies: list[Any] = [[]]
         small = model.device == CPU and self.size <= _MANY_PARAMETERS
-        if small and self._cut and self._cut.is_separable and self._cut.rows <= _MOST_COPIED:
+        cut = self._cut if small else None
+        if cut and cut.is_separable and cut.rows <= _MOST_COPIED and cut.suits(_SMALL_BLOCK):
             program, self._copies = self._small.program, self._small.copies()
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)
@@ -196,7 +198,7 @@ class Likelihood(OnePass):
         """Blocks for a Hessian of many rows, whose temporaries then fit in the cache."""
         cut, length = self._cut, max(_BLOCK_CELLS // self.size, _FEWEST_BLOCK_ROWS)
         if self.costly and not self._copies[0] and cut and cut.local and length < cut.rows:
-            return Blocks(cut, length, self.model.vector)
+            return Blocks(cut, length, self.model.vector) if cut.suits(length) else None
         return None
 
     def first_order(self, x: np.ndarray) -> np.ndarray:

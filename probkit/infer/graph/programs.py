@@ -18,21 +18,17 @@ from probkit.compiler import Jit
 from probkit.core import ops
 from probkit.core.bridge import on_arrays
 from probkit.core.context import searching
-from probkit.core.control.custom import attach_p
 from probkit.core.fingerprint import fingerprint
 from probkit.core.graph import Graph, subgraphs
+from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Node
-from probkit.core.structure.makers import inlined
 from probkit.core.structure.packing import packed
-from probkit.core.structure.replay import Replay
-from probkit.core.structure.slicing import Along, Slicer, Wanted, is_uniform
-from probkit.core.tensor import Tensor, placeholder
-from probkit.core.tracing import stage
+from probkit.core.tensor import Tensor, peek, placeholder
+from probkit.core.tracing import stage, trace_graph
 
 T = TypeVar("T")
 Function = Callable[..., list[Tensor]]
 _MOST_FORMS = 64  # Kept in a process. Each holds its code and its scratch memory.
-_LARGEST_SHARED = 2**17  # Entries of an array that each block reads whole: a matrix of 362 by 362.
 _LARGEST_KEPT = 4096  # Entries of constants inside loops, beyond which they count as data.
 
 _forms: OrderedDict[str, dict[Hashable, Any]] = OrderedDict()
@@ -48,7 +44,8 @@ class ModelProgram:
     def __init__(self, function: Function, *like: Any) -> None:
         with searching():
             staged = stage(function, like, "the model")
-            self.graph, self._constants = _lifted(packed(staged.graph.pruned(staged.results)))
+            graph = _with_counters(staged.graph.pruned(staged.results))
+            self.graph, self._constants = _lifted(packed(graph))
         self._variables, self._device = staged.variables, self.graph.inputs[0].device
 
     @cached_property
@@ -118,6 +115,38 @@ def _apply(transform: Callable[..., Any], graph: Graph, arrays: Any, *args: Any)
     return transform(lambda *own: graph(*own, *arrays), *args)
 
 
+def _with_counters(graph: Graph) -> Graph:
+    """The graph with a counter for the constant in `p[np.arange(n), k]`.
+
+    Lifted to an input, it could be any index, and each row would need the whole of `p`.
+    """
+    nodes: list[Node] = []
+
+    def counted(index: Tensor) -> Tensor:
+        if not _counts(index):
+            return index
+        counter = trace_graph(partial(_counter, index), [])
+        nodes.extend(counter.nodes)
+        return counter.outputs[0]
+
+    for node in graph.nodes:
+        if node.primitive is gather_p and len(node.inputs) > 2:
+            node = node._replace(inputs=(node.inputs[0], *map(counted, node.inputs[1:])))
+        nodes.append(node)
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _counts(index: Tensor) -> bool:
+    if index._data is None or index.size < 2:
+        return False
+    return bool((np.moveaxis(peek(index), 0, -1) == np.arange(len(index))).all())
+
+
+def _counter(like: Tensor) -> list[Tensor]:
+    positions = ops.expand_dims(ops.iota(len(like), like.device), range(1, like.ndim))
+    return [ops.broadcast_to(ops.astype(positions, like.dtype), like.shape)]
+
+
 def _lifted(graph: Graph) -> tuple[Graph, list[Tensor]]:
     """The graph with a further input for each array that is not one number repeated; and those."""
     inputs: dict[Tensor, Tensor] = {}
@@ -147,39 +176,3 @@ def _made_for(key: str | None) -> dict[Hashable, Any]:
         if len(_forms) > _MOST_FORMS:
             _forms.popitem(last=False)
     return form
-
-
-class RowCut:
-    """A program whose first result runs over rows, evaluated at some of them.
-
-    `sources` are the values of which it needs only those rows. It is `local` if they are all
-    among the program's arrays, and no row needs the rest of one. It `is_separable` if, besides,
-    its other results need none of those, nor any other large array.
-    """
-
-    def __init__(self, program: ModelProgram) -> None:
-        self._program, graph = program, inlined(program.graph)
-        self.rows = len(graph.outputs[0])
-        self._slicer, self._rows = Slicer(graph), Along("rows", self.rows)
-        rules = {y for y, node in self._slicer.nodes.items() if node.primitive is attach_p}
-        reach = self._slicer.reach([(graph.outputs[0], self._rows)], rules)
-        self.sources = [k for k in reach.leaves if not is_uniform(*k)] + list(reach.blocked)
-        arrays = set(graph.inputs[1:]) - self._slicer.upstream(reach.whole)
-        self.local = all(x in arrays and along.inner == 1 for x, along in self.sources)
-        shared = self._slicer.upstream([*reach.whole, *graph.outputs[1:]]) & {*graph.inputs[1:]}
-        self.is_separable = self.local and shared.isdisjoint(x for x, _ in self.sources)
-        self.is_separable &= all(x.size <= _LARGEST_SHARED for x in shared)
-
-    def whole(self, source: Wanted) -> Tensor:
-        """The array behind a source of a local cut."""
-        return dict(zip(self._slicer.graph.inputs[1:], self._program.arrays))[source[0]]
-
-    def __call__(
-        self, x: Tensor, count: int, take: Callable[[Wanted, Replay], Tensor]
-    ) -> Sequence[Tensor]:
-        """The program's results at `x`, for the `count` rows that `take` picks from each source."""
-        graph = self._slicer.graph
-        known: Any = {(y, None): v for y, v in zip(graph.inputs, [x, *self._program.arrays])}
-        replay = Replay(self._slicer, known, {"rows": count})
-        known |= {source: take(source, replay) for source in self.sources}
-        return [replay(graph.outputs[0], self._rows), *map(replay, graph.outputs[1:])]

@@ -23,7 +23,8 @@ from probkit.core.progress import progress_bar
 from probkit.core.structure.replay import take
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import Spec
-from probkit.infer.graph.programs import Function, ModelProgram, RowCut
+from probkit.infer.graph.cuts import RowCut
+from probkit.infer.graph.programs import Function, ModelProgram
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import no_finite_start
