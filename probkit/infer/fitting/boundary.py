@@ -41,7 +41,12 @@ _SPIKE = (
     "density is flat on top and about to have two modes. Heavy tails or zero inflation can do "
     "that. Use quadrature=, sample(), simpler random effects, or other values of init=."
 )
-_NUDGE, _STEEP = 1e-6, 0.1  # A step, and a rise over it that only a singularity gives.
+# Times the gentlest slope so far. On the way to a minimum, slopes seldom grow fiftyfold.
+_STEEPER = 1e3
+
+
+class _AtSpike(Exception):
+    """The search has run into a spike, at the point that is its argument."""
 
 
 class _Block:
@@ -75,7 +80,10 @@ class _Block:
 
 
 class _OverFactors(Differenced):
-    """A marginal likelihood over `t`, which is `x` with those blocks in other terms."""
+    """A marginal likelihood over `t`, which is `x` with those blocks in other terms.
+
+    It serves one search, which it ends by `_AtSpike`: a spike has no bottom to be found.
+    """
 
     def __init__(self, marginal: Integrated, blocks: list[_Block]) -> None:
         self.marginal, self.blocks, self.size = marginal, blocks, marginal.size
@@ -84,6 +92,7 @@ class _OverFactors(Differenced):
             self.own[block.places] = self.diagonal[block.places[: block.size]] = True
         self.linear, self.variances = marginal.linear & ~self.own, marginal.variances | self.own
         self.one_sided, self.has_information = marginal.one_sided, marginal.has_information
+        self._lowest = self._gentlest = np.inf
 
     def chart(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`x`, and its Jacobian."""
@@ -103,6 +112,11 @@ class _OverFactors(Differenced):
         raised = self._raised(x)
         at, slopes = self.chart(raised)
         value, gradient = self.marginal.value_and_grad(at)
+        if value < self._lowest:
+            slope = abs(gradient).max(initial=1)
+            self._lowest, self._gentlest = value, min(self._gentlest, slope)
+            if slope > _STEEPER * self._gentlest and self.marginal.is_at_spike(at):
+                raise _AtSpike(at)
         gradient, low = gradient @ slopes, raised != x
         curvature = gradient[low] / raised[low]
         gradient[low] = curvature * x[low]
@@ -198,29 +212,26 @@ def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
 
 def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
+    every, ones = np.eye(len(x)), np.ones(len(x))
+    ended = lambda at, value, why: Optimum(at, value, every[:, :0], every, ones, False, why)
     with suppress(NoStart):
-        found = with_held(*_over_factors(marginal, x))
-        if not found.settled and _at_spike(marginal, found.x):
+        try:
+            found = with_held(*_over_factors(marginal, x))
+        except _AtSpike as spike:
+            found = ended(at := spike.args[0], marginal.value(at), _SPIKE)
+        if not found.settled and marginal.is_at_spike(found.x):  # It may have started in one.
             found.reason = _SPIKE
         if found.proper or np.isfinite(marginal.value(found.x)):
             return found
     # Where rounding swamps the inner search, a mode that it found once may not be found again.
-    best, every = marginal.best_mode(x), np.eye(len(x))
-    return Optimum(best.x, best.value, every[:, :0], every, np.ones(len(x)), False, _LOST)
-
-
-def _at_spike(marginal: Integrated, x: np.ndarray) -> bool:
-    """Whether the objective rises from `x` as a logarithm does, where a determinant vanishes."""
-    value, gradient = marginal.value_and_grad(x)
-    step = _NUDGE * gradient / abs(gradient).max()
-    near, far = (marginal.value(x + length * step) - value for length in (1, 100))
-    return _STEEP < near < far < 10 * near  # From a kink it would rise a hundredfold.
+    best = marginal.best_mode(x)
+    return ended(best.x, best.value, _LOST)
 
 
 def _over_factors(marginal: Integrated, x: np.ndarray) -> tuple[Optimum, np.ndarray]:
     """As `descend_holding`."""
     if not (blocks := _blocks(marginal, x)):
-        return descend_holding(marginal, x)
+        return descend_holding(_OverFactors(marginal, []), x)
     if marginal.has_information:
         x = _scoring(marginal, x)
     elif marginal.one_sided:
@@ -270,5 +281,6 @@ def _diagnosed(
         0
     ]
     return descend_holding(
-        marginal, x if np.isfinite(marginal.value(x)) else objective.chart(found.x)[0]
+        _OverFactors(marginal, []),
+        x if np.isfinite(marginal.value(x)) else objective.chart(found.x)[0],
     )

@@ -16,6 +16,7 @@ from probkit.infer.graph.sites import per_entry
 from probkit.infer.graph.trace import ModelGraph
 
 _MANY_ROWS = 20_000  # With so many, one-sided differences are right to a thousandth.
+_PROMISED = 10.0  # A rise that a slope promises. Out of a spike, the objective rises by about 1.
 
 
 class Mode(NamedTuple):
@@ -100,6 +101,19 @@ class Integrated(Differenced):
         if mode is None:
             return math.inf, np.full(self.size, np.nan)
         return mode.value, np.add(*self.gradient_parts(x))
+
+    def is_at_spike(self, x: np.ndarray) -> bool:
+        """Whether the determinant is about to vanish, so that the objective falls as its logarithm.
+
+        A short step uphill then rises far less than the slope promises, and by the determinant.
+        """
+        (value, gradient), mode = self.value_and_grad(x), self._mode(x)
+        if self.quadratic or mode is None or not 1 < (square := gradient @ gradient) < math.inf:
+            return False
+        if (above := self._mode(x + _PROMISED * gradient / square)) is None:
+            return False
+        growth = above.factor.log_determinant - mode.factor.log_determinant
+        return bool(0 < self.value(above.x) - value < min(growth, _PROMISED / 2))
 
     def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian without its entries between unrestricted parameters and the others.
