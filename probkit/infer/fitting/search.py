@@ -93,11 +93,12 @@ class _Hessians:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
         self.last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._inverse: np.ndarray | None = None  # Of the last basis, once it is needed.
 
     def __call__(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
         if (matrix := self._known(x, basis)) is None:
             matrix = self.objective.hessian(x, basis)
-            self.last = x, basis.copy(), matrix
+            self.last, self._inverse = (x, basis.copy(), matrix), None
         return matrix
 
     def _known(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray | None:
@@ -108,8 +109,9 @@ class _Hessians:
             return matrix
         if not (self.objective.costly and old.shape[0] == old.shape[1]):
             return None
-        inverse = np.linalg.pinv(old)
-        step, change = inverse @ (x - there), inverse @ basis
+        if self._inverse is None:
+            self._inverse = np.linalg.pinv(old)
+        step, change = self._inverse @ (x - there), self._inverse @ basis
         known = change.T @ matrix @ change
         cancelled = np.einsum("ij,ij->j", abs(change), abs(matrix) @ abs(change))
         near = abs(step) @ abs(matrix) @ abs(step) < 1e-10 and abs(step).max() < 1e-4

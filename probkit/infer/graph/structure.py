@@ -167,13 +167,13 @@ class Structure:
         return [x for x in self._unseen if len(x) == rows.length]
 
     @cached_property
-    def _unseen(self) -> list[Tensor]:
+    def _unseen(self) -> set[Tensor]:
         model, nodes = self.model, self.slicer.nodes
         foreign = self.slicer.upstream(x for x, node in nodes.items() if is_foreign(node))
         # What has left for NumPy or Python can only come back by row as an array, or be joined.
         arrays = (x for x in _constants(model) if any(x._data.strides))
         released = model.released if self.reach.blocked or any(x.size > 1 for x in arrays) else ()
-        return [x for name, x in model.columns.items() if name in released or x in foreign]
+        return {x for name, x in model.columns.items() if name in released or x in foreign}
 
     def row_axis(self, x: Tensor) -> int | None:
         """The first axis of `x` that is tied to rows, or to a part of them."""
@@ -197,7 +197,7 @@ class Structure:
     def cut_columns(self) -> dict[str, int]:
         """The `row_columns`, and any as long whose use by row the graph could not show."""
         model, read = self.model, self.slicer.upstream(self.model.graph.outputs)
-        summed = {name for name in model.released if model.columns[name] not in {*self._unseen}}
+        summed = {name for name in model.released if model.columns[name] not in self._unseen}
         unseen = [n for n in self._alike if model.columns[n] not in read and n not in summed]
         return dict.fromkeys(unseen, 0) | self.row_columns
 

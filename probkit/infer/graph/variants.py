@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,15 +31,13 @@ from probkit.infer.graph.structure import row_constants, structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, record, trace_model
 
 
-def _changed(model: ModelGraph, change: Any, prepare: Any = lambda replay: None) -> ModelGraph:
-    """The graph with its sites changed in place by `change`. `prepare` may replace some values."""
+def _replayed(model: ModelGraph, sites: Callable[[Replay], Run]) -> ModelGraph:
+    """The graph of the sites that are made from a replay of this one."""
 
     def body(trace: Follower, columns: Any, unknown: Any) -> tuple[Run, dict[str, Tensor]]:
         given = model.inputs(columns=columns)
         given |= {(s.free, None): unknown(s.free.shape) for s in model.sites.sites.values()}
-        prepare(replay := Replay(model.slicer, given))
-        change(run := model.substitute(model.sites, replay))
-        return run, {}
+        return sites(Replay(model.slicer, given)), {}
 
     with searching():
         found = record(replace(model.definition, no_maximum=""), model.data, body)
@@ -52,7 +50,8 @@ def reweighted(model: ModelGraph, weights: np.ndarray) -> ModelGraph:
     sets = structure_of(model).row_sets
     parts = np.split(weights.astype(float), np.cumsum([rows.length for rows in sets])[:-1])
 
-    def change(run: Run) -> None:
+    def change(replay: Replay) -> Run:
+        run = model.substitute(model.sites, replay)
         for name, own in [(name, part) for rows, part in zip(sets, parts) for name in rows.sites]:
             site = run.observations.get(name)
             ndim = len(site.batch_shape) if site else run.factors[name].ndim
@@ -63,29 +62,34 @@ def reweighted(model: ModelGraph, weights: np.ndarray) -> ModelGraph:
                 run.observations[name] = replace(
                     site, weights=w if site.weights is None else w * site.weights
                 )
+        return run
 
-    return _changed(model, change)
+    return _replayed(model, change)
 
 
 def without_priors(model: ModelGraph) -> ModelGraph:
     """The model with no priors but those of its random effects."""
 
-    def change(run: Run) -> None:
+    def change(replay: Replay) -> Run:
+        run = model.substitute(model.sites, replay)
         run.sites = {n: s if s.latent else replace(s, prior=None) for n, s in run.sites.items()}
         run.prior_factors = {}
+        return run
 
-    return _changed(model, change)
+    return _replayed(model, change)
 
 
 def started_at(model: ModelGraph, vector: np.ndarray, names: Collection[str]) -> ModelGraph:
     """The model with some unrestricted parameters' own starting values taken from `vector`."""
 
-    def change(run: Run) -> None:
+    def change(replay: Replay) -> Run:
+        run = model.substitute(model.sites, replay)
         for name in names:
             unknown = model.layout.unknowns[name]
             run.sites[name].init = vector[unknown.span].reshape(unknown.shape)
+        return run
 
-    return _changed(model, change)
+    return _replayed(model, change)
 
 
 def with_responses(model: ModelGraph, values: Mapping[str, np.ndarray]) -> ModelGraph:
@@ -98,17 +102,20 @@ def with_responses(model: ModelGraph, values: Mapping[str, np.ndarray]) -> Model
     new = {n: ops.asarray(values[n], float, model.device) for n in sites}
     params = {name for name, site in model.sites.sites.items() if not site.latent}
     order, statistics, _ = drawing_order(model, params)
-    changed = {}
 
-    def prepare(replay: Replay) -> None:
+    def change(replay: Replay) -> Run:
         """Each site is given what its draws were: its own lags stay as observed."""
         model.substitute(statistics, replay)
+        changed = {}
         for name in filter(sites.get, order):
             changed[name] = replace(model.substitute(sites[name], replay), value=new[name])
             if (x := sites[name].value)._data is None:
                 replay.known[x, None] = ops.astype(new[name], x.dtype)
+        run = model.substitute(model.sites, replay)
+        run.observations.update(changed)
+        return run
 
-    return _changed(model, lambda run: run.observations.update(changed), prepare)
+    return _replayed(model, change)
 
 
 def rows_of(
