@@ -725,3 +725,35 @@ def test_a_number_of_rows_that_stays_as_it_was_warns():
     with pytest.warns(pk.FitWarning, match="leaves 'N' whole"):
         fits = pk.Model(total, {"N": 4, "y": [1.0, 2.0, 3.0, 4.0]}).fit_by([0, 0, 1, 1])
     assert_allclose(fits[1].params["total"], 4 * 3.5)
+
+
+def stacked_lags(m, y):
+    b = m.param("b")
+    m.observe("y", dist.Normal(pk.stack([b * last for last in [0.0, *y.tolist()[:-1]]])), y)
+
+
+def scanned_lags(m, y):
+    b, values = m.param("b"), pk.asarray(y.tolist())
+    m.observe("y", dist.Normal(pk.scan(lambda last, new: (b * new, last), 0.0, values)[1]), y)
+
+
+@pytest.mark.parametrize("fn", [stacked_lags, scanned_lags])
+def test_lags_from_a_list_are_noticed(fn):
+    fit = pk.Model(fn, TABLE[:8]).fit()
+    assert_allclose(fit.params["b"], sm.OLS(TABLE.y.values[1:8], TABLE.y.values[:7]).fit().params)
+    with pytest.warns(pk.FitWarning, match="'y' passes through NumPy or Python"):
+        fit.bootstrap(1, seed=0)
+    with pytest.warns(pk.FitWarning, match="observed values of 'y'"):
+        fit.bootstrap(1, kind="parametric", seed=0)
+
+
+def test_a_loop_over_lists_warns_only_if_it_reads_the_response():
+    def looped(m, x, y, lag=False):
+        b, before = m.param("b"), (y if lag else x).tolist()
+        for i, value in enumerate(y.tolist()[1:]):
+            m.observe(f"y{i}", dist.Normal(b * before[i], 1e-9), value)
+
+    drawn = pk.Model(looped, TABLE[:4]).simulate({"b": 2.0}, seed=0)
+    assert_allclose([*drawn.values()], 2 * TABLE.x[:3], atol=1e-7)
+    with pytest.warns(pk.FitWarning, match="observed values of 'y0', 'y1'"):
+        pk.Model(lambda m, y: looped(m, y, y, True), TABLE[:4]).simulate({"b": 2.0}, seed=0)

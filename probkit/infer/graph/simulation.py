@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,14 +14,15 @@ from probkit.core.options import as_count
 from probkit.core.random import Seed
 from probkit.core.random.discrete import RateError
 from probkit.core.structure.replay import Replay
-from probkit.core.tensor import Tensor
+from probkit.core.tensor import Tensor, peek
 from probkit.distributions import positive
+from probkit.infer.data.columns import hold
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.imputation import gap_sites
 from probkit.infer.graph.priors import draw_unknown
 from probkit.infer.graph.sites import Site
-from probkit.infer.graph.structure import row_constants
-from probkit.infer.graph.trace import ModelGraph
+from probkit.infer.graph.structure import agree, constants_of
+from probkit.infer.graph.trace import ModelGraph, trace_model
 from probkit.infer.graph.values import assign, checked_names, given_value
 from probkit.infer.messages import listed, warn
 
@@ -137,14 +139,12 @@ def drawing_order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[T
 def _lags(model: ModelGraph, stale: Stale) -> str:
     """A doubt about the sites that read observed values, in the graph or out of its sight."""
     recipe, sites = model.definition.recipe, model.sites.observations
-    terms, upstream = recipe.factors([]) if recipe else (), model.slicer.upstream
+    terms = recipe.factors([]) if recipe else ()
     across = {x for term in terms if term.digest for x in term.columns}
     hidden = {*sites} if across and across & {*recipe.values["y"].columns} else set()
-    released = {model.columns[name] for name in model.released}
-    for name, site in sites.items() if released else ():
-        left = (x := site.value) is not None and (x._data is not None or released & upstream([x]))
-        if left and upstream(model.substitute.tensors(site.uncensored)) & {*row_constants(model)}:
-            hidden.add(name)
+    for column in model.released:  # A lag comes back from NumPy or Python as constants.
+        with contextlib.suppress(ValueError, IndexError, TypeError):
+            hidden |= _observed_and_read(model, column)
     if not (lagged := [name for name in stale if stale[name] or name in hidden]):
         return ""
     sources = sorted(hidden.union(*stale.values()))
@@ -153,6 +153,27 @@ def _lags(model: ModelGraph, stale: Stale) -> str:
         "(a lag, say), so each draw is given the observed ones, and they are no new series. To "
         "simulate one, observe it whole, as by dist.Autoregressive, or draw it with pk.scan"
     )
+
+
+def _observed_and_read(model: ModelGraph, column: str) -> set[str]:
+    """The sites that observe a column, if the distributions' constants change with its order."""
+
+    def parts(model: ModelGraph) -> tuple[list[Any], list[Any]]:
+        sites = model.sites.observations.values()
+        laws = model.substitute.tensors([site.uncensored for site in sites])
+        constants = constants_of(model.graph.pruned(laws, effects=False))
+        return model.settled(site.value for site in sites), [*map(peek, constants)]
+
+    data = model.data
+    moved = {column: hold(np.roll(peek(data.columns[column]), 1, 0), model.definition.device)}
+    other = trace_model(
+        model.definition, replace(data, columns={**data.columns, **moved}), model.layout
+    )
+    (values, before), (others, after) = parts(model), parts(other)
+    if len(before) == len(after) and all(map(agree, before, after)):
+        return set()
+    pairs = zip(model.sites.observations, values, others)
+    return {name for name, x, y in pairs if x is not None and not agree(x, y)}
 
 
 def _ignored_factors(model: ModelGraph, given: set[str]) -> str:

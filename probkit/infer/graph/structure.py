@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.core.context import searching
+from probkit.core.graph import Graph
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Node
 from probkit.core.structure.axes import Unification, read_by_step
@@ -171,7 +172,7 @@ class Structure:
         model, nodes = self.model, self.slicer.nodes
         foreign = self.slicer.upstream(x for x, node in nodes.items() if is_foreign(node))
         # What has left for NumPy or Python can only come back by row as an array, or be joined.
-        arrays = (x for x in _constants(model) if any(x._data.strides))
+        arrays = (x for x in constants_of(model.graph) if any(x._data.strides))
         released = model.released if self.reach.blocked or any(x.size > 1 for x in arrays) else ()
         return {x for name, x in model.columns.items() if name in released or x in foreign}
 
@@ -234,11 +235,13 @@ class Structure:
         columns = {self.axes.find(x, 0) for x in self.model.columns.values()}
         return found | columns if self.model.data.aligned and found & columns else found
 
+    def _site_classes(self) -> set[Any]:
+        sites = [*self.terms.values(), *[o.value for o in self.model.sites.observations.values()]]
+        return {self.axes.find(x, 0) for x in sites if x is not None and x.ndim}
+
     def is_one_table(self) -> bool:
         """Whether more than their lengths may join the columns of the sites' rows."""
-        model, find = self.model, self.axes.find
-        sites = [*self.terms.values(), *[o.value for o in model.sites.observations.values()]]
-        own = {find(x, 0) for x in sites if x is not None and x.ndim}
+        model, find, own = self.model, self.axes.find, self._site_classes()
         own &= {find(model.columns[name], axis) for name, axis in self.row_columns.items()}
         return len(own) < 2 or model.data.aligned or bool(self._unseen)
 
@@ -294,7 +297,8 @@ class Structure:
         for (x, _), node in self.reach.blocked.items():
             if x in self.from_rows and is_foreign(node):
                 return f"its rows pass through {node.params.get('name', node.primitive.name)}"
-        if self.model.released and self.constants(self.reach):
+        # Values that have left come back as an array, or are joined one by one, or enter a scan.
+        if self.model.released and (self.constants(self.reach) or self.order_dependence):
             return f"{listed(sorted(self.model.released))} passes through NumPy or Python"
         return None
 
@@ -351,14 +355,20 @@ def structure_of(model: ModelGraph) -> Structure:
     return model.remember(Structure)
 
 
-def _constants(model: ModelGraph) -> list[Tensor]:
-    used = [*model.graph.outputs, *[x for node in model.graph.walk() for x in node.inputs]]
+def constants_of(graph: Graph) -> list[Tensor]:
+    """The values that a graph holds, in the order of their use."""
+    used = [*graph.outputs, *[x for node in graph.walk() for x in node.inputs]]
     return [x for x in used if x._data is not None]
+
+
+def agree(a: Any, b: Any) -> bool:
+    """Whether two arrays are equal, but for the order of sums."""
+    return a.shape == b.shape and np.allclose(a, b, 1e-9, 1e-12, equal_nan=True)
 
 
 def row_constants(model: ModelGraph) -> list[Tensor]:
     """The arrays from outside the graph that differ by row, even in a scan or a joint density."""
     structure = structure_of(model)
-    axes = {x: a for x in _constants(model) if (a := structure.row_axis(x)) is not None}
+    axes = {x: a for x in constants_of(model.graph) if (a := structure.row_axis(x)) is not None}
     tied = [x for x, a in axes.items() if not is_uniform(x, Along(None, x.shape[a], a))]
     return [*dict.fromkeys(structure.constants(structure.reach) + tied)]
