@@ -757,3 +757,43 @@ def test_a_loop_over_lists_warns_only_if_it_reads_the_response():
     assert_allclose([*drawn.values()], 2 * TABLE.x[:3], atol=1e-7)
     with pytest.warns(pk.FitWarning, match="observed values of 'y0', 'y1'"):
         pk.Model(lambda m, y: looped(m, y, y, True), TABLE[:4]).simulate({"b": 2.0}, seed=0)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, pk.asarray, list, pd.Series])
+@pytest.mark.parametrize("cut", [lambda x, n: x[:n], lambda x, n: x[-n:]])
+def test_an_array_that_is_cut_to_the_rows_warns(kind, cut):
+    outside = kind(TABLE.x[:30].to_numpy())
+
+    def closed(m, y):
+        m.observe("y", dist.Normal(m.param("b") * np.asarray(cut(outside, len(y)))), y)
+
+    model = pk.Model(closed, TABLE[:20])
+    with pytest.warns(pk.FitWarning, match="not one of its columns"):
+        model.with_data(TABLE[20:30])
+    with pytest.warns(pk.FitWarning, match="cuts an array from outside"):
+        model.fit_by(np.arange(20) // 10)
+
+
+def test_a_lookup_table_that_passes_through_numpy_warns_if_it_is_cut():
+    def curve(m, x, y, grid):
+        m.observe("y", dist.Normal(m.param("b") * np.interp(*map(np.asarray, (x, grid, grid)))), y)
+
+    table, late = TABLE[["x", "y"]][:20], np.arange(20) >= 10
+    grid = np.linspace(-9, 9, 20)
+    model = pk.Model(curve, dict(table) | {"grid": grid})
+    with pytest.warns(pk.FitWarning, match="cuts 'grid' and 'x'"):
+        model.fit_by(late)
+    with pytest.raises(ValueError, match="must be read from outside"):
+        model.fit().predict({"x": [0.0, 1.0], "grid": grid})
+    cured = pk.Model(lambda m, x, y: curve(m, x, y, grid), dict(table))
+    assert_allclose(
+        cured.fit_by(late)[True].params["b"], sm.OLS(table.y[10:], table.x[10:]).fit().params
+    )
+
+
+def test_folds_need_a_density_for_each_row():
+    def pairs(m, y):
+        m.observe("y", dist.Normal(m.param("mean")), y.reshape(-1, 2))
+
+    with pytest.raises(ValueError, match="'y' has 16 rows and the sites have 8"):
+        pk.Model(pairs, TABLE[:16]).cross_validate(2)

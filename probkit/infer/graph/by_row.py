@@ -81,7 +81,9 @@ class ByRow(Predictor):
                 if name in new.columns  # type: ignore[union-attr]
             }
             if len(set(lengths.values())) > 1:
-                raise ValueError(f"the new columns differ in length: {lengths}")
+                cure = "; a lookup table that passes through NumPy must be read from outside"
+                cure *= not lengths.keys().isdisjoint(self.structure.cut_by_length)
+                raise ValueError(f"the new columns differ in length: {lengths}{cure}")
             if lengths:
                 name = max(lengths, key=self._entries_a_row)  # One that is not read shows none.
                 length, each = lengths[name], self._entries_a_row(name)

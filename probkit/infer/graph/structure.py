@@ -208,6 +208,13 @@ class Structure:
         lengths = {columns[name].shape[axis] for name, axis in self.row_columns.items()}
         return [name for name, x in columns.items() if {len(x)} == lengths]
 
+    @cached_property
+    def cut_by_length(self) -> list[str]:
+        """A mapping's `cut_columns` that pass through NumPy, and that nothing else ties to rows."""
+        model, cut, tied = self.model, self.cut_columns, self._site_classes()
+        unseen = [] if model.data.aligned or len(cut) < 2 else cut.keys() & model.released
+        return sorted(n for n in unseen if self.axes.find(model.columns[n], cut[n]) not in tied)
+
     def warn_of_uncut(self, purpose: str) -> None:
         """Warn of a column, or a number such as N, that only the user can tell from the rows'."""
         data = self.model.data

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from probkit import distributions as dist
+from probkit.compiler.calling.guards import Captures
+from probkit.compiler.calling.snapshots import is_data
 from probkit.core import ops
 from probkit.core.context import searching
 from probkit.core.fingerprint import fingerprint
@@ -27,8 +30,11 @@ from probkit.infer.graph.links import sharing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.simulation import drawing_order
 from probkit.infer.graph.sites import Run
-from probkit.infer.graph.structure import row_constants, structure_of
+from probkit.infer.graph.structure import agree, constants_of, row_constants, structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, record, trace_model
+from probkit.infer.messages import listed, warn
+
+_UNFIT = ValueError, IndexError, TypeError  # What a function raises of rows that do not suit it.
 
 
 def _replayed(model: ModelGraph, sites: Callable[[Replay], Run]) -> ModelGraph:
@@ -207,13 +213,69 @@ def stays_whole(model: ModelGraph, part: ModelGraph) -> bool:
 
 def keeps_old_rows(old: ModelGraph, new: ModelGraph) -> bool:
     """Whether two tables' rows meet the same array, which the function does not make from them."""
-    if not ((own := row_constants(old)) and any(map(same_values, own, row_constants(new)))):
+    if not (own := row_constants(old)):
         return False
+    same, cut = lambda model: any(map(same_values, own, row_constants(model))), False
+    with contextlib.suppress(*_UNFIT):  # The user may have put another array in its place.
+        outside = _reaches_array(old, max(old.data.length, new.data.length))
+        cut = outside and same(trace_model(old.definition, old.data, old.layout))
+    if not (cut or same(new)):
+        return False
+    rows = np.arange(new.data.length)[1 : max(new.data.length - 1, 2)]  # Either end may be cut.
     try:  # An array such as `np.arange(len(y))` is a constant too, but it follows the rows.
-        fewer = trace_model(new.definition, rows_of(new, np.arange(new.data.length - 1)))
-    except (ValueError, IndexError, TypeError):
+        fewer = trace_model(new.definition, rows_of(new, rows))
+    except _UNFIT:
         return True
-    return stays_whole(new, fewer)
+    return stays_whole(new, fewer) or (cut and not _follows(new, fewer, rows, scalars=False))
+
+
+def _reaches_array(model: ModelGraph, length: int) -> bool:
+    """Whether the function can reach an array or a table from which so many rows could be cut."""
+    found = Captures([] if model.definition.fixed else [model.definition.function])
+    values = [x for guard in found.guards for x in (guard[1], guard[3])]
+    values += [x for x, *_ in found.bulky.values()]
+    shapes = [np.shape(x) for x in values if is_data(x) or isinstance(x, Tensor)]
+    shapes += [(len(x),) for x in values if isinstance(x, list)]
+    return any(size >= length for shape in shapes for size in shape)
+
+
+def _follows(whole: ModelGraph, part: ModelGraph, rows: np.ndarray, *, scalars: bool) -> bool:
+    """Whether some `rows` meet the constants by themselves that they meet among all."""
+
+    def at_rows(x: np.ndarray, y: np.ndarray) -> bool:
+        for axis in range(min(x.ndim, y.ndim)):
+            if (x.shape[axis], y.shape[axis]) == (whole.data.length, len(rows)):
+                x = x.take(rows, axis)
+        return agree(x, y) or not (scalars or x.ndim)
+
+    before, after = ([*map(peek, constants_of(model.graph))] for model in (whole, part))
+    return len(before) == len(after) and all(map(at_rows, before, after))
+
+
+def warn_of_cutting(model: ModelGraph, purpose: str, parts: Iterable[np.ndarray]) -> None:
+    """Warn if the rows of a part may meet other entries of an array than their own."""
+    structure = structure_of(model := model.written)
+    by_position = row_constants(model) or structure.order_dependence or structure.coupling
+    outside = by_position and _reaches_array(model, model.data.length)
+    unsure = structure.cut_by_length
+
+    def is_suspect(rows: np.ndarray) -> bool:
+        try:
+            part = trace_model(model.definition, rows_of(model, rows))
+        except _UNFIT:
+            return bool(unsure)
+        return not (_follows(model, part, rows, scalars=bool(unsure)) or stays_whole(model, part))
+
+    if not ((unsure or outside) and any(map(is_suspect, parts))):
+        return
+    cause = (
+        f"It cuts {listed(unsure)}, which only a length ties to the rows where NumPy hides the "
+        "use. Let the function read a lookup table from outside, and give the rest as a DataFrame"
+        if unsure
+        else "If the function cuts an array from outside, as x[:len(y)] does, that meets the rows "
+        "by position; make it a column"
+    )
+    warn(f"under {purpose}, rows meet other values than in the whole table. {cause}")
 
 
 def require_one_table(model: ModelGraph, purpose: str) -> int:
@@ -224,7 +286,14 @@ def require_one_table(model: ModelGraph, purpose: str) -> int:
     lengths = {rows.length for rows in structure.row_sets}
     if len(lengths) != 1:
         raise ValueError(f"{purpose} needs sites that all run over the rows of one table")
-    structure_of(model.written).warn_of_uncut(purpose)
+    for name, axis in (written := structure_of(model.written)).cut_columns.items():
+        if (count := model.written.columns[name].shape[axis]) not in lengths:
+            raise ValueError(
+                f"{purpose} needs a density for each row of the table, but {name!r} has {count:,} "
+                f"rows and the sites have {min(lengths):,}. Make a lag a column, and give a long "
+                "table a row for each density"
+            )
+    written.warn_of_uncut(purpose)
     return lengths.pop()
 
 

@@ -136,6 +136,7 @@ def fit_by(
     ends = np.cumsum(np.bincount(found.values))
     order = np.argsort(found.values.astype(np.min_scalar_type(len(ends))), kind="stable")  # Radix.
     groups = [order[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])]
+    variants.warn_of_cutting(model, "fit_by", groups)
     with progress_bar(len(groups), "fitting groups", progress) as bar:
         stack = None if executor else _together(source, groups, found.values)
         rest = np.delete(np.arange(len(groups)), stack.groups if stack else []).tolist()

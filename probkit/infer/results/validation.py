@@ -82,6 +82,8 @@ def cross_validate(
         what = counted(count, "row" if groups is None else "group")
         raise ValueError(f"{what} cannot fill {folds:,} folds; give fewer, with folds=")
     numbers = (random.permutation(count, seed=generator).numpy() % folds)[units]
+    kept = (np.flatnonzero(numbers != fold) for fold in range(folds))
+    variants.warn_of_cutting(model, "cross_validate", kept)
     one = partial(_fold, source, numbers, int(random.next_key(generator)))
     with progress_bar(folds, "cross-validation", progress) as bar:
         found = each(one, range(folds), executor, bar)
