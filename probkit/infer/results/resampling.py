@@ -123,8 +123,10 @@ def bootstrap(
     found = found[np.isfinite(found).all(axis=1)]
     if not len(found):
         raise ValueError(
-            "no refit converged: the data are too few, or each resample lacks a level that has a "
-            "parameter of its own. Try kind='parametric', or random effects for those levels"
+            "no refit converged: the data are too few, or any random effects need quadrature="
+            if kind == "parametric"
+            else "no refit converged: the data are too few, or each resample lacks a level that "
+            "has a parameter of its own. Try kind='parametric', or random effects for those levels"
         )
     if (failed := draws - len(found)) > _TOLERATED * draws:
         warn(
