@@ -759,21 +759,6 @@ def test_a_loop_over_lists_warns_only_if_it_reads_the_response():
         pk.Model(lambda m, y: looped(m, y, y, True), TABLE[:4]).simulate({"b": 2.0}, seed=0)
 
 
-@pytest.mark.parametrize("kind", [np.asarray, pk.asarray, list, pd.Series])
-@pytest.mark.parametrize("cut", [lambda x, n: x[:n], lambda x, n: x[-n:]])
-def test_an_array_that_is_cut_to_the_rows_warns(kind, cut):
-    outside = kind(TABLE.x[:30].to_numpy())
-
-    def closed(m, y):
-        m.observe("y", dist.Normal(m.param("b") * np.asarray(cut(outside, len(y)))), y)
-
-    model = pk.Model(closed, TABLE[:20])
-    with pytest.warns(pk.FitWarning, match="not one of its columns"):
-        model.with_data(TABLE[20:30])
-    with pytest.warns(pk.FitWarning, match="cuts an array from outside"):
-        model.fit_by(np.arange(20) // 10)
-
-
 def test_a_lookup_table_that_passes_through_numpy_warns_if_it_is_cut():
     def curve(m, x, y, grid):
         m.observe("y", dist.Normal(m.param("b") * np.interp(*map(np.asarray, (x, grid, grid)))), y)
@@ -791,9 +776,31 @@ def test_a_lookup_table_that_passes_through_numpy_warns_if_it_is_cut():
     )
 
 
+def test_a_long_table_is_refitted_as_its_wide_form_is():
+    def wide(m, x, y):
+        m.observe("y", dist.Categorical(logits=m.param("b") * x), y.argmax(axis=1))
+
+    def long(m, x, y):
+        wide(m, x.reshape(-1, 4), y.reshape(-1, 4))
+
+    table = TABLE[["x", "y"]][:240].assign(person=np.arange(240) // 20, option=np.arange(240) % 4)
+    one = pk.Model(long, table)
+    other = pk.Model(wide, {name: table[name].to_numpy().reshape(-1, 4) for name in "xy"})
+    clusters = {"kind": "cluster", "seed": 0}
+    for refit in (
+        lambda model, groups: model.cross_validate(3, seed=0).pointwise,
+        lambda model, groups: model.cross_validate(3, groups=groups, seed=0).pointwise,
+        lambda model, groups: model.fit().cov("cluster", groups=groups),
+        lambda model, groups: model.fit().bootstrap(5, groups=groups, **clusters).draws["b"],
+    ):
+        assert_allclose(refit(one, "person"), refit(other, np.arange(60) // 5), 1e-5)
+    with pytest.raises(ValueError, match="every 4 rows.*'option' changes"):
+        one.cross_validate(2, groups="option")
+
+
 def test_folds_need_a_density_for_each_row():
-    def pairs(m, y):
-        m.observe("y", dist.Normal(m.param("mean")), y.reshape(-1, 2))
+    def halves(m, y):
+        m.observe("y", dist.Normal(m.param("mean")), y.reshape(2, -1).T)
 
     with pytest.raises(ValueError, match="'y' has 16 rows and the sites have 8"):
-        pk.Model(pairs, TABLE[:16]).cross_validate(2)
+        pk.Model(halves, TABLE[:16]).cross_validate(2)

@@ -211,8 +211,11 @@ def taken(array: np.ndarray, rows: np.ndarray, axis: int) -> np.ndarray:
     return np.ascontiguousarray(array[(slice(None),) * axis + (rows,)])
 
 
-def read_groups(groups: Any, rows: Rows, length: int) -> Column:
-    """A code for each of the `length` rows in use, from a column's name or from labels."""
+def read_groups(groups: Any, rows: Rows, length: int, each: int = 1) -> Column:
+    """A code for each of the `length` rows in use, from a column's name or from labels.
+
+    In a long table, `each` rows in turn make one of those.
+    """
     if isinstance(groups, str):
         if rows.table is None:
             raise ValueError(
@@ -226,10 +229,18 @@ def read_groups(groups: Any, rows: Rows, length: int) -> Column:
         column = rows.table.read_beside("groups", groups)
     else:
         column = read_column("groups", groups)
-    if not isinstance(column, Column) or rows.select(column).values.shape != (length,):
+    shapes = (length,), (length * each,)
+    if not isinstance(column, Column) or rows.select(column).values.shape not in shapes:
         raise ValueError(f"groups must name a column, or give one label for each of {length} rows")
     column = rows.select(column)
     if column.missing is not None:
         row = rows.name(int(column.missing.argmax()))
         raise ValueError(f"column {column.name!r} has a missing value in {row}; give it a group")
-    return column.as_categories()
+    column = column.as_categories()
+    if len(column.values) == length:
+        return column
+    if np.diff(column.values.reshape(length, each)).any():
+        raise ValueError(
+            f"the model joins every {each} rows into one, but {column.name!r} changes within them"
+        )
+    return column.take(np.arange(length) * each)

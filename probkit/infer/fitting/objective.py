@@ -19,7 +19,6 @@ from probkit.core.ops.arithmetic import magnitude
 from probkit.core.ops.logic import select
 from probkit.core.ops.reduction import max_p, min_p
 from probkit.core.tensor import Tensor
-from probkit.infer.data.columns import read_groups
 from probkit.infer.data.tall import cross_products
 from probkit.infer.fitting.blocks import Blocks, likelihood_program
 from probkit.infer.fitting.effects import Effects
@@ -286,7 +285,7 @@ class Likelihood(OnePass):
         length = max(rows.length for rows in structure.row_sets)
         if any(rows.length != length for rows in structure.row_sets):
             length = len(used)
-        column = read_groups(groups, model.data.rows, length)
+        column = structure.groups(groups, length)
         codes = np.tile(column.values, len(used) // length)
         present = np.flatnonzero(np.bincount(codes, used))
         totals = np.array([np.bincount(codes, score)[present] for score in scores])

@@ -23,7 +23,7 @@ from probkit.infer.graph.new_rows import open_ended, read_new
 from probkit.infer.graph.observed import is_cox
 from probkit.infer.graph.predictor import OwnUnknowns, Predictor, is_process, is_uncertain
 from probkit.infer.graph.sites import Run, Site
-from probkit.infer.graph.structure import is_foreign, structure_of
+from probkit.infer.graph.structure import agree, is_foreign, structure_of
 from probkit.infer.graph.trace import ModelGraph, trace_model
 from probkit.infer.graph.values import assign
 from probkit.infer.messages import listed, warn
@@ -161,7 +161,7 @@ class Retraced(Predictor):
 
         for name in fitted.released.intersection(absent):
             other = self._traced(columns | {name: self._stand_in(name, 1)})
-            if not all(map(_agree, self._arrays(self.model, vector), self._arrays(other, vector))):
+            if not all(map(agree, self._arrays(self.model, vector), self._arrays(other, vector))):
                 raise lacking(name, grouping=name in open_ended(fitted))
         nodes = [structure.slicer.nodes.get(x) for x in used & structure.from_rows]
         hidden = (
@@ -223,7 +223,7 @@ class Retraced(Predictor):
             for both, old, new in zip(*[self._arrays(x, vector) for x in models], strict=True):
                 grown = np.flatnonzero(np.not_equal(both.shape, old.shape))
                 parts = [np.concatenate([old, new], grown[0])] if grown.size else [old, new]
-                if not all(_agree(both, part) for part in parts):
+                if not all(agree(both, part) for part in parts):
                     return False
             return True
         return False
@@ -268,8 +268,3 @@ class Retraced(Predictor):
                 else:  # A band for the mean must include the doubt about the function.
                     law.distribution = process.around_draw(seen.value, new, self._key_of(law, key))
         return run
-
-
-def _agree(a: np.ndarray, b: np.ndarray) -> bool:
-    """Equal, but for the order of sums."""
-    return a.shape == b.shape and np.allclose(a, b, 1e-9, 1e-12, equal_nan=True)

@@ -25,6 +25,8 @@ from probkit.core.structure.replay import Replay
 from probkit.core.structure.slicing import Along, Reach, Slicer, Wanted, is_uniform
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import Follower
+from probkit.infer.data.columns import read_groups
+from probkit.infer.data.reading import Column
 from probkit.infer.graph.trace import ModelGraph, record
 from probkit.infer.messages import listed, warn
 
@@ -214,6 +216,17 @@ class Structure:
         model, cut, tied = self.model, self.cut_columns, self._site_classes()
         unseen = [] if model.data.aligned or len(cut) < 2 else cut.keys() & model.released
         return sorted(n for n in unseen if self.axes.find(model.columns[n], cut[n]) not in tied)
+
+    @cached_property
+    def entries_a_row(self) -> int:
+        """How many of a long table's rows in turn make one, as in `x.reshape(-1, 4)`; else 1."""
+        columns = set(self.model.columns.values())
+        ways = [(x.shape[a.axis] // a.count, a.inner) for x, a in self.reach.leaves if x in columns]
+        return ways[0][0] if len({n for way in ways for n in way}) == 1 else 1
+
+    def groups(self, groups: Any, length: int) -> Column:
+        """A code for each of `length` rows, from a column's name or from labels."""
+        return read_groups(groups, self.model.data.rows, length, self.entries_a_row)
 
     def warn_of_uncut(self, purpose: str) -> None:
         """Warn of a column, or a number such as N, that only the user can tell from the rows'."""

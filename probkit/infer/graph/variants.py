@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,8 +9,6 @@ from typing import Any
 import numpy as np
 
 from probkit import distributions as dist
-from probkit.compiler.calling.guards import Captures
-from probkit.compiler.calling.snapshots import is_data
 from probkit.core import ops
 from probkit.core.context import searching
 from probkit.core.fingerprint import fingerprint
@@ -33,8 +30,6 @@ from probkit.infer.graph.sites import Run
 from probkit.infer.graph.structure import agree, constants_of, row_constants, structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, record, trace_model
 from probkit.infer.messages import listed, warn
-
-_UNFIT = ValueError, IndexError, TypeError  # What a function raises of rows that do not suit it.
 
 
 def _replayed(model: ModelGraph, sites: Callable[[Replay], Run]) -> ModelGraph:
@@ -213,73 +208,47 @@ def stays_whole(model: ModelGraph, part: ModelGraph) -> bool:
 
 def keeps_old_rows(old: ModelGraph, new: ModelGraph) -> bool:
     """Whether two tables' rows meet the same array, which the function does not make from them."""
-    if not (own := row_constants(old)):
+    if not ((own := row_constants(old)) and any(map(same_values, own, row_constants(new)))):
         return False
-    same, cut = lambda model: any(map(same_values, own, row_constants(model))), False
-    with contextlib.suppress(*_UNFIT):  # The user may have put another array in its place.
-        outside = _reaches_array(old, max(old.data.length, new.data.length))
-        cut = outside and same(trace_model(old.definition, old.data, old.layout))
-    if not (cut or same(new)):
-        return False
-    rows = np.arange(new.data.length)[1 : max(new.data.length - 1, 2)]  # Either end may be cut.
     try:  # An array such as `np.arange(len(y))` is a constant too, but it follows the rows.
-        fewer = trace_model(new.definition, rows_of(new, rows))
-    except _UNFIT:
+        fewer = trace_model(new.definition, rows_of(new, np.arange(new.data.length - 1)))
+    except (ValueError, IndexError, TypeError):
         return True
-    return stays_whole(new, fewer) or (cut and not _follows(new, fewer, rows, scalars=False))
-
-
-def _reaches_array(model: ModelGraph, length: int) -> bool:
-    """Whether the function can reach an array or a table from which so many rows could be cut."""
-    found = Captures([] if model.definition.fixed else [model.definition.function])
-    values = [x for guard in found.guards for x in (guard[1], guard[3])]
-    values += [x for x, *_ in found.bulky.values()]
-    shapes = [np.shape(x) for x in values if is_data(x) or isinstance(x, Tensor)]
-    shapes += [(len(x),) for x in values if isinstance(x, list)]
-    return any(size >= length for shape in shapes for size in shape)
-
-
-def _follows(whole: ModelGraph, part: ModelGraph, rows: np.ndarray, *, scalars: bool) -> bool:
-    """Whether some `rows` meet the constants by themselves that they meet among all."""
-
-    def at_rows(x: np.ndarray, y: np.ndarray) -> bool:
-        for axis in range(min(x.ndim, y.ndim)):
-            if (x.shape[axis], y.shape[axis]) == (whole.data.length, len(rows)):
-                x = x.take(rows, axis)
-        return agree(x, y) or not (scalars or x.ndim)
-
-    before, after = ([*map(peek, constants_of(model.graph))] for model in (whole, part))
-    return len(before) == len(after) and all(map(at_rows, before, after))
+    return stays_whole(new, fewer)
 
 
 def warn_of_cutting(model: ModelGraph, purpose: str, parts: Iterable[np.ndarray]) -> None:
-    """Warn if the rows of a part may meet other entries of an array than their own."""
-    structure = structure_of(model := model.written)
-    by_position = row_constants(model) or structure.order_dependence or structure.coupling
-    outside = by_position and _reaches_array(model, model.data.length)
-    unsure = structure.cut_by_length
+    """Warn if a column that NumPy hides is cut, and a part's rows then meet other values."""
+    model = model.written
 
-    def is_suspect(rows: np.ndarray) -> bool:
+    def meets_others(rows: np.ndarray) -> bool:
+        def are_its_own(x: np.ndarray, y: np.ndarray) -> bool:
+            for axis in range(min(x.ndim, y.ndim)):
+                if (x.shape[axis], y.shape[axis]) == (model.data.length, len(rows)):
+                    x = x.take(rows, axis)
+            return agree(x, y)
+
         try:
             part = trace_model(model.definition, rows_of(model, rows))
-        except _UNFIT:
-            return bool(unsure)
-        return not (_follows(model, part, rows, scalars=bool(unsure)) or stays_whole(model, part))
+        except (ValueError, IndexError, TypeError):
+            return True
+        before, after = ([*map(peek, constants_of(x.graph))] for x in (model, part))
+        same = len(before) == len(after) and all(map(are_its_own, before, after))
+        return not (same or stays_whole(model, part))
 
-    if not ((unsure or outside) and any(map(is_suspect, parts))):
-        return
-    cause = (
-        f"It cuts {listed(unsure)}, which only a length ties to the rows where NumPy hides the "
-        "use. Let the function read a lookup table from outside, and give the rest as a DataFrame"
-        if unsure
-        else "If the function cuts an array from outside, as x[:len(y)] does, that meets the rows "
-        "by position; make it a column"
-    )
-    warn(f"under {purpose}, rows meet other values than in the whole table. {cause}")
+    if (unsure := structure_of(model).cut_by_length) and any(map(meets_others, parts)):
+        warn(
+            f"under {purpose}, rows meet other values than in the whole table. It cuts "
+            f"{listed(unsure)}, which only a length ties to the rows where NumPy hides the use. "
+            "Let the function read a lookup table from outside, and give the rest as a DataFrame"
+        )
 
 
-def require_one_table(model: ModelGraph, purpose: str) -> int:
-    """The number of rows, which must be independent and the same for every site."""
+def require_one_table(model: ModelGraph, purpose: str, each: int = 1) -> int:
+    """The number of rows, which must be independent, the same for every site, and the table's.
+
+    In a long table, `each` rows in turn may make one.
+    """
     model.require_rows()
     structure = structure_of(model)
     structure.require_independent(purpose, structure.order_dependence)
@@ -287,7 +256,8 @@ def require_one_table(model: ModelGraph, purpose: str) -> int:
     if len(lengths) != 1:
         raise ValueError(f"{purpose} needs sites that all run over the rows of one table")
     for name, axis in (written := structure_of(model.written)).cut_columns.items():
-        if (count := model.written.columns[name].shape[axis]) not in lengths:
+        count = model.written.columns[name].shape[axis]
+        if count / each not in lengths:
             raise ValueError(
                 f"{purpose} needs a density for each row of the table, but {name!r} has {count:,} "
                 f"rows and the sites have {min(lengths):,}. Make a lag a column, and give a long "

@@ -179,7 +179,7 @@ def _weighting(model: ModelGraph, groups: Any) -> Callable[[np.ndarray], np.ndar
     if groups is None:
         return partial(_by_rows, lengths)
     length = lengths[0] if len(set(lengths)) == 1 else sum(lengths)
-    codes = read_groups(groups, model.data.rows, length).values
+    codes = structure_of(model).groups(groups, length).values
     if not codes.any():
         raise ValueError("a cluster bootstrap needs at least two groups")
     return partial(_by_clusters, np.tile(codes, sum(lengths) // length))

@@ -13,10 +13,10 @@ from probkit.core import random
 from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
-from probkit.infer.data.columns import read_groups
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import variants
 from probkit.infer.graph.observed import Digest, is_cox, require_same
+from probkit.infer.graph.structure import structure_of
 from probkit.infer.messages import counted, warn
 from probkit.infer.results.approximation import Approximation
 from probkit.infer.results.estimates import estimate
@@ -73,18 +73,18 @@ def cross_validate(
             "a Cox regression gives no row a density of its own, since risk sets couple the rows; "
             "cross-validate a family such as 'weibull', or sum fit.log_likelihood_of(held_out)"
         )
-    length = variants.require_one_table(model, "cross_validate")
-    units = (
-        np.arange(length) if groups is None else read_groups(groups, model.data.rows, length).values
-    )
+    structure = structure_of(model.written)
+    length = variants.require_one_table(model, "cross_validate", structure.entries_a_row)
+    units = np.arange(length) if groups is None else structure.groups(groups, length).values
     count = int(units.max()) + 1
     if (folds := as_count("folds", folds, 2)) > count:
         what = counted(count, "row" if groups is None else "group")
         raise ValueError(f"{what} cannot fill {folds:,} folds; give fewer, with folds=")
     numbers = (random.permutation(count, seed=generator).numpy() % folds)[units]
-    kept = (np.flatnonzero(numbers != fold) for fold in range(folds))
+    in_table = np.repeat(numbers, structure.entries_a_row)
+    kept = (np.flatnonzero(in_table != fold) for fold in range(folds))
     variants.warn_of_cutting(model, "cross_validate", kept)
-    one = partial(_fold, source, numbers, int(random.next_key(generator)))
+    one = partial(_fold, source, in_table, int(random.next_key(generator)))
     with progress_bar(folds, "cross-validation", progress) as bar:
         found = each(one, range(folds), executor, bar)
     pointwise = np.empty(length)
