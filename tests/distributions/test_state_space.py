@@ -793,3 +793,24 @@ def test_a_start_of_any_width_is_kept_where_the_series_reveals_it():
     model, y = WIDE_MODELS["trend"], with_gaps(9)
     d = StateSpace(9, *model, initial_covariance=1e150)
     assert_precise(everything(d, y), precisely(*model, y, 1e150))
+
+
+def test_an_exact_value_beside_wide_noise_does_not_pass_for_a_fixed_one():
+    model, y = (np.eye(2), [1e20, 0.3], [[1, 3.1], [1, 0]], 0.0), np.cos([[0, 1], [2, 3], [4, 5]])
+    assert_allclose(StateSpace(3, *model).log_prob(y), precisely(*model, y)[0], rtol=1e-9)
+
+
+@pytest.mark.parametrize("scatter", [0.0, 0.7])
+def test_a_quiet_state_keeps_its_digits_beside_wide_noise_at_every_step(scatter):
+    model = np.eye(2), [1e30, 0.3], [[1, 3.1], [0.7, 0.2]], scatter
+    y = np.cos([[0, 1], [2, 3], [4, 5]])
+    found, expected = StateSpace(3, *model, initial_covariance=1).filter(y), precisely(*model, y, 1)
+    assert_allclose(found.mean[:, 1], expected[1][:, 0, 1], rtol=1e-8)
+    assert_allclose(found.stddev[:, 1] ** 2, expected[1][:, 1, 1], rtol=1e-8, atol=1e-12)
+
+
+def test_a_diffuse_start_that_only_rounding_reveals_after_a_wide_break_is_refused():
+    jumps = np.outer(np.arange(4) == 1, [1e40, 0])
+    d = StateSpace(4, [[-0.05, 1], [-0.15, 0]], [0.119, 1.53], [1.4, 0], 0.0, state_noise=jumps)
+    with pytest.raises(ValueError, match="too far above the variances"):
+        d.log_prob(np.cos(np.arange(4.0)))

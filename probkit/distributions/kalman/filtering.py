@@ -91,7 +91,7 @@ def unshifted(system: System, y: Tensor) -> Tensor:
 
 def run_filter(system: System, y: Tensor, *, states: bool = True) -> Run:
     """Filter `y` (time, p). Unless `states`, only the errors need keep their digits."""
-    tamed, y = tame(system, len(y), states=states), unshifted(system, y)
+    tamed, y = tame(system, y, states=states), unshifted(system, y)
     system, (first, excess) = tamed.system, outset(tamed)
     given, d, n = system.fixed | system.varying, len(system.diffuse), len(first.mean)
     # The start is counted in deviations of the head start, so the states' units decide no rank.
@@ -139,7 +139,9 @@ def find_start(run: Run, *, running: bool = False) -> Start:
     rows, slopes = run.lessons.error * weights, run.errors.slopes
     # Wide noise before a diffuse element is seen makes its slopes small, but does not hide it.
     squares = lambda x: ops.sum(ops.stop_gradient(x) ** 2, axis=(0, 1))
-    before, after, terms = squares(slopes * own), squares(rows[..., :-1]), squares(slopes * weights)
+    before, after = squares(slopes * own), squares(rows[..., :-1])
+    # But slopes that cancel leave their rounding in later errors, which that noise may not reach.
+    terms = before * ops.max(ops.where(slopes * own != 0, weights / own, 0), axis=(0, 1)) ** 2
     ops.check(~(LAST_DIGIT**2 * terms > KEPT * after), ValueError, wide.TOO_WIDE)
     shrink = ops.where((after > 0) & (after < before), ops.sqrt(after / before), 1)
     start = solve_start(run.entries, rows, run.errors.terms * own, shrink, running=running)

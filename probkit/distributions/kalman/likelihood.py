@@ -48,7 +48,7 @@ def _after_diffuse_start(system: System, y: Tensor) -> Tensor:
 
 def _after_proper_start(system: System, y: Tensor) -> Tensor:
     """The second filter is slow, so it runs only until the first can take in what is left."""
-    tamed, y = tame(system, len(y), states=False), unshifted(system, y)
+    tamed, y = tame(system, y, states=False), unshifted(system, y)
     (fixed, varying, _), (b, x) = tamed.system, outset(tamed)
     none, zeros = b.slopes, ops.zeros_like(b.mean)
 

@@ -17,6 +17,7 @@ from probkit.distributions.kalman.conditioning import (
     add_input,
     condition,
     kinds,
+    measured,
     steps,
 )
 from probkit.distributions.kalman.diffuse import (
@@ -30,6 +31,7 @@ from probkit.distributions.numerics import diagonal, diagonal_matrix, identity
 NOISES = {"transition_covariance": 1, "state_noise": 0}  # The first time at which each is added.
 _SHOCKS = ("initial_covariance", *NOISES)
 _LOWEST = 1e-9  # Beside an error's variance, a first filter's that leaves derivatives seven digits.
+_CLEAR = 1e6  # Beside a variance, a modest one that leaves it six digits until it counts as wide.
 _SETTLING = 4  # Steps for shocks to reach the observations, as those of a smooth trend need.
 
 
@@ -97,7 +99,7 @@ def _quietest(system: System) -> Arrays:
     return now
 
 
-def _modest(system: System, *, states: bool) -> Tensor:
+def _modest(system: System, y: Tensor, *, states: bool) -> Tensor:
     """A variance for each element that costs the errors' variances no digits, or the `states`' too.
 
     Only its order of magnitude matters. It comes from a few steps after a known start.
@@ -121,21 +123,29 @@ def _modest(system: System, *, states: bool) -> Tensor:
 
     settled = scan(step, Belief(zeros, a[:, :0], 0 * a, zeros[0]), length=min(n, _SETTLING))[1][-1]
     floor = ops.maximum(ops.where(settled < math.inf, settled, 0), noise)
-    if states:
-        # Their variances may be as small as the noise. But derivatives in it lose the digits that
-        # those gain from a lower floor, so the two share the loss.
-        floor = ops.where(noise > 0, floor * ops.maximum(ops.sqrt(noise / floor), _LOWEST), floor)
     reach = ops.max(scan(lambda z, _: (product(z, a), z * z), z, length=n)[1], axis=0)
     # Where no noise lasts, the least variance that is seen at all takes its place.
     given = tree.map(ops.stop_gradient, system.fixed | system.varying)
     sizes = ops.concat([ops.reshape(diagonal(given[k]), (-1, n)) for k in _SHOCKS if k in given])
-    floor = ops.where(floor > 0, floor, _least((reach * _least(sizes, 0)).T, 0))
+    least = _least((reach * _least(sizes, 0)).T, 0)
+    exact = ops.any(noise == 0) & (len(noise) > 1)
+    floor, noise = (ops.where(x > 0, x, least) for x in (floor, noise))
+    if states:
+        # Their variances may be as small as the noise. But derivatives in it lose the digits that
+        # those gain from a lower floor, so the two share the loss, on the scale of the data.
+        values = ops.stop_gradient(ops.concat([x for *_, x in measured(given, y)], axis=1))
+        squares = ops.max(ops.where(values == values, values**2, 0), axis=0)
+        floor = floor * ops.clip(ops.sqrt(noise / floor), _LOWEST, 1)
+        floor = ops.where(squares > 0, ops.minimum(floor, ops.maximum(squares, noise)), floor)
+    # Other values can leave an exact one only the least variance, which must not pass for rounding.
+    most = _CLEAR * _least(ops.stack([noise, least]), math.inf)
+    floor = ops.where(exact, ops.minimum(floor, most), floor)
     return _least(floor[:, None] / reach, math.inf)
 
 
-def tame(system: System, length: int, *, states: bool) -> Tamed:
+def tame(system: System, y: Tensor, *, states: bool) -> Tamed:
     """Split the wide variances. Unless `states`, only the errors need keep their digits."""
-    given, times = system.fixed | system.varying, steps(system, length)[1]
+    given, times = system.fixed | system.varying, steps(system, len(y))[1]
     modest, last = ops.ones_like(given["initial_mean"]), ops.asarray(-1, device=times.device)
     if system.diffuse:  # A finite variance adds nothing to an infinite one, but rounding.
         proper = 1 - ops.sum(identity(len(modest), modest)[list(system.diffuse)], axis=0)
@@ -157,7 +167,7 @@ def tame(system: System, length: int, *, states: bool) -> Tamed:
         return {name: (vmap(one) if x.ndim > 2 else one)(x) for name, (x, _) in parts.items()}
 
     if parts:
-        modest = _modest(system, states=states)
+        modest = _modest(system, y, states=states)
         for name, (x, _) in parts.items():
             when = times if x.ndim > 2 else times[0 if name == "initial_covariance" else -1]
             when = ops.where(wide.is_wide(diagonal(x), modest), when, -1)
