@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 from probkit.core import ops, random
 from probkit.core.dtypes import Shape
@@ -88,6 +88,9 @@ class Censored(Univariate):
 
     def _censoring(self) -> tuple[Tensor, ...]:
         return self._mask("left"), self._mask("right")
+
+    def _as_drawn(self) -> Self:
+        return super()._as_drawn()._map_own(ops.zeros_like)
 
     def _log_prob(self, x: Tensor) -> Tensor:
         result = patch(self._mask("left"), lambda: self.base.log_cdf(x), self.base.log_prob(x))

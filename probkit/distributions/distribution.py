@@ -180,6 +180,11 @@ class Distribution(Parametrised):
         """Where a value is only a bound, on the left and on the right; empty if none can be."""
         return ()
 
+    def _as_drawn(self) -> Self:
+        """A copy whose density is its draws', and so its cdf's slope: uncensored and unwrapped."""
+        inner = lambda _, part: part._as_drawn() if isinstance(part, Distribution) else part
+        return self._map(lambda _, x: x, inner)
+
     def _log_prob(self, x: Tensor) -> Tensor:
         raise self._lacks("log_prob")
 

@@ -73,7 +73,7 @@ def _log_tail(d: Distribution, x: Tensor, upper: Tensor) -> Tensor:
 
 def solve(d: Distribution, level: Level, guess: Callable[[Any, Level], Tensor | None]) -> Tensor:
     """The quantiles of a continuous distribution, from a start that `guess(d, level)` may give."""
-    fixed, constant = _constant(d), ops.stop_gradient(level)
+    fixed, constant = _constant(d._as_drawn()), ops.stop_gradient(level)
     target = spread(constant.log_tail, d.batch_shape)
     root = _newton(fixed, level.upper, target, guess(fixed, constant))
     return implicit(d, root, (level.upper, level.log_tail))
@@ -84,7 +84,7 @@ def implicit(d: Distribution, root: Tensor, level: tuple[Tensor, Tensor] | None 
 
     `level` is which tail, and its log probability. Without it, the level of `root` is held fixed.
     """
-    leaves, structure = tree.flatten(d._replace(_valid=None))
+    leaves, structure = tree.flatten(d._as_drawn()._replace(_valid=None))
 
     def rebuilt(values: list[Tensor]) -> Distribution:
         copy: Any = structure.unflatten(values)

@@ -104,7 +104,7 @@ class Truncated(Univariate):
 
     def _log_mass(self, a: Tensor | None, b: Tensor | None) -> Tensor:
         """The base's log probability of (a, b], from whichever tail loses fewer digits."""
-        base = self.base
+        base = self.base._as_drawn()
         if a is None:
             return ops.zeros(()) if b is None else base.log_cdf(b)
         if b is None:
@@ -132,7 +132,7 @@ class Truncated(Univariate):
         return self._log_mass(self._start(), self.high)
 
     def _log_prob(self, x: Tensor) -> Tensor:
-        return self._censor(x, self.base.log_prob(x) - self._log_total())
+        return self._censor(x, self.base._as_drawn().log_prob(x) - self._log_total())
 
     def _level(self, x: Tensor) -> Level:
         total = self._log_total()
@@ -193,4 +193,5 @@ class Truncated(Univariate):
         return ops.clip(self._part(self.base).mode(), support.low, support.high)
 
     def _entropy(self) -> Tensor:
-        return -self._average(lambda law: expect(law, lambda x: self.log_prob(law._nearest(x))))
+        density = self._as_drawn().log_prob
+        return -self._average(lambda law: expect(law, lambda x: density(law._nearest(x))))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 import numpy as np
 
@@ -46,6 +46,7 @@ class VonMises(Univariate):
     constraints: ClassVar = {"loc": real, "concentration": nonnegative}
     loc: Tensor
     concentration: Tensor
+    _wraps = True
 
     def __init__(
         self, loc: TensorLike = 0.0, concentration: TensorLike = 1.0, **options: Unpack[Options]
@@ -54,7 +55,10 @@ class VonMises(Univariate):
 
     @property
     def support(self) -> Support:
-        return _Turn(self.loc - math.pi, self.loc + math.pi)
+        return (_Turn if self._wraps else RealInterval)(self.loc - math.pi, self.loc + math.pi)
+
+    def _as_drawn(self) -> Self:
+        return self._replace(_wraps=False)
 
     def _fall(self, angle: Tensor) -> Tensor:
         """How far the log density lies below its peak, at an angle from `loc`."""
