@@ -260,6 +260,9 @@ class _Union(Support):
         x = self._mixture._aligned(as_tensor(x), self.event_ndims)
         return self._mixture._fold(operator.or_, ops.any, [s.contains(x) for s in self._parts])
 
+    def _free(self, shape: Shape) -> Tensor | None:
+        return self._parts[0]._free(shape)
+
     def nearest(self, x: Tensor) -> Tensor:
         return x if self.event_ndims else RealInterval(self.low, self.high, closed=False).nearest(x)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from probkit.core import linalg, ops
 from probkit.core.context import tolerating_failures
-from probkit.core.dtypes import float64
+from probkit.core.dtypes import Shape, float64
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete, peek
 from probkit.core.variable import Variable
 from probkit.distributions import bijectors
@@ -59,6 +59,13 @@ class Support:
     def excludes(self, x: Tensor) -> Tensor | None:
         """Internal: where a density is zero whatever its formula gives; not at an edge or NaN."""
         return ~self.contains(x) & all_last(x == x, self.event_ndims)
+
+    def _free(self, shape: Shape) -> Tensor | None:
+        """The elements of a member that a density is over; None stands for all."""
+        try:
+            return self.bijector._free(self.bijector.inverse_shape(shape), None)
+        except TypeError:  # The set has no map, and so no known ties.
+            return None
 
     def nearest(self, x: Tensor) -> Tensor:
         """Internal: a draw, moved back inside if rounding took it to an edge."""

@@ -13,7 +13,7 @@ from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions.bijectors import Affine, Bijector, Chain, Linear
 from probkit.distributions.bijectors.base import floating
 from probkit.distributions.distribution import Distribution, Options, checked_distribution
-from probkit.distributions.numerics import all_last, patch, spread, sum_last
+from probkit.distributions.numerics import all_last, patch, spread
 from probkit.distributions.parametrised import Requirement
 from probkit.distributions.quantiles import Level
 from probkit.distributions.supports import RealInterval, Support
@@ -39,6 +39,10 @@ class _Image(Support):
     def contains(self, x: TensorLike) -> Tensor:
         inside = self._base.contains(self._inverse(x))
         return inside & all_last(self._map._reaches(x), self.event_ndims - self._map.event_ndims)
+
+    def _free(self, shape: Shape) -> Tensor | None:
+        shape = self._map.inverse_shape(shape)
+        return self._map._free(shape, self._base._free(shape))
 
     def nearest(self, x: Tensor) -> Tensor:
         return x if self.event_ndims else RealInterval(self.low, self.high, closed=False).nearest(x)
@@ -141,10 +145,16 @@ class Transformed(Univariate):
     def _log_prob(self, x: Tensor) -> Tensor:
         u = self._inverse(x)
         density = self.base.log_prob(u)
-        volume = self.bijector.forward_log_det_jacobian(u)
-        for chance in (self._at_mass(x), *self.base._censoring()):  # Only a density is stretched.
-            volume = patch(chance, 0, volume)
-        return patch(density == -math.inf, -math.inf, density - sum_last(volume, self._extra))
+        volume = self._log_volume(u, self._at_mass(x), *self.base._censoring())
+        return patch(density == -math.inf, -math.inf, density - volume)
+
+    def _log_volume(self, u: Tensor, *chances: Tensor) -> Tensor:
+        """The log Jacobian. Only a density is stretched, and not what is marked in `chances`."""
+        event = self.base.event_shape
+        free = self.base.support._free(event) if event else None
+        for chance in chances:
+            free = ~chance if free is None else free & ~chance
+        return self.bijector._log_volume(u, len(event), free)
 
     def _excludes(self, x: Tensor) -> Tensor:
         reached = all_last(self.bijector._reaches(x), self._extra)
@@ -205,7 +215,7 @@ class Transformed(Univariate):
     def _entropy(self) -> Tensor:
         anywhere = ops.zeros(self.base.event_shape, device=self._device)
         entropy = self._affine("entropy").entropy()
-        return entropy + sum_last(self.bijector.forward_log_det_jacobian(anywhere), self._extra)
+        return entropy + self._log_volume(anywhere)
 
     def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
         if tree.leaves(self.bijector) and not self._bounds():

@@ -1,6 +1,7 @@
 """Laws that are built on others, where the parts have edges, gaps, masses or constraints."""
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -37,3 +38,33 @@ def test_a_truncated_mixture_of_angles_has_the_density_of_its_draws():
 def test_censoring_does_not_change_how_a_quantile_moves():
     law = lambda loc: dist.Mixture([0.3, 0.7], dist.Censored(dist.Normal(loc), right=[1, 1]))
     assert_allclose(pk.grad(lambda loc: law(loc).quantile(0.2))(0.0), 1)
+
+
+def test_percentages_have_a_density_over_all_but_the_last():
+    shares, x = dist.Dirichlet([2.0, 3.0, 4.0]), np.array([20.0, 30.0, 50.0])
+    oracle, law = stats.dirichlet([2, 3, 4]), dist.Transformed(shares, Affine(0, 100))
+    assert_allclose(law.prob(x), oracle.pdf(x / 100) / 100**2)
+    assert_allclose(law.entropy(), oracle.entropy() + 2 * np.log(100))
+    for base in law, dist.Mixture([0.5, 0.5], [law, law]):
+        assert_allclose(dist.Transformed(base, Affine(0, 0.01)).prob(x / 100), oracle.pdf(x / 100))
+    logs = dist.Transformed(
+        dist.Dirichlet([2.0, 3.0]), dist.bijectors.Inverse(dist.bijectors.Exp())
+    )
+    assert_allclose(logs.prob(np.log([0.2, 0.8])), stats.beta.pdf(0.2, 2, 3) * 0.2)
+    with pytest.raises(ValueError, match="Linear mixes elements"):
+        dist.Transformed(shares, dist.bijectors.Linear(100 * np.eye(3))).log_prob(x)
+
+
+def test_a_scaled_law_with_tied_elements_is_one_of_its_own_family():
+    x = np.array([[2.0, 0.5], [0.5, 3.0]])
+    scaled = dist.Transformed(dist.Wishart(4.0, np.eye(2)), Affine(0, 3))
+    assert_allclose(scaled.log_prob(x), stats.wishart.logpdf(x, 4, 3 * np.eye(2)))
+    adjacency, x = np.eye(5)[[1, 0, 3, 2, 4]] - np.diag([0, 0, 0, 0, 1]), [1, -1, 2, -2, 0.5]
+    scaled = dist.Transformed(dist.ICAR(adjacency), Affine(0, 3))
+    assert_allclose(scaled.log_prob(x), dist.ICAR(adjacency, scale=3.0).log_prob(x))
+
+
+def test_a_chain_counts_the_volume_of_the_free_elements():
+    chain, u = Chain([dist.bijectors.Exp(), Affine(0, 3), dist.simplex.bijector]), np.cos([1, 2])
+    jacobian = pk.jacobian(lambda u: chain(u)[:2])(u)
+    assert_allclose(chain.forward_log_det_jacobian(u), np.linalg.slogdet(jacobian)[1])

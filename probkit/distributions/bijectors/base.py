@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from probkit.core import ops
 from probkit.core.dtypes import Shape
 from probkit.core.ops.elementwise import FLOAT
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
-from probkit.distributions.numerics import all_last, slope, spread
+from probkit.distributions.numerics import all_last, patch, slope, spread, sum_last
 from probkit.distributions.parametrised import Parametrised
 
 
@@ -60,6 +62,24 @@ class Bijector(Parametrised):
         x = floating(x)
         size = ops.max(abs(x), tuple(range(-self.event_ndims, 0)), keepdims=True)
         return reached & all_last(abs(self.forward(u) - x) <= 1e-4 * (size + 1), self.event_ndims)
+
+    def _free(self, shape: Shape, free: Tensor | None) -> Tensor | None:
+        """Which elements have volume after the map, if those of `shape` marked `free` did before.
+
+        None stands for all. The others follow from these, as the last of a simplex does.
+        """
+        return None if self.input_ndims else free
+
+    def _log_volume(self, u: Tensor, ndims: int, free: Tensor | None) -> Tensor:
+        """The log Jacobian for an event of `ndims` axes, of which only `free` elements count."""
+        volume = self.forward_log_det_jacobian(u)
+        if free is not None and not self.input_ndims:
+            volume = patch(~ops.asarray(free, device=u.device), 0, volume)
+        elif free is not None and math.prod(self.forward_shape(u.shape)) >= u.size > 0:
+            # Only a map to fewer numbers is made for such values, as `Inverse(Simplex())` is.
+            rule = "mixes elements, so they must not be censored, or tied as a simplex's are"
+            ops.check(free, ValueError, f"{type(self).__name__} {rule}")
+        return sum_last(volume, ndims - self.input_ndims)
 
     def _increases(self, u: Tensor) -> Tensor:
         """Whether an elementwise map, which is defined at `u`, keeps the order of numbers."""

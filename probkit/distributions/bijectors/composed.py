@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from probkit.core.dtypes import Shape
 from probkit.core.tensor import Tensor, TensorLike
-from probkit.distributions.bijectors.base import Bijector
+from probkit.distributions.bijectors.base import Bijector, floating
 from probkit.distributions.bijectors.elementwise import Identity
-from probkit.distributions.numerics import sum_last
 
 
 class Chain(Bijector):
@@ -37,9 +36,18 @@ class Chain(Bijector):
         return x
 
     def forward_log_det_jacobian(self, u: TensorLike) -> Tensor:
-        terms, ndims = [], self.input_ndims
+        return self._log_volume(floating(u), self.input_ndims, None)
+
+    def _free(self, shape: Shape, free: Tensor | None) -> Tensor | None:
         for b in reversed(self.bijectors):
-            terms.append(sum_last(b.forward_log_det_jacobian(u), ndims - b.input_ndims))
+            free, shape = b._free(shape, free), b.forward_shape(shape)
+        return free
+
+    def _log_volume(self, u: Tensor, ndims: int, free: Tensor | None) -> Tensor:
+        terms = []
+        for b in reversed(self.bijectors):
+            terms.append(b._log_volume(u, ndims, free))
+            free = b._free(u.shape, free)
             u, ndims = b.forward(u), ndims + b.event_ndims - b.input_ndims
         return sum(terms[1:], terms[0])
 
@@ -98,7 +106,13 @@ class Jointly(Bijector):
         return self.bijector.inverse(x)
 
     def forward_log_det_jacobian(self, u: TensorLike) -> Tensor:
-        return sum_last(self.bijector.forward_log_det_jacobian(u), self.ndims)
+        return self._log_volume(floating(u), self.input_ndims, None)
+
+    def _free(self, shape: Shape, free: Tensor | None) -> Tensor | None:
+        return self.bijector._free(shape, free)
+
+    def _log_volume(self, u: Tensor, ndims: int, free: Tensor | None) -> Tensor:
+        return self.bijector._log_volume(u, ndims, free)
 
     def forward_shape(self, shape: Shape) -> Shape:
         return self.bijector.forward_shape(shape)

@@ -102,6 +102,9 @@ class Simplex(Bijector):
         logs = special.log_softmax(self._logits(floating(u)), axis=-1)
         return ops.sum(logs, axis=-1) + 0.5 * math.log(logs.shape[-1])
 
+    def _free(self, shape: Shape, free: Tensor | None) -> Tensor:
+        return ops.arange(shape[-1] + 1) < shape[-1]
+
     def forward_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], self._last(shape, 1) + 1)
 
@@ -125,6 +128,9 @@ class _FromTriangle(Bijector):
     def inverse_shape(self, shape: Shape) -> Shape:
         rows = self._last(shape, 2) - self._gap
         return (*shape[:-2], rows * (rows + 1) // 2)
+
+    def _free(self, shape: Shape, free: Tensor | None) -> Tensor:
+        return ops.asarray(np.tri(self.forward_shape(shape)[-1], k=-self._gap, dtype=bool))
 
     def _fill(self, u: Tensor) -> Tensor:
         shape = self.forward_shape(u.shape)

@@ -29,6 +29,7 @@ class Wavelets:
         depth = max(max(map(len, parts)) - 1, 1).bit_length()
         self.columns = np.zeros((depth, sum(map(len, parts))), np.int64)
         self.weights, self.size = np.zeros(self.columns.shape), 0
+        self.tied = {int(max(part)) for part in parts}  # The last of each follows from the rest.
         for columns, weights in zip(self.columns, self.weights):
             halves = []
             for part in (arrange(part) for part in parts if len(part) > 1):
@@ -44,7 +45,7 @@ class Wavelets:
     def add_single(self, entry: int) -> None:
         """Give a group of one entry a coordinate of its own, in place of leaving it at zero."""
         self.columns[:, entry], self.weights[0, entry] = self.size, 1
-        self.size += 1
+        self.size, self.tied = self.size + 1, self.tied - {entry}
 
     def expand(self, u: Tensor) -> Tensor:
         """The vectors (..., entries) that have the coordinates `u` (..., size)."""
@@ -84,6 +85,10 @@ class SumToZero(Bijector):
     def forward_log_det_jacobian(self, u: TensorLike) -> Tensor:
         u = floating(u)
         return ops.zeros(u.shape[:-1], dtype=u.dtype, device=u.device)
+
+    def _free(self, shape: Shape, free: Tensor | None) -> Tensor:
+        count = self.forward_shape(shape)[-1]
+        return ops.asarray(~np.isin(np.arange(count), list(self._basis(count).tied)))
 
     def forward_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], self._last(shape, 1) + 1)
