@@ -87,7 +87,9 @@ class Censored(Univariate):
         return self.base._masses()
 
     def _censoring(self) -> tuple[Tensor, ...]:
-        return self._mask("left"), self._mask("right")
+        left, right = self._mask("left"), self._mask("right")
+        inner = self.base._censoring() or (False, False)
+        return left | (~right & inner[0]), right | (~left & inner[1])
 
     def _as_drawn(self) -> Self:
         return super()._as_drawn()._map_own(ops.zeros_like)

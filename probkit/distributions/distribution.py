@@ -238,6 +238,10 @@ class Distribution(Parametrised):
         matches = [x == ops.astype(mass, x.dtype) for mass in self._masses()]
         return functools.reduce(operator.or_, matches) if matches else as_tensor(False)
 
+    def _is_chance(self, x: Tensor) -> Tensor:
+        """Which elements of `x` are scored by a probability beside a density: masses and bounds."""
+        return functools.reduce(operator.or_, self._censoring(), self._at_mass(x))
+
     def _nearest(self, x: Tensor) -> Tensor:
         """A draw, moved off an edge that rounding took it to, unless the edge has a mass."""
         return patch(self._at_mass(x), x, self.support.nearest(x))

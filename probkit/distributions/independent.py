@@ -51,6 +51,9 @@ class Independent(Distribution):
     def _masses(self) -> list[Tensor]:
         return self.base._masses()
 
+    def _censoring(self) -> tuple[Tensor, ...]:
+        return self.base._censoring()
+
     def _log_prob(self, x: Tensor) -> Tensor:
         return sum_last(self.base.log_prob(x), self.ndims)
 

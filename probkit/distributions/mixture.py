@@ -22,6 +22,11 @@ from probkit.distributions.numerics import all_last, append_axes, patch, spread
 from probkit.distributions.supports import RealInterval, Support, simplex
 from probkit.distributions.univariate import Univariate
 
+_UNLIKE = (
+    "a Mixture's components are censored differently, so a value is neither a bound nor exact; "
+    "put Censored around the Mixture"
+)
+
 
 class Mixture(Univariate):
     """A draw from one of k `components`, chosen by `weights`.
@@ -109,6 +114,17 @@ class Mixture(Univariate):
             y for x in masses for y in (ops.unstack(x, axis=-1 - ndims) if x.ndim > ndims else [x])
         ]
 
+    def _censoring(self) -> tuple[Tensor, ...]:
+        masks, ndims = [part._censoring() for part in self._parts()], len(self.event_shape)
+        found = []
+        for side in range(2 * any(masks)):
+            entries = [x[side] if x else as_tensor(False) for x in masks]
+            entries = [spread(x, (1,) * (ndims + (not self._listed))) for x in entries]
+            found.append(self._fold(operator.or_, ops.any, entries, ndims))
+            alike = found[-1] == self._fold(operator.and_, ops.all, entries, ndims)
+            ops.check(alike, ValueError, _UNLIKE)
+        return tuple(found)
+
     # A quantity for each component is a list. Listed components have an entry each, which keeps
     # them in one loop over the values. Batched ones share one entry, and an axis before the event.
 
@@ -142,7 +158,7 @@ class Mixture(Univariate):
         if method == "log_prob" and self._masses():
             # Beside a mass, a density counts for nothing.
             alike = [
-                ~self._aligned(self._at_mass(value), ndims) | part._at_mass(x)
+                ~self._aligned(self._at_mass(value), ndims) | part._is_chance(x)
                 for part in self._parts()
             ]
             logs = [patch(~all_last(same, ndims), -math.inf, a) for same, a in zip(alike, logs)]

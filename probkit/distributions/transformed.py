@@ -129,7 +129,7 @@ class Transformed(Univariate):
         return [self.bijector.forward(u) for u in self.base._masses() if elementwise]
 
     def _censoring(self) -> tuple[Tensor, ...]:
-        masks = self.base._censoring()
+        masks = () if self.bijector.input_ndims else self.base._censoring()
         return tuple(ops.where(self._increases(), a, b) for a, b in zip(masks, masks[::-1]))
 
     def _inverse(self, x: TensorLike) -> Tensor:
@@ -145,16 +145,16 @@ class Transformed(Univariate):
     def _log_prob(self, x: Tensor) -> Tensor:
         u = self._inverse(x)
         density = self.base.log_prob(u)
-        volume = self._log_volume(u, self._at_mass(x), *self.base._censoring())
+        if self.bijector.input_ndims and self.base._masses():
+            raise self._lacks("log_prob", " if its map mixes elements that have point masses")
+        volume = self._log_volume(u, ~self.base._is_chance(u))
         return patch(density == -math.inf, -math.inf, density - volume)
 
-    def _log_volume(self, u: Tensor, *chances: Tensor) -> Tensor:
-        """The log Jacobian. Only a density is stretched, and not what is marked in `chances`."""
+    def _log_volume(self, u: Tensor, density: Tensor) -> Tensor:
+        """The log Jacobian, over the free elements that are scored by a `density`."""
         event = self.base.event_shape
         free = self.base.support._free(event) if event else None
-        for chance in chances:
-            free = ~chance if free is None else free & ~chance
-        return self.bijector._log_volume(u, len(event), free)
+        return self.bijector._log_volume(u, len(event), density if free is None else density & free)
 
     def _excludes(self, x: Tensor) -> Tensor:
         reached = all_last(self.bijector._reaches(x), self._extra)
@@ -215,7 +215,7 @@ class Transformed(Univariate):
     def _entropy(self) -> Tensor:
         anywhere = ops.zeros(self.base.event_shape, device=self._device)
         entropy = self._affine("entropy").entropy()
-        return entropy + self._log_volume(anywhere)
+        return entropy + self._log_volume(anywhere, as_tensor(True))
 
     def _fisher_sqrt(self, seed: Seed, draws: int) -> dict[str, Any]:
         if tree.leaves(self.bijector) and not self._bounds():

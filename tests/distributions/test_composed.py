@@ -68,3 +68,38 @@ def test_a_chain_counts_the_volume_of_the_free_elements():
     chain, u = Chain([dist.bijectors.Exp(), Affine(0, 3), dist.simplex.bijector]), np.cos([1, 2])
     jacobian = pk.jacobian(lambda u: chain(u)[:2])(u)
     assert_allclose(chain.forward_log_det_jacobian(u), np.linalg.slogdet(jacobian)[1])
+
+
+LEFT, RIGHT = np.array([1, 0, 0]), np.array([0, 1, 0])
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_censored_components_under_a_map_and_between_bounds(listed):
+    parts = dist.Censored(dist.Normal([0.0, 2.0]), left=LEFT[:, None], right=RIGHT[:, None])
+    if listed:
+        parts = [dist.Censored(dist.Normal(loc), left=LEFT, right=RIGHT) for loc in (0.0, 2.0)]
+    law, normals = dist.Mixture([0.3, 0.7], parts), stats.norm([0, 2])
+    cdf, pdf = (lambda x: normals.cdf(x) @ [0.3, 0.7]), normals.pdf(1) @ [0.3, 0.7]
+    assert_allclose(dist.Transformed(law, Affine(0, 2)).prob(2.0), [cdf(1), 1 - cdf(1), pdf / 2])
+    expected = np.array([cdf(1) - cdf(0), cdf(3) - cdf(1), pdf]) / (cdf(3) - cdf(0))
+    assert_allclose(dist.Truncated(law, 0, 3).prob(1.0), expected)
+
+
+def test_censored_elements_of_a_vector_are_not_stretched():
+    law = dist.Independent(dist.Censored(dist.Censored(dist.Normal(), left=LEFT), right=RIGHT))
+    expected = stats.norm.cdf(1) * stats.norm.sf(1) * stats.norm.pdf(1) / 2
+    assert_allclose(dist.Transformed(law, Affine(0, 2)).prob(np.full(3, 2.0)), expected)
+    with pytest.raises(ValueError, match="must not be censored"):
+        dist.Transformed(law, dist.bijectors.Linear(np.eye(3))).prob(np.ones(3))
+
+
+def test_a_bound_at_a_mass_counts_in_every_component():
+    parts = dist.Hurdle(dist.Exponential(), probs=0.4), dist.Exponential()
+    law = dist.Mixture([0.5, 0.5], [dist.Censored(part, right=True) for part in parts])
+    assert_allclose(law.prob(0.0), 0.8)
+
+
+def test_components_that_are_censored_differently_cannot_be_truncated():
+    law = dist.Mixture([0.5, 0.5], [dist.Censored(dist.Normal(), right=True), dist.Normal()])
+    with pytest.raises(ValueError, match="censored differently"):
+        dist.Truncated(law, 0).log_prob(1.0)
