@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 from probkit.core import ops, random, tree
 from probkit.core.dtypes import Shape
+from probkit.core.ops.arithmetic import overwrite
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions.bijectors import Affine, Bijector, Chain, Linear
@@ -133,8 +134,18 @@ class Transformed(Univariate):
         return tuple(ops.where(self._increases(), a, b) for a, b in zip(masks, masks[::-1]))
 
     def _inverse(self, x: TensorLike) -> Tensor:
-        """The base's value for `x`, which rounding has not moved onto, off or past a mass."""
-        u, x = self.bijector.inverse(x), floating(x)
+        """The base's value for `x`, which rounding has not moved onto, off or past a mass.
+
+        Nor has it moved off an end of the support, or out of it.
+        """
+        u, x, base = self.bijector.inverse(x), floating(x), self.base.support.elements
+        if not self.bijector.input_ndims and not (base.low is None and base.high is None):
+            low, high = (ops.astype(end, "float64") for end in base.ends)
+            dtype = self._precision or x.dtype
+            a, b = (ops.astype(self.bijector.forward(end), dtype) for end in (low, high))
+            inside = ops.where((x < a) == (x < b), u, ops.clip(u, low, high))
+            inside = ops.where(x == a, low, ops.where(x == b, high, inside))
+            u = overwrite(u, ops.astype(inside, u.dtype))
         for mass, image in zip(self.base._masses(), self._masses()):
             gap = x - ops.astype(image, x.dtype)
             side = ops.sign(ops.where(self.bijector._increases(mass), gap, -gap))

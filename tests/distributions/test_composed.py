@@ -103,3 +103,15 @@ def test_components_that_are_censored_differently_cannot_be_truncated():
     law = dist.Mixture([0.5, 0.5], [dist.Censored(dist.Normal(), right=True), dist.Normal()])
     with pytest.raises(ValueError, match="censored differently"):
         dist.Truncated(law, 0).log_prob(1.0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_ends_of_an_image_have_the_density_of_the_ends_of_the_base(dtype):
+    assert_allclose(dist.Transformed(dist.Uniform(0, 3), Affine(0.1, 0.1)).prob(0.4), 10 / 3)
+    loc, scale = np.random.default_rng(0).normal(size=(2, 200)).astype(dtype)
+    law = dist.Transformed(dist.Uniform(1, 3), Affine(loc, scale))
+    for end, away in zip(law.support.ends, (-1, 1)):
+        end = end.numpy().astype(dtype)
+        assert_allclose(law.prob(end), 0.5 / abs(scale), 1e-5)
+        assert law.support.contains(end).all()
+        assert not law.prob(end + dtype(1e-5 * away)).any()
