@@ -189,8 +189,15 @@ class Truncated(Univariate):
     def _mode(self) -> Tensor:
         if isinstance(self.base, Categorical):  # The only family whose mode is not its only peak.
             raise self._lacks("mode")
-        support = self.support
-        return ops.clip(self._part(self.base).mode(), support.low, support.high)
+        # A base with no mode is highest at an end, and one that was truncated may be so too.
+        low, high = (ops.astype(x, float64) for x in self.support.ends)
+        base = self.base._as_drawn()._replace(allow_nan_stats=True)
+        peak = ops.clip(base.mode(), low, high)
+        top, first, last = (base.log_prob(x) for x in (peak, low, high))
+        best = ops.maximum(first, last)
+        mode = ops.where(top >= best, peak, ops.where(first > last, low, high))
+        ok = (top >= best) | (ops.isfinite(best) & (first != last))
+        return self._defined(ok, mode, "mode is undefined, as the density has no one finite peak")
 
     def _entropy(self) -> Tensor:
         density = self._as_drawn().log_prob

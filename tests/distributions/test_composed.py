@@ -115,3 +115,11 @@ def test_the_ends_of_an_image_have_the_density_of_the_ends_of_the_base(dtype):
         assert_allclose(law.prob(end), 0.5 / abs(scale), 1e-5)
         assert law.support.contains(end).all()
         assert not law.prob(end + dtype(1e-5 * away)).any()
+
+
+def test_a_truncated_law_has_a_mode_though_its_base_has_none():
+    assert_allclose(dist.Truncated(dist.Gamma([[0.5], [3]]), [0, 1]).mode(), [[np.nan, 1], [2, 2]])
+    valley = dist.Truncated(dist.Beta(0.5, 0.5), 0.1, 0.95, allow_nan_stats=False)
+    assert (valley.mode(), dist.Truncated(valley, high=0.5).mode()) == (0.95, 0.1)
+    with pytest.raises(ValueError, match="mode is undefined"):
+        dist.Truncated(dist.Uniform(), 0.2, allow_nan_stats=False).mode()
