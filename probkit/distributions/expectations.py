@@ -48,19 +48,22 @@ def _integrate(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
     log_p, log_q = (-np.logaddexp(0, sign * math.pi * np.sinh(t)) for sign in (-1, 1))
     weights = step * math.pi * np.cosh(t) * np.exp(log_p + log_q)
 
-    # Quantiles have a kink on either side of a mass, so each piece between gets a rule of its own.
-    edges = [ops.zeros(d.batch_shape, device=d._device) + x for x in (0, 1)]
-    for mass in d._masses():
-        edges += [
-            ops.where(mass == mass, d.cdf(x), 0) for x in (ops.nextafter(mass, -math.inf), mass)
-        ]
-    ends = ops.sort(ops.stack(edges), axis=0)
-    low, width, high = ends[:-1], ends[1:] - ends[:-1], ends[1:]
+    low, high, total = ops.asarray([0.0, 1.0, 0.0], device=d._device)
+    if d._masses():  # They are summed. With no mixture, the density fills one range between them.
+        blank = ops.zeros(d.batch_shape, device=d._device)
+        masses = ops.sort(ops.stack([blank + x for x in (*d._masses(), math.nan)]), axis=0)
+        sides = ops.stack([ops.nextafter(masses, -math.inf), masses])
+        stops, after = ops.where(masses == masses, d.cdf(sides), 1)
+        starts = ops.concat([blank[None], after[:-1]])
+        total = ops.sum(ops.chain(after - ops.maximum(stops, starts), function(masses)), axis=0)
+        widest = ops.argmax(stops - starts, axis=0, keepdims=True)
+        low, high = (ops.take_along_axis(x, widest, axis=0)[0] for x in (starts, stops))
 
     def column(x: np.ndarray) -> Tensor:
-        return append_axes(ops.asarray(x, device=d._device), ends.ndim)
+        return append_axes(ops.asarray(x, device=d._device), len(d.batch_shape))
 
+    width = high - low
     p, q = low + width * column(np.exp(log_p)), (1 - high) + width * column(np.exp(log_q))
     values = function(d._at(Level.of_logs(ops.log(p), ops.log(q))))
-    clear = (p * _CLEAR > low) & (q * _CLEAR > 1 - high)
-    return ops.sum(ops.chain(ops.where(clear, width * column(weights), 0), values), axis=(0, 1))
+    values = ops.where((p * _CLEAR > low) & (q * _CLEAR > 1 - high), values, 0)
+    return total + ops.chain(width, ops.sum(column(weights) * values, axis=0))

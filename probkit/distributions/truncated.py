@@ -157,8 +157,11 @@ class Truncated(Univariate):
 
     def _components(self) -> list[tuple[TensorLike, Any]]:
         # The bounds may leave nothing of a component, which is no fault.
-        options, total = {"_checked": True, "_valid": None}, self._log_total()
+        options = {"_checked": True, "_valid": None}
         laws = [(w, self._replace(base=law, **options)) for w, law in self.base._components()]
+        if not isinstance(laws[0][0], Tensor):  # There is no mixture to weigh again.
+            return laws
+        total = self._log_total()
         return [(ops.chain(w, ops.exp(law._log_total() - total)), law) for w, law in laws]
 
     def _average(self, statistic: Callable[[Truncated], Tensor]) -> Tensor:

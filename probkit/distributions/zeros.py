@@ -100,6 +100,8 @@ class _ZeroOrOther(_Trials):
 
     def _components(self) -> list[tuple[TensorLike, Any]]:
         laws = [(w, self._replace(base=law)) for w, law in self.base._components()]
+        if not isinstance(laws[0][0], Tensor):  # There is no mixture to weigh again.
+            return laws
         whole = self._log_share()  # -inf where every draw is zero, whatever the component.
         ratios = [ops.where(whole == -math.inf, 0, whole - law._log_share()) for _, law in laws]
         return [(w * ops.exp(ratio), law) for (w, law), ratio in zip(laws, ratios)]

@@ -74,3 +74,10 @@ def test_the_slope_of_the_mean_in_a_bound():
     slope = pk.grad(lambda high: dist.Truncated(HEAVY, high=high).mean())(3.0)
     total = 0.7 * stats.norm.cdf(3) + 0.3 * stats.halfcauchy.cdf(3)
     assert_allclose(slope, heavy(3) / total * (3 - moments(heavy, [-INF, 0, 3])[0]))
+
+
+def test_masses_that_repeat_or_lie_on_both_sides_of_a_density():
+    inner = dist.Hurdle(dist.Hurdle(dist.Uniform(), probs=0.1), probs=0.2)
+    falling = dist.Transformed(inner, dist.bijectors.Affine(3, -2))
+    law = dist.Truncated(dist.Hurdle(falling, probs=0.5), [0, 0.5, 0], [4, 4, 2])
+    assert_allclose(law.mean(), [0.1 * 3 + 0.4 * 2, 0.2 * 3 + 0.8 * 2, 0.2 * 1.5 / 0.7])
