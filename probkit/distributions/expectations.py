@@ -15,6 +15,8 @@ from probkit.distributions.quantiles import Level
 from probkit.distributions.univariate import Univariate
 
 _CHUNK = 128
+_NODES = 88  # On each side. Further out, the quantiles of a heavy tail would overflow.
+_FURTHEST = 400  # There a tail has ended, even if its power is within 1e-9 of diverging.
 _LOG_NEGLIGIBLE = -50.0
 _CLEAR = 1 - 1e-13  # A level nearer than this to a mass has a quantile made of rounding errors.
 
@@ -44,9 +46,9 @@ def _sum(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
 def _integrate(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Over the quantiles, by the tanh-sinh rule, which bears their growth at 0 and 1."""
     step = 1 / 16
-    t = np.arange(-88, 89) * step
+    t = np.arange(-_NODES, _FURTHEST) * step
     log_p, log_q = (-np.logaddexp(0, sign * math.pi * np.sinh(t)) for sign in (-1, 1))
-    weights = step * math.pi * np.cosh(t) * np.exp(log_p + log_q)
+    log_weights, count = np.log(step * math.pi * np.cosh(t)) + log_p + log_q, 2 * _NODES + 1
 
     low, high, total = ops.asarray([0.0, 1.0, 0.0], device=d._device)
     if d._masses():  # They are summed. With no mixture, the density fills one range between them.
@@ -63,7 +65,13 @@ def _integrate(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
         return append_axes(ops.asarray(x, device=d._device), len(d.batch_shape))
 
     width = high - low
-    p, q = low + width * column(np.exp(log_p)), (1 - high) + width * column(np.exp(log_q))
+    p, q = (x + width * column(np.exp(y[:count])) for x, y in ((low, log_p), (1 - high, log_q)))
     values = function(d._at(Level.of_logs(ops.log(p), ops.log(q))))
     values = ops.where((p * _CLEAR > low) & (q * _CLEAR > 1 - high), values, 0)
-    return total + ops.chain(width, ops.sum(column(weights) * values, axis=0))
+    mean = ops.sum(column(np.exp(log_weights[:count])) * values, axis=0)
+    # A tail that barely has the moment counts beyond the nodes too, as a power of its level.
+    steps = column((log_q[count:] - log_q[count - 1]) / (log_q[count - 1] - log_q[count - 2]))
+    for last, ratio in (values[0], values[0] / values[1]), (values[-1], values[-1] / values[-2]):
+        rest = ops.sum(ops.exp(column(log_weights[count:]) + steps * ops.log(ratio)), axis=0)
+        mean = mean + ops.where((ratio > 1) & (ratio < math.inf), last * rest, 0)
+    return total + ops.chain(width, mean)

@@ -19,6 +19,8 @@ from probkit.distributions.quantiles import Level
 from probkit.distributions.supports import Integers, RealInterval, Support
 from probkit.distributions.univariate import Univariate
 
+_SLIVER = 1e-5  # Of a tail. There the base's levels and a straight density both keep ten digits.
+
 
 class _Within(RealInterval):
     """The part of a continuous support that lies between two bounds."""
@@ -153,7 +155,18 @@ class Truncated(Univariate):
         if self.high is not None:
             log_q = ops.logaddexp(self.base.log_sf(self.high), log_q)
         x, support = self.base._at(Level.of_logs(log_p, log_q)), self.support
+        if not support.is_discrete and support.low is not None and support.high is not None:
+            sliver = total - ops.minimum(log_p, log_q) < math.log(_SLIVER)
+            x = patch(sliver, lambda: self._across_sliver(level, total, x), x)
         return overwrite(x, ops.clip(x, support.low, support.high))
+
+    def _across_sliver(self, level: Level, total: Tensor, otherwise: Tensor) -> Tensor:
+        """The quantile of a straight density, where the base's levels are too alike to give it."""
+        low, high = self.support.ends
+        a, b = (self.base._as_drawn().log_prob(x) for x in (low, high))
+        flat = abs(a - b) + abs((a + b) / 2 + ops.log(high - low) - total) < 2 * _SLIVER
+        share = level.p * (1 + level.q * (b - a) / 2)
+        return ops.where(flat, low + (high - low) * share, otherwise)
 
     def _components(self) -> list[tuple[TensorLike, Any]]:
         # The bounds may leave nothing of a component, which is no fault.

@@ -81,3 +81,20 @@ def test_masses_that_repeat_or_lie_on_both_sides_of_a_density():
     falling = dist.Transformed(inner, dist.bijectors.Affine(3, -2))
     law = dist.Truncated(dist.Hurdle(falling, probs=0.5), [0, 0.5, 0], [4, 4, 2])
     assert_allclose(law.mean(), [0.1 * 3 + 0.4 * 2, 0.2 * 3 + 0.8 * 2, 0.2 * 1.5 / 0.7])
+
+
+@pytest.mark.parametrize("df", [1.0001, 1.01, 1.1])
+def test_a_tail_that_barely_has_a_mean(df):
+    half = lambda df: 2 * df / (df - 1) * stats.t.pdf(0, df)
+    law = dist.Truncated(dist.StudentT(df), [0, -INF], [INF, 0])
+    assert_allclose(law.mean(), [half(df), -half(df)], 1e-9)
+    variance = (df + 1) / (df - 1) - half(df + 1) ** 2
+    assert_allclose(dist.Truncated(dist.StudentT(df + 1), 0).variance(), variance, 1e-9)
+
+
+@pytest.mark.parametrize("scale", [1e4, 1e6, 1e12, 1e30])
+def test_a_sliver_of_a_wide_base(scale):
+    law = dist.Truncated(dist.Normal(scale, scale), 0, 1)
+    expected = moments(lambda x: np.exp(x / scale - (x / scale) ** 2 / 2), [0, 1])
+    assert_allclose([law.mean(), law.variance()], expected, 1e-10)
+    assert_allclose(law.cdf(law.quantile([0.1, 0.7])), [0.1, 0.7], 1e-10)
