@@ -180,6 +180,17 @@ class Distribution(Parametrised):
         """Where a value is only a bound, on the left and on the right; empty if none can be."""
         return ()
 
+    def _components(self) -> list[tuple[TensorLike, Any]]:
+        """Weights, and laws with no mixture in them, of which this one is the mixture.
+
+        An entry may hold many, along axes that it puts before the batch.
+        """
+        return [(1.0, self)]
+
+    def _spans(self) -> list[tuple[Any, ...]]:
+        """The chance and ends of each stretch of a scalar component's draws; NaN ends for none."""
+        return [(1.0, *self.support.ends)]
+
     def _as_drawn(self) -> Self:
         """A copy whose density is its draws', and so its cdf's slope: uncensored and unwrapped."""
         inner = lambda _, part: part._as_drawn() if isinstance(part, Distribution) else part

@@ -15,9 +15,9 @@ from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions.bijectors import Bijector
 from probkit.distributions.categorical import Categorical, pick
 from probkit.distributions.distribution import Distribution, Options, checked_distribution
-from probkit.distributions.mixture import no_derivative
 from probkit.distributions.numerics import all_last, append_axes, patch, spread
 from probkit.distributions.process import Series
+from probkit.distributions.quantiles import no_derivative
 from probkit.distributions.supports import ProductSupport, Support, simplex
 
 
@@ -243,7 +243,7 @@ class HiddenMarkov(Series):
         if self.emission.support.is_discrete:
             return x
         chances = [ops.exp(self._logs(name)).ravel() for name in ("initial", "transition")]
-        return x + ops.sum(no_derivative(ops.concat(chances)[None]))
+        return x + no_derivative(ops.concat(chances), as_tensor(True))
 
     def _average(self, by_state: Tensor) -> Tensor:
         """The mean at each time of something shaped (*batch, time or 1, k, *step shape)."""

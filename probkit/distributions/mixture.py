@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 
 from probkit.core import ops, random, tree
-from probkit.core.control import custom_vjp
 from probkit.core.dtypes import Shape
 from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions import quantiles
@@ -209,8 +208,8 @@ class Mixture(Univariate):
             return x
         # The choice has no derivative, so a scalar moves as the quantile at its level would.
         if ndims:
-            return x + append_axes(no_derivative(shares), ndims)
-        return patch(self._at_mass(x), x, quantiles.implicit(self, x))
+            return x + quantiles.no_derivative(shares, as_tensor(True))
+        return quantiles.minding_gaps(self, patch(self._at_mass(x), x, quantiles.implicit(self, x)))
 
     def _components(self) -> list[tuple[TensorLike, Any]]:
         entries: Any = list(zip(self._entries(self._shares()), self._parts()))
@@ -237,17 +236,6 @@ class Mixture(Univariate):
             return super()._covariance()
         pairs = zip(self._statistics("covariance"), self._gaps())
         return self._average([c + gap[..., :, None] * gap[..., None, :] for c, gap in pairs], 2)
-
-
-def _refuse(*_: Any) -> None:
-    raise TypeError(
-        "draws from a Mixture of vectors have no derivative in its weights, nor those from a "
-        "HiddenMarkov in its chain's probabilities; pass the weights through pk.stop_gradient"
-    )
-
-
-no_derivative = custom_vjp(lambda shares: 0 * shares[..., 0])
-no_derivative.defvjp(lambda shares: (shares, None), _refuse)
 
 
 class _Union(Support):

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from probkit.core import ops, special, tree
 from probkit.core.control import custom_vjp, while_loop
 from probkit.core.derivatives import grad
@@ -17,6 +19,7 @@ from probkit.distributions.supports import RealInterval
 
 _REACH = 750.0  # Beyond this, exp and sinh give zero or infinity.
 _MOST_STEPS = 200
+_TOUCHING = 8  # Ends this many last digits apart were meant to be the same.
 _LAST_STEP = 1e-5  # Where the cdf is flat a small error is no proof. This step leaves its square.
 
 
@@ -114,6 +117,33 @@ def implicit(d: Distribution, root: Tensor, level: tuple[Tensor, Tensor] | None 
     attach = custom_vjp(lambda root, level, values: root)
     attach.defvjp(forward, backward)
     return attach(ops.stop_gradient(root), level, leaves)
+
+
+def _refuse(jumps: Tensor, _: Tensor) -> tuple[None, None]:
+    message = (
+        "a law whose draws jump has no derivative in its weights or chances: a Mixture of vectors, "
+        "a HiddenMarkov, or one with a gap in its support; pass them through pk.stop_gradient"
+    )
+    ops.check(~jumps, TypeError, message)
+    return None, None
+
+
+no_derivative = custom_vjp(lambda chances, jumps: ops.zeros_like(jumps, dtype=chances.dtype))
+no_derivative.defvjp(lambda chances, jumps: (no_derivative(chances, jumps), jumps), _refuse)
+
+
+def minding_gaps(d: Distribution, x: Tensor) -> Tensor:
+    """Draws of `d`, which refuse a derivative that would leave out their jumps across a gap."""
+    laws = d._expand(d.batch_shape)._components()
+    spans = [(w * c, a, b) for w, law in laws for c, a, b in law._spans()]
+    if not isinstance(spans[0][0], Tensor) or not x.size:  # One span has all the chance.
+        return x
+    blank = ops.zeros(d.batch_shape, device=x.device)
+    ends = [ops.stack(ops.broadcast_arrays(a, b, w, blank)[:2]) for w, a, b in spans]
+    a, b = ops.concat([pair.reshape(2, -1, blank.size) for pair in ends], axis=1)
+    starts, stops = (ops.sort(f(a, b), axis=0) for f in (ops.minimum, ops.maximum))
+    gaps = starts[1:] - stops[:-1] > _TOUCHING * np.finfo(d._precision).eps * abs(starts[1:])
+    return x + no_derivative(sum(ops.sum(w) for w, *_ in spans), ops.any(gaps))
 
 
 def _constant(d: Distribution) -> Distribution:

@@ -196,6 +196,9 @@ class Transformed(Univariate):
     def _components(self) -> list[tuple[TensorLike, Any]]:
         return [(w, self._replace(base=law)) for w, law in self.base._components()]
 
+    def _spans(self) -> list[tuple[Any, ...]]:
+        return [(w, *map(self.bijector.forward, ends)) for w, *ends in self.base._spans()]
+
     def _affine(self, statistic: str) -> Distribution:
         """The base, whose statistic carries over only if the map is affine."""
         if not isinstance(self.bijector, Affine | Linear):

@@ -177,6 +177,14 @@ class Truncated(Univariate):
         total = self._log_total()
         return [(ops.chain(w, ops.exp(law._log_total() - total)), law) for w, law in laws]
 
+    def _spans(self) -> list[tuple[Any, ...]]:
+        (low, high), spans = self.support.ends, self.base._spans()
+        total, found = ops.exp(self._log_total()) if spans[1:] else 1, []
+        for w, a, b in spans:
+            kept = ops.where((ops.maximum(a, b) < low) | (ops.minimum(a, b) > high), math.nan, 1)
+            found.append((w / total, kept * ops.clip(a, low, high), kept * ops.clip(b, low, high)))
+        return found
+
     def _average(self, statistic: Callable[[Truncated], Tensor]) -> Tensor:
         """Over the components. Each has its own tails, and quantiles that cross no valley."""
         batch = self.batch_shape

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -69,14 +68,8 @@ class Univariate(Distribution):
 
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         log_q = -self._noise(random.exponential, shape, seed)
-        return self._quantile(Level.of_log_sf(log_q))
-
-    def _components(self) -> list[tuple[TensorLike, Any]]:
-        """Weights, and laws with no mixture in them, of which this one is the mixture.
-
-        An entry may hold many, along axes that it puts before the batch.
-        """
-        return [(1.0, self)]
+        x = self._quantile(Level.of_log_sf(log_q))
+        return x if self.support.is_discrete else quantiles.minding_gaps(self, x)
 
     def _censor(self, x: Tensor, density: Tensor) -> Tensor:
         """The log `density` at `x`, or this law's tail where `x` is only a bound."""

@@ -106,6 +106,9 @@ class _ZeroOrOther(_Trials):
         ratios = [ops.where(whole == -math.inf, 0, whole - law._log_share()) for _, law in laws]
         return [(w * ops.exp(ratio), law) for (w, law), ratio in zip(laws, ratios)]
 
+    def _spans(self) -> list[tuple[Any, ...]]:
+        return [(ops.exp(self._log_zero()), 0.0, 0.0), *self.base._spans()]
+
     def _mean(self) -> Tensor:
         return ops.exp(self._log_share()) * self._part(self.base).mean()
 

@@ -123,3 +123,31 @@ def test_a_truncated_law_has_a_mode_though_its_base_has_none():
     assert (valley.mode(), dist.Truncated(valley, high=0.5).mode()) == (0.95, 0.1)
     with pytest.raises(ValueError, match="mode is undefined"):
         dist.Truncated(dist.Uniform(), 0.2, allow_nan_stats=False).mode()
+
+
+def halves(w, start):
+    return dist.Mixture(pk.stack([w, 1 - w]), dist.Uniform(pk.stack([0.0, start]), [1, 3]))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        halves,
+        lambda w, start: dist.Truncated(halves(w, start), 0.5),
+        lambda w, start: dist.Mixture([0.5, 0.5], [halves(w, start), dist.Uniform(-1, 0)]),
+        lambda w, start: dist.Hurdle(dist.Transformed(dist.Beta(2, 2), Affine(start, -1)), probs=w),
+    ],
+)
+def test_draws_refuse_a_derivative_that_would_miss_their_jumps(make):
+    slope = pk.grad(lambda w, start: make(w, start).sample(2000, seed=0).mean())
+    with pytest.raises(TypeError, match="gap in its support"):
+        slope(0.3, 2.0)
+    exact = (make(0.3001, 1.0).mean() - make(0.2999, 1.0).mean()) / 2e-4
+    assert_allclose(slope(0.3, 1.0), exact, 0.1)
+
+
+def test_compiled_draws_across_a_gap_move_with_their_own_component():
+    mean = lambda w, start: halves(w, start).sample(2000, seed=0).mean()
+    assert_allclose(pk.jit(pk.grad(lambda start: mean(0.3, start)))(2.0), 0.35, 0.1)
+    with pytest.raises(TypeError, match="gap in its support"):
+        pk.jit(pk.grad(mean))(0.3, 2.0)
