@@ -87,35 +87,12 @@ class Inverse(Bijector):
         return self.bijector.forward_shape(shape)
 
 
-class Jointly(Bijector):
+class Jointly(Chain):
     """A bijector applied along `ndims` more axes, which join its event."""
 
     _settings = ("ndims",)
-    bijector: Bijector
 
     def __init__(self, bijector: Bijector, ndims: int) -> None:
+        super().__init__([bijector])
         self.ndims = ndims
-        self.input_ndims = bijector.input_ndims + ndims
-        self.event_ndims = bijector.event_ndims + ndims
-        super().__init__(bijector=bijector)
-
-    def forward(self, u: TensorLike) -> Tensor:
-        return self.bijector.forward(u)
-
-    def inverse(self, x: TensorLike) -> Tensor:
-        return self.bijector.inverse(x)
-
-    def forward_log_det_jacobian(self, u: TensorLike) -> Tensor:
-        return self._log_volume(floating(u), self.input_ndims, None)
-
-    def _free(self, shape: Shape, free: Tensor | None) -> Tensor | None:
-        return self.bijector._free(shape, free)
-
-    def _log_volume(self, u: Tensor, ndims: int, free: Tensor | None) -> Tensor:
-        return self.bijector._log_volume(u, ndims, free)
-
-    def forward_shape(self, shape: Shape) -> Shape:
-        return self.bijector.forward_shape(shape)
-
-    def inverse_shape(self, shape: Shape) -> Shape:
-        return self.bijector.inverse_shape(shape)
+        self.input_ndims, self.event_ndims = self.input_ndims + ndims, self.event_ndims + ndims
