@@ -77,12 +77,6 @@ class BetaBinomial(Univariate):
         above = self._log_prob(k + 1) + _log_tail_ratio.bind(n - k - 1, n, b, a)
         return Level.of_logs(below, above)
 
-    def _log_cdf(self, k: Tensor) -> Tensor:
-        return self._level(k).log_p
-
-    def _log_sf(self, k: Tensor) -> Tensor:
-        return self._level(k).log_q
-
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         a, b = ops.stop_gradient((self._batched(self.a), self.b))
         chance = Beta(a, b, validate_args=False).sample(shape, seed=random.Generator(seed))

@@ -183,12 +183,6 @@ class Mixture(Univariate):
     def _level(self, x: Tensor) -> quantiles.Level:
         return quantiles.Level.of_logs(*(self._log_average(m, x) for m in ("log_cdf", "log_sf")))
 
-    def _log_cdf(self, x: Tensor) -> Tensor:
-        return self._level(x).log_p
-
-    def _log_sf(self, x: Tensor) -> Tensor:
-        return self._level(x).log_q
-
     def _quantile(self, level: quantiles.Level) -> Tensor:
         x = super()._quantile(level)
         for mass in self._masses():  # Root-finding only comes near a jump.

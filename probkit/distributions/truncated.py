@@ -141,12 +141,6 @@ class Truncated(Univariate):
         below, above = self._log_mass(self._start(), x), self._log_mass(x, self.high)
         return Level.of_logs(below - total, above - total)
 
-    def _log_cdf(self, x: Tensor) -> Tensor:
-        return self._level(x).log_p
-
-    def _log_sf(self, x: Tensor) -> Tensor:
-        return self._level(x).log_q
-
     def _quantile(self, level: Level) -> Tensor:
         start, total = self._start(), self._log_total()
         log_p, log_q = level.log_p + total, level.log_q + total

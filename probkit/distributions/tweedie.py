@@ -145,12 +145,6 @@ class Tweedie(Univariate):
         below = ops.where(x <= 0, -rate, below)
         return Level.of_logs(below, ops.where(x <= 0, special.log1mexp(-rate), above))
 
-    def _log_cdf(self, x: Tensor) -> Tensor:
-        return self._level(x).log_p
-
-    def _log_sf(self, x: Tensor) -> Tensor:
-        return self._level(x).log_q
-
     def _quantile(self, level: Level) -> Tensor:
         log_zero = -self._rate(self._mean())
         zero = level.log_p <= log_zero * (1 - 1e-15)  # The rounding of cdf(0).

@@ -19,8 +19,8 @@ from probkit.distributions.quantiles import Level
 class Univariate(Distribution):
     """A distribution of scalars.
 
-    A subclass gives `_log_cdf` and `_log_sf`, which need be right only inside the support. Without
-    a `_quantile` it gets one by root-finding, and without a `_sample`, draws by inversion.
+    A subclass gives `_log_cdf` and `_log_sf`, or both as `_level`, right inside the support.
+    Without a `_quantile` it gets one by root-finding, and without a `_sample`, draws by inversion.
     """
 
     def cdf(self, value: TensorLike) -> Tensor:
@@ -44,11 +44,14 @@ class Univariate(Distribution):
         x = d._inside(Level.of(p))
         return d._finish(patch(~((p >= 0) & (p <= 1)), math.nan, x), dtype)
 
+    def _level(self, x: Tensor) -> Level:
+        raise self._lacks("cdf and sf")
+
     def _log_cdf(self, x: Tensor) -> Tensor:
-        raise self._lacks("cdf")
+        return self._level(x).log_p
 
     def _log_sf(self, x: Tensor) -> Tensor:
-        raise self._lacks("sf")
+        return self._level(x).log_q
 
     def _cdf(self, x: Tensor) -> Tensor:
         return ops.exp(self._log_cdf(x))

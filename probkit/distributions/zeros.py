@@ -75,12 +75,6 @@ class _ZeroOrOther(_Trials):
         above = self._log_share() + self.base.log_prob(ops.where(x == 0, 1, x))
         return self._censor(x, ops.where(x == 0, self._log_zero(), above))
 
-    def _log_sf(self, x: Tensor) -> Tensor:
-        return self._level(x).log_q
-
-    def _log_cdf(self, x: Tensor) -> Tensor:
-        return self._level(x).log_p
-
     def _level(self, x: Tensor) -> Level:
         base, share = self.base, self._log_share()
         below, none = base.log_cdf(x), base.log_cdf(0.0)
