@@ -51,15 +51,14 @@ def _integrate(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
     log_weights, count = np.log(step * math.pi * np.cosh(t)) + log_p + log_q, 2 * _NODES + 1
 
     low, high, total = ops.asarray([0.0, 1.0, 0.0], device=d._device)
-    if d._masses():  # They are summed. With no mixture, the density fills one range between them.
+    if d._masses():  # They are summed. With no mixture, the density is the last span.
         blank = ops.zeros(d.batch_shape, device=d._device)
         masses = ops.sort(ops.stack([blank + x for x in (*d._masses(), math.nan)]), axis=0)
-        sides = ops.stack([ops.nextafter(masses, -math.inf), masses])
-        stops, after = ops.where(masses == masses, d.cdf(sides), 1)
-        starts = ops.concat([blank[None], after[:-1]])
-        total = ops.sum(ops.chain(after - ops.maximum(stops, starts), function(masses)), axis=0)
-        widest = ops.argmax(stops - starts, axis=0, keepdims=True)
-        low, high = (ops.take_along_axis(x, widest, axis=0)[0] for x in (starts, stops))
+        distinct = (masses == masses) & (masses != ops.roll(masses, 1, axis=0))
+        chances = ops.where(distinct, d._as_drawn().prob(masses), 0)
+        below = masses <= ops.minimum(*d._spans()[-1][1:])
+        total = ops.sum(ops.chain(chances, function(masses)), axis=0)
+        low, high = ops.sum(chances * below, axis=0), 1 - ops.sum(chances * ~below, axis=0)
 
     def column(x: np.ndarray) -> Tensor:
         return append_axes(ops.asarray(x, device=d._device), len(d.batch_shape))
