@@ -150,10 +150,10 @@ class Mixture(Univariate):
         terms = [ops.chain(append_axes(w, ndims), x) for w, x in zip(shares, entries)]
         return self._fold(operator.add, ops.sum, terms, ndims)
 
-    def _log_average(self, method: str, x: Tensor) -> Tensor:
+    def _log_average(self, method: str, value: Tensor, *more: Tensor) -> Tensor:
         ndims = len(self.event_shape)
-        value, x = x, self._aligned(x, ndims)
-        logs = [getattr(part, method)(x) for part in self._parts()]
+        x, *others = (self._aligned(y, ndims) for y in (value, *more))
+        logs = [getattr(part, method)(x, *others) for part in self._parts()]
         if method == "log_prob" and self._masses():
             # Beside a mass, a density counts for nothing.
             alike = [
@@ -182,6 +182,9 @@ class Mixture(Univariate):
 
     def _level(self, x: Tensor) -> quantiles.Level:
         return quantiles.Level.of_logs(*(self._log_average(m, x) for m in ("log_cdf", "log_sf")))
+
+    def _log_between(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._log_average("_log_between", a, b)  # In a valley, its own tails would cancel.
 
     def _quantile(self, level: quantiles.Level) -> Tensor:
         x = super()._quantile(level)

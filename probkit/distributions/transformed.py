@@ -187,6 +187,13 @@ class Transformed(Univariate):
     def _log_sf(self, x: Tensor) -> Tensor:
         return self._either_tail(x, "log_sf", "log_cdf")
 
+    def _log_between(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.base._has_masses:
+            return super()._log_between(a, b)
+        u, v = (self._inverse(ops.clip(x, *self.support.ends)) for x in (a, ops.maximum(a, b)))
+        rises = self._increases()
+        return self.base._log_between(ops.where(rises, u, v), ops.where(rises, v, u))
+
     def _quantile(self, level: Level) -> Tensor:
         return self.bijector.forward(self.base._at(level.flipped(~self._increases())))
 

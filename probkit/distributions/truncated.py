@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
-from probkit.core import ops, special
+from probkit.core import ops
 from probkit.core.dtypes import float64
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.categorical import Categorical
 from probkit.distributions.distribution import Options, checked_distribution
 from probkit.distributions.expectations import expect
-from probkit.distributions.numerics import append_axes, patch
+from probkit.distributions.numerics import patch
 from probkit.distributions.parametrised import Requirement, derived
 from probkit.distributions.quantiles import Level
 from probkit.distributions.supports import Integers, RealInterval, Support
@@ -105,30 +105,13 @@ class Truncated(Univariate):
         return ops.ceil(low) - 1 if self.base.support.is_discrete else ops.nextafter(low, -math.inf)
 
     def _log_mass(self, a: Tensor | None, b: Tensor | None) -> Tensor:
-        """The base's log probability of (a, b], from whichever tail loses fewer digits."""
+        """The base's log probability of (a, b]."""
         base = self.base._as_drawn()
         if a is None:
             return ops.zeros(()) if b is None else base.log_cdf(b)
         if b is None:
             return base.log_sf(a)
-        below, above = base.log_cdf(b), base.log_sf(a)
-        upper = above < below
-        tail = ops.where(upper, above, below)
-        cut = ops.where(upper, base.log_sf(b), base.log_cdf(a))
-        gap = ops.where(cut == -math.inf, -math.inf, ops.clip(cut - tail, max=0))
-        mass = tail + special.log1mexp(gap)
-        if base.support.is_discrete:
-            return mass
-
-        def by_quadrature() -> Tensor:
-            """The tails all but agree, so Gauss's two-point rule is better, unless it disagrees."""
-            nodes = ops.asarray([0.5 - 12**-0.5, 0.5 + 12**-0.5], device=mass.device)
-            logs = base.log_prob(a + (b - a) * append_axes(nodes, mass.ndim))
-            rule = ops.logaddexp(logs[0], logs[1]) + ops.log((b - a) / 2)
-            agrees = abs(ops.exp(rule - tail) + ops.expm1(gap)) < 1e-14 * (1 - tail)
-            return ops.where(agrees, rule, mass)
-
-        return patch(gap > -1e-4, by_quadrature, mass)
+        return base._log_between(a, b)
 
     def _log_total(self) -> Tensor:
         return self._log_mass(self._start(), self.high)
@@ -151,6 +134,8 @@ class Truncated(Univariate):
         x, support = self.base._at(Level.of_logs(log_p, log_q)), self.support
         if not support.is_discrete and support.low is not None and support.high is not None:
             sliver = total - ops.minimum(log_p, log_q) < math.log(_SLIVER)
+            if self._is_mixed():  # It may be a mixture's valley.
+                x = patch(sliver, lambda: Univariate._quantile(self, level), x)
             x = patch(sliver, lambda: self._across_sliver(level, total, x), x)
         return overwrite(x, ops.clip(x, support.low, support.high))
 
@@ -162,11 +147,14 @@ class Truncated(Univariate):
         share = level.p * (1 + level.q * (b - a) / 2)
         return ops.where(flat, low + (high - low) * share, otherwise)
 
+    def _is_mixed(self) -> bool:
+        return isinstance(self.base._expand(self.batch_shape)._components()[0][0], Tensor)
+
     def _components(self) -> list[tuple[TensorLike, Any]]:
         # The bounds may leave nothing of a component, which is no fault.
         options = {"_checked": True, "_valid": None}
         laws = [(w, self._replace(base=law, **options)) for w, law in self.base._components()]
-        if not isinstance(laws[0][0], Tensor):  # There is no mixture to weigh again.
+        if not self._is_mixed():
             return laws
         total = self._log_total()
         return [(ops.chain(w, ops.exp(law._log_total() - total)), law) for w, law in laws]

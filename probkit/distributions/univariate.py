@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from probkit.core import ops, random
+from probkit.core import ops, random, special
 from probkit.core.dtypes import Shape
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions import quantiles
 from probkit.distributions.distribution import Distribution
-from probkit.distributions.numerics import patch
+from probkit.distributions.numerics import append_axes, patch
 from probkit.distributions.quantiles import Level
 
 
@@ -52,6 +52,27 @@ class Univariate(Distribution):
 
     def _log_sf(self, x: Tensor) -> Tensor:
         return self._level(x).log_q
+
+    def _log_between(self, a: Tensor, b: Tensor) -> Tensor:
+        """The log probability of (a, b], from whichever tail loses fewer digits."""
+        below, above = self.log_cdf(b), self.log_sf(a)
+        upper = above < below
+        tail = ops.where(upper, above, below)
+        cut = ops.where(upper, self.log_sf(b), self.log_cdf(a))
+        gap = ops.where(cut == -math.inf, -math.inf, ops.clip(cut - tail, max=0))
+        mass = tail + special.log1mexp(gap)
+        if self.support.is_discrete:
+            return mass
+
+        def by_quadrature() -> Tensor:
+            """The tails all but agree, so Gauss's two-point rule is better, unless it disagrees."""
+            nodes = ops.asarray([0.5 - 12**-0.5, 0.5 + 12**-0.5], device=mass.device)
+            logs = self.log_prob(a + (b - a) * append_axes(nodes, mass.ndim))
+            rule = ops.logaddexp(logs[0], logs[1]) + ops.log((b - a) / 2)
+            agrees = abs(ops.exp(rule - tail) + ops.expm1(gap)) < 1e-14 * (1 - tail)
+            return ops.where(agrees, rule, mass)
+
+        return patch(gap > -1e-4, by_quadrature, mass)
 
     def _cdf(self, x: Tensor) -> Tensor:
         return ops.exp(self._log_cdf(x))

@@ -98,3 +98,13 @@ def test_a_sliver_of_a_wide_base(scale):
     expected = moments(lambda x: np.exp(x / scale - (x / scale) ** 2 / 2), [0, 1])
     assert_allclose([law.mean(), law.variance()], expected, 1e-10)
     assert_allclose(law.cdf(law.quantile([0.1, 0.7])), [0.1, 0.7], 1e-10)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_valley_between_components(mirrored):
+    base = dist.Mixture([0.5, 0.5], dist.Normal([0, 20], 1))
+    base = dist.Transformed(base, dist.bijectors.Affine(20, -1)) if mirrored else base
+    valley, side = dist.Truncated(base, 8, 12), stats.truncnorm(8, 12)
+    assert_allclose(valley.log_prob(9.0), side.logpdf(9) - np.log(2))
+    assert_allclose(valley.quantile(0.1), side.ppf(0.2))
+    assert_allclose(valley.variance(), side.var() + (side.mean() - 10) ** 2)
