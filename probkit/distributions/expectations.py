@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from probkit.core import ops
-from probkit.core.control import while_loop
+from probkit.core.control.loops import while_any
 from probkit.core.tensor import Tensor
 from probkit.distributions.numerics import append_axes
 from probkit.distributions.quantiles import Level
@@ -40,7 +40,7 @@ def _sum(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:
 
     # Beyond 2**53 the count could not advance.
     state = first, ops.where(last < 2.0**53, ops.zeros_like(first), math.nan)
-    return while_loop(lambda s: ops.any((s[0] <= last) & (last < 2.0**53)), add, state)[1]
+    return while_any(lambda s: (s[0] <= last) & (last < 2.0**53), add, state)[1]
 
 
 def _integrate(d: Univariate, function: Callable[[Tensor], Tensor]) -> Tensor:

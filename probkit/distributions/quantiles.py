@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.core import ops, special, tree
-from probkit.core.control import custom_vjp, while_loop
+from probkit.core.control import custom_vjp
+from probkit.core.control.loops import while_any
 from probkit.core.derivatives import grad
 from probkit.core.tensor import Tensor
 from probkit.distributions.bijectors.elementwise import log_sech
@@ -165,7 +166,7 @@ def _newton(d: Distribution, upper: Tensor, target: Tensor, guess: Tensor | None
         forward, inverse, log_slope = warp.forward, warp.inverse, warp.forward_log_det_jacobian
 
     def step(state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        count, done, u, low, high, last, before = state
+        count, _, u, low, high, last, before = state
         x = forward(u)
         tail = _log_tail(d, x, upper)
         error = ops.where(upper, target - tail, tail - target)
@@ -178,13 +179,13 @@ def _newton(d: Distribution, upper: Tensor, target: Tensor, guess: Tensor | None
         new = ops.where(trusted, u - change, ops.where(close, u, (low + high) / 2))
         new = ops.where(error != error, math.nan, new)
         stop = close | ~(abs(new - u) > 2e-16 * abs(u))
-        return count + 1, done | stop, ops.where(done, u, new), low, high, abs(new - u), last
+        return count + 1, stop, new, low, high, abs(new - u), last
 
     reach = ops.full_like(target, _REACH)
     start = ops.zeros_like(target) if guess is None else spread(inverse(guess), target.shape)
     start = ops.clip(ops.where(start != start, 0, start), -700, 700)
-    state = (ops.asarray(0), ~ops.isfinite(target), start, -reach, reach, 4 * reach, 4 * reach)
-    u = while_loop(lambda s: (s[0] < _MOST_STEPS) & ~ops.all(s[1]), step, state)[2]
+    state = (0 * reach, ~ops.isfinite(target), start, -reach, reach, 4 * reach, 4 * reach)
+    u = while_any(lambda s: (s[0] < _MOST_STEPS) & ~s[1], step, state)[2]
     # A root beyond the range of floats leaves the search at the last of them.
     x = forward(u)
     x = ops.where(abs(x) > 1.797e308, x * math.inf, ops.where(abs(x) < 2e-323, 0, x))
@@ -206,10 +207,10 @@ def search(d: Distribution, level: Level) -> Tensor:
 
     def step(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         low, high = state
-        k, active = middle(low, high), open_(low, high)
+        k = middle(low, high)
         tail = _log_tail(d, k, upper)
         short = ops.where(upper, tail > target + slack, tail < target - slack)
-        return ops.where(active & short, k, low), ops.where(active & ~short, k, high)
+        return ops.where(short, k, low), ops.where(short, high, k)
 
     first, last = (ops.zeros_like(target) + x for x in d.support.ends)
-    return while_loop(lambda state: ops.any(open_(*state)), step, (first - 1, last))[1]
+    return while_any(lambda state: open_(*state), step, (first - 1, last))[1]

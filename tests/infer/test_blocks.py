@@ -61,6 +61,14 @@ def test_a_matrix_exponential_for_each_row_leaves_rows_independent():
     assert_allclose(fit.cov("robust"), fit.cov() ** 2 * (scores @ scores), 1e-6)
 
 
+@pytest.mark.parametrize("family", [dist.Poisson, lambda shape: dist.Gamma(shape, 1.0)])
+def test_a_quantile_for_each_row_leaves_rows_independent(family):
+    def fn(m, x, y):
+        m.observe("y", dist.Normal(family(pk.exp(m.param("b") * x)).quantile(0.7)), y)
+
+    assert structure_of(pk.Model(fn, table_of(5)).graph).coupling is None
+
+
 def halved_apart(z):
     return while_any(lambda z: z > 1, lambda z: z / 2, z)
 
