@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import probkit as pk
+from probkit import distributions as dist
 from probkit.compiler.calling import patience
 from probkit.infer.fitting.laplace import Marginal
 from probkit.infer.fitting.roles import effect_scales
@@ -132,3 +133,18 @@ def test_a_gamma_effect_on_each_count_has_the_bias_of_stirlings_formula():
     stirling = (total - 0.5) * np.log(total) - total + np.log(2 * np.pi) / 2
     exact = stats.nbinom.logpmf(y, shape, shape / (shape + mean))
     assert_allclose(fit.log_likelihood, np.sum(exact + stirling - special.gammaln(total)))
+
+
+@pytest.mark.parametrize("mean", [1.0, 10.0])
+def test_a_note_says_when_small_counts_bias_the_approximation(mean):
+    def frail(m, k):
+        shape = m.param("shape", support=dist.positive)
+        effect = m.latent("effect", dist.Gamma(shape, shape), shape=len(k))
+        m.observe("k", dist.Poisson(m.param("mean", support=dist.positive) * effect), k)
+
+    rng = np.random.default_rng(0)
+    table = {"k": rng.poisson(mean * rng.exponential(size=600))}
+    fit = pk.Model(frail, table).fit()
+    exact = pk.regression("k ~ 1", table, family="negative_binomial").fit()
+    biased = abs(np.log(fit.params["shape"] / exact.params["(dispersion)"])) > 0.2
+    assert any("few counts" in note for note in fit.notes) == biased == (mean < 2)

@@ -22,6 +22,8 @@ from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph.bases import poor_bases
 from probkit.infer.graph.evaluation import CELLS, along, evaluate
+from probkit.infer.graph.observed import Tally
+from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import listed, warn
 from probkit.infer.results.base import Modelled
@@ -30,6 +32,7 @@ from probkit.infer.results.wald import satterthwaite
 
 _KINDS = ("param", "latent", "derived")
 _FEW_BINARY_ROWS = 10  # A group. With two, a standard deviation of 3 comes out a fifth too low.
+_FEW_COUNTS = 2  # In all, a group. With one, a deviation comes out up to a sixth too high.
 _ROUNDING = 1e-5  # A direction's effect, as a share of the coordinates', that is only its error.
 _PERFECT = 1e-7  # From 1 or -1. A search that runs a correlation there stops nearer than this.
 _CERTAIN = 1e-6  # A log probability this near zero is below what a settled search leaves to gain.
@@ -129,9 +132,9 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
     counts, slopes = source.tally, restriction and restriction.slopes
     if converged and not restriction and counts.observations < enough_without_reml(model):
         notes.append(SMALL_SAMPLE)
-    if not source.quadrature and _has_small_binary_groups(model, counts.observations):
+    if not source.quadrature and (scarce := _scarce_by_group(model, counts)):
         notes.append(
-            "With so few binary rows a group, Laplace's approximation biases the variances; "
+            f"With so few {scarce} a group, Laplace's approximation biases the variances; "
             "check them with fit(quadrature=15) or sample()."
         )
     result = Fit(
@@ -254,11 +257,23 @@ def enough_without_reml(model: ModelGraph) -> float:
     return math.inf if few_levels else 50 * (count / 2 + 1.2)
 
 
-def _has_small_binary_groups(model: ModelGraph, observations: int) -> bool:
-    """Whether a grouped random effect is integrated out of a few Bernoulli rows a level."""
-    laws = {type(site.distribution) for site in model.sites.observations.values()}
-    levels = [u.shape[0] for u in model.layout.unknowns.values() if u.latent and u.by]
-    return laws == {dist.Bernoulli} and observations < _FEW_BINARY_ROWS * max(levels, default=0)
+def _scarce_by_group(model: ModelGraph, counts: Tally) -> str:
+    """What each level of a random effect has too few of for Laplace's approximation, if any."""
+    laws = [site.uncensored for site in model.sites.observations.values()]
+    effects = {name: u for name, u in model.layout.unknowns.items() if u.latent}
+    if not (effects and laws and all(law.support.is_discrete for law in laws)):
+        return ""
+    levels = [u.shape[0] for u in effects.values() if u.by]
+    if not model.definition.recipe:  # Each row may have an effect of its own.
+        structure = structure_of(model)
+        levels += [
+            a.count for x, a in structure.reach.leaves if structure.unknowns.get(x) in effects
+        ]
+    most = max(levels, default=0)
+    if all(isinstance(law, dist.Bernoulli) for law in laws):
+        return "binary rows" * (counts.observations < _FEW_BINARY_ROWS * most)
+    unbounded = all(law.support.high is None for law in laws)
+    return "counts" * (unbounded and counts.total < _FEW_COUNTS * most)
 
 
 def _on_boundary(
