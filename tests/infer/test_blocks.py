@@ -36,8 +36,15 @@ def shuffled(m, x, y):
     m.factor("y", log_chances(m, x)[order, y[order]])
 
 
-@pytest.mark.parametrize(("fn", "blocks"), [(by_rows, 20), (by_columns, 20), (shuffled, 1)])
-def test_no_block_works_out_every_row(fn, blocks):
+def after_a_loop(m, x, y):
+    slope = pk.scan(lambda total, part: (total + part, None), 0.0, m.param("b") * np.ones(8) / 8)[0]
+    m.observe("y", dist.Bernoulli(logits=slope * x), y)
+
+
+@pytest.mark.parametrize(
+    ("fn", "blocks"), [(by_rows, 20), (by_columns, 20), (shuffled, 1), (after_a_loop, 1)]
+)
+def test_no_block_repeats_much_work(fn, blocks):
     model = pk.Model(fn, table := table_of(20_000))
     objective = model.source().objective
     assert len(objective._copies) == blocks

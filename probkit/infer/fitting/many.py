@@ -29,6 +29,7 @@ from probkit.infer.graph.trace import ModelGraph
 T = TypeVar("T")
 _MOST_PARAMETERS = 64  # Beyond this, one fit's arithmetic outweighs its overheads anyway.
 _LONGEST = 512  # Rows in a block, whose products with a few directions then stay in the cache.
+_BLOCKS_ALONE = 8  # A fit by itself has the overhead of so many, if each solves a small ODE.
 _TOGETHER = 128  # Blocks in one compiled call.
 _GPU_CELLS = 2**25  # Blocks times rows times parameters in one call on a GPU: 256 MB an array.
 _BATCH_CELLS = 2**18  # Fits times rows whose weights are held at once: 2 MB, within the cache.
@@ -95,8 +96,9 @@ def blocks_for(model: ModelGraph, rows: float) -> Blocks | None:
     layout = model.layout
     if layout.latent.any() or layout.size > _MOST_PARAMETERS:
         return None
-    cut = RowCut(likelihood_program(model))
-    return Blocks(cut, fitting_length(rows, _LONGEST), model.vector) if cut.is_separable else None
+    cut, length = RowCut(likelihood_program(model)), fitting_length(rows, _LONGEST)
+    pays = cut.is_separable and cut.suits(rows / length / _BLOCKS_ALONE)
+    return Blocks(cut, length, model.vector) if pays else None
 
 
 def in_batches(work: Callable[[slice], T], count: int, rows: int, device: str) -> Iterator[T]:

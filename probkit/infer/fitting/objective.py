@@ -180,8 +180,8 @@ class Likelihood(OnePass):
         self._cut = RowCut(program) if len(program.graph.outputs[0]) > 1 else None
         self._copies: list[Any] = [[]]
         small = model.device == CPU and self.size <= _MANY_PARAMETERS
-        cut = self._cut if small else None
-        if cut and cut.is_separable and cut.rows <= _MOST_COPIED and cut.suits(_SMALL_BLOCK):
+        cut = self._cut if small and self._cut and self._cut.rows <= _MOST_COPIED else None
+        if cut and cut.is_separable and cut.suits(cut.rows / _SMALL_BLOCK):
             program, self._copies = self._small.program, self._small.copies()
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)
@@ -197,7 +197,7 @@ class Likelihood(OnePass):
         """Blocks for a Hessian of many rows, whose temporaries then fit in the cache."""
         cut, length = self._cut, max(_BLOCK_CELLS // self.size, _FEWEST_BLOCK_ROWS)
         if self.costly and not self._copies[0] and cut and cut.local and length < cut.rows:
-            return Blocks(cut, length, self.model.vector) if cut.suits(length) else None
+            return Blocks(cut, length, self.model.vector) if cut.suits(cut.rows / length) else None
         return None
 
     def first_order(self, x: np.ndarray) -> np.ndarray:

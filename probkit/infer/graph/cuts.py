@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from probkit.core.control.custom import attach_p
+from probkit.core.control.loops import while_p
+from probkit.core.control.scans import scan_p
+from probkit.core.graph import Graph
+from probkit.core.primitive import Node
 from probkit.core.structure.makers import inlined
 from probkit.core.structure.replay import Replay
 from probkit.core.structure.slicing import Along, Slicer, Wanted, is_uniform
@@ -13,6 +18,7 @@ from probkit.core.tensor import Tensor
 from probkit.infer.graph.programs import ModelProgram
 
 _LARGEST_SHARED = 2**17  # Entries of an array that each block reads whole: a matrix of 362 by 362.
+_LOOP_WORK = 2**17  # Entries. A small ODE's solution takes about as long.
 _SLIGHT_WORK = 2**17  # Entries, which take about as long as Python's share of a Newton step.
 
 
@@ -35,14 +41,15 @@ class RowCut:
         self.local = all(x in arrays and along.inner == 1 for x, along in self.sources)
         whole = self._slicer.upstream([*reach.whole, *graph.outputs[1:]])
         self._work = sum(x.size for x, _ in reach.reached)
-        self._shared_work = sum(x.size for x in whole if x._data is None)
+        nodes = [node for node in graph.nodes if not whole.isdisjoint(node.outputs)]
+        self._shared_work = sum(map(_work, Graph((), nodes, ()).walk()))
         shared = whole & {*graph.inputs[1:]}
         self.is_separable = self.local and shared.isdisjoint(x for x, _ in self.sources)
         self.is_separable &= all(x.size <= _LARGEST_SHARED for x in shared)
 
-    def suits(self, length: int) -> bool:
-        """Whether blocks of so many rows repeat little of the work that does not go by row."""
-        repeated = (self.rows - 1) // length * self._shared_work
+    def suits(self, blocks: float) -> bool:
+        """Whether so many blocks repeat little of the work that does not go by row."""
+        repeated = (math.ceil(blocks) - 1) * self._shared_work
         return repeated <= max(self._work, _SLIGHT_WORK)
 
     def whole(self, source: Wanted) -> Tensor:
@@ -58,3 +65,7 @@ class RowCut:
         replay = Replay(self._slicer, known, {"rows": count})
         known |= {source: take(source, replay) for source in self.sources}
         return [replay(graph.outputs[0], self._rows), *map(replay, graph.outputs[1:])]
+
+
+def _work(node: Node) -> int:
+    return _LOOP_WORK if node.primitive in (scan_p, while_p) else sum(x.size for x in node.outputs)
