@@ -112,6 +112,69 @@ def test_a_state_at_rest_has_the_right_derivatives(method):
     assert_allclose(pk.jit(pk.jacobian(end))(np.zeros(2)), linalg.expm(2 * matrix), atol=1e-5)
 
 
+def forced(w, method="explicit", y0=0.0):
+    return pk.odeint(lambda t, y: w * pk.cos(t), y0, [0, 20.0], method=method)[-1]
+
+
+@pytest.mark.parametrize(
+    "slope",
+    [
+        lambda: pk.grad(forced)(0.0),
+        lambda: pk.grad(forced)(1e-9, "stiff"),
+        lambda: pk.grad(forced)(0.0, y0=1e6),
+        lambda: pk.jvp(forced, (0.0,), (1.0,))[1],
+        lambda: pk.grad(pk.jit(forced))(0.0),
+        lambda: pk.vmap(pk.grad(forced))(np.array([0, 1e-7, 1])),
+        lambda: pk.implicit_grad(forced)(pk.Variable(0.0))[0][0],
+    ],
+)
+def test_a_forcing_of_no_amplitude_has_the_right_derivative(slope):
+    assert_allclose(slope(), np.sin(20), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("f", "y0", "exact"),
+    [
+        (lambda t, y, p: p[0] * pk.cos(t) * p[1], lambda p: 0.0, np.sin(20)),
+        (lambda t, y, p: p[0] * pk.cos(t) * y, lambda p: p[1], np.sin(20)),
+    ],
+)
+def test_a_second_derivative_behind_two_zeros(f, y0, exact):
+    end = lambda p: pk.odeint(f, y0(p), [0, 20.0], p)[-1]
+    assert_allclose(pk.jit(pk.hessian(end))(np.zeros(2)), [[0, exact], [exact, 0]], atol=1e-5)
+
+
+def test_oscillators_that_are_not_yet_coupled():
+    f = lambda t, y, k: [1 + k * pk.sin(y[1] - y[0]), 3.0]
+    slope = pk.jit(pk.grad(lambda k: pk.odeint(f, [0, 0], [0, 20], k)[-1, 0]))(0.0)
+    assert_allclose(slope, (1 - np.cos(40)) / 2, rtol=1e-5)
+
+
+def test_a_rate_in_small_units_does_not_hide_an_amplitude():
+    f = lambda t, y, p: p[0] * 1e7 * (1 + p[1] * pk.cos(t))
+    slopes = pk.jit(pk.grad(lambda p: pk.odeint(f, 0.0, [0, 20], p)[-1]))(np.array([1e-7, 1e-12]))
+    assert_allclose(slopes, [2e8, np.sin(20)], rtol=1e-5)
+
+
+def test_a_late_dose_of_nothing_has_the_right_derivative():
+    end = lambda dose: pk.odeint(lambda t, y: -y, 0.0, [0, 100], jumps=(97.0, dose))[-1]
+    assert_allclose(pk.grad(end)(0.0), np.exp(-3), rtol=1e-5)
+
+
+def test_a_callback_on_one_parameter_leaves_the_others_controlled():
+    f = lambda t, y, w, k: w * pk.callback(lambda t, k: np.cos(k * t), t, k, like=t)
+    end = lambda w, k: pk.odeint(f, 0.0, [0, 20.0], w, k)[-1]
+    assert_allclose(pk.jit(pk.grad(end))(0.0, 1.0), np.sin(20), rtol=1e-5)
+
+
+def test_a_derivative_that_is_infinite_on_the_way_does_not_stop_the_value():
+    f = lambda t, y, k: 0.1 * pk.sin(t) ** 2 - k * pk.sqrt(pk.maximum(y, 0))
+    end = pk.jit(lambda k: pk.odeint(f, 0.0, [0, 50], k)[-1])(1.0)
+    plain = lambda t, y: 0.1 * np.sin(t) ** 2 - np.sqrt(np.maximum(y, 0))
+    exact = integrate.solve_ivp(plain, (48, 50), [0.0], rtol=1e-8, atol=1e-12).y[0, -1]
+    assert_allclose(end, exact, rtol=1e-4)
+
+
 @both
 def test_a_rejected_step_leaves_no_nan(method):
     """A tank is all but drained, and a long step would take the root of a negative level."""

@@ -11,8 +11,9 @@ from probkit.core.context import current
 from probkit.core.control import scan
 from probkit.core.dtypes import float64
 from probkit.core.flat import Packing
+from probkit.core.ode.probes import ProbedField
 from probkit.core.ode.steppers import STEPPERS
-from probkit.core.ode.stepping import Integrator, Progress, disturbance
+from probkit.core.ode.stepping import Integrator, Progress
 from probkit.core.options import as_count
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_concrete, peek
 
@@ -85,21 +86,25 @@ def odeint(
         return state.pack(f(t, state.unpack(y), *args), "the result of f")
 
     rtol, atol, max_step = ops.stop_gradient((rtol, atol, max_step))
+    first, last = ops.stop_gradient((times[0], ends[-1]))
+    probed = ProbedField(field, first, last, y)
     solver = Integrator(
-        field, STEPPERS[method], rtol, atol, max_step, as_count("max_steps", max_steps)
+        probed, STEPPERS[method], rtol, atol, max_step, as_count("max_steps", max_steps)
     )
 
     def advance(progress: Progress, row: Any) -> tuple[Progress, Tensor]:
-        start, end, amount = row
+        start, end, jump = row
         new = solver.cross(progress, start, end)
-        if amount is not None:
-            new = new._replace(y=new.y + amount)
+        if jump is not None:  # An amount of zero has derivatives too.
+            amount, is_jump = jump
+            y = new.y + amount
+            new = new._replace(y=y, probe=new.probe + is_jump * probed.disturbance(y))
         return new, new.y + ops.where(new.failed, math.nan, 0.0)
 
-    first, last = ops.stop_gradient((times[0], ends[-1]))
     step = ops.where(last == first, 1.0, _FIRST_STEP * abs(last - first))
-    begun = Progress(y, disturbance(y), step, ops.asarray(0), first, ~sound)
-    rows = ops.concat([times[:1], ends[:-1]]), ends, None if amounts is None else amounts[order]
+    begun = Progress(y, probed.disturbance(y), step, ops.asarray(0), first, ~sound)
+    jumped = None if amounts is None else (amounts[order], order < len(stops) - count)
+    rows = ops.concat([times[:1], ends[:-1]]), ends, jumped
     final, path = scan(advance, begun, rows)
     if not current().tolerant:
         _explain(final, method, max_steps)

@@ -12,21 +12,23 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.control import while_loop
-from probkit.core.derivatives import Linearization
-from probkit.core.ode.steppers import Field, Stepper
+from probkit.core.ode.probes import ProbedField, unit
+from probkit.core.ode.steppers import Stepper
 from probkit.core.tensor import Tensor
 
 # The usual margin on a predicted step, and limits on its change (Hairer, Nørsett and Wanner, II.4).
 _SAFETY, _MOST_SHRINKING, _MOST_GROWTH = 0.9, 0.2, 6.0
 _PROBE_TOLERANCE = 30.0  # Times `rtol`. With that, it seldom shortens the steps of a moving state.
+# A derivative may be infinite at a point that the value can pass, so the probe asks for no step
+# under this times an interval over `max_steps`. If it needs such throughout, the solve fails.
+_LEAST_PROBED = 0.1
 _LEAST_SHARE = 1e-100  # Of an interval. Away from its start, rounding stops a step long before.
 
 
 class Progress(NamedTuple):
     """A solve so far. `step` is the length to try next, and `reached` the last good time.
 
-    `probe` is a small disturbance of `y`, whose error is held down too. Without it a state at rest
-    would be crossed in one stride, which is exact for its value and wrong for its derivatives.
+    `probe` holds derivatives of `y`, whose errors are held down too.
     """
 
     y: Tensor
@@ -37,16 +39,11 @@ class Progress(NamedTuple):
     failed: Tensor
 
 
-def disturbance(y: Tensor) -> Tensor:
-    """A direction of order 1 that follows no pattern, from multiples of the golden ratio."""
-    return ops.asarray(np.arange(1, len(y) + 1) * 0.6180339887 % 1 + 0.5, device=y.device)
-
-
 @dataclass(frozen=True)
 class Integrator:
     """A field, and how to follow it."""
 
-    field: Field
+    field: ProbedField
     stepper: Stepper
     rtol: Tensor
     atol: Tensor
@@ -63,7 +60,9 @@ class Integrator:
             wanted = ops.minimum(now.step, self.max_step)
             last = wanted >= (1 - done) * length
             share = ops.stop_gradient(ops.where(last, 1 - done, wanted / length))
-            y, probe, error = self._step(start + done * span, share * span, now.y, now.probe)
+            y, probe, own, other = self._step(start + done * span, share * span, now.y, now.probe)
+            waived = (share * (self.max_steps / _LEAST_PROBED)) ** self.stepper.order
+            error = ops.maximum(own, ops.minimum(other, waived))
             good = error <= 1
             factor = _SAFETY * ops.exp(ops.log(error) * (-1 / self.stepper.order))
             step = share * length * ops.where(factor > _MOST_SHRINKING, factor, _MOST_SHRINKING)
@@ -83,15 +82,13 @@ class Integrator:
         return new._replace(reached=ops.where(progress.failed, progress.reached, reached))
 
     def _step(self, t: Tensor, h: Tensor, y: Tensor, probe: Tensor) -> tuple[Tensor, ...]:
-        """The new state and probe, and the larger of their errors as a share of what is allowed."""
-        step = self.stepper.prepare(self.field, t, y, h)
-        new, error = step(self.field, y)
-        linear = Linearization(lambda y: self.field(t, y), y)
-        moved, strayed = ops.stop_gradient(step(lambda _, v: linear.push([v])[0], probe))
+        """The new state and probe, and the error of each as a share of what is allowed."""
+        step = lambda field, y: self.stepper.prepare(field, t, y, h)(field, y)
+        (new, error), (moved, strayed) = self.field.apply(step, y, probe)
         own = error / (self.atol + self.rtol * ops.maximum(abs(y), abs(new)))
         own = ops.where(ops.isfinite(new), ops.stop_gradient(abs(own)), np.inf)
         # Where the field has no derivative, the probe is left as it was.
-        usable = ops.all(ops.isfinite(strayed))
-        size = ops.maximum(ops.max(abs(probe)), 1) * _PROBE_TOLERANCE * self.rtol
-        other = ops.where(usable, ops.max(abs(strayed)) / size, 0)
-        return new, ops.where(usable, moved, probe), ops.maximum(ops.max(own), other)
+        usable = ops.isfinite(strayed)
+        size = unit(y) + ops.maximum(abs(probe), abs(moved))
+        other = ops.max(ops.where(usable, abs(strayed) / size, 0)) / (_PROBE_TOLERANCE * self.rtol)
+        return new, ops.where(usable, moved, probe), ops.max(own), other
