@@ -383,3 +383,29 @@ def test_a_draw_from_numpy_warns_that_it_is_frozen(recwarn):
     for noisy in (lambda x: x + rng.normal(), lambda x: x + np.random.normal()):
         with pytest.warns(RuntimeWarning, match="the same draw"):
             pk.jit(noisy)(1.0)
+
+
+def module_of(source):
+    module = types.ModuleType("own")
+    exec(source, vars(module))
+    return module
+
+
+@pytest.mark.parametrize(
+    ("source", "change"),
+    [
+        ("def read():\n try: return k\n except NameError: return 1", "k = 5"),
+        ("read = lambda: globals().get('k', 1)", "k = 5"),
+        ("read = lambda: abs(-2)", "abs = float"),
+        ("class C: pass\nread = lambda: getattr(C, 'k', 1)", "C.k = 5"),
+        ("class C: pass\nc = C()\nread = lambda: getattr(c, 'k', 1)", "C.k = 5"),
+        ("class C: __slots__ = 'k'\nc = C()\nread = lambda: getattr(c, 'k', 1)", "c.k = 5"),
+        ("class B: k = 1\nclass C(B): pass\nread = lambda: C.k", "C.k = 5"),
+        ("import types\nm = types.ModuleType('m')\nread = lambda: getattr(m, 'k', 1)", "m.k = 5"),
+        ("import math as xp\nread = lambda: xp.remainder(5, 3)", "import numpy as xp"),
+        ("from numpy import sin as f\nread = lambda: f(1)", "from numpy import cos as f"),
+    ],
+)
+def test_a_name_that_is_defined_or_rebound_later(source, change):
+    module = module_of(source)
+    follows(module.read, lambda: exec(change, vars(module)))

@@ -171,9 +171,11 @@ class Captures:
         self, read: Callable[..., Any], holder: Any, key: Any, label: str, name: str | None = None
     ) -> None:
         place = (read, id(holder), key)
-        if place in self._guards or (value := _read(read, holder, key)) is _MISSING:
+        if place in self._guards:
             return
-        if not (isinstance(value, ModuleType) and self._is_foreign(value.__name__)):
+        if (value := _read(read, holder, key)) is _MISSING:  # It may be filled later.
+            self._guards[place] = (functools.partial(_read, read), holder, key, value, label)
+        else:
             self._guards[place] = (read, holder, key, value, label)
             self._follow(value, label, name)
 
@@ -243,6 +245,9 @@ class Captures:
         self.reflects |= bool(reflects)
         if builtins - {"vars"}:
             names |= {name for name in scope if not name.startswith("_")}
+        undefined = bytecode.globals_among(code, names - scope.keys())
+        for name in sorted(undefined | (texts - scope.keys() if "globals" in builtins else set())):
+            self._guards[dict.get, id(scope), name] = (dict.__contains__, scope, name, False, name)
         for name in sorted(names):
             if name in scope:
                 self._watch(dict.get, scope, name, name, name)
@@ -301,14 +306,16 @@ class Captures:
         users = [c for c in classes if not self._is_foreign(c.__module__)]
         homes = {name: c for c in users[::-1] for name in vars(c)}
         wanted = self._wanted(own, classes, homes, label.rpartition(".")[2] in self._compared)
+        about = f"the attributes of {label}"
         if wanted is None:
             wanted = {name for name in (*own, *homes) if name not in _NOT_FOLLOWED}
-            guard: Guard = (_has_length, own, len(own), True, f"the attributes of {label}")
+            if not isinstance(holder, ModuleType | type):
+                self._require((_has_length, own, len(own), True, about))
         else:  # One that is set later may hide a method, or be what `hasattr` was looking for.
-            absent = frozenset(wanted - own.keys())
-            guard = (frozenset.isdisjoint, absent, own, True, f"the attributes of {label}")
-        if not isinstance(holder, ModuleType | type):
-            self._guards[_has_keys, id(holder), "attributes"] = guard
+            for home in (holder, *users):
+                keys = _own(home).keys()
+                guard = (type(keys).isdisjoint, keys, frozenset(wanted - keys), True, about)
+                self._guards[_has_keys, id(home), "absent"] = guard
         # What a constructor reads matters only if the code can make a new object.
         constructs = isinstance(holder, type) or self._names & _REBUILDING
         wanted = wanted | _CONSTRUCTORS if constructs else wanted - _CONSTRUCTORS
