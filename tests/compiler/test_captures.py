@@ -409,3 +409,26 @@ def module_of(source):
 def test_a_name_that_is_defined_or_rebound_later(source, change):
     module = module_of(source)
     follows(module.read, lambda: exec(change, vars(module)))
+
+
+CACHES = {
+    "global": ("c = None", "global c\n if c is None: c = 2\n return c", "c = 5"),
+    "undefined": ("", "global c\n if 'c' not in globals(): c = 2\n return c", "c = 5"),
+    "entry": ("c = {}", "return c.setdefault('k', 2)", "c['k'] = 5"),
+    "other entry": ("c = {}", "return c.setdefault(0, 2) + c.get(1, 0)", "c[1] = 5"),
+    "large": ("c = dict.fromkeys(range(99))", "return c.setdefault('k', 2)", "c['k'] = 5"),
+    "list": ("c = []", "if not c: c.append(2)\n return c[0]", "c[0] = 5"),
+    "array": ("c = {}", "return c.setdefault('k', np.ones(3)).sum()", "c['k'][1] = 5"),
+    "large array": ("c = {}", "return c.setdefault('k', np.ones(9999)).sum()", "c['k'][1] = 5"),
+    "property": ("class C: k = cached(lambda _: 2)\nc = C()", "return c.k", "c.k = 5"),
+}
+
+
+@pytest.mark.parametrize(("before", "body", "change"), CACHES.values(), ids=CACHES)
+def test_a_cache_that_tracing_fills(before, body, change):
+    imports = "import numpy as np\nfrom functools import cached_property as cached"
+    module, traces = module_of(f"{imports}\n{before}\ndef read():\n {body}"), []
+    f = pk.jit(lambda x: traces.append(None) or x * module.read())
+    assert f(1.0) == f(1.0) == (first := module.read()) and len(traces) == 1
+    exec(change, vars(module))
+    assert f(1.0) == f(1.0) == module.read() != first and len(traces) == 2

@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, KeysView, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from types import (
@@ -71,6 +71,13 @@ def _has_length(holder: Any, length: int) -> bool:
 
 def _has_keys(holder: Any, keys: list[Any]) -> bool:
     return [*holder] == keys
+
+
+def _was_empty(guard: Guard) -> bool:
+    """Whether it is on a place that held nothing, or on which keys there are."""
+    read, holder, _, value, _ = guard
+    on_keys = read not in (dict.get, getattr) and isinstance(holder, (KeysView, set, *MAPPINGS))
+    return value is None or value is _MISSING or on_keys
 
 
 def _own(holder: Any) -> Any:
@@ -131,7 +138,8 @@ class Captures:
         self._seen: dict[int, Any] = {}
         self._objects: list[tuple[Any, str]] = []
         self._pending: list[tuple[Any, str, str | None]] = []
-        for root in reversed([*roots]):
+        self._roots = [*roots]
+        for root in reversed(self._roots):
             self._follow(root, getattr(root, "__name__", "an argument"))
         while self._pending:
             while self._pending:
@@ -147,9 +155,21 @@ class Captures:
                 stacklevel=user_frame()[1],
             )
 
-    @property
+    @functools.cached_property
     def guards(self) -> list[Guard]:
-        return [*self._guards.values()]
+        """Those made at the start. If asked after a call, also guards on the caches that it filled.
+
+        A place that held something else before is left out: it may be a count of the calls.
+        """
+        guards = [*self._guards.values()]
+        if moved := {place: old for place, old in self._guards.items() if changed([old])}:
+            later = Captures(self._roots)
+            for place, guard in later._guards.items():
+                if place not in self._guards or (place in moved and _was_empty(moved[place])):
+                    guards.append(guard)
+            new = later.bulky.keys() - self.bulky.keys()
+            guards += [snapshots.on_contents(*later.bulky[i][:2]) for i in new]
+        return guards
 
     def random_states(self) -> bytes:
         """The states of NumPy's generators within reach, which differ once one has been used."""
