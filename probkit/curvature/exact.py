@@ -79,6 +79,9 @@ class OnData(Operator):
             rows > usual and rows_are_independent(self.predict, x, self.variables)
         ):
             size = self.batch_size or usual
+        if size < rows and observed(y) is None:  # It may hold all the rows itself.
+            first = TracedPredict(self.predict, take_rows(x, slice(size)), self.variables)
+            size = rows if first.ignores_x else size
         spans = [slice(i, i + size) for i in range(0, rows, size)]
         return [(take_rows(x, s), take_rows(y, s), np.array(s.start)) for s in spans]
 

@@ -194,13 +194,33 @@ class TracedPredict(TracedFunction):
                 "them with probkit's operations, inside the function"
             )
 
+    @property
+    def ignores_x(self) -> bool:
+        """Whether the prediction reads none of the values in `x`."""
+        data = (1 << len(self.data)) - 1
+        return not any(mask & data for mask in self.staged.graph.flow(False))
+
+    def _holds_rows(self, d: Distribution) -> bool:
+        """Whether the first axis is the rows: as long, and made from data or by repeating."""
+        if d.batch_shape[:1] != (self.rows,):
+            return False
+        graph, rows = inlined(self.staged.graph), Along("rows", self.rows)
+        places = [self.positions[v] for v in self.variables if v in self.positions]
+        ends = [(y, rows) for y in graph.outputs[: self.count] if y.shape[:1] == (self.rows,)]
+        reach, variables = Slicer(graph).reach(ends), {graph.inputs[i] for i in places}
+        if self.rows > 1 and (reach.blocked or any(y in variables for y, _ in reach.leaves)):
+            raise ValueError(
+                f"predict ignores x and gave a {type(d).__name__} of batch shape {d.batch_shape}, "
+                f"whose first axis may be the {self.rows} rows or lie within each; pass y, whose "
+                "shape tells"
+            )
+        return True
+
     def loss_shape(self, d: Distribution, y: Any) -> Shape:
         """The shape of the log densities that make up the loss, whose first axis is the rows."""
         batch, event, y = d.batch_shape, d.event_shape, observed(y)
         if y is None:
-            data = (1 << len(self.data)) - 1
-            same_for_all = not any(mask & data for mask in self.staged.graph.flow(False))
-            shape = (self.rows, *batch) if same_for_all and batch[:1] != (self.rows,) else batch
+            shape = (self.rows, *batch) if self.ignores_x and not self._holds_rows(d) else batch
         else:
             shape = y.shape[: y.ndim - len(event)]
         fits = len(batch) <= len(shape) and all(

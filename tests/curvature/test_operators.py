@@ -193,3 +193,23 @@ def test_a_large_solve_in_small_units():
 
     found = Diagonal([pk.Variable(values)]).solve(np.ones_like(values))
     np.testing.assert_allclose(found, 1 / values, rtol=1e-2)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2, 3])
+def test_a_fisher_without_y_whose_prediction_ignores_x(batch_size):
+    w, own = pk.Variable(np.zeros(3)), np.random.default_rng(0).normal(size=(6, 3))
+
+    def fisher(mean, rows, y=None):
+        predict = lambda x: dist.Normal(mean(x))
+        return pk.curvature.Fisher(
+            predict, [w], np.zeros(rows), y, batch_size=batch_size
+        ).to_dense()
+
+    close = np.testing.assert_allclose
+    close(fisher(lambda x: w, 7), np.eye(3))
+    close(fisher(lambda x: own @ w, 6), own.T @ own / 6)
+    close(fisher(lambda x: pk.broadcast_to(w, (len(x), 3)), 3), np.eye(3))
+    close(fisher(lambda x: w, 3, np.zeros((3, 3))), np.eye(3))
+    for mean in (lambda x: w, lambda x: pk.stack([w[0], w[1], w[1] + w[2]])):
+        with pytest.raises(ValueError, match="ignores x.*pass y"):
+            fisher(mean, 3)
