@@ -12,6 +12,7 @@ from mpmath import mp, mpf
 import probkit as pk
 from probkit import special
 from probkit.core import special as internal
+from probkit.core.approximations.floats import polynomial
 from tests.special import oracles
 from tests.special.test_accuracy import log_ndtr
 from tests.special.test_incomplete import derivative
@@ -140,3 +141,11 @@ pk.jit(pk.grad(lambda x: f(s.gammaln(x)) + s.betaln(2.0, 30.0)))(1.0)
 sys.exit("scipy.special" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("count", [3, 9])
+def test_the_shared_polynomial_has_a_derivative_outside_jit(count):
+    terms = np.cos(np.arange(count))
+    exact = np.polynomial.Polynomial(terms)
+    found = pk.value_and_grad(lambda x: polynomial(x, terms.tolist()))(0.7)
+    np.testing.assert_allclose(found, [exact(0.7), exact.deriv()(0.7)], rtol=1e-13)

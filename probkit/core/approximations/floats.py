@@ -10,7 +10,8 @@ import numpy as np
 
 from probkit.core import ops, tree
 from probkit.core.control import cond
-from probkit.core.tensor import Tensor, is_concrete, wrap
+from probkit.core.ops.arithmetic import muladd
+from probkit.core.tensor import Tensor, is_concrete
 
 T = TypeVar("T")
 
@@ -74,25 +75,19 @@ def at_least(x: Tensor, limit: float) -> Tensor:
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The polynomial with these coefficients, constant term first, for use inside a primitive."""
-    if is_concrete(x):  # In place, since NumPy has no fused multiply-add and its stand-in is slow.
-        data, total = x._data[()], np.full_like(x._data, coefficients[-1])[()]
-        for coefficient in coefficients[-2::-1]:
-            total *= data
-            total += coefficient
-        return wrap(total)
+    """The polynomial with these coefficients, constant term first."""
     if len(coefficients) < 7:
         return _horner(x, coefficients)
     # Two chains of half the length run side by side; the last step damps their rounding.
     square = x * x
-    rest = ops.fma(_horner(square, coefficients[2::2]), x, _horner(square, coefficients[1::2]))
-    return ops.fma(rest, x, coefficients[0])
+    rest = muladd(_horner(square, coefficients[2::2]), x, _horner(square, coefficients[1::2]))
+    return muladd(rest, x, coefficients[0])
 
 
 def _horner(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
-        total = ops.fma(total, x, coefficient)
+        total = muladd(total, x, coefficient)
     return total
 
 
