@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from probkit.core import ops
+from probkit.core.control import scan
 from probkit.core.ops.shaping import as_axes
 from probkit.core.tensor import Tensor, as_tensor
+
+_MOST_WINDOW_CELLS = 1 << 20  # Beyond this a convolution loops, which is slower only to start.
 
 
 def at_least(ndim: int, x: Any) -> Tensor:
@@ -86,9 +89,12 @@ def _quantile(a: Any, q: Any, axis: Any = None) -> Tensor:
 def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
     v, a = sorted([at_least(1, a), at_least(1, v)], key=len)
     n, m = len(a), len(v)
-    count = len(np.convolve(np.ones(n), np.ones(m), mode))  # type: ignore[call-overload]
-    starts = (n + m - 1 - count) // 2 + np.arange(count)
-    return ops.pad(a, m - 1)[starts[:, None] + np.arange(m)] @ v[::-1]
+    # NumPy reads the mode, which adds -1, 0 or 1 times the overhang.
+    count = n + (m - 1) * (len(np.convolve(np.ones(3), np.ones(min(m, 2)), mode)) - 3)  # type: ignore[call-overload]
+    starts, padded, v = (n + m - 1 - count) // 2 + np.arange(count), ops.pad(a, m - 1), v[::-1]
+    if count * m <= _MOST_WINDOW_CELLS:
+        return padded[starts[:, None] + np.arange(m)] @ v
+    return scan(lambda _, i: (None, padded[i + ops.iota(m, a.device)] @ v), None, starts)[1]
 
 
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:

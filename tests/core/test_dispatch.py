@@ -175,3 +175,12 @@ def test_dlpack_both_ways():
     source[:] = 0
     np.testing.assert_array_equal(copied, M)
     assert np.shares_memory(np.asarray(pk.from_dlpack(source, copy=False)), source)
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_a_long_convolution_holds_no_matrix_of_windows(mode):
+    a, v = np.split(np.random.default_rng(0).normal(size=4000), [3000])
+    both = pk.jit(lambda a, v: pk.jvp(lambda a: np.convolve(v, a, mode), (a,), (a * a,)))
+    np.testing.assert_allclose(both(a, v), [np.convolve(v, x, mode) for x in (a, a * a)], atol=1e-9)
+    nodes = both.trace(a, v).staged.graph.walk()
+    assert max(x.size for node in nodes for x in node.inputs) < 10_000
