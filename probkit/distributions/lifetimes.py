@@ -6,6 +6,7 @@ import math
 from typing import Any, ClassVar, Unpack
 
 from probkit.core import ops, random, special
+from probkit.core.approximations.floats import polynomial
 from probkit.core.dtypes import Shape
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike
@@ -16,7 +17,6 @@ from probkit.distributions.numerics import (
     log1mexp_exp,
     log_ratio,
     patch,
-    polynomial,
 )
 from probkit.distributions.quantiles import Level
 from probkit.distributions.supports import positive, real

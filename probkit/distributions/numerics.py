@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from probkit.core import linalg, ops, special
+from probkit.core.approximations.floats import polynomial
 from probkit.core.autodiff import or_zeros, pushforward
 from probkit.core.catalogue import first_argument, internal
 from probkit.core.context import tolerating_failures
 from probkit.core.devices import CPU
-from probkit.core.ops.arithmetic import muladd
 from probkit.core.ops.elementwise import FLOAT, Elementwise
 from probkit.core.tensor import Tensor, TensorLike, as_tensor, is_differentiated, peek
 from probkit.core.tracing import is_fixed
@@ -72,14 +72,6 @@ def slope(function: Function, x: Tensor) -> Tensor:
     """The derivative of an elementwise function."""
     (y,), (tangent,) = pushforward(lambda x: [function(x)], [x], [ops.ones_like(x)])
     return or_zeros(tangent, y)
-
-
-def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """The sum of `coefficients[i] * x**i`."""
-    total: TensorLike = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = muladd(total, x, coefficient)
-    return total
 
 
 @with_partials(lambda out, d: -d / (1 + d))

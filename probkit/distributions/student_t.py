@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Unpack
 import numpy as np
 
 from probkit.core import ops, random, special
+from probkit.core.approximations.floats import polynomial
 from probkit.core.catalogue import internal
 from probkit.core.control import cond
 from probkit.core.control.pointwise import pointwise
@@ -24,7 +25,6 @@ from probkit.distributions.numerics import (
     append_axes,
     log1pmx_near,
     patch,
-    polynomial,
     slope,
     with_partials,
 )
