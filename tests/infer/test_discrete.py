@@ -10,7 +10,8 @@ from scipy import optimize, special, stats
 
 import probkit as pk
 from probkit import distributions as dist
-from probkit.core.structure.dependence import Pattern, dependence
+from probkit.core.structure.dependence import dependence
+from probkit.core.structure.patterns import Pattern
 from probkit.core.tracing import stage
 from probkit.infer.graph.discrete import Enumeration
 

@@ -13,8 +13,9 @@ from numpy.testing import assert_allclose
 
 import probkit as pk
 from probkit import distributions as dist
-from probkit.core.structure.dependence import Pattern, dependence
+from probkit.core.structure.dependence import dependence
 from probkit.core.structure.packing import packed
+from probkit.core.structure.patterns import Pattern
 from probkit.core.tracing import trace_graph
 from probkit.infer.fitting.joint import Joint
 from probkit.infer.graph.structure import structure_of
@@ -34,6 +35,10 @@ def running(h):
 
 def delayed(h):
     return pk.scan(lambda c, v: (v, c), pk.zeros(()), h, reverse=True)[1]
+
+
+def halved(h):
+    return pk.while_loop(lambda z: pk.any(abs(z) > 0.1), lambda z: pk.sin(z) / 2, h)
 
 
 def along_features(h, w):
@@ -57,6 +62,8 @@ BY_ROW = {
     "compiled": lambda h, v: pk.jit(lambda z: z * pk.cos(z))(h),
     "steps": lambda h, v: along_features(h, v["w"]),
     "batched loop": lambda h, v: pk.linalg.expm(h[:, None, None] * TURN)[:, 0, 1],
+    "mapped loop": lambda h, v: pk.vmap(halved)(h),
+    "nested": lambda h, v: pk.scan(lambda c, _: (pk.vmap(halved)(3 * c), None), h, length=2)[0],
     "centred": lambda h, v: h * (v["x"] - v["centre"]),
 }
 OWN = {"own": lambda h, v: h + v["u"], "walk": lambda h, v: h + pk.cumulative_sum(v["u"])}
@@ -66,7 +73,11 @@ ACROSS = {
     "cumsum": lambda h, v: pk.cumulative_sum(h),
     "flip": lambda h, v: h[::-1],
     "scan": lambda h, v: running(h),
-    "shared loop": lambda h, v: pk.while_loop(lambda z: pk.any(abs(z) > 0.1), lambda z: z / 2, h),
+    "shared loop": lambda h, v: halved(h),
+    "turning": lambda h, v: pk.while_loop(
+        lambda c: c[0] < 2, lambda c: (c[0] + 1, pk.roll(c[1], 1)), (0, h)
+    )[1],
+    "scanned loop": lambda h, v: pk.scan(lambda c, z: (halved(c + z), c), pk.zeros(()), h)[1],
     "delay": lambda h, v: delayed(h),
     "gather": lambda h, v: h[v["g"]],
     "scatter": lambda h, v: pk.zeros(N).at[v["g"]].add(h),
@@ -139,6 +150,9 @@ def test_any_rows_predict_as_they_were_fitted(step):
             ),
             800,
         ),
+        (lambda u: pk.vmap(lambda k: pk.odeint(lambda t, y: -k * y, 1.0, [0, 1, 2]))(u) ** 2, 400),
+        (lambda u: pk.linalg.expm(u[:, None, None] * TURN) ** 2, 400),
+        (lambda u: dist.Gamma(2.0, 1.0).quantile(pk.special.ndtr(u)) ** 2, 400),
     ],
 )
 def test_sparse_hessians_are_found_to_be_sparse(prior, entries):
@@ -146,6 +160,32 @@ def test_sparse_hessians_are_found_to_be_sparse(prior, entries):
         lambda m: m.factor("f", m.param("a") * prior(m.latent("u", dist.Normal(), shape=400))), {}
     )
     assert len(Joint(model.graph).pattern()) == entries
+
+
+@pytest.mark.parametrize("step", [name for name in STEPS if "loop" in name] + ["nested", "turning"])
+def test_the_pattern_through_a_loop_holds_the_dense_hessian(step):
+    joint, point = Joint(model_of(["own", step]).graph), np.linspace(0.3, 1.1, N + 1)
+    hessian = pk.hessian(lambda w: joint.program(pk.asarray(point[:1]), w)[0])
+    assert set(np.flatnonzero(hessian(point[1:][joint.index]))) <= set(joint.pattern())
+    assert (len(joint.pattern()) == len(joint.index)) == (step in BY_ROW)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_the_pattern_follows_a_rule_for_a_root_that_bisection_finds(inside):
+    def bisect(h):
+        step = lambda x, size: (x + pk.where(x**3 + x < h, size, -size), None)
+        return pk.scan(step, pk.zeros(N), 0.5 ** np.arange(50))[0]
+
+    root = pk.custom_vjp(lambda x, h: bisect(h) if inside else x)
+    root.defvjp(lambda x, h: (root(x, h),) * 2, lambda x, g: (None, g / (3 * x**2 + 1)))
+
+    def fn(m, y):
+        h = m.param("a") * m.latent("u", dist.Normal(), shape=N)
+        m.observe("y", dist.Normal(BAND @ root(bisect(h), h)), y)
+
+    assert Joint(pk.Model(fn, {"y": Y}).graph).pattern().tolist() == [
+        *np.flatnonzero(BAND.T @ BAND)
+    ]
 
 
 def test_an_entry_that_vanishes_at_the_start_is_in_the_pattern():

@@ -6,18 +6,17 @@ products with constants, and elsewhere it assumes all that a node's signature al
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from probkit.core.batching import run_batched
 from probkit.core.context import searching
 from probkit.core.control.branches import cond_p
 from probkit.core.control.custom import attach_p
+from probkit.core.control.loops import holds_finished, rewind_p, while_p
 from probkit.core.control.scans import scan_p, split
 from probkit.core.graph import Graph, node_flow
 from probkit.core.ops.arithmetic import add, identity, multiply, subtract
@@ -27,8 +26,9 @@ from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.ops.products import matvec_p
 from probkit.core.ops.shaping import concat_p, slice_p, slice_update_p, with_batch
 from probkit.core.primitive import Kind, Node
-from probkit.core.structure.axes import signature
+from probkit.core.structure.axes import Signature, signature
 from probkit.core.structure.makers import Makers, inlined
+from probkit.core.structure.patterns import Maybe, Pattern, entries, joined, union
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import Spec, stage
 
@@ -37,94 +37,21 @@ _SHIFTS = 8  # Steps for which a scan may pass a value on, before it counts as k
 _ZERO_DEPTH = 8  # How far back to look for the zeros of a matrix such as `tau * (D - rho * W)`.
 
 
-class Pattern(NamedTuple):
-    """For each entry of a value, the number in `which` of a row of the sparse, boolean `sets`.
-
-    Entries share rows, so a dependence that is broadcast takes no room. Row 0 is empty.
-    """
-
-    which: np.ndarray
-    sets: Any
-
-    @classmethod
-    def seed(cls, places: np.ndarray, width: int) -> Pattern:
-        """Entries that are each the input at `places` among `width`, or none where negative."""
-        return cls(
-            np.maximum(places + 1, 0),
-            sparse.eye_array(width + 1, width, k=-1, dtype=bool, format="csr"),
-        )
-
-    @property
-    def counts(self) -> np.ndarray:
-        """How many inputs each entry depends on."""
-        return np.diff(self.sets.indptr)[self.which]
-
-    def matrix(self) -> Any:
-        """A row for each entry, in C order."""
-        return self.sets[self.which.ravel()]
-
-    def shaped(self, shape: Sequence[int]) -> Pattern:
-        """Broadcast to `shape`."""
-        return (
-            self
-            if self.which.shape == shape
-            else Pattern(np.broadcast_to(self.which, shape), self.sets)
-        )
-
-    def where(self, mask: np.ndarray | None) -> Pattern:
-        """Empty outside a mask."""
-        return self if mask is None or mask.all() else Pattern(self.which * mask, self.sets)
-
-    def merged(self, picked: np.ndarray, targets: np.ndarray, shape: Sequence[int]) -> Pattern:
-        """A value of `shape` whose flat entry `targets[i]` depends on the set `picked[i]`."""
-        size, picked, targets = (
-            math.prod(shape),
-            *map(np.ravel, np.broadcast_arrays(picked, targets)),
-        )
-        choice = sparse.csr_array(
-            (picked > 0, (targets + 1, picked)), (size + 1, self.sets.shape[0])
-        )
-        return Pattern(np.arange(1, size + 1).reshape(shape), choice @ self.sets)
-
-    def over(self, axes: Sequence[int]) -> Pattern:
-        """The union along `axes`, which stay at length 1."""
-        shape = [1 if axis in axes else n for axis, n in enumerate(self.which.shape)]
-        if tuple(shape) == self.which.shape:
-            return self
-        return self.merged(self.which, np.arange(math.prod(shape)).reshape(shape), shape)
-
-
-Maybe = Pattern | None  # None depends on nothing.
-
-
-def _union(a: Maybe, b: Maybe) -> Maybe:
-    if a is None or b is None:
-        return a or b
-    if a.which.shape == b.which.shape and (a.which is b.which or np.array_equal(a.which, b.which)):
-        if a.sets is b.sets:
-            return a
-        if a.sets.shape == b.sets.shape:
-            return Pattern(a.which, a.sets + b.sets)
-    joint = a.which * b.sets.shape[0] + b.which
-    pairs, which = np.unique(np.append(joint, 0), return_inverse=True)
-    first, second = np.divmod(pairs, b.sets.shape[0])
-    return Pattern(which[:-1].reshape(joint.shape), a.sets[first] + b.sets[second])
-
-
 def dependence(graph: Graph, inputs: Sequence[Maybe], *, values: bool = False) -> list[Maybe]:
     """The patterns of a graph's outputs, from those of its inputs.
 
     They are those of derivatives, unless `values` asks to follow indices and conditions too.
     """
     graph = inlined(graph).pruned(effects=False)
-    rules, patterns = _Rules(graph, values), dict(zip(graph.inputs, inputs))
+    rules, patterns = _Rules(graph), dict(zip(graph.inputs, inputs))
+    by_hand = set() if values else rules.differentiated_by_hand()
     for node, dead in zip(graph.nodes, graph.deaths):
         given = [patterns.get(x) for x in node.inputs]
         if any(given):
-            for y, found in zip(node.outputs, rules.apply(node, given)):
-                patterns[y] = (
-                    found.shaped(y.shape) if found and (values or y.dtype.kind in "fc") else None
-                )
+            every = values or not by_hand.isdisjoint(node.outputs)
+            for y, found in zip(node.outputs, rules.apply(node, given, every)):
+                counts = every or y.dtype.kind in "fc"
+                patterns[y] = found.shaped(y.shape) if found and counts else None
         for x in dead:
             patterns.pop(x, None)
     return [patterns.get(x) for x in graph.outputs]
@@ -142,29 +69,41 @@ def pattern_of(function: Callable[[Tensor], Tensor], chosen: np.ndarray) -> Patt
 class _Rules(Makers):
     """How patterns pass through each kind of node."""
 
-    def __init__(self, graph: Graph, values: bool) -> None:
-        super().__init__(graph)
-        self.follow = partial(dependence, values=values)
+    def differentiated_by_hand(self) -> set[Tensor]:
+        """The work behind a `custom_vjp`. Its derivative may pass conditions, as of bisection."""
+        found: set[Tensor] = set()
+        for node in (node for node in self.graph.nodes if node.primitive is attach_p):
+            results, arguments = node.inputs[: (count := node.params["count"])], node.inputs[count:]
+            passed_on = {x for y in results if y in self.nodes for x in self.nodes[y].inputs}
+            found |= self.upstream(results, ({*arguments} - passed_on).__contains__)
+        return found
 
-    def apply(self, node: Node, given: list[Any]) -> Sequence[Maybe]:
+    def apply(self, node: Node, given: list[Any], values: bool) -> Sequence[Maybe]:
         primitive, params = node.primitive, node.params
         if primitive.kind is Kind.ELEMENTWISE:
             masks = self._passes(node)
-            return [reduce(_union, [p and p.where(mask) for p, mask in zip(given, masks)])]
+            return [reduce(union, [p and p.where(mask) for p, mask in zip(given, masks)])]
         if primitive.kind is Kind.VIEW:
             return [Pattern(primitive.evaluate(given[0].which, **params), given[0].sets)]
         if primitive.kind is Kind.GATHER and (moved := self._moved(node, given)):
             return [moved]
         if primitive.kind is Kind.PRODUCT:
-            return [reduce(_union, [p and self._product(node, i, p) for i, p in enumerate(given)])]
+            return [reduce(union, [p and self._product(node, i, p) for i, p in enumerate(given)])]
         if primitive is attach_p:
             return given[: params["count"]]
         if primitive is cond_p:
-            yes, no = (self.follow(params[key], given[1:]) for key in primitive.yields)
-            return [_union(_union(a, b), given[0]) for a, b in zip(yes, no)]
-        if primitive is scan_p and (stepped := self._scan(node, given)):
-            return stepped
-        return _by_signature(node, given)
+            yes, no = (
+                dependence(params[key], given[1:], values=values) for key in primitive.yields
+            )
+            return [union(union(a, b), given[0]) for a, b in zip(yes, no)]
+        found = None
+        if primitive is scan_p:
+            found = self._scan(node, given, values) or _mapped(node, given) or _carried(node, given)
+        elif primitive is while_p:
+            found = _looped(node, given)
+        elif primitive is rewind_p and not values:
+            found = _rewound(node, given)
+        return found or _by_signature(node, given)
 
     def _passes(self, node: Node) -> Sequence[np.ndarray | None]:
         """For each input of an elementwise node, where a constant lets it through."""
@@ -217,7 +156,7 @@ class _Rules(Makers):
         """Entries that are copied or added at known places."""
         primitive, inputs, (out,), params = node
         if primitive is concat_p:
-            return _joined(inputs, given, params["axis"])
+            return joined(inputs, given, params["axis"])
         if primitive is gather_p:
             known = [self.constant(index) for index in inputs[1:]]
             table = given[0] and given[0].over(
@@ -226,7 +165,7 @@ class _Rules(Makers):
             anywhere = np.zeros(inputs[1].shape, int)
             at = tuple(anywhere if index is None else index for index in known)
             picked = table and Pattern(np.asarray(table.which[at]), table.sets)
-            return _union(picked, _by_signature(node, [None, *given[1:]])[0])
+            return union(picked, _by_signature(node, [None, *given[1:]])[0])
         if given[1] is None:
             return None if any(given[2:]) else given[0]
         places = np.arange(out.size).reshape(out.shape)
@@ -238,9 +177,9 @@ class _Rules(Makers):
             if any(index is None for index in known):
                 return None
             targets = places[tuple(known)]  # type: ignore[index]
-        return _union(given[0], given[1].merged(given[1].which, targets, out.shape))
+        return union(given[0], given[1].merged(given[1].which, targets, out.shape))
 
-    def _scan(self, node: Node, given: list[Any]) -> list[Maybe] | None:
+    def _scan(self, node: Node, given: list[Any], values: bool) -> list[Maybe] | None:
         """All the steps at once, repeated until what the carries depend on stops growing."""
         params = node.params
         body, first, count, length = (
@@ -256,7 +195,7 @@ class _Rules(Makers):
         steps = self._all_steps(node)
         history: list[Maybe] = [None] * count
         for turn in range(_SHIFTS + sum(y.size for y in body.outputs[:count]) + 1):
-            found = self.follow(steps, [*fixed, *history, *xs])
+            found = dependence(steps, [*fixed, *history, *xs], values=values)
             before, history = history, []
             for start, new, old, x in zip(init, found, before, node.inputs[first:]):
                 if new and turn >= _SHIFTS:
@@ -265,9 +204,9 @@ class _Rules(Makers):
                     start and Pattern(start.which[None], start.sets),
                     new and Pattern(new.which[order][:-1], new.sets),
                 ]
-                shifted = _joined([Spec((n, *x.shape), x.dtype) for n in (1, length - 1)], parts, 0)
-                history.append(_union(old, shifted and Pattern(shifted.which[order], shifted.sets)))
-            if [*map(_total, history)] == [*map(_total, before)]:
+                shifted = joined([Spec((n, *x.shape), x.dtype) for n in (1, length - 1)], parts, 0)
+                history.append(union(old, shifted and Pattern(shifted.which[order], shifted.sets)))
+            if [*map(entries, history)] == [*map(entries, before)]:
                 last = [p and Pattern(p.which[order][-1, ...], p.sets) for p in found[:count]]
                 return [*last, *found[count:]]
         return None
@@ -294,26 +233,60 @@ class _Rules(Makers):
             return stage(steps, specs, "a scan").graph
 
 
-def _total(pattern: Maybe) -> int:
-    return 0 if pattern is None else int(pattern.counts.sum())
-
-
-def _joined(parts: Sequence[Any], patterns: Sequence[Maybe], axis: int) -> Maybe:
-    """The pattern of `parts`, end to end."""
-    tables = {id(p.sets): p.sets for p in patterns if p}
-    if not tables:
+def _mapped(node: Node, given: list[Any]) -> list[Maybe] | None:
+    """A scan whose rows of results read no carry, as `vmap` makes of a loop: each has its own."""
+    _, carries, xs = split(range(len(given)), **node.params)
+    flows = node_flow(node, False)[len(carries) :]
+    if not flows or any(used >> i & 1 for used in flows for i in carries):
         return None
-    starts = dict(zip(tables, np.cumsum([0, *[sets.shape[0] for sets in tables.values()]])))
-    which = [
-        np.zeros(x.shape, int) if p is None else np.where(p.which, p.which + starts[id(p.sets)], 0)
-        for x, p in zip(parts, patterns)
+    axes = lambda x, by_step: ["step" if by_step and not a else None for a in range(x.ndim)]
+    inputs = [axes(x, i in xs) for i, x in enumerate(node.inputs)]
+    outputs = [axes(y, k >= len(carries)) for k, y in enumerate(node.outputs)]
+    return _by_signature(node, given, Signature([*inputs], [*outputs]))
+
+
+def _carried(node: Node, given: list[Any]) -> list[Maybe] | None:
+    """Any other scan, with its steps run together. The members of a batch still stay apart."""
+    fixed, init, xs = split(given, **node.params)
+    merged = [p and p.over([0]) for p in xs]
+    rows = [p and Pattern(p.which[0, ...], p.sets) for p in merged]
+    return _fixed_point(node.params["body"], fixed, init, rows)
+
+
+def _looped(node: Node, given: list[Any]) -> list[Maybe] | None:
+    """A `while_loop`. What decides its length reaches each result that is not held."""
+    first = node.params["constants"]
+    found = _fixed_point(node.params["body"], given[:first], given[first:])
+    return found and [
+        union(p, None if holds_finished(node, k) else found[0]) for k, p in enumerate(found)
     ]
-    return Pattern(np.concatenate(which, axis), sparse.vstack(list(tables.values()), "csr"))
 
 
-def _by_signature(node: Node, given: Sequence[Maybe]) -> list[Any]:
+def _rewound(node: Node, given: list[Any]) -> list[Maybe] | None:
+    body, first = node.params["body"], node.params["constants"]
+    fixed, init, seeds = given[:first], given[first : len(body.inputs)], given[len(body.inputs) :]
+    carries = _fixed_point(body, fixed, init)
+    return carries and _fixed_point(node.params["reverse"], fixed + carries, seeds)
+
+
+def _fixed_point(
+    body: Graph, fixed: list[Maybe], carries: list[Maybe], rows: Sequence[Maybe] = ()
+) -> list[Maybe] | None:
+    """A loop's results after any number of trips; None if they keep growing.
+
+    Conditions are followed too: a root that bisection finds may be given a derivative afterwards.
+    """
+    for _ in range(_SHIFTS + len(carries)):
+        found = dependence(body, [*fixed, *carries, *rows], values=True)
+        before, carries = carries, [*map(union, carries, found)]
+        if [*map(entries, carries)] == [*map(entries, before)]:
+            return carries + found[len(carries) :]
+    return None
+
+
+def _by_signature(node: Node, given: Sequence[Maybe], axes: Signature | None = None) -> list[Any]:
     """Each entry of a result depends on all that shares its place along the axes that map."""
-    axes, results = signature(node), []
+    axes, results = axes or signature(node), []
     for symbols, used in zip(axes.outputs, node_flow(node, False)):
         total = None
         for i, (pattern, own) in enumerate(zip(given, axes.inputs)):
@@ -323,6 +296,6 @@ def _by_signature(node: Node, given: Sequence[Maybe]) -> list[Any]:
             lost = [axis for axis in range(len(own)) if axis not in kept]
             which, sets = pattern.over(lost)
             shape = [which.shape[own.index(s)] if axes.maps(s) and s in own else 1 for s in symbols]
-            total = _union(total, Pattern(which.transpose(kept + lost).reshape(shape), sets))
+            total = union(total, Pattern(which.transpose(kept + lost).reshape(shape), sets))
         results.append(total)
     return results

@@ -123,8 +123,11 @@ class Marginal(Integrated):
             return False
         mode = self._required(x)
         errors, reach = np.sqrt(mode.factor.inverse()[self._diagonal]), mode.u - self._start
+        # A leap far beyond all effects of its kind finds no mode, and can make an ODE stiff.
+        longest = np.zeros((strata := self.joint.effect_strata).max() + 1)
+        np.maximum.at(longest, strata, abs(reach) + errors)
         for start in (0, -reach, 2 * reach, reach + reach.std(), reach - reach.std()):
-            other = self._newton(x, self._start + start)
+            other = self._newton(x, self._start + start, longest=longest[strata])
             moved = other and np.count_nonzero(abs(other.u - mode.u) > errors)
             if other and moved and other.value - mode.value < _SLIGHT * moved:
                 return True
@@ -145,7 +148,9 @@ class Marginal(Integrated):
                 break
         return u
 
-    def _newton(self, x: np.ndarray, u: np.ndarray, effort: int = 1) -> Mode | None:
+    def _newton(
+        self, x: np.ndarray, u: np.ndarray, effort: int = 1, longest: Any = math.inf
+    ) -> Mode | None:
         value, prior, gradient, entries = self._expand(x, u)
         before, retreats = math.inf, 0
         for _ in range(effort * _NEWTON_STEPS if value < math.inf else 0):
@@ -161,8 +166,8 @@ class Marginal(Integrated):
             ):
                 total = value + (factor.log_determinant - len(u) * math.log(2 * math.pi)) / 2
                 return Mode(x.copy(), u, entries, factor, total, prior, []) if exact else None
-            before = gain
-            for length in 0.25 ** np.arange(min(_RETREATS, effort * _RETREATS - retreats)):
+            before, trials = gain, min(_RETREATS, effort * _RETREATS - retreats)
+            for length in 0.25 ** np.arange(trials) / (abs(step) / longest).max(initial=1):
                 trial = self._expand(x, u + length * step, entries if self.quadratic else None)
                 if trial[0] <= value - _ARMIJO * length * gain or (
                     gain < 1e-5 and trial[0] < math.inf

@@ -20,7 +20,8 @@ from probkit.core.control import scan
 from probkit.core.derivatives import grad, hvp, value_and_grad
 from probkit.core.flat import Packing
 from probkit.core.ops.reduction import sum_p
-from probkit.core.structure.dependence import Pattern, dependence
+from probkit.core.structure.dependence import dependence
+from probkit.core.structure.patterns import Pattern
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import stage
 from probkit.infer.fitting.laplace import Marginal

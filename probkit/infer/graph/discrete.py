@@ -14,7 +14,8 @@ from probkit.core.batching import vmap
 from probkit.core.derivatives import grad
 from probkit.core.flat import Packing
 from probkit.core.random import Seed
-from probkit.core.structure.dependence import Pattern, dependence
+from probkit.core.structure.dependence import dependence
+from probkit.core.structure.patterns import Pattern
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor, wrap
 from probkit.core.tracing import Follower, stage

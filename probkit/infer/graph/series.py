@@ -86,7 +86,8 @@ def _curvature_reads(program: Function, like: Any) -> tuple[bool, bool]:
 
 def _stride(program: Function, like: Any) -> int | None:
     """How far apart the entries are that the Hessian couples. With none, the series is one step."""
-    from probkit.core.structure.dependence import Pattern, dependence  # It imports SciPy.
+    from probkit.core.structure.dependence import dependence  # It imports SciPy.
+    from probkit.core.structure.patterns import Pattern
 
     size = like[1].shape[0]
     with searching():
