@@ -64,6 +64,8 @@ BY_ROW = {
     "batched loop": lambda h, v: pk.linalg.expm(h[:, None, None] * TURN)[:, 0, 1],
     "mapped loop": lambda h, v: pk.vmap(halved)(h),
     "nested": lambda h, v: pk.scan(lambda c, _: (pk.vmap(halved)(3 * c), None), h, length=2)[0],
+    "updated": lambda h, v: pk.vmap(lambda one, row, g: row.at[g].add(one)[3])(h, v["w"], v["g"]),
+    "ranked": lambda h, v: pk.sort(pk.stack([h, v["x"]], axis=1), axis=1)[:, 0],
     "centred": lambda h, v: h * (v["x"] - v["centre"]),
 }
 OWN = {"own": lambda h, v: h + v["u"], "walk": lambda h, v: h + pk.cumulative_sum(v["u"])}

@@ -19,7 +19,7 @@ from probkit.core.control.custom import attach_p
 from probkit.core.control.loops import holds_finished, while_p
 from probkit.core.control.scans import scan_p
 from probkit.core.graph import Graph, bits, node_flow, union
-from probkit.core.ops.lookup import gather_p
+from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.ops.shaping import reshape_p
 from probkit.core.primitive import Kind, Node
 from probkit.core.structure.axes import signature
@@ -122,6 +122,8 @@ class Slicer(Makers):
             return _through_reshape(node.inputs[0], x, along)
         if node.primitive.kind is Kind.CONTROL:
             return _through_control(node, k, along)
+        if node.primitive is scatter_p and self._updates_apart(node, along):
+            return Step([along, along, Need.POSITIONS, *[along] * len(node.inputs[3:])])
         axes = signature(node)
         if not axes.maps(symbol := axes.outputs[k][along.axis]):
             return None
@@ -145,6 +147,12 @@ class Slicer(Makers):
                     return None
                 demands[0] = own.on(axis)
         return Step(demands)
+
+    def _updates_apart(self, node: Node, along: Along) -> bool:
+        """Whether each position updates its own entries, as under `vmap`."""
+        base, _, index, *_ = node.inputs
+        first = along.axis == 0 and base.shape[:1] == index.shape[:1] == (along.count,)
+        return first and self._counts(index, along)
 
     def _counts(self, index: Tensor, along: Along) -> bool:
         """Whether a constant index is 0, 1, 2, ... along the axis, as in `p[arange(n), k]`."""
