@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Callable
 from functools import partial, reduce
@@ -14,6 +15,7 @@ from probkit.core.control import scan
 from probkit.core.ops.shaping import as_axes
 from probkit.core.tensor import Tensor, as_tensor
 
+_BOXCOX_SERIES = 0.1  # Below this, ten terms are exact to rounding.
 _MOST_WINDOW_CELLS = 1 << 20  # Beyond this a convolution loops, which is slower only to start.
 
 
@@ -129,6 +131,29 @@ def _bincount(x: Any, weights: Any, minlength: int = 0) -> Tensor:
     return ops.segment_sum(_inexact(weights), x, max(int(np.max(x)) + 1, minlength))
 
 
+def _gamma(x: Any) -> Tensor:
+    x = _inexact(x)
+    size = ops.exp(_special().gammaln(x))
+    size = ops.where((x < 0) & (ops.floor(x) % 2 == 1), -size, size)
+    return ops.where((x < 0) & (x == ops.floor(x)), math.nan, size)
+
+
+def _boxcox(x: Any, power: Any) -> Tensor:
+    """By its series near a power of zero, where a search starts and the quotient is 0 / 0."""
+    log = ops.log(x)
+    near = abs(z := power * log) < _BOXCOX_SERIES
+    series = reduce(lambda rest, k: 1 + rest * z / k, range(10, 1, -1), ops.ones_like(z))
+    return ops.where(near | (power == 0), ops.where(near, series, 1) * log, ops.expm1(z) / power)
+
+
+def _ignoring_nan(function: Any, a: Any, b: Any) -> Tensor:
+    return ops.where(ops.isnan(a), b, ops.where(ops.isnan(b), a, function(a, b)))
+
+
+def _special() -> Any:
+    return importlib.import_module("probkit.core.special")  # It loads on first use.
+
+
 COMPOSED: dict[str, Callable[..., Any]] = {
     "kron": _kron,
     "block": _block,
@@ -147,6 +172,10 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "insert": _insert,
     "select": _select,
     "bincount": _bincount,
+    "gamma": _gamma,
+    "boxcox": _boxcox,
+    "fmax": partial(_ignoring_nan, ops.maximum),
+    "fmin": partial(_ignoring_nan, ops.minimum),
     "exp2": lambda x: 2.0**x,
     **dict.fromkeys(["deg2rad", "radians"], lambda x: x * (math.pi / 180)),
     **dict.fromkeys(["rad2deg", "degrees"], lambda x: x * (180 / math.pi)),

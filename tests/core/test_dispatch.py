@@ -45,6 +45,9 @@ CALLS = {
     "insert": lambda x: np.insert(np.delete(x, 1, 1), [0, 3], 0.5) + np.insert(x[0], 1, np.ones(5)),
     "select": lambda x: np.select([x > 1.5, M > 1], [x, -x], 3),
     "bincount": lambda x: np.bincount([2, 0, 2], x[0], minlength=4),
+    "gamma": lambda x: scipy.special.gamma(x) + scipy.special.gamma(-x - 0.123),
+    "boxcox": lambda x: scipy.special.boxcox(x + 1, x - M) + scipy.special.boxcox(x, x - 1),
+    "fmax": lambda x: np.fmax(x, [1.23, np.nan, 0]) + np.fmin([np.nan, 1.23, 9], x),
     "angles": lambda x: np.exp2(x) + np.deg2rad(x) + np.degrees(x),
 }
 
@@ -67,6 +70,8 @@ AWKWARD = {
     "average": (lambda x: np.average(x, weights=x), SMALL),
     "bincount": (lambda x: np.bincount([0, 2, 2, 1, 0], x), SMALL),
     "polyval": (lambda x: 1.0 * np.polyval([1, 0, 0, 0, 0], x), np.array([2000], np.int32)),
+    "poles": (scipy.special.gamma, [-2.0, 0.0, -1.5, -0.5, 200.0]),
+    "a zero": (lambda x: scipy.special.boxcox(0.0, x), [-1.0, 0.0, 2.0]),
     "a median of booleans": (np.median, [True, False]),
     "two axes": (lambda x: np.quantile(x, [0.2, 0.5], (2, 0)), np.arange(24.0).reshape(2, 3, 4)),
 }
