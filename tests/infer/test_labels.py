@@ -11,7 +11,8 @@ from scipy import stats
 import probkit as pk
 from probkit import distributions as dist
 from probkit.core.structure.replay import take
-from probkit.infer.graph.programs import ModelProgram, RowCut
+from probkit.infer.graph.cuts import RowCut
+from probkit.infer.graph.programs import ModelProgram
 
 DOSE = np.array(["none", "low", "high"] * 10)  # "low" has neither the first code nor the last.
 Y = 2.0 * (DOSE == "low") + np.random.default_rng(0).normal(size=30)
