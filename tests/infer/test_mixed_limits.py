@@ -148,3 +148,17 @@ def test_a_note_says_when_small_counts_bias_the_approximation(mean):
     exact = pk.regression("k ~ 1", table, family="negative_binomial").fit()
     biased = abs(np.log(fit.params["shape"] / exact.params["(dispersion)"])) > 0.2
     assert any("few counts" in note for note in fit.notes) == biased == (mean < 2)
+
+
+def test_centred_effects_start_at_their_mean_where_zero_is_ruled_out():
+    def diluted(m, g, y, centred=True):
+        mean, spread = m.param("mean", init=20.0), m.param("spread", support=dist.positive)
+        volume = m.latent("u", dist.Normal(mean, spread) if centred else dist.Normal(), by="g")
+        m.observe(
+            "y", dist.Normal(100 / (volume if centred else mean + spread * volume)[g], 0.1), y
+        )
+
+    rng, g = np.random.default_rng(0), np.arange(60) // 4
+    table = {"g": g, "y": rng.normal(100 / rng.normal(30, 5, 15)[g], 0.1)}
+    standard = pk.Model(lambda m, g, y: diluted(m, g, y, False), table).fit()
+    assert_allclose(pk.Model(diluted, table).fit().log_likelihood, standard.log_likelihood)

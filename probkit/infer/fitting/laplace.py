@@ -22,7 +22,7 @@ from probkit.infer.fitting.integrated import Integrated, Mode
 from probkit.infer.fitting.joint import Joint
 from probkit.infer.graph.programs import Function
 from probkit.infer.graph.trace import ModelGraph
-from probkit.infer.graph.values import starting_point
+from probkit.infer.graph.values import at_prior_means, starting_point
 
 _NEWTON_STEPS = 60  # Newton's method takes under ten; the rest are for damped steps from afar.
 _RETREATS = 40  # Each to a quarter of a step. So many in one search mark a point not worth having.
@@ -76,7 +76,8 @@ class Marginal(Integrated):
         curving, curved = joint.curvature_inputs()
         self.quadratic, self.linear = not curved, ~curving & (not curved)
         self.variances = curving & ~(self._real & curved)
-        self._start = starting_point(model)[0][~self.outer] if integrated else np.zeros(joint.count)
+        self._vector = starting_point(model)[0] if integrated else np.zeros(len(self.outer))
+        self._centred = None if model.definition.recipe else at_prior_means(model)
         self._whole = joint.program.compiled(_mixed_order)
         self._second = joint.program.compiled(_second_order, patient)
         self._third = joint.program.compiled(_third_order, patient)
@@ -108,26 +109,32 @@ class Marginal(Integrated):
         finite = np.isfinite(value + gradient.sum() + entries.sum())
         return value if finite else math.inf, prior, gradient, entries
 
+    def _start(self, x: np.ndarray) -> np.ndarray:
+        """The effects at their priors' means, which in a formula are zero."""
+        vector = self._vector.copy()
+        vector[self.outer] = x
+        return (self._centred(vector) if self._centred else vector)[~self.outer]
+
     def _found(self, x: np.ndarray) -> Mode | None:
         """Newton's method on the effects, from the best mode so far or else from the start."""
         mode = self._best and self._newton(x, self._chord(x, self._best))
-        return mode or self._newton(x, self._start)
+        return mode or self._newton(x, self._start(x))
 
     def insist(self, x: np.ndarray) -> None:
         """Look for the mode at a start for longer than a point that can be rejected is worth."""
-        self._best = self._newton(x, self._start, _INSISTENCE) or self._best
+        self._best = self._newton(x, self._start(x), _INSISTENCE) or self._best
 
     def has_other_modes(self, x: np.ndarray) -> bool:
         """They are sought from the centre, and from either side of it and of the mode."""
         if self.quadratic:
             return False
-        mode = self._required(x)
-        errors, reach = np.sqrt(mode.factor.inverse()[self._diagonal]), mode.u - self._start
+        mode, centre = self._required(x), self._start(x)
+        errors, reach = np.sqrt(mode.factor.inverse()[self._diagonal]), mode.u - centre
         # A leap far beyond all effects of its kind finds no mode, and can make an ODE stiff.
         longest = np.zeros((strata := self.joint.effect_strata).max() + 1)
         np.maximum.at(longest, strata, abs(reach) + errors)
         for start in (0, -reach, 2 * reach, reach + reach.std(), reach - reach.std()):
-            other = self._newton(x, self._start + start, longest=longest[strata])
+            other = self._newton(x, centre + start, longest=longest[strata])
             moved = other and np.count_nonzero(abs(other.u - mode.u) > errors)
             if other and moved and other.value - mode.value < _SLIGHT * moved:
                 return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
 from probkit.infer.data.levels import find_levels
 from probkit.infer.data.reading import is_pandas
-from probkit.infer.graph.evaluation import evaluate
+from probkit.infer.graph.evaluation import evaluate, interpreted
 from probkit.infer.graph.sites import Site, fits
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.validation import place
@@ -61,6 +62,25 @@ def starting_point(
         if not np.isfinite(vector[unknown.span]).all():
             raise ValueError(f"the starting value of {name!r} must lie inside its support")
     return vector, unset
+
+
+def at_prior_means(model: ModelGraph) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that moves a flat vector's random effects to their priors' means, if any."""
+    unknowns = model.layout.unknowns
+
+    def moved(flat: Tensor) -> Tensor:
+        def fill(site: Site) -> None:
+            site.set_free(free := unknowns[site.name].part_of(flat))
+            if site.latent and site.prior is not None:
+                with suppress(NotImplementedError, ValueError):
+                    mean = ops.broadcast_to(site.prior.mean(), site.shape)
+                    centre = site.support.bijector.inverse(mean)
+                    site.set_free(ops.where(ops.isfinite(centre), centre, free))
+
+        replay = Replay(model.slicer, model.inputs())
+        return ops.concat([assign(model, replay, name, fill).free.ravel() for name in unknowns])
+
+    return interpreted(moved, np.zeros(model.layout.size))
 
 
 def checked_names(
