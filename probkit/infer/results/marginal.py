@@ -19,7 +19,7 @@ from probkit.distributions.numerics import slope
 from probkit.infer.data.columns import Data, hold
 from probkit.infer.data.reading import Column, read_column
 from probkit.infer.data.tables import Table
-from probkit.infer.graph.evaluation import evaluate
+from probkit.infer.graph.evaluation import CELLS, evaluate
 from probkit.infer.graph.prediction import Retraced, predictor_for
 from probkit.infer.graph.predictor import Predictor
 from probkit.infer.messages import listed, suggestion, warn
@@ -99,18 +99,30 @@ class Averages:
         slopes, values = evaluate(jacobian(twice, has_aux=True), self.fit.vector)
         return Estimates(values, slopes)
 
-    def errors(self, estimates: Estimates) -> tuple[np.ndarray, np.ndarray]:
-        """The standard error and degrees of freedom of each, as flat arrays."""
+    def errors(self, estimates: Estimates, pairs: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """The standard error and degrees of freedom of each, as flat arrays.
+
+        With `pairs` of flat positions, shaped (2, pairs), they are those of the differences.
+        """
         fit, normal = self.fit, self.fit.approximation
         slopes = estimates.slopes.reshape(-1, fit.vector.size)
         moves, own = slopes @ normal.moves, slopes[:, ~normal.latent]
-        variance = np.sum(moves @ self.middle * moves, axis=1)
-        if slopes[:, normal.latent].any():
-            variance += np.sum((slopes @ normal.root()[:, moves.shape[1] :]) ** 2, axis=1)
-        reach = np.outer(np.linalg.norm(own, axis=1), np.linalg.norm(fit.doubtful, axis=0))
-        unknown = (abs(own @ fit.doubtful) > 1e-5 * reach).any(axis=1)
-        unknown |= np.isnan(estimates.values.ravel())
-        return np.where(unknown, np.nan, np.sqrt(variance)), degrees_of_freedom(fit, moves)
+        root = normal.root() if slopes[:, normal.latent].any() else normal.moves
+        rest, sizes = slopes @ root[:, moves.shape[1] :], np.linalg.norm(fit.doubtful, axis=0)
+        linear = estimates.values.ravel(), moves, moves @ self.middle, rest, own, own @ fit.doubtful
+
+        def of(*parts: np.ndarray) -> np.ndarray:
+            values, moves, mixed, rest, own, doubts = parts
+            reach = np.outer(np.sqrt(np.vecdot(own, own)), sizes)
+            unknown = (abs(doubts) > 1e-5 * reach).any(axis=1) | np.isnan(values)
+            error = np.sqrt(np.maximum(np.vecdot(mixed, moves), 0) + np.vecdot(rest, rest))
+            return np.stack([np.where(unknown, np.nan, error), degrees_of_freedom(fit, moves)])
+
+        if pairs is None:
+            return tuple(of(*linear))
+        # All the pairs' gradients at once would take the cube of the number of levels.
+        blocks = np.array_split(pairs, math.ceil(pairs.size * root.shape[1] / CELLS) or 1, axis=1)
+        return tuple(np.hstack([of(*[x[a] - x[b] for x in linear]) for a, b in blocks]))
 
     def named(self, names: Any) -> list[str]:
         """The columns that one or more names mean."""
@@ -174,11 +186,11 @@ class Averages:
         first = times.times[:1].astype(f"{times.times.dtype.kind}8[us]")  # type: ignore[index, union-attr]
         return replace(read_column(name, first + np.mean(times.times - first)), zone=times.zone)
 
-    def estimable(self, found: Estimates, slack: np.ndarray) -> Estimates:
+    def estimable(self, values: np.ndarray, slack: np.ndarray) -> np.ndarray:
         """The estimates, with NaN where their `slack` shows that the data do not settle them."""
         if (lost := self.recipe.off_design(slack)).any():
             warn(f"{lost.sum()} of these rest on combinations that the data lack, and so are NaN")
-        return Estimates(np.where(lost, np.nan, found.values.T).T, found.slopes)
+        return np.where(lost, np.nan, values.T).T
 
     def link(self, means: Estimates) -> Estimates:
         """Means on the scale of the linear predictor; or of each, if there are several."""
@@ -229,7 +241,8 @@ def means(job: Averages, factor: Any, by: Any, at: Any, level: float) -> Any:
     """See `Fit.means`."""
     names = list(dict.fromkeys(job.named(by) + job.named(factor)))
     found, slack, labels = job.cells(names, at)
-    found, (forward, inverse, _, one_sided) = job.estimable(found, slack), job.recipe.link_functions
+    found.values = job.estimable(found.values, slack)
+    forward, inverse, _, one_sided = job.recipe.link_functions
     if found.values.ndim > 1:
         forward, inverse = lambda p: np.log(p / (1 - p)), lambda x: 1 / (1 + ops.exp(-x))
         labels, names = [*labels, job.recipe.values["y"].levels], [*names, "outcome"]
@@ -257,8 +270,10 @@ def contrasts(job: Averages, factor: Any, by: Any, at: Any, level: float, adjust
     a, b = np.triu_indices(len(levels), 1)
     starts = np.arange(0, len(slack), len(levels))[:, None]
     first, second, linked = (starts + a).ravel(), (starts + b).ravel(), job.link(found)
-    gaps = job.estimable(linked[first] - linked[second], slack[first] - slack[second])
-    (error, df), gap = job.errors(gaps), gaps.values.ravel()
+    gaps = job.estimable(linked.values[first] - linked.values[second], slack[first] - slack[second])
+    places = np.arange(linked.values.size).reshape(len(slack), -1)
+    error, df = job.errors(linked, places[np.stack([first, second])].reshape(2, -1))
+    gap, error = gaps.ravel(), np.where(np.isnan(gaps.ravel()), np.nan, error)
     shape = len(starts), len(a), -1  # A family is the pairs of one group and one outcome.
     with np.errstate(invalid="ignore"):  # A predictor of the dispersion alone gives 0 / 0.
         t = (gap / error).reshape(shape)
@@ -269,7 +284,7 @@ def contrasts(job: Averages, factor: Any, by: Any, at: Any, level: float, adjust
         gap, error, low, high = np.exp(gap), np.exp(gap) * error, np.exp(low), np.exp(high)
     pairs = [f"{levels[i]} {'/' if ratio else '-'} {levels[j]}" for i, j in zip(a, b)]
     labels, names = [*labels[: len(outer)], pairs], [*outer, "contrast"]
-    if gaps.values.ndim > 1:
+    if gaps.ndim > 1:
         labels, names = [*labels, job.recipe.values["y"].levels[1:]], [*names, "outcome"]
     columns = {"estimate": gap, "stderr": error, "df": df, "low": low, "high": high, "p": p.ravel()}
     return frame(columns, labels, names)

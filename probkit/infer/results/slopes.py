@@ -93,7 +93,7 @@ def marginal_effects(job: Averages, level: float) -> Any:
         raise ValueError("the formula has no predictors that are numbers or levels")
     parts, slacks = zip(*found.values())
     whole = Estimates(np.stack([x.values for x in parts]), np.stack([x.slopes for x in parts]))
-    whole = job.estimable(whole, np.stack(slacks))
+    whole.values = job.estimable(whole.values, np.stack(slacks))
     (error, df), estimate = job.errors(whole), whole.values.ravel()
     reach = critical_t(interval_tails(level)[0], df) * error
     table = {"estimate": estimate, "stderr": error, "df": df}
