@@ -32,12 +32,10 @@ def satterthwaite(slopes: np.ndarray | None, moves: np.ndarray, variance: Any = 
     if slopes is None:
         return np.full(moves.shape[:-1], np.inf)
     own = moves[..., : slopes.shape[1]]
-    changes = np.einsum("...a,jab,...b->j...", own, slopes, own, optimize=True)
+    squares = sum(np.vecdot(own @ slope, own) ** 2 for slope in slopes)
     variance = np.sum(moves**2, axis=-1) if variance is None else variance
     with np.errstate(all="ignore"):
-        return np.nan_to_num(
-            2 * variance**2 / np.sum(changes**2, axis=0), nan=np.inf, posinf=np.inf
-        )
+        return np.nan_to_num(2 * variance**2 / squares, nan=np.inf, posinf=np.inf)
 
 
 def wald(
