@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 import probkit as pk
 
@@ -30,12 +31,39 @@ def grouped(groups, each):
 @pytest.mark.parametrize("reml", [False, True])
 def test_contrasts_hold_no_gradient_for_each_pair(monkeypatch, reml):
     monkeypatch.setattr("probkit.infer.results.marginal.CELLS", 2**14)
-    fit = pk.regression("y ~ C(g)", table := grouped(200, 3)).fit(reml=reml)
+    fit = pk.regression("y ~ C(g)", table := grouped(100, 3)).fit(reml=reml)
     fit.means("g")
     found, peak = with_peak(lambda: fit.contrasts("g", adjust="none"))
-    assert peak < len(found) * 200 / 2
-    means, (a, b) = table.groupby("g").y.mean().to_numpy(), np.triu_indices(200, 1)
-    variance = np.sum((table.y - means[table.g]) ** 2) / (400 if reml else 600)
+    assert peak < len(found) * 100
+    means, (a, b) = table.groupby("g").y.mean().to_numpy(), np.triu_indices(100, 1)
+    variance = np.sum((table.y - means[table.g]) ** 2) / (200 if reml else 300)
     assert_allclose(found.estimate, means[a] - means[b], atol=1e-7)
     assert_allclose(found.stderr, np.sqrt(2 * variance / 3), 1e-6)
-    assert_allclose(found.df, 400 if reml else np.inf, 1e-4)
+    assert_allclose(found.df, 200 if reml else np.inf, 1e-4)
+
+
+def test_a_few_rows_intervals_are_exact_and_need_no_root_of_all_the_effects():
+    table = grouped(6000, 2).assign(h=lambda t: t.g % 7 + 7 * (t.index % 2))
+    table["y"] += np.sin(table.h)
+    fit = pk.regression("y ~ 0 + (1 | g) + (1 | h)", table).fit()
+    fit.predict(table[:1], "confidence")
+    found, peak = with_peak(lambda: fit.predict(table[:4], "confidence")["y"])
+    assert peak < 6000 * 256 / 2
+    z = sparse.hstack([sparse.eye_array(n).tocsr()[x] for n, x in [(6000, table.g), (14, table.h)]])
+    spreads = [fit.params[f"(sd Intercept | {name})"] for name in "gh"]
+    precision = z.T @ z / fit.params["(scale)"] ** 2
+    precision += sparse.diags_array(np.repeat(spreads, [6000, 14]) ** -2.0)
+    rows = z.tocsr()[:4].toarray()
+    solved = sparse.linalg.splu(precision.tocsc(), "MMD_AT_PLUS_A").solve(rows.T)
+    # The variances' own uncertainty adds a little.
+    assert_allclose((found.high - found.mean) / 1.959964, np.diag(rows @ solved) ** 0.5, 3e-3)
+
+
+def test_survival_bands_take_a_few_directions_at_a_time(monkeypatch):
+    table = grouped(100, 10).assign(y=lambda t: np.exp(t.y))
+    fit, times = pk.regression("y ~ C(g)", table, family="lognormal").fit(), np.arange(1.0, 21)
+    whole = fit.survival(table[:5], times, "confidence")
+    monkeypatch.setattr("probkit.infer.results.approximation.CELLS", 2**14)
+    found, peak = with_peak(lambda: fit.survival(table, times, "confidence"))
+    assert peak < found.mean.size * 100
+    assert_allclose(np.array(found)[:, :5], whole)

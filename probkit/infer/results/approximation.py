@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from probkit.core import random, special
+from probkit.core import ops, random, special, tree
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.sources import RowSource
+from probkit.infer.graph.evaluation import CELLS, along, evaluate
 from probkit.infer.graph.sites import Run
 
 DRAWS = 1000  # Of the unknowns. With four outcomes each, a 2.5% quantile is good to 0.04 sd.
@@ -64,6 +65,28 @@ class Approximation:
         if not self.effects:
             return self.moves
         return np.hstack([self.moves, self.effects.root(self.latent, entries)])
+
+    def variances(self, function: Callable[[Tensor], Any], rows: int = 0) -> Any:
+        """Those of each result of a function of the vector, by the delta method.
+
+        `rows` counts any others that it works through on the way.
+        """
+        leaves, structure = tree.flatten(like := evaluate(function, self.vector))
+        ends = np.cumsum([0, *map(np.size, leaves)])
+        if not (size := ends[-1]):
+            return like
+        flat = lambda at: ops.concat([x.ravel() for x in tree.leaves(function(at))])
+        total = np.zeros(size)
+        # A root has hundreds of columns over all the effects, of which these results read few.
+        if self.effects and size + rows <= self.effects.count:
+            total, root = self.effects.variances(flat, self.vector, self.latent).clip(0), self.moves
+        else:
+            root = self.root(np.diff(ends).max() + rows)
+        for start in range(0, root.shape[1], step := max(8 * CELLS // size, 1)):
+            moves = along(flat, self.vector, root[:, start : start + step])
+            total += np.einsum("ij,ij->j", moves, moves)
+        parts = np.split(total, ends[1:-1])
+        return structure.unflatten(x.reshape(np.shape(own)) for x, own in zip(parts, leaves))
 
     def draws(self, count: int, seed: Seed) -> np.ndarray:
         """Vectors from the normal, as rows."""

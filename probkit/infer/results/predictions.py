@@ -226,15 +226,6 @@ class _Intervals:
             self.predictor, function, vectors, random.split(keys, DRAWS).numpy(), level, repeats
         )
 
-    def variances(self, function: Callable[[Tensor], dict[Any, Tensor]]) -> dict[Any, np.ndarray]:
-        """By the delta method."""
-        size, total = self.predictor.length, dict[Any, Any]()
-        root = self.normal.root(size)
-        for part in np.array_split(root, math.ceil(max(root.shape[1] * size, 1) / (8 * CELLS)), 1):
-            for name, moves in along(function, self.normal.vector, part).items():
-                total[name] = total.get(name, 0) + np.sum(moves**2, axis=0)
-        return total
-
     def of(self, function: Outputs, drawn: set[str]) -> dict[str, np.ndarray]:
         """By the delta method, but by simulation for what is `drawn`, new or at a bound."""
         predictor, means = self.predictor, self.means
@@ -254,7 +245,7 @@ class _Intervals:
         ends, rounded, slopes = {}, {}, self.fit.slopes
         own = self.normal.moves[:, : 0 if slopes is None else slopes.shape[1]]
         moves = along(floats, self.normal.vector, own) if own.size else {}
-        for name, variance in self.variances(floats).items():
+        for name, variance in self.normal.variances(floats).items():
             df = satterthwaite(slopes, np.moveaxis(moves[name], 0, -1), variance) if moves else None
             low, high = limits.get(name, unbounded)
             ends[name] = wald(means[name], np.sqrt(variance), (low, high), self.level, df)
@@ -311,7 +302,7 @@ class _Intervals:
             names = [name for name in names if linear[name, "mean"]]
         if not names:
             return {}
-        logs, variances, ends = evaluate(moments, normal.vector), self.variances(moments), {}
+        logs, variances, ends = evaluate(moments, normal.vector), normal.variances(moments), {}
         for name in names:
             used = 0 if self.fit.reml else predictor.model.parameters_of(sites[name].uncensored.loc)
             share = 1 - used / normal.weight

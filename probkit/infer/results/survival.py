@@ -101,9 +101,7 @@ def survival(
     total = evaluate(hazard, fit.vector)
     if interval is None:
         return np.exp(-total)
-    size = total.size + model.data.length
-    moves = along(hazard, fit.vector, fit.approximation.root(size))
-    variance = np.sum(moves**2, axis=0)
+    variance = fit.approximation.variances(hazard, model.data.length if is_cox(model) else 0)
     if is_cox(model):
         variance += evaluate(
             lambda v: _law(rows, v).mean()[:, None] ** 2 * baseline(v, 2), fit.vector
