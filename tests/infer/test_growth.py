@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import probkit as pk
+from probkit import distributions as dist
 
 
 def with_peak(function):
@@ -67,3 +68,23 @@ def test_survival_bands_take_a_few_directions_at_a_time(monkeypatch):
     found, peak = with_peak(lambda: fit.survival(table, times, "confidence"))
     assert peak < found.mean.size * 100
     assert_allclose(np.array(found)[:, :5], whole)
+
+
+def with_a_statistic(m, x, g, y):
+    own = m.latent("own", dist.Normal(0, 1), by="g")
+    m.observe("y", dist.Normal(m.param("b") * (x - x.mean()) + own[g], 2.0), y)
+    m.factor("more", -0.1 * (own[g] - x) ** 2)
+
+
+def drawn(model, draws):
+    vectors = np.random.default_rng(0).normal(0, 0.01, (2, draws // 2, model.log_density.size))
+    return pk.Posterior.from_vectors(model, vectors, method="noise")
+
+
+def test_loo_goes_in_blocks_of_rows(monkeypatch):
+    monkeypatch.setattr("probkit.infer.results.posterior._LOO_CELLS", 2**17)
+    posterior = drawn(pk.Model(with_a_statistic, grouped(3, 200)), 4000)
+    found, peak = with_peak(posterior.loo)
+    assert peak < 4000 * 600 / 2
+    terms = sum(posterior.log_likelihood().values())
+    assert_allclose(found.pointwise, -np.log(np.exp(-terms).mean(axis=(0, 1))), atol=1e-4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from probkit.core.options import interval_tails
 from probkit.core.random import Seed
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph.bases import poor_bases
+from probkit.infer.graph.evaluation import over_draws
+from probkit.infer.graph.prediction import Fitted
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.messages import counted, listed
 from probkit.infer.results.base import Interval, Modelled, Names, check_level
@@ -27,6 +29,8 @@ from probkit.infer.sampling.diagnostics import (
     monte_carlo_errors,
 )
 from probkit.infer.sampling.importance import LeaveOneOut, leave_one_out
+
+_LOO_CELLS = 2**24  # Of the log likelihoods, by draw and row, that are held at once: 128 MB.
 
 
 class Posterior(Draws):
@@ -160,14 +164,18 @@ class Posterior(Draws):
         Warns with SamplingWarning of rows so influential that their estimates are unreliable.
         """
         model = self.fitted("loo()")
-        structure, (chains, draws, _) = structure_of(model), self.vectors.shape
+        structure, (chains, draws, size) = structure_of(model), self.vectors.shape
         structure.require_independent("loo()")
         sets = [rows.sites for rows in structure.row_sets]
-        values = self._at_draws(lambda vector: model.run(vector).pointwise(sets))
         sizes = effective_size(self.series())
         usable = chains > 1 and np.isfinite(sizes).any()
         efficiency = float(np.nanmean(sizes)) / (chains * draws) if usable else 1.0
-        result = leave_one_out(values.reshape(chains * draws, -1), efficiency)
+        vectors = self.vectors.reshape(chains * draws, size)
+        by_row = lambda part, vector: part.run(vector).pointwise(sets)
+        # Each block reads the whole vector, so a shorter one would spend its time on that.
+        blocks = Fitted(model, "densities").blocks(max(_LOO_CELLS // len(vectors), size))
+        values = (over_draws(partial(by_row, part), vectors) for part in blocks)
+        result = leave_one_out(values, efficiency)
         if (doubtful := result.pareto_k > result.good_k).any():
             worst = int(result.pareto_k.argmax())
             message = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,13 +122,13 @@ def _error_of_sum(values: np.ndarray) -> float:
     return math.sqrt(len(values) * values.var())
 
 
-def leave_one_out(log_likelihood: np.ndarray, efficiency: float = 1.0) -> LeaveOneOut:
-    """PSIS-LOO from log likelihoods shaped (draws, rows)."""
-    draws, rows = log_likelihood.shape
-    held_out, fitted, k = np.empty((3, rows))
-    for row in range(rows):
-        values = np.array(log_likelihood[:, row], float)
-        weights, k[row] = smooth(-values, efficiency)
-        held_out[row] = log_sum_exp(weights + values)
-        fitted[row] = log_sum_exp(values) - math.log(draws)
-    return LeaveOneOut(held_out, fitted - held_out, k, reliable_k(draws))
+def leave_one_out(blocks: Iterable[np.ndarray], efficiency: float = 1.0) -> LeaveOneOut:
+    """PSIS-LOO from the log likelihoods of successive blocks of rows, each shaped (draws, rows)."""
+    found = []
+    for block in blocks:
+        draws = len(block)
+        for column in block.T:
+            weights, k = smooth(-(values := np.array(column, float)), efficiency)
+            found.append((log_sum_exp(weights + values), log_sum_exp(values) - math.log(draws), k))
+    held_out, fitted, ks = np.reshape(found, (-1, 3)).T.copy()
+    return LeaveOneOut(held_out, fitted - held_out, ks, reliable_k(draws))
