@@ -88,3 +88,11 @@ def test_loo_goes_in_blocks_of_rows(monkeypatch):
     assert peak < 4000 * 600 / 2
     terms = sum(posterior.log_likelihood().values())
     assert_allclose(found.pointwise, -np.log(np.exp(-terms).mean(axis=(0, 1))), atol=1e-4)
+
+
+def test_a_posteriors_summary_makes_few_copies_of_its_draws():
+    posterior = drawn(pk.Model(with_a_statistic, grouped(1000, 1)), 1000)
+    assert posterior.diagnostics
+    found, peak = with_peak(posterior.summary)
+    assert peak < 2.5 * posterior.vectors.size
+    assert_allclose(np.mean(found["mcse_mean"]), 0.01 / np.sqrt(1000), 0.05)

@@ -69,11 +69,19 @@ def monte_carlo_errors(series: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The Monte Carlo standard errors of each quantity's mean and of its standard deviation."""
     if series.shape[2] < FEWEST_DRAWS:
         return np.full(len(series), np.nan), np.full(len(series), np.nan)
-    with np.errstate(all="ignore"):
-        squares = (series - series.mean(axis=(1, 2), keepdims=True)) ** 2
-        of_mean = series.var(axis=(1, 2), ddof=1) / _ess(_split(series))
-        of_variance = squares.var(axis=(1, 2)) / _ess(_split(squares))
-        return np.sqrt(of_mean), np.sqrt(of_variance / squares.mean(axis=(1, 2)) / 4)
+    return tuple(np.hstack([*map(_errors_block, _blocks(series))]))
+
+
+@np.errstate(all="ignore")
+def _errors_block(series: np.ndarray) -> np.ndarray:
+    squares = (series - series.mean(axis=(1, 2), keepdims=True)) ** 2
+    of_mean = series.var(axis=(1, 2), ddof=1) / _ess(_split(series))
+    of_variance = squares.var(axis=(1, 2)) / _ess(_split(squares))
+    return np.sqrt([of_mean, of_variance / squares.mean(axis=(1, 2)) / 4])
+
+
+def _blocks(series: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(series, max(min(series.size // _BLOCK, len(series)), 1))
 
 
 def effective_size(series: np.ndarray) -> np.ndarray:
@@ -81,7 +89,7 @@ def effective_size(series: np.ndarray) -> np.ndarray:
     if series.shape[2] < FEWEST_DRAWS:
         return np.full(len(series), np.nan)
     with np.errstate(all="ignore"):
-        return _ess(_split(series))
+        return np.concatenate([_ess(_split(block)) for block in _blocks(series)])
 
 
 def energy_fraction(energy: np.ndarray) -> np.ndarray:
