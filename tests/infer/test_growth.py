@@ -10,6 +10,7 @@ from scipy import sparse
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.results import predictions
 
 
 def with_peak(function):
@@ -96,3 +97,24 @@ def test_a_posteriors_summary_makes_few_copies_of_its_draws():
     found, peak = with_peak(posterior.summary)
     assert peak < 2.5 * posterior.vectors.size
     assert_allclose(np.mean(found["mcse_mean"]), 0.01 / np.sqrt(1000), 0.05)
+
+
+def test_many_effects_are_drawn_in_blocks(monkeypatch):
+    monkeypatch.setattr("probkit.infer.results.approximation.CELLS", 2**14)
+    fit = pk.regression("y ~ x + (1 | g)", grouped(1000, 2)).fit()
+    normal = fit.approximation
+    found, peak = with_peak(lambda: normal.draws(1000, 0))
+    assert peak < 1.5 * found.size
+    assert len(np.unique(found[:, -1])) == 1000
+    assert_allclose(found.std(axis=0), np.linalg.norm(normal.root(), axis=1), 0.1)
+
+
+def test_a_block_of_rows_is_no_shorter_than_the_vector_that_it_reads(monkeypatch):
+    monkeypatch.setattr(predictions, "CELLS", 2**8)
+    calls, over_draws = [], predictions.over_draws
+    monkeypatch.setattr(predictions, "over_draws", lambda *x: calls.append(1) or over_draws(*x))
+    posterior = drawn(pk.Model(with_a_statistic, table := grouped(200, 2)), 100)
+    found = posterior.predict(table, interval="confidence")["y"]
+    assert len(calls) == 2 * 2  # Two blocks, for the means and for the ends.
+    b, own = (posterior.draws[name].mean(axis=(0, 1)) for name in ("b", "own"))
+    assert_allclose(found.mean, b * (table.x - table.x.mean()) + own[table.g], atol=1e-12)

@@ -90,11 +90,14 @@ class Approximation:
 
     def draws(self, count: int, seed: Seed) -> np.ndarray:
         """Vectors from the normal, as rows."""
-        width = self.moves.shape[1]
-        normals = random.normal((count, width + int(self.latent.sum())), seed=seed).numpy()
-        vectors = self.vector + normals[:, :width] @ self.moves.T
-        if self.effects:
-            vectors[:, self.latent] += self.effects.factor.root_times(normals[:, width:].T).T
+        width, seed = self.moves.shape[1], random.as_generator(seed)
+        vectors = np.tile(self.vector, (count, 1))
+        # In blocks, since the factor makes several copies of what it multiplies.
+        for some in np.array_split(vectors, np.clip(vectors.size // CELLS, 1, count)):
+            normals = random.normal((len(some), width + int(self.latent.sum())), seed=seed).numpy()
+            some += normals[:, :width] @ self.moves.T
+            if self.effects:
+                some[:, self.latent] += self.effects.factor.root_times(normals[:, width:].T).T
         return vectors
 
     @cached_property

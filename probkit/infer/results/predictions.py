@@ -97,13 +97,15 @@ def bands(
     Rows go in blocks, which bound the memory. Quantiles are not interpolated, so counts stay whole.
     """
     found: dict[str, list[np.ndarray]] = {}
-    for part in predictor.blocks(max(2 * CELLS // (len(vectors) * repeats), 1)):
+    # Each block reads the whole vector, so a shorter one would spend its time on that.
+    for part in predictor.blocks(max(max(2 * CELLS, vectors.size) // (len(vectors) * repeats), 1)):
         for name, values in over_draws(partial(function, part), vectors, keys).items():
             values = values.reshape(-1, *values.shape[1 + (repeats > 1) :])
             if level is None:
                 ends = values.mean(axis=0, keepdims=True)
             else:
-                ends = np.quantile(values, interval_tails(level), 0, method="inverted_cdf")
+                tails = interval_tails(level)
+                ends = np.quantile(values, tails, 0, overwrite_input=True, method="inverted_cdf")
             found.setdefault(name, []).append(ends)
 
     def joined(name: str, ends: list[np.ndarray]) -> np.ndarray:
