@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import sparse
+from scipy import sparse, special
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.graph.sites import Observation
 from probkit.infer.results import predictions
 
 
@@ -118,3 +119,21 @@ def test_a_block_of_rows_is_no_shorter_than_the_vector_that_it_reads(monkeypatch
     assert len(calls) == 2 * 2  # Two blocks, for the means and for the ends.
     b, own = (posterior.draws[name].mean(axis=(0, 1)) for name in ("b", "own"))
     assert_allclose(found.mean, b * (table.x - table.x.mean()) + own[table.g], atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["logits", "ordered"])
+def test_the_chances_of_all_categories_are_found_together(kind):
+    def chances(x):
+        law = (
+            dist.Categorical(logits=x)
+            if kind == "logits"
+            else dist.OrderedLogistic(x[:, 0], np.arange(x.shape[1] - 1.0))
+        )
+        return predictions.centre(Observation("y", law, None, None, x.shape[:1]))
+
+    few, many = np.random.default_rng(0).normal(size=(2, 5, 40))
+    sizes = [len(str(pk.jit(chances).trace(x)).splitlines()) for x in (few[:, :4], many)]
+    assert sizes[0] == sizes[1]
+    below = special.expit(np.r_[-np.inf, :39, np.inf] - many[:, :1])
+    expected = special.softmax(many, 1) if kind == "logits" else np.diff(below)
+    assert_allclose(chances(pk.asarray(many)), expected, atol=1e-14)

@@ -47,8 +47,9 @@ def centre(site: Observation) -> Tensor:
     """A site's mean; its median where it has no mean; for a category, the probabilities."""
     law = site.uncensored
     if isinstance(law, dist.Categorical):
-        logs = [law.log_prob(k) for k in range(law.support.high + 1)]
-        return ops.exp(ops.stack([ops.broadcast_to(x, site.shape) for x in logs], axis=-1))
+        count = law.support.high + 1
+        logs = law.log_prob(np.arange(count).reshape(-1, *[1] * len(site.shape)))
+        return ops.moveaxis(ops.broadcast_to(ops.exp(logs), (count, *site.shape)), 0, -1)
     try:
         mean = law.mean()
     except NotImplementedError:
