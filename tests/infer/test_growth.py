@@ -137,3 +137,14 @@ def test_the_chances_of_all_categories_are_found_together(kind):
     below = special.expit(np.r_[-np.inf, :39, np.inf] - many[:, :1])
     expected = special.softmax(many, 1) if kind == "logits" else np.diff(below)
     assert_allclose(chances(pk.asarray(many)), expected, atol=1e-14)
+
+
+def test_a_minibatch_has_as_many_rows_as_there_are_unknowns(monkeypatch):
+    def stop(model, size):
+        raise LookupError(size)
+
+    monkeypatch.setattr("probkit.infer.sampling.variational._minibatches", stop)
+    model = pk.Model(with_a_statistic, grouped(50, 10))
+    for asked, used in (4, 51), (64, 64):
+        with pytest.raises(LookupError, match=f"^{used}$"):
+            model.variational(family="mean_field", batch_size=asked)

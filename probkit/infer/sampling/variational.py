@@ -220,6 +220,8 @@ def nearest_normal(
     elif batch_size is not None:
         batch_size, structure = as_count("batch_size", batch_size), structure_of(model)
         structure.require_independent("batch_size")
+        # Each batch draws every unknown, so smaller ones would cost rows times unknowns in all.
+        batch_size = max(batch_size, size)
         batch_size = batch_size if batch_size < sum(r.length for r in structure.row_sets) else None
 
     with eagerly(), np.errstate(all="ignore"):
