@@ -148,3 +148,12 @@ def test_a_minibatch_has_as_many_rows_as_there_are_unknowns(monkeypatch):
     for asked, used in (4, 51), (64, 64):
         with pytest.raises(LookupError, match=f"^{used}$"):
             model.variational(family="mean_field", batch_size=asked)
+
+
+def test_a_cox_fit_is_saved_without_resampling_its_estimates(tmp_path):
+    table = grouped(5, 20).assign(y=lambda t: np.exp(t.y))
+    fit = pk.regression("y ~ x", table, family="cox").fit()
+    pk.save(tmp_path / "fit.pk", fit)
+    assert fit.approximation.scores is None
+    found = pk.load(tmp_path / "fit.pk").predict({"x": [table.x.mean() + 1]}, "confidence")["y"]
+    assert_allclose(np.log(found[1:])[:, 0], fit.interval()["x"], 1e-6)

@@ -17,6 +17,7 @@ from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph.evaluation import CELLS, along, evaluate
+from probkit.infer.graph.observed import is_cox
 from probkit.infer.graph.sites import Run
 
 DRAWS = 1000  # Of the unknowns. With four outcomes each, a 2.5% quantile is good to 0.04 sd.
@@ -47,6 +48,7 @@ class Approximation:
         """That of a fit at `vector`, whose parameters' covariance has the root `basis`."""
         objective, latent = source.objective, source.graph.layout.latent
         dear = objective.costly or objective.remote or source.graph.data.length > _MOST_ROWS
+        dear = dear or is_cox(source.graph)  # It draws no outcomes, which are what gain by this.
         x, cheap = vector[~latent], not dear and 0 < basis.shape[1] <= _MOST_RESAMPLED
         resample = lambda: _resampled(objective, x, basis) if cheap else None
         moves = objective.complete(x, basis)[1]
