@@ -11,7 +11,7 @@ from scipy import sparse, special
 import probkit as pk
 from probkit import distributions as dist
 from probkit.infer.graph.sites import Observation
-from probkit.infer.results import predictions
+from probkit.infer.results import predictions, slopes
 
 
 def with_peak(function):
@@ -157,3 +157,13 @@ def test_a_cox_fit_is_saved_without_resampling_its_estimates(tmp_path):
     assert fit.approximation.scores is None
     found = pk.load(tmp_path / "fit.pk").predict({"x": [table.x.mean() + 1]}, "confidence")["y"]
     assert_allclose(np.log(found[1:])[:, 0], fit.interval()["x"], 1e-6)
+
+
+def test_marginal_effects_build_each_design_once(monkeypatch):
+    calls, arrays = [], slopes._Rows.arrays
+    monkeypatch.setattr(slopes._Rows, "arrays", lambda *a, **k: calls.append(1) or arrays(*a, **k))
+    fit = pk.regression("y ~ x + C(g)", grouped(10, 5)).fit()
+    found = fit.marginal_effects()
+    assert len(calls) == 1 + 4 + 10  # As fitted, at two steps each way, and at each level.
+    assert_allclose(found.estimate, fit.estimates[1:11], 1e-6)
+    assert_allclose(found.stderr, fit.errors[1:11], 1e-6)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from probkit.infer.results.wald import critical_t, two_sided
 # Of a central difference, in deviations. The formula's terms are NumPy's, and have no derivatives.
 _STEP = 1e-5
 _FINEST = 1e-4  # Of that step. One that is finer would be lost in the rounding of the mean.
+_Arrays = dict[str, np.ndarray]
 _Change = tuple[Estimates, np.ndarray]  # And how far it is from being estimable.
 
 
@@ -32,24 +34,26 @@ class _Rows:
         if not all(np.allclose(x, self.fitted[key], 1e-6, 1e-6) for key, x in design.items()):
             raise ValueError("the table has changed since it was fitted; make the model again")
 
-    def arrays(self, **changed: Column) -> dict[str, np.ndarray]:
+    def arrays(self, **changed: Column) -> _Arrays:
         return self.recipe.arrays(Table(self.columns | changed), self.job.computed_offsets)[0]
 
-    def change(self, name: str, low: Column, high: Column, run: Any = 1.0) -> _Change:
-        """The average rise in the mean, over the run."""
-        ends = [self.arrays(**{name: column}) for column in (low, high)]
-        slack = (ends[1].pop("aliased") - ends[0].pop("aliased")).T / run
-        weights = self.fitted.get("weights", np.ones(len(low.values)))
+    def changes(self, low: _Arrays, highs: Iterable[_Arrays], run: Any = 1.0) -> list[_Change]:
+        """The average rise in the mean from `low` to each of the others, over the run."""
+        weights = self.fitted.get("weights", np.ones(len(self.fitted["y"])))
         shares = weights / weights.sum() / run
         average = lambda mean: ops.asarray(shares, device=mean.device) @ mean
-        before, after = (self.job.means(self.fitted | x, average) for x in ends)
-        return after - before, abs(slack).max(axis=1)
+        mean_at = lambda x: self.job.means(
+            self.fitted | {k: x[k] for k in x if k != "aliased"}, average
+        )
+        slack = lambda high: abs((high["aliased"] - low["aliased"]).T / run).max(axis=1)
+        before = mean_at(low)
+        return [(mean_at(high) - before, slack(high)) for high in highs]
 
     def of_levels(self, name: str) -> dict[str, _Change]:
         variable, length = self.recipe.variables[name], len(self.fitted["y"])
         every = lambda j: Column(name, np.full(length, j), levels=variable.levels, declared=True)
-        first = every(variable.baseline)
-        return {label: self.change(name, first, every(j)) for j, label in variable.changes.items()}
+        each = (self.arrays(**{name: every(j)}) for j in [variable.baseline, *variable.changes])
+        return dict(zip(variable.changes.values(), self.changes(next(each), each)))
 
     def of_numbers(self, name: str) -> dict[str, _Change]:
         x = self.columns[name].values.astype(float)
@@ -58,25 +62,26 @@ class _Rows:
         step = _STEP * (np.clip(x, _FINEST * spread, spread) if x.min() > 0 else spread)
         # Inside the fitted range, beyond which a spline or a root may have no value.
         ends = x.min(), x.max() if x.std() else np.inf
-        moved = lambda by: Column(name, np.clip(x + by, *ends))
-        near, far = (moved(-step), moved(step)), (moved(-3 * step), moved(3 * step))
-        if self.recipe.variables[name].stepped or self._is_flat(name, *near):
-            (slope, slack), jumps = self.change(name, self.columns[name], self.columns[name]), True
+
+        def across(by: Any) -> _Change | None:
+            """None if no term moves in any row, as with a rank or a floor, which only jump."""
+            below, above = np.clip(x - by, *ends), np.clip(x + by, *ends)
+            low, high = (self.arrays(**{name: Column(name, at)}) for at in (below, above))
+            if all(np.array_equal(values, high[key]) for key, values in low.items()):
+                return None
+            return self.changes(low, [high], above - below)[0]
+
+        near = None if self.recipe.variables[name].stepped else across(step)
+        if not (near and (far := across(3 * step))):
+            (slope, slack), jumps = self.changes(same := self.arrays(), [same])[0], True
         else:
-            (slope, slack), (wider, _) = (
-                self.change(name, low, high, high.values - low.values) for low, high in (near, far)
-            )
+            (slope, slack), (wider, _) = near, far
             noise = 0.01 * self.job.errors(slope)[0].reshape(slope.values.shape)
             jumps = (abs(slope.values - wider.values) > 0.01 * abs(slope.values) + noise).any()
         if jumps:
             warn(f"the mean jumps as {name!r} changes, so it has no slope; use means(at=...)")
             slope.values = slope.values * np.nan
         return {name: (slope, slack * x.std())}
-
-    def _is_flat(self, name: str, low: Column, high: Column) -> bool:
-        """Whether no term moves in any row, as with a rank or a floor, which only jump."""
-        before, after = self.arrays(**{name: low}), self.arrays(**{name: high})
-        return all(np.array_equal(x, after[key]) for key, x in before.items())
 
 
 def marginal_effects(job: Averages, level: float) -> Any:
