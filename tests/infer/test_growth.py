@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import sparse, special
+from scipy import sparse, special, stats
 
 import probkit as pk
 from probkit import distributions as dist
@@ -167,3 +167,11 @@ def test_marginal_effects_build_each_design_once(monkeypatch):
     assert len(calls) == 1 + 4 + 10  # As fitted, at two steps each way, and at each level.
     assert_allclose(found.estimate, fit.estimates[1:11], 1e-6)
     assert_allclose(found.stderr, fit.errors[1:11], 1e-6)
+
+
+def test_a_wide_factor_is_tested_without_decompositions_that_it_does_not_need(monkeypatch):
+    fit = pk.regression("y ~ C(g)", table := grouped(100, 3)).fit()
+    expected = stats.f_oneway(*table.y.to_numpy().reshape(100, 3)).statistic * 300 / 200
+    monkeypatch.setattr(np.linalg, "svd", None)
+    monkeypatch.setattr(np.linalg, "eigh", None)
+    assert_allclose([fit.anova(kind).statistic.iloc[0] for kind in (2, 3)], expected, 1e-7)

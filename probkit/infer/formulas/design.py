@@ -168,7 +168,7 @@ class Design:
         """Rows for what can be estimated of a term, and of the terms that contain it."""
         factors: dict[str, set[str]] = {}
         for block in self.blocks:
-            factors.setdefault(block.term, set()).update(factor.name for factor in block.factors)
+            factors.setdefault(block.term, set()).update(block.factor_names)
         terms = np.repeat([x.term for x in self.blocks], [x.width for x in self.blocks])
         pick, contains = np.eye(len(terms)), np.array([factors[x] > factors[term] for x in terms])
         if not self.aliases.size:

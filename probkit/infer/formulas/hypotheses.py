@@ -24,31 +24,33 @@ def type_three(blocks: Sequence[ColumnBlock], term: str) -> np.ndarray:
             choices = [(1, 0) if _is_whole(*x) else (1,) for x in zip(block.factors, block.codings)]
             for kept in itertools.product(*choices):
                 parts[frozenset(x.name for x in itertools.compress(block.factors, kept))] = None
-    widths: dict[str, int] = {}  # Of factors that are several numbers. A block may leave one out.
-    for block in blocks:
-        for factor, coding in zip(block.factors, block.codings):
-            widths[factor.name] = max(
-                widths.get(factor.name, 0), int(coding.table.max(initial=0)) + 1
-            )
-    return np.vstack([_rows(blocks, sorted(part), widths) for part in parts])
+    return np.vstack([_rows(blocks, part) for part in parts])
 
 
 def _is_whole(factor: FormulaFactor, coding: Coding) -> bool:
     return factor.levels is not None and len(coding.names) == len(factor.levels)
 
 
-def _rows(blocks: Sequence[ColumnBlock], part: list[str], widths: dict[str, int]) -> np.ndarray:
-    found = [_share(block, part, widths) for block in blocks]
-    height = next(len(x) for x in found if x is not None)
-    zeros = lambda block: np.zeros((height, block.width))
-    return np.hstack([zeros(block) if x is None else x for block, x in zip(blocks, found)])
+def _rows(blocks: Sequence[ColumnBlock], part: frozenset[str]) -> np.ndarray:
+    ends = [0, *itertools.accumulate(block.width for block in blocks)]
+    own = {i: block for i, block in enumerate(blocks) if part <= block.factor_names}
+    widths: dict[str, int] = {}  # Of factors that are several numbers. A block may leave one out.
+    for block in own.values():
+        for x, coding in zip(block.factors, block.codings):
+            widths[x.name] = max(widths.get(x.name, 0), int(coding.table.max(initial=0)) + 1)
+    shares = {i: _share(block, part, widths) for i, block in own.items()}
+    found = {i: share for i, share in shares.items() if share is not None}
+    rows = np.zeros((len(next(iter(found.values()))), ends[-1]))
+    for i, share in found.items():
+        rows[:, ends[i] : ends[i + 1]] = share
+    return rows
 
 
-def _share(block: ColumnBlock, part: list[str], widths: dict[str, int]) -> np.ndarray | None:
+def _share(block: ColumnBlock, part: frozenset[str], widths: dict[str, int]) -> np.ndarray | None:
     """What a block's columns add to the effects of exactly the factors `part`, if anything."""
     names = [factor.name for factor in block.factors]
     others = [x for x in block.factors if x.name not in part]
-    if not set(part) <= set(names) or any(x.levels is None and not x.boolean for x in others):
+    if any(x.levels is None and not x.boolean for x in others):
         return None
     product, heights = np.full((1, 1), block.scale), list[int]()
     for factor, coding in zip(block.factors, block.codings):

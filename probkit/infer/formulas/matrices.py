@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,12 @@ class ColumnBlock:
     codings: tuple[Coding, ...]
     scale: float = 1.0
 
-    @property
+    @cached_property
+    def factor_names(self) -> frozenset[str]:
+        """The names of its factors."""
+        return frozenset(factor.name for factor in self.factors)
+
+    @cached_property
     def width(self) -> int:
         """How many columns it has."""
         return math.prod(len(coding.names) for coding in self.codings)

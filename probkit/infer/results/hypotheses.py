@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import itertools
 import math
 import re
@@ -22,6 +23,7 @@ from probkit.infer.results.wald import satterthwaite
 _FIELDS = ["statistic", "df", "denominator_df", "p"]
 _DEPENDENT = 1e-9  # A singular value below this, among rows of length 1, marks a repeated one.
 _ROUNDING = 1e-14  # The same, among rows that are known to differ.
+_WELL_CONDITIONED = 1e5  # With an inverse factor smaller than this, cross products keep six digits.
 
 
 def degrees_of_freedom(fit: PointEstimate, moves: np.ndarray) -> np.ndarray:
@@ -100,8 +102,10 @@ def _joint(
     if np.linalg.matrix_rank(spread := axes @ middle @ axes.T, hermitian=True) < count:
         raise ValueError(f"there are too few clusters to test {count} hypotheses at once")
     statistic = unit @ np.linalg.solve(spread, unit) / count
-    principal = np.linalg.eigh(moves @ middle @ moves.T)[1][:, -count:]
-    df = _pooled(degrees_of_freedom(fit, principal.T @ moves))
+    df = math.inf
+    if fit.slopes is not None:
+        principal = np.linalg.eigh(moves @ middle @ moves.T)[1][:, -count:]
+        df = _pooled(degrees_of_freedom(fit, principal.T @ moves))
     if math.isinf(df):
         return [statistic, count, df, special.gammaincc(count / 2, count * statistic / 2).item()]
     p = special.betainc(df / 2, count / 2, df / (df + count * statistic)).item()
@@ -111,11 +115,16 @@ def _joint(
 def _uncorrelated(moves: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
     """Combinations of the rows that are orthonormal, and those that are shorter than `least`.
 
-    The rows' own cross products would lose every digit for a predictor such as the year.
+    The rows' own cross products can lose every digit for a predictor such as the year.
     """
     sizes = np.linalg.norm(moves, axis=1)
     sizes[sizes == 0] = 1
-    left, values, _ = np.linalg.svd(moves / sizes[:, None], len(moves) > moves.shape[1])
+    units = moves / sizes[:, None]
+    with contextlib.suppress(np.linalg.LinAlgError):  # Far quicker for a factor of many levels.
+        mixes = np.linalg.inv(np.linalg.cholesky(units @ units.T))
+        if np.linalg.norm(mixes) < _WELL_CONDITIONED:
+            return mixes / sizes, mixes[:0]
+    left, values, _ = np.linalg.svd(units, len(moves) > moves.shape[1])
     mixes, count = left.T / sizes, np.sum(values > least)
     return mixes[:count] / values[:count, None], mixes[count:]
 
