@@ -175,3 +175,17 @@ def test_a_wide_factor_is_tested_without_decompositions_that_it_does_not_need(mo
     monkeypatch.setattr(np.linalg, "svd", None)
     monkeypatch.setattr(np.linalg, "eigh", None)
     assert_allclose([fit.anova(kind).statistic.iloc[0] for kind in (2, 3)], expected, 1e-7)
+
+
+def test_a_mixtures_means_take_its_draws_a_few_at_a_time(monkeypatch):
+    def mixture(m, y):
+        second = m.latent("second", dist.Bernoulli(probs=0.5), shape=len(y))
+        m.observe("y", dist.Normal(m.param("gap", init=2.0) * second, 1.0), y)
+
+    y = np.linspace(-1, 3, 200)
+    fit = pk.Model(mixture, {"y": y}).fit()
+    monkeypatch.setattr(predictions, "CELLS", 2**13)
+    found, peak = with_peak(fit.predict)
+    assert peak < 4000 * 200 * 1.5
+    gap = fit.params["gap"]
+    assert_allclose(found["y"], gap * special.expit(gap * (y - gap / 2)), atol=0.06)

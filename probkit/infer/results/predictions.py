@@ -198,8 +198,13 @@ def _over_discrete(
     # New rows with unknowns of their own need no draws of the fitted rows', which are many.
     shorter = predictor.reading(model.layout)
     predictor, completed = shorter or predictor, lambda x: x if shorter else total.drawn(x, seed)
-    vectors = completed(np.tile(fit.vector, (len(keys), 1)))
-    means = {name: x[0] for name, x in bands(predictor, function, vectors, keys, None).items()}
+    means: dict[str, Any] = {}
+    # A few draws at a time, since each may have an unknown for every row.
+    step = max(8 * CELLS // max((model if shorter else model.written).layout.size, 1), 1)
+    for some in np.split(keys, range(step, len(keys), step)):
+        vectors = completed(np.tile(fit.vector, (len(some), 1)))
+        for name, x in bands(predictor, function, vectors, some, None).items():
+            means[name] = means.get(name, 0) + x[0] * (len(some) / len(keys))
     if not interval:
         return means
     vectors = completed(np.repeat(fit.approximation.plausible(seed), _FEWEST_OUTCOMES, 0))
