@@ -189,3 +189,10 @@ def test_a_mixtures_means_take_its_draws_a_few_at_a_time(monkeypatch):
     assert peak < 4000 * 200 * 1.5
     gap = fit.params["gap"]
     assert_allclose(found["y"], gap * special.expit(gap * (y - gap / 2)), atol=0.06)
+
+
+def test_means_that_cannot_differ_have_a_contrast_with_no_error():
+    table = grouped(7, 40).assign(a=lambda t: t.index % 7)
+    fit = pk.regression("y ~ x + C(g)", table, dispersion="~ C(a)").fit()
+    found = fit.contrasts("a", by="g", adjust="none")
+    assert not found.stderr.any() and found.p.isna().all()

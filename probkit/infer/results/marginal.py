@@ -115,7 +115,9 @@ class Averages:
             values, moves, mixed, rest, own, doubts = parts
             reach = np.outer(np.sqrt(np.vecdot(own, own)), sizes)
             unknown = (abs(doubts) > 1e-5 * reach).any(axis=1) | np.isnan(values)
-            error = np.sqrt(np.maximum(np.vecdot(mixed, moves), 0) + np.vecdot(rest, rest))
+            # Equal gradients can round differently in a product, and their gap has no error.
+            variance = np.vecdot(mixed, moves).clip(0) * own.any(axis=1)
+            error = np.sqrt(variance + np.vecdot(rest, rest))
             return np.stack([np.where(unknown, np.nan, error), degrees_of_freedom(fit, moves)])
 
         if pairs is None:
@@ -275,8 +277,8 @@ def contrasts(job: Averages, factor: Any, by: Any, at: Any, level: float, adjust
     error, df = job.errors(linked, places[np.stack([first, second])].reshape(2, -1))
     gap, error = gaps.ravel(), np.where(np.isnan(gaps.ravel()), np.nan, error)
     shape = len(starts), len(a), -1  # A family is the pairs of one group and one outcome.
-    with np.errstate(invalid="ignore"):  # A predictor of the dispersion alone gives 0 / 0.
-        t = (gap / error).reshape(shape)
+    # A predictor of the dispersion alone has no error, and a gap of only rounding.
+    t = (gap / np.where(error > 0, error, np.nan)).reshape(shape)
     tested = np.sum(~np.isnan(gap).reshape(shape), axis=1, keepdims=True).clip(1)
     p, critical = _adjusted(adjust, t, df.reshape(shape), tested, level)
     low, high = gap - critical.ravel() * error, gap + critical.ravel() * error
