@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.graph.portable import graph_fields
+from probkit.infer.graph.structure import constants_of
 
 pytestmark = pytest.mark.filterwarnings("error::probkit.FitWarning")
 RNG = np.random.default_rng(0)
@@ -114,3 +116,14 @@ def test_a_coupled_model_predicts_as_many_rows_as_it_fitted(path):
     with pytest.warns(pk.FitWarning, match="across its rows"):
         found = pk.load(path).predict({"x": np.ones(60)})["y"]
     assert_allclose(found, fit.params["b"] * np.arange(1, 61))
+
+
+def test_a_saved_cox_fit_holds_nothing_of_its_risk_sets(tmp_path):
+    table = TABLE.assign(e=1 * (TABLE.k > 0))
+    fit = pk.regression("y ~ x", table, family="cox", event="e").fit()
+    held = [x.numpy() for x in constants_of(graph_fields(fit.model.graph)["graph"])]
+    assert all(len(np.unique(x)) == 1 for x in held if x.size >= len(table))
+    pk.save(path := tmp_path / "fit.pk", fit)
+    assert_allclose(pk.load(path).predict(NEW)["y"], fit.predict(NEW)["y"])
+    with pytest.raises(ValueError, match="model="):
+        pk.load(path).log_likelihood_of(table.assign(e=1 - table.e))

@@ -48,6 +48,8 @@ def graph_fields(model: ModelGraph) -> Fields:
         whole, by_row = [], False
     if model.released and not by_row:
         raise NeedsPython(f"it reads {min(model.released)!r} through NumPy or Python")
+    # Statistics are frozen for predictions, and a factor that couples rows would need them afresh.
+    unscored = by_row and bool(model.sites.factors) and structure.coupling is not None
     kept = {*structure.sources(whole), *model.columns.keys() - structure.row_columns.keys()}
     columns = {
         name: x.numpy() if name in kept else {"shape": x.shape, "dtype": x.dtype.name}
@@ -64,7 +66,7 @@ def graph_fields(model: ModelGraph) -> Fields:
         "aligned": model.data.aligned,
         "sparse": dict(model.data.sparse),
         "headers": dict(model.data.headers),
-        "hidden": bool(model.released),
+        "hidden": bool(model.released) or unscored,
     }
     try:
         return fields | _staged(structure, by_row, derived=True)
@@ -117,7 +119,8 @@ def _staged(structure: Structure, freeze: bool, *, derived: bool) -> Fields:
         return outputs
 
     stop = structure.is_statistic if freeze else lambda x: False
-    fixed = [*filter(stop, model.slicer.upstream(model.substitute.tensors(traced), stop))]
+    by_row = replace(traced, factors={}) if structure.coupling else traced
+    fixed = [*filter(stop, model.slicer.upstream(model.substitute.tensors(by_row), stop))]
     fixed += [x for x in model.outside if x not in model.random]
     with searching():
         frozen = {
