@@ -8,10 +8,12 @@ its whole gradient come to read the data once.
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from probkit.compiler.loops.ir import contiguous_strides
@@ -30,6 +32,7 @@ from probkit.core.tensor import Tensor
 UPDATES = (scatter_p, slice_update_p)
 _SHORT, _THIN = 4, 32  # Any axis this short unrolls; one this thin, under a cheap expression.
 _CHEAP = 4
+_MOST_JOBS = 256  # That start one kernel. More would save little, and are slow to give registers.
 _WORTH_STORING = 6  # The cost above which a value is stored, not computed again in a later loop.
 
 
@@ -37,18 +40,18 @@ _WORTH_STORING = 6  # The cost above which a value is stored, not computed again
 class LoopJob:
     """Part of the work of storing `target`: a loop over the elements of `value`.
 
-    `node` says how they land: it is a reduction, an update, a reshape, or a concat of which this
-    is input `part`. With no node, `value` is the target. With no value, the node is not a loop.
+    `node` says how they land: it is a reduction, an update, a reshape, or a concat in which they
+    begin at `start`. With no node, `value` is the target. With no value, the node is not a loop.
     """
 
     target: Tensor | None
     value: Tensor | None
     node: Node | None = None
-    part: int = 0
+    start: int = 0
     axes: Shape = ()  # The axes of `value` that are loops; the others are unrolled.
     late: bool = False
-    after: set[LoopJob] = field(default_factory=set)
-    beside: set[LoopJob] = field(default_factory=set)  # Those of `after` whose loop it could join.
+    after: frozenset[LoopJob] = frozenset()
+    across: frozenset[LoopJob] = frozenset()  # Those needed other than element by matching element.
 
     @property
     def lengths(self) -> Shape:
@@ -57,7 +60,9 @@ class LoopJob:
     def can_join(self, group: set[LoopJob]) -> bool:
         """Whether it can take what it needs of `group` as each trip computes it."""
         return self.value is not None and all(
-            job in self.beside and (job.axes, job.late) == (self.axes, self.late)
+            job not in self.across
+            and job.node is None
+            and (job.axes, job.late) == (self.axes, self.late)
             for job in self.after & group
         )
 
@@ -217,23 +222,24 @@ class Fusion:
 
     def _jobs(self, held_back: set[Tensor]) -> list[LoopJob]:
         needs: dict[Tensor, frozenset[LoopJob]] = defaultdict(frozenset)
-        # Of those, the jobs whose results are needed other than element by matching element.
         across: dict[Tensor, frozenset[LoopJob]] = defaultdict(frozenset)
         jobs: list[LoopJob] = []
         last_effect: list[LoopJob] = []
-        for node in self.graph.nodes:
+        for node, dead in zip(self.graph.nodes, self.graph.deaths):
             primitive = node.primitive
-            before = frozenset().union(*[needs[x] for x in node.inputs])
+            before = _union(needs[x] for x in node.inputs)
             out = node.outputs[0] if node.outputs else None
             crossing = before
             if is_elementwise(node.primitive) or _reduces(primitive):
                 shape = node.inputs[0].shape if _reduces(primitive) else node.outputs[0].shape
-                found = [across[x] if x.shape == shape else needs[x] for x in node.inputs]
-                crossing = frozenset().union(*found)
+                crossing = _union(across[x] if x.shape == shape else needs[x] for x in node.inputs)
+            for x in dead:  # Along a sum of many terms, these sets grow with each.
+                needs.pop(x, None)
+                across.pop(x, None)
             if id(node) in self.opaque:
                 new = [LoopJob(None, None, node)]
                 if has_effects(node) or primitive in (while_p, rewind_p):
-                    new[0].after.update(last_effect)
+                    before = before.union(last_effect)
                     last_effect = new
             elif out not in self.stored:
                 needs[node.outputs[0]] = before
@@ -245,17 +251,17 @@ class Fusion:
             elif self._inlines(node):
                 new = [LoopJob(out, out)]
             else:
-                new = [LoopJob(out, x, node, part) for part, x in enumerate(node.inputs)]
+                lengths = [x.shape[node.params["axis"]] for x in node.inputs[:-1]]
+                starts = itertools.accumulate(lengths, initial=0)
+                new = [LoopJob(out, x, node, start) for x, start in zip(node.inputs, starts)]
             for job in new:
-                job.after.update(before)
-                if not _reduces(primitive) or job.node:
-                    job.beside = {
-                        j for j in before - crossing if j.value is not None and not j.node
-                    }
+                job.after = before
+                job.across = before if _reduces(primitive) and not job.node else crossing
                 job.late = job.late or out in held_back
             needs.update(dict.fromkeys(node.outputs, frozenset(new)))
             jobs += new
-        jobs += [LoopJob(x, x, late=x in held_back, after=set(needs[x])) for x in self.copied]
+        for x in self.copied:
+            jobs.append(LoopJob(x, x, late=x in held_back, after=needs[x], across=needs[x]))
         for job in jobs:
             if job.value is not None:
                 job.axes = self._looped_axes(job.value, job.node)
@@ -300,6 +306,12 @@ class Fusion:
         self.groups = sorted(filter(None, self.groups), key=lambda group: order[id(group)])
 
 
+def _union(sets: Iterable[frozenset[LoopJob]]) -> frozenset[LoopJob]:
+    """Where there is nothing to add it is the same set, which may be large, and not a copy."""
+    largest, *others = sorted({frozenset(), *sets}, key=len, reverse=True)
+    return largest if all(other <= largest for other in others) else largest.union(*others)
+
+
 def _reduces(primitive: Primitive) -> bool:
     return primitive.kind is Kind.REDUCTION
 
@@ -320,33 +332,44 @@ def _rest(x: Tensor) -> float:
 def _schedule(jobs: Sequence[LoopJob]) -> list[list[LoopJob]]:
     """Put off the longest loops for as long as possible, so that the most jobs join them."""
     position = {job: i for i, job in enumerate(jobs)}
-    waiting = {job: len(job.after) for job in jobs}
-    followers = defaultdict(list)
+    # Jobs that need the same others wait together, as all the parts of a concat do.
+    queues = defaultdict(list)
     for job in jobs:
-        for earlier in job.after:
-            followers[earlier].append(job)
-    ready = [job for job in jobs if not job.after]
+        queues[job.after].append(job)
+    waiting = {after: len(after) for after in queues}
+    followers = defaultdict(list)
+    for after in queues:
+        for earlier in after:
+            followers[earlier].append(after)
+    ready: dict[Hashable, list[LoopJob]] = defaultdict(list)  # By the loop that they could share.
+    urgent: list[tuple[bool, float, int, Hashable]] = []
 
-    def urgency(job: LoopJob) -> tuple[bool, float, int]:
+    def release(job: LoopJob) -> None:
+        loop = job if job.value is None else (job.late, job.lengths)
         size = 1.5 if job.value is None else math.prod(job.lengths)
-        return job.late, size, position[job]
+        ready[loop].append(job)
+        heapq.heappush(urgent, (job.late, size, position[job], loop))
 
-    groups = []
-    while ready:
-        first = min(ready, key=urgency)
-        group = [first]
-        if first.value is not None:
-            alike = (j for j in ready if j.value is not None and j.lengths == first.lengths)
-            group = sorted((j for j in alike if j.late == first.late), key=position.__getitem__)
+    for job in queues[frozenset()]:
+        release(job)
+    groups: list[list[LoopJob]] = []
+    scheduled: set[LoopJob] = set()
+    while urgent:
+        *_, first, loop = heapq.heappop(urgent)
+        if jobs[first] in scheduled:
+            continue
+        alike = sorted(ready[loop], key=position.__getitem__)
+        group, ready[loop] = alike[:_MOST_JOBS], alike[_MOST_JOBS:]
         groups.append(group)
         done = set(group)
-        ready = [job for job in ready if job not in done]
         for job in group:  # It grows, as followers join.
-            for follower in followers[job]:
-                waiting[follower] -= 1
-                if not waiting[follower] and follower.can_join(done):
-                    group.append(follower)
-                    done.add(follower)
-                elif not waiting[follower]:
-                    ready.append(follower)
+            for after in followers[job]:
+                waiting[after] -= 1
+                for follower in () if waiting[after] else queues[after]:
+                    if follower.can_join(done):
+                        group.append(follower)
+                        done.add(follower)
+                    else:
+                        release(follower)
+        scheduled |= done
     return groups

@@ -265,8 +265,7 @@ def _landing(
         kept = [i for axis, i in enumerate(position) if axis not in params["axes"]]
         return kept, _COMBINES[primitive]
     if primitive is concat_p:
-        axis = params["axis"]
-        start = Index(sum(x.shape[axis] for x in inputs[: job.part]))
+        axis, start = params["axis"], Index(job.start)
         return [*position[:axis], start.plus([position[axis]], [1]), *position[axis + 1 :]], "set"
     if primitive is slice_update_p:
         triples = zip(params["start"], position, params["step"])

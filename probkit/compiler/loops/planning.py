@@ -53,7 +53,10 @@ def _coalesce(steps: list[Step], homes: Homes, outer: set[Buffer]) -> None:
     """`outer` holds the buffers that are in use outside these steps."""
     touched: dict[Buffer, set[int]] = defaultdict(set)
     written: dict[Buffer, set[int]] = defaultdict(set)
+    uses: dict[tuple[Buffer, int], list[ir.Store | ir.Expr]] = defaultdict(list)
     for i, step in enumerate(steps):
+        for item in _indexed(step):
+            uses[_resolve(homes, item.buffer, Index())[0], i].append(item)
         reads, writes = ({_resolve(homes, b, Index())[0] for b in bs} for bs in _accesses(step))
         for buffer in reads | writes:
             touched[buffer].add(i)
@@ -78,30 +81,57 @@ def _coalesce(steps: list[Step], homes: Homes, outer: set[Buffer]) -> None:
             continue  # The two go on to hold different things.
         if target.kind == "state" and born <= last_failure:
             continue  # A call that raises must leave variables as they were.
-        if born in touched[target] and not _in_step(steps[born], source, target, start, homes):
-            continue
+        if born in touched[target]:
+            items = uses[source, born] + uses[target, born]
+            if not _in_step(steps[born], items, source, target, start, homes):
+                continue
         homes[source] = (target, start)
+        for j in touched[source]:
+            uses[target, j] += uses.pop((source, j), [])
         touched[target] |= touched.pop(source)
         written[target] |= written.pop(source, set())
 
     for i, step in enumerate(steps):
-        own = {_resolve(homes, b, Index())[0] for b in set().union(*ir.own_accesses(step))}
+        if not ir.blocks(step):
+            continue
+        own, inside = (
+            {_resolve(homes, b, Index())[0] for b in reads | writes}
+            for reads, writes in (ir.own_accesses(step), _accesses(step))
+        )
         for block in ir.blocks(step):
-            _coalesce(block, homes, outer | own | {b for b, at in touched.items() if at != {i}})
+            _coalesce(block, homes, own | {b for b in inside if b in outer or touched[b] != {i}})
 
 
-def _in_step(step: Step, source: Buffer, target: Buffer, start: Index, homes: Homes) -> bool:
-    """Whether each trip of a step reads the target only where it would now be writing it."""
+def _indexed(step: Step) -> list[ir.Store | ir.Expr]:
+    """A kernel's stores and loads."""
+    if not isinstance(step, LoopKernel):
+        return []
+    return [*step.stores, *[x for x in step.expressions() if x.op == "load"]]
+
+
+def _in_step(
+    step: Step,
+    items: Sequence[ir.Store | ir.Expr],
+    source: Buffer,
+    target: Buffer,
+    start: Index,
+    homes: Homes,
+) -> bool:
+    """Whether each trip of a step reads the target only where it would now be writing it.
+
+    `items` are its stores and loads of the two buffers.
+    """
     if isinstance(step, Copy):
         origin = _resolve(homes, step.source.buffer, step.source.start)
         return step.source.is_contiguous and origin == (target, start)
     if not isinstance(step, LoopKernel):
         return False
-    if any(_resolve(homes, store.buffer, store.index)[0] is target for store in step.stores):
+    stores = [item for item in items if isinstance(item, ir.Store)]
+    if any(_resolve(homes, store.buffer, store.index)[0] is target for store in stores):
         return False
-    own = [store for store in step.stores if store.buffer is source]
+    own = [store for store in stores if store.buffer is source]
     places = {start.plus([store.index], [1]) for store in own}
-    reads = [_resolve(homes, x.buffer, x.index) for x in step.expressions() if x.op == "load"]
+    reads = [_resolve(homes, x.buffer, x.index) for x in items if isinstance(x, ir.Expr)]
     return all(store.combine == "set" for store in own) and (
         not step.loops or all(index in places for buffer, index in reads if buffer is target)
     )
@@ -121,9 +151,7 @@ def _relocate(steps: list[Step], homes: Homes) -> None:
                 kept.append(copy_kernel(source, target))
             continue
         if isinstance(step, LoopKernel):
-            loads = [x for x in step.expressions() if x.op == "load"]
-            indexed: list[ir.Store | ir.Expr] = [*step.stores, *loads]
-            for item in indexed:
+            for item in _indexed(step):
                 item.buffer, item.index = _resolve(homes, item.buffer, item.index)
         elif isinstance(step, ir.External | ir.Subroutine):
             step.inputs, step.outputs = [*map(moved, step.inputs)], [*map(moved, step.outputs)]
@@ -146,7 +174,7 @@ def pack(
     for program in programs:  # Each has a region of its own, since it runs inside its caller.
         base = total
         live: list[tuple[int, int, int]] = []  # First byte, end, and last use.
-        lives = _lives(program.steps)
+        lives = lifetimes(program.steps)
         for buffer, (born, dies) in sorted(lives.items(), key=lambda item: item[1][0]):
             if buffer.kind != "temporary" or not wanted(buffer):
                 continue
@@ -172,20 +200,19 @@ def largest_allocation(
     return f"{what} of a compiled function", largest.shape, largest.dtype
 
 
-def _lives(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     """When each buffer is first and last needed. One that crosses into a loop lasts all of it."""
     lives: dict[Buffer, tuple[int, int]] = {}
-    spans: list[tuple[int, int]] = []
+    around: dict[int, list[tuple[int, int]]] = defaultdict(list)  # The loops that a step is in.
     for began, step in enumerate(ir.walk(steps), 1):
         for buffer in sorted(set().union(*ir.own_accesses(step)), key=lambda b: b.serial):
             lives[buffer] = (lives.get(buffer, (began,))[0], began)
         if ir.blocks(step):
-            spans.append((began, began + sum(1 for _ in ir.walk([step])) - 1))
-    spans.sort(key=lambda span: (span[1], -span[0]))  # Inner loops first.
+            ended = began + sum(1 for _ in ir.walk([step])) - 1
+            for i in range(began, ended + 1):
+                around[i].append((began, ended))
     for buffer, (born, dies) in lives.items():
-        for began, ended in spans:
-            inside = began < born and dies <= ended
-            if not inside and born <= ended and dies >= began:
-                born, dies = min(born, began), max(dies, ended)
-        lives[buffer] = (born, dies)
+        crossed = [(a, b) for a, b in around[born] + around[dies] if born <= a or b < dies]
+        times = [born, dies, *[time for span in crossed for time in span]]
+        lives[buffer] = (min(times), max(times))
     return lives

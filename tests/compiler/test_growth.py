@@ -1,0 +1,50 @@
+"""Long unrolled programs reach LLVM in pieces that it compiles in linear time."""
+
+import tracemalloc
+
+import numpy as np
+
+import probkit as pk
+from probkit.compiler.loops import fusion, ir
+from probkit.compiler.loops.planning import lifetimes
+
+RNG = np.random.default_rng(0)
+
+
+def recursion(x, xp=pk):
+    states = [x[0]]
+    for i in range(1, len(x)):
+        states.append(xp.tanh(states[-1] + x[i]))
+    return xp.stack(states)
+
+
+def test_lowering_a_stack_takes_memory_in_proportion_to_its_parts():
+    def peak(parts):
+        compiled = pk.jit(recursion).trace(np.zeros(parts))._native
+        assert compiled.simplified
+        tracemalloc.start()
+        try:
+            compiled.program("llvm")
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(400) < 6 * peak(100)
+
+
+def test_many_sums_are_shared_out_among_kernels(monkeypatch):
+    monkeypatch.setattr(fusion, "_MOST_JOBS", 8)
+    x = RNG.random((30, 40))
+    f = pk.jit(lambda x: [pk.sum(row**2) for row in pk.unstack(x)])
+    assert max(len(step.stores) for step in f.trace(x)._native.program("llvm").steps) == 8
+    np.testing.assert_allclose(f(x), (x**2).sum(axis=1))
+
+
+def test_a_buffer_lasts_through_every_loop_that_it_crosses_into():
+    early, carried, local, late = (ir.BufferView.new((), np.dtype(float)) for _ in range(4))
+    loop = lambda *body: ir.Repeat(ir.counter(), 2, False, [*body])
+    inner = loop(ir.Copy(early, local), ir.Copy(local, carried), ir.Copy(late, late))
+    program = [ir.Copy(early, early), loop(ir.Copy(carried, carried), inner), ir.Copy(late, late)]
+    lives = lifetimes(program)
+    found = [lives[view.buffer] for view in (early, carried, local, late)]
+    assert found == [(1, 7), (3, 7), (5, 6), (2, 8)]
