@@ -1,10 +1,12 @@
 """Long unrolled programs reach LLVM in pieces that it compiles in linear time."""
 
+import re
 import tracemalloc
 
 import numpy as np
 
 import probkit as pk
+from probkit.compiler.llvm import builder, steps
 from probkit.compiler.loops import fusion, ir
 from probkit.compiler.loops.planning import lifetimes
 
@@ -16,6 +18,14 @@ def recursion(x, xp=pk):
     for i in range(1, len(x)):
         states.append(xp.tanh(states[-1] + x[i]))
     return xp.stack(states)
+
+
+def test_long_straight_code_is_cut_into_blocks(monkeypatch):
+    monkeypatch.setattr(builder, "_LONGEST_BLOCK", 50)
+    x = RNG.random(100)
+    blocks = re.split(r"\n *\w+:\n", pk.jit(recursion).trace(x).source("llvm"))
+    assert max(block.count("\n") for block in blocks) < 100
+    np.testing.assert_allclose(pk.jit(recursion)(x), recursion(x, np))
 
 
 def test_lowering_a_stack_takes_memory_in_proportion_to_its_parts():
@@ -38,6 +48,15 @@ def test_many_sums_are_shared_out_among_kernels(monkeypatch):
     f = pk.jit(lambda x: [pk.sum(row**2) for row in pk.unstack(x)])
     assert max(len(step.stores) for step in f.trace(x)._native.program("llvm").steps) == 8
     np.testing.assert_allclose(f(x), (x**2).sum(axis=1))
+
+
+def test_scalars_that_outlive_many_checks_stay_in_memory(monkeypatch):
+    monkeypatch.setattr(steps, "_LONGEST_IN_REGISTERS", 10)
+    x, j = RNG.random(50), RNG.integers(50, size=20)
+    f = pk.jit(lambda x, j: sum(x[i] for i in pk.unstack(j)))
+    assert "store volatile ptr" in f.trace(x, j).source("llvm")
+    assert "store volatile ptr" not in f.trace(x, j[:2]).source("llvm")
+    np.testing.assert_allclose(f(x, j), x[j].sum())
 
 
 def test_a_buffer_lasts_through_every_loop_that_it_crosses_into():

@@ -15,6 +15,7 @@ import numpy as np
 from probkit.core.dtypes import DType
 
 _FEW_TRIPS = 32  # Longer loops measured up to a tenth slower when tested at their end.
+_LONGEST_BLOCK = 1000  # Instructions. LLVM's time over one block grows as its square, or faster.
 
 
 @cache
@@ -122,7 +123,7 @@ class Function:
         self.preamble: list[str] = []
         self.lines: list[str] = []
         self.block = "entry"
-        self._count = 0
+        self._count = self._block_start = 0
 
     def __str__(self) -> str:
         return "\n  ".join([f"{self.header} #0 {{\nentry:", *self.preamble, *self.lines]) + "\n}"
@@ -137,9 +138,19 @@ class Function:
 
     def emit(self, instruction: str, *, first: bool = False) -> str:
         """Add an instruction, to the preamble if `first`, and give its register."""
+        if not first and len(self.lines) - self._block_start > _LONGEST_BLOCK:
+            self._end_block()
         register = self.name()
         (self.preamble if first else self.lines).append(f"{register} = {instruction}")
         return register
+
+    def _end_block(self) -> None:
+        """Go on in a new block. LLVM would undo a plain jump, so this one tests a volatile flag."""
+        self._block_start = len(self.lines)
+        flag = self.slot("i1")
+        self.do(f"store volatile i1 false, ptr {flag}")
+        with self.when(self.emit(f"load volatile i1, ptr {flag}"), rarely=True):
+            self.call("llvm.trap", "void")
 
     def slot(self, type: str) -> str:
         """A pointer to room on the stack, which LLVM keeps in registers if it can."""
@@ -202,7 +213,7 @@ class Function:
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self.block = label
+        self.block, self._block_start = label, len(self.lines)
 
     @contextmanager
     def loop(self, start: object, stop: object, step: int = 1) -> Iterator[str]:

@@ -25,7 +25,7 @@ from probkit.compiler.loops.ir import (
     Step,
 )
 from probkit.compiler.loops.nests import copy_kernel, work
-from probkit.compiler.loops.planning import ALIGNMENT, changes_state, pack
+from probkit.compiler.loops.planning import ALIGNMENT, changes_state, lifetimes, pack
 from probkit.core.dtypes import DType, Shape, bool_, int64
 from probkit.core.ops.checks import check_p
 from probkit.core.primitive import Primitive
@@ -35,6 +35,8 @@ from probkit.core.primitive import Primitive
 Routines = dict[Primitive, Callable[["Writer", External], bool]]
 
 _ON_STACK = 64  # Bytes. LLVM keeps buffers this small in registers.
+# Steps. Allocating registers takes cubic time if hundreds of values live across as many branches.
+_LONGEST_IN_REGISTERS = 200
 _WORK_BETWEEN_POLLS = 100_000_000  # Operations between looks for Ctrl-C: some tens of milliseconds.
 _UNKNOWN_REPEATS = 8  # How often the body of a while loop, or a shared function, is taken to run.
 _SHORT_BODY = 2000  # Operations.
@@ -135,6 +137,7 @@ class Writer:
         self.arena = self._context_word(ARENA)
         self.constants = self._context_word(CONSTANTS)
         self._scratch = 0
+        self._lives = lifetimes(program.steps)
         self._repeats = 1 if program is rendering.main and not program.hot else _UNKNOWN_REPEATS
 
     def _context_word(self, index: int) -> str:
@@ -169,6 +172,11 @@ class Writer:
                 found = f.offset(self.arena, "i8", rendering.offsets[buffer], first=True)
             else:
                 found = f.slot(f"[{buffer.nbytes} x i8], align 16")
+                born, dies = self._lives.get(buffer, (0, 0))
+                if (
+                    dies - born > _LONGEST_IN_REGISTERS
+                ):  # Giving its address away keeps it in memory.
+                    f.preamble.append(f"store volatile ptr {found}, ptr {f.slot('ptr')}")
             self.pointers[buffer] = found
         return self.pointers[buffer]
 
