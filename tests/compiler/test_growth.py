@@ -4,6 +4,7 @@ import re
 import tracemalloc
 
 import numpy as np
+import pytest
 
 import probkit as pk
 from probkit.compiler.llvm import builder, steps
@@ -67,3 +68,31 @@ def test_a_buffer_lasts_through_every_loop_that_it_crosses_into():
     lives = lifetimes(program)
     found = [lives[view.buffer] for view in (early, carried, local, late)]
     assert found == [(1, 7), (3, 7), (5, 6), (2, 8)]
+
+
+def columns(t, i, j):
+    return t.at[:, i].set(t[:, j] + 1), t[0, i]
+
+
+def old_and_new(t, i, j):
+    new = t.at[0, i].add(1.0)
+    return new, new[0, j] - t[0, j]
+
+
+def either_branch(t, i, j):
+    return pk.cond(i < j, lambda: t.at[0, i].add(t[1, j]), lambda: t.at[1, j].set(0.0)), t[0, j]
+
+
+@pytest.mark.parametrize("step", [columns, old_and_new, either_branch])
+def test_a_step_of_a_scan_does_not_copy_its_table(step):
+    table, pairs = RNG.random((6, 100)), RNG.integers(4, size=(30, 2))
+    f = pk.jit(lambda t, pairs: pk.scan(lambda t, p: step(t, *p), t, pairs))
+    (loop,) = [s for s in f.trace(table, pairs)._native.program("llvm").steps if ir.blocks(s)]
+    assert max(s.trips for s in ir.walk(loop.body) if isinstance(s, ir.LoopKernel)) <= 6
+    expected, results = pk.asarray(table), []
+    for pair in pairs:
+        expected, result = step(expected, *map(int, pair))
+        results.append(result)
+    found = f(table, pairs)
+    np.testing.assert_allclose(found[0], expected)
+    np.testing.assert_allclose(found[1], pk.stack(results))

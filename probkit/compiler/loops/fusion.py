@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from probkit.compiler.loops.ir import contiguous_strides
+from probkit.compiler.loops.ir import contiguous_strides, is_dense
 from probkit.compiler.loops.nests import TINY, operation_cost
 from probkit.compiler.loops.striding import Striding, merges_axes, view_place
 from probkit.compiler.passes.rewrites import is_elementwise
@@ -102,6 +102,7 @@ class Fusion:
         self.traits: dict[Tensor, Traits] = defaultdict(Traits)
         for node in graph.nodes:
             self._describe(node)
+        self._read_before_updates()
         self._store_repeated_work()
         self.copied = [
             x
@@ -139,6 +140,10 @@ class Fusion:
         elif primitive is gather_p or primitive in UPDATES:
             self._store(inputs[0])
         if primitive in UPDATES and self._is_small_update(node):
+            # `x.at[:, i]` updates a transpose, and can only do so in place if it keeps that layout.
+            strides = self.places[inputs[0]].strides
+            if is_dense(out.shape, strides):
+                self.places[out] = Striding(out, 0, strides)
             for x in inputs[1:]:  # They may read the base, which is about to change in place.
                 if self._is_computed(x):
                     self._store(x)
@@ -151,6 +156,15 @@ class Fusion:
         """Whether an update would spend most of its time copying, were it not in place."""
         base, values = self.places[node.inputs[0]].base, node.inputs[1]
         return base._data is None and base.size > 2 * max(values.size, TINY)
+
+    def _read_before_updates(self) -> None:
+        """Store lookups in a table that will change: later on they would need a copy of it."""
+        table = lambda node: self.places[node.inputs[0]].base
+        nodes = [node for node in self.graph.nodes if id(node) not in self.opaque]
+        updated = {table(n) for n in nodes if n.primitive in UPDATES and self._is_small_update(n)}
+        for node in nodes:
+            if node.primitive is gather_p and table(node) in updated:
+                self.stored.update(x for x in node.outputs if 2 * x.size < table(node).size)
 
     def _inlines(self, node: Node) -> bool:
         primitive, (out,) = node.primitive, node.outputs

@@ -114,6 +114,12 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
+def is_dense(shape: Shape, strides: Shape) -> bool:
+    """Whether strides are those of C order, for some order of the axes."""
+    axes = sorted(((s, n) for s, n in zip(strides, shape) if n != 1), reverse=True)
+    return tuple(s for s, _ in axes) == contiguous_strides(tuple(n for _, n in axes))
+
+
 class BufferView(NamedTuple):
     """A strided tensor inside a buffer. Its start may move with the enclosing loops."""
 
@@ -228,6 +234,13 @@ class Copy:
 
     source: BufferView
     target: BufferView
+
+    @property
+    def keeps_layout(self) -> bool:
+        """Whether it copies one run of memory to another, in order."""
+        shape, strides = self.source.shape, self.source.strides
+        same = all(n == 1 or a == b for n, a, b in zip(shape, strides, self.target.strides))
+        return same and is_dense(shape, strides)
 
 
 @dataclass(eq=False)

@@ -165,6 +165,8 @@ class _Block:
         assert out is not None
         if out not in self.under_way:
             view = self.under_way[out] = BufferView.new(out.shape, out.dtype)
+            if primitive in UPDATES:
+                view = self.under_way[out] = view._replace(strides=self.fusion.places[out].strides)
             if primitive in _COMBINES:
                 start = np.broadcast_to(neutral(_COMBINES[primitive], out.dtype), out.shape)
                 self.steps.append(Copy(BufferView.of_constant(start), view))
@@ -224,10 +226,13 @@ class _Block:
 
     def _cond(self, inputs: list[BufferView], outputs: list[BufferView], **branches: Graph) -> None:
         condition, *operands = inputs
-        # An operand that a branch hands back unchanged starts out in the result's memory, where
-        # the other branch can update it in place.
+        # An operand that a branch hands back, updated or not, starts out in the result's memory,
+        # where either branch can update it in place.
         for branch in branches.values():
             slots = {x: i for i, x in enumerate(branch.inputs)}
+            for node in branch.nodes:
+                if node.primitive in UPDATES and node.inputs[0] in slots:
+                    slots[node.outputs[0]] = slots[node.inputs[0]]
             for x, output in zip(branch.outputs, outputs):
                 i = slots.get(x)
                 if i is not None and operands[i] is inputs[1 + i] and output not in operands:

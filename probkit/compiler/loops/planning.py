@@ -72,7 +72,7 @@ def _coalesce(steps: list[Step], homes: Homes, outer: set[Buffer]) -> None:
         whole = step.source.size == source.size and step.source.start == Index()
         if source.kind != "temporary" or source in outer or source in homes or source is target:
             continue
-        if not (whole and step.source.is_contiguous and step.target.is_contiguous):
+        if not (whole and step.keeps_layout):
             continue
         born = min(touched[source])
         if any(born < j < i for j in touched[target]):
@@ -123,7 +123,7 @@ def _in_step(
     """
     if isinstance(step, Copy):
         origin = _resolve(homes, step.source.buffer, step.source.start)
-        return step.source.is_contiguous and origin == (target, start)
+        return step.keeps_layout and origin == (target, start)
     if not isinstance(step, LoopKernel):
         return False
     stores = [item for item in items if isinstance(item, ir.Store)]
@@ -147,7 +147,7 @@ def _relocate(steps: list[Step], homes: Homes) -> None:
         if isinstance(step, Copy):
             source, target = moved(step.source), moved(step.target)
             same = (source.buffer, source.start) == (target.buffer, target.start)
-            if source.size and not (same and source.is_contiguous and target.is_contiguous):
+            if source.size and not (same and step.keeps_layout):
                 kept.append(copy_kernel(source, target))
             continue
         if isinstance(step, LoopKernel):
