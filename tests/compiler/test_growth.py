@@ -96,3 +96,18 @@ def test_a_step_of_a_scan_does_not_copy_its_table(step):
     found = f(table, pairs)
     np.testing.assert_allclose(found[0], expected)
     np.testing.assert_allclose(found[1], pk.stack(results))
+
+
+def test_a_long_program_is_cut_into_functions(monkeypatch):
+    monkeypatch.setattr(steps, "_LONGEST_FUNCTION", 4)
+    x, j, total = RNG.random((9, 30)), RNG.integers(9, size=7), pk.Variable(1.0)
+
+    @pk.jit
+    def f(x, j):
+        total.assign(total + sum(pk.sum(x[i] ** 2) for i in pk.unstack(j)))
+
+    assert f.trace(x, j).source("llvm").count("define internal i1 @program") > 3
+    f(x, j)
+    with pytest.raises(IndexError):
+        f(x, np.append(j[1:], 9))
+    np.testing.assert_allclose(total.item(), 1 + (x[j] ** 2).sum())

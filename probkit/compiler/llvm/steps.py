@@ -6,7 +6,8 @@ arena, the table of constants and the function that runs external steps. It give
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from probkit.compiler.llvm.builder import IRModule, IRValue, SharedFunction
@@ -37,6 +38,7 @@ Routines = dict[Primitive, Callable[["Writer", External], bool]]
 _ON_STACK = 64  # Bytes. LLVM keeps buffers this small in registers.
 # Steps. Allocating registers takes cubic time if hundreds of values live across as many branches.
 _LONGEST_IN_REGISTERS = 200
+_LONGEST_FUNCTION = 200  # Steps. LLVM's time over one function grows faster than its length.
 _WORK_BETWEEN_POLLS = 100_000_000  # Operations between looks for Ctrl-C: some tens of milliseconds.
 _UNKNOWN_REPEATS = 8  # How often the body of a while loop, or a shared function, is taken to run.
 _SHORT_BODY = 2000  # Operations.
@@ -129,34 +131,61 @@ class Writer:
 
     def __init__(self, rendering: LlvmSource, program: LoopProgram) -> None:
         self.rendering, self.program = rendering, program
-        views = program.inputs + program.outputs
-        self.pointers = {view.buffer: f"%p{i}" for i, view in enumerate(views)}
-        parameters = ", ".join(f"ptr {p}" for p in ["%context", *self.pointers.values()])
-        self.f = rendering.module.function(rendering.names[program], "i1", parameters)
         self.counters: dict[Expr, IRValue] = {}
-        self.arena = self._context_word(ARENA)
-        self.constants = self._context_word(CONSTANTS)
         self._scratch = 0
         self._lives = lifetimes(program.steps)
         self._repeats = 1 if program is rendering.main and not program.hot else _UNKNOWN_REPEATS
+        self._interruptible, self._unpolled = program is rendering.main, 0.0
 
     def _context_word(self, index: int) -> str:
         word = self.f.offset("%context", "i64", index, first=True)
         return self.f.emit(f"load ptr, ptr {word}", first=True)
 
     def write(self) -> None:
-        # Ctrl-C is looked for between long steps too, until the first that changes a variable.
-        interruptible, unpolled = self.program is self.rendering.main, 0.0
-        for step in self.program.steps:
-            if interruptible and unpolled > _WORK_BETWEEN_POLLS:
-                poll(self.f)
-                unpolled = 0
-            self.steps([step])
-            unpolled += _step_work(step)
-            interruptible = interruptible and not changes_state(step)
+        given = [view.buffer for view in self.program.inputs + self.program.outputs]
+        self._function(self.rendering.names[self.program], given, self.program.steps)
+
+    def _function(self, name: str, given: Sequence[Buffer], steps: Sequence[Step]) -> None:
+        self.pointers = {buffer: f"%p{i}" for i, buffer in enumerate(given)}
+        parameters = ", ".join(f"ptr {p}" for p in ["%context", *self.pointers.values()])
+        self.f = self.rendering.module.function(name, "i1", parameters)
+        self.arena = self._context_word(ARENA)
+        self.constants = self._context_word(CONSTANTS)
+        if len(steps) > _LONGEST_FUNCTION:
+            self._in_parts(name, steps)
+        else:
+            self._polled(steps)
         self.f.do("ret i1 true")
         self.f.start("failed")
         self.f.do("ret i1 false")
+
+    def _polled(self, steps: Sequence[Step]) -> None:
+        """Ctrl-C is looked for between long steps too, until the first that changes a variable."""
+        for step in steps:
+            if self._interruptible and self._unpolled > _WORK_BETWEEN_POLLS:
+                poll(self.f)
+                self._unpolled = 0
+            self.steps([step])
+            self._unpolled += _step_work(step)
+            self._interruptible = self._interruptible and not changes_state(step)
+
+    def _in_parts(self, name: str, steps: Sequence[Step]) -> None:
+        """Call a function for each run of steps, with the arguments and scalars that it shares."""
+        parts = [steps[i : i + _LONGEST_FUNCTION] for i in range(0, len(steps), _LONGEST_FUNCTION)]
+        used = [lifetimes(part) for part in parts]
+        users = Counter(buffer for buffers in used for buffer in buffers)
+        shared = {b for b in users if users[b] > 1 and b.kind != "constant"}
+        shared = {*self.pointers, *shared.difference(self.rendering.offsets)}
+        for i, (part, buffers) in enumerate(zip(parts, used)):
+            given = [buffer for buffer in buffers if buffer in shared]
+            self._call(f"{name}.{i}", map(self.pointer, given))
+            caller = self.f, self.pointers, self.arena, self.constants
+            self._function(f"{name}.{i}", given, part)
+            self.f, self.pointers, self.arena, self.constants = caller
+
+    def _call(self, name: str, pointers: Iterable[str]) -> None:
+        arguments = ", ".join(f"ptr {p}" for p in ["%context", *pointers])
+        self.f.leave_unless(self.f.emit(f"call i1 @{name}({arguments})"), "failed")
 
     def pointer(self, buffer: Buffer) -> str:
         """Where a buffer starts."""
@@ -225,11 +254,8 @@ class Writer:
                     otherwise()
                     self.steps(step.if_false)
             elif isinstance(step, ir.Subroutine):
-                pointers = ["%context", *map(self.address, step.inputs + step.outputs)]
-                arguments = ", ".join(f"ptr {p}" for p in pointers)
-                f.leave_unless(
-                    f.emit(f"call i1 @{self.rendering.names[step.program]}({arguments})"), "failed"
-                )
+                pointers = map(self.address, step.inputs + step.outputs)
+                self._call(self.rendering.names[step.program], pointers)
 
     def _flag(self, view: BufferView) -> str:
         return self.f.load(self.address(view), bool_).text
