@@ -202,9 +202,8 @@ class Writer:
             else:
                 found = f.slot(f"[{buffer.nbytes} x i8], align 16")
                 born, dies = self._lives.get(buffer, (0, 0))
-                if (
-                    dies - born > _LONGEST_IN_REGISTERS
-                ):  # Giving its address away keeps it in memory.
+                if dies - born > _LONGEST_IN_REGISTERS:
+                    # Giving its address away keeps it in memory.
                     f.preamble.append(f"store volatile ptr {found}, ptr {f.slot('ptr')}")
             self.pointers[buffer] = found
         return self.pointers[buffer]
