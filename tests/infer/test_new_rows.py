@@ -373,3 +373,13 @@ def test_a_loop_by_row_that_carries_an_absent_column():
 
     fit = pk.Model(decay, {"t": [1.0, 2, 3], "y": [0.7, 0.49, 0.343]}).fit()
     assert_allclose(fit.predict({"t": [4.0, 0]})["y"], [0.7**4, 1], 1e-7)
+
+
+def test_an_interval_that_some_draws_spoil_says_so():
+    def fn(m, g, y):
+        area = m.latent("area", dist.Normal(m.param("mean", init=25.0), 15), by="g")
+        m.observe("y", dist.Normal(pk.sqrt(area)[g], 1), y)
+
+    with pytest.warns(pk.FitWarning, match="no value at some draws"):
+        found = pk.Model(fn, DATA).fit().predict({"g": [0, 9]}, "prediction")["y"]
+    assert np.isnan(found.low).tolist() == [False, True]

@@ -25,7 +25,7 @@ from probkit.infer.graph.predictor import Predictor
 from probkit.infer.graph.sites import Observation, Run, draw
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.whitened import onto_curve
-from probkit.infer.messages import warn
+from probkit.infer.messages import listed, warn
 from probkit.infer.results.approximation import DRAWS
 from probkit.infer.results.point import PointEstimate
 from probkit.infer.results.wald import critical_value, satterthwaite, wald
@@ -98,6 +98,7 @@ def bands(
     Rows go in blocks, which bound the memory. Quantiles are not interpolated, so counts stay whole.
     """
     found: dict[str, list[np.ndarray]] = {}
+    spoilt: dict[str, None] = {}
     # Each block reads the whole vector, so a shorter one would spend its time on that.
     for part in predictor.blocks(max(max(2 * CELLS, vectors.size) // (len(vectors) * repeats), 1)):
         for name, values in over_draws(partial(function, part), vectors, keys).items():
@@ -107,7 +108,14 @@ def bands(
             else:
                 tails = interval_tails(level)
                 ends = np.quantile(values, tails, 0, overwrite_input=True, method="inverted_cdf")
+            if (lost := np.isnan(ends[0])).any() and not np.isnan(values[:, lost]).all():
+                spoilt[name] = None
             found.setdefault(name, []).append(ends)
+    if spoilt:
+        warn(
+            f"some predictions of {listed(spoilt)} are NaN, since the model has no value at some "
+            "draws of its unknowns. Keep those to where it has one, as a log scale does"
+        )
 
     def joined(name: str, ends: list[np.ndarray]) -> np.ndarray:
         axis = part.row_axis(name) if ends[1:] else None
