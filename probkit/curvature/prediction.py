@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from probkit.compiler import Jit
 from probkit.core import ops, tree
 from probkit.core.autodiff import Maybe, backward, forward, record
-from probkit.core.context import eagerly
+from probkit.core.context import eagerly, user_frame
 from probkit.core.dtypes import Shape, accumulator_dtype
 from probkit.core.fingerprint import fingerprint
 from probkit.core.graph import Graph
@@ -201,7 +202,7 @@ class TracedPredict(TracedFunction):
         return not any(mask & data for mask in self.staged.graph.flow(False))
 
     def _holds_rows(self, d: Distribution) -> bool:
-        """Whether the first axis is the rows: as long, and made from data or by repeating."""
+        """Whether the first axis is as long as the rows. It warns if that may be chance."""
         if d.batch_shape[:1] != (self.rows,):
             return False
         graph, rows = inlined(self.staged.graph), Along("rows", self.rows)
@@ -209,10 +210,11 @@ class TracedPredict(TracedFunction):
         ends = [(y, rows) for y in graph.outputs[: self.count] if y.shape[:1] == (self.rows,)]
         reach, variables = Slicer(graph).reach(ends), {graph.inputs[i] for i in places}
         if self.rows > 1 and (reach.blocked or any(y in variables for y, _ in reach.leaves)):
-            raise ValueError(
+            warnings.warn(
                 f"predict ignores x and gave a {type(d).__name__} of batch shape {d.batch_shape}, "
-                f"whose first axis may be the {self.rows} rows or lie within each; pass y, whose "
-                "shape tells"
+                f"whose first axis is taken for the {self.rows} rows but may lie within each; "
+                "pass y, whose shape tells",
+                stacklevel=user_frame()[1],
             )
         return True
 

@@ -211,5 +211,5 @@ def test_a_fisher_without_y_whose_prediction_ignores_x(batch_size):
     close(fisher(lambda x: pk.broadcast_to(w, (len(x), 3)), 3), np.eye(3))
     close(fisher(lambda x: w, 3, np.zeros((3, 3))), np.eye(3))
     for mean in (lambda x: w, lambda x: pk.stack([w[0], w[1], w[1] + w[2]])):
-        with pytest.raises(ValueError, match="ignores x.*pass y"):
+        with pytest.warns(UserWarning, match="ignores x.*pass y"):
             fisher(mean, 3)
