@@ -156,8 +156,8 @@ class Transformed(Univariate):
     def _log_prob(self, x: Tensor) -> Tensor:
         u = self._inverse(x)
         density = self.base.log_prob(u)
-        if self.bijector.input_ndims and self.base._masses():
-            raise self._lacks("log_prob", " if its map mixes elements that have point masses")
+        if self.bijector.input_ndims and (self.base._masses() or self.base._censoring()):
+            raise self._lacks("log_prob", " if its map mixes censored elements, or point masses")
         volume = self._log_volume(u, ~self.base._is_chance(u))
         return patch(density == -math.inf, -math.inf, density - volume)
 

@@ -51,6 +51,8 @@ def test_percentages_have_a_density_over_all_but_the_last():
         dist.Dirichlet([2.0, 3.0]), dist.bijectors.Inverse(dist.bijectors.Exp())
     )
     assert_allclose(logs.prob(np.log([0.2, 0.8])), stats.beta.pdf(0.2, 2, 3) * 0.2)
+    turned = dist.Transformed(shares, dist.bijectors.Linear(np.eye(3)[[2, 0, 1]]))
+    assert_allclose(dist.Transformed(turned, Affine(0, 100)).prob(x[[2, 0, 1]]), law.prob(x))
     with pytest.raises(ValueError, match="Linear mixes elements"):
         dist.Transformed(shares, dist.bijectors.Linear(100 * np.eye(3))).log_prob(x)
 
@@ -89,7 +91,7 @@ def test_censored_elements_of_a_vector_are_not_stretched():
     law = dist.Independent(dist.Censored(dist.Censored(dist.Normal(), left=LEFT), right=RIGHT))
     expected = stats.norm.cdf(1) * stats.norm.sf(1) * stats.norm.pdf(1) / 2
     assert_allclose(dist.Transformed(law, Affine(0, 2)).prob(np.full(3, 2.0)), expected)
-    with pytest.raises(ValueError, match="must not be censored"):
+    with pytest.raises(NotImplementedError, match="mixes censored"):
         dist.Transformed(law, dist.bijectors.Linear(np.eye(3))).prob(np.ones(3))
 
 

@@ -77,7 +77,7 @@ class Bijector(Parametrised):
             volume = patch(~ops.asarray(free, device=u.device), 0, volume)
         elif free is not None and math.prod(self.forward_shape(u.shape)) >= u.size > 0:
             # Only a map to fewer numbers is made for such values, as `Inverse(Simplex())` is.
-            rule = "mixes elements, so they must not be censored, or tied as a simplex's are"
+            rule = "mixes elements, so they must not be tied as a simplex's are"
             ops.check(free, ValueError, f"{type(self).__name__} {rule}")
         return sum_last(volume, ndims - self.input_ndims)
 

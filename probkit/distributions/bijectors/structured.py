@@ -52,6 +52,20 @@ class Linear(Bijector):
     def forward_log_det_jacobian(self, u: TensorLike) -> Tensor:
         return spread(log_determinant(self.matrix), floating(u).shape[:-1])
 
+    def _free(self, shape: Shape, free: Tensor | None) -> Tensor | None:
+        if free is None:
+            return None
+        free = spread(ops.asarray(free, device=self.matrix.device), shape[-1:])
+        return ops.any((self.matrix != 0) & free[..., None, :], axis=-1)
+
+    def _log_volume(self, u: Tensor, ndims: int, free: Tensor | None) -> Tensor:
+        """A permutation mixes nothing, so its values may be tied."""
+        picks = (self.matrix == 0) | (self.matrix == 1)
+        permutes = ops.all(picks & (ops.sum(self.matrix, -1, keepdims=True) == 1), axis=(-2, -1))
+        if free is not None:
+            free = ops.asarray(free, device=permutes.device) | permutes[..., None]
+        return super()._log_volume(u, ndims, free)
+
 
 class Ordered(Bijector):
     """Onto increasing vectors: the first element, then the logarithms of the gaps."""
