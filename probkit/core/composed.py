@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable
 from functools import partial, reduce
@@ -132,8 +131,10 @@ def _bincount(x: Any, weights: Any, minlength: int = 0) -> Tensor:
 
 
 def _gamma(x: Any) -> Tensor:
+    from probkit.core.special import gammaln  # It loads on first use.
+
     x = _inexact(x)
-    size = ops.exp(_special().gammaln(x))
+    size = ops.exp(gammaln(x))
     size = ops.where((x < 0) & (ops.floor(x) % 2 == 1), -size, size)
     return ops.where((x < 0) & (x == ops.floor(x)), math.nan, size)
 
@@ -148,10 +149,6 @@ def _boxcox(x: Any, power: Any) -> Tensor:
 
 def _ignoring_nan(function: Any, a: Any, b: Any) -> Tensor:
     return ops.where(ops.isnan(a), b, ops.where(ops.isnan(b), a, function(a, b)))
-
-
-def _special() -> Any:
-    return importlib.import_module("probkit.core.special")  # It loads on first use.
 
 
 COMPOSED: dict[str, Callable[..., Any]] = {

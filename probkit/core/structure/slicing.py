@@ -158,7 +158,12 @@ class Slicer(Makers):
         """Whether a constant index is 0, 1, 2, ... along the axis, as in `p[arange(n), k]`."""
         if index.shape[along.axis] != along.count or (values := self.constant(index)) is None:
             return False
-        return bool((np.moveaxis(values, along.axis, -1) == np.arange(along.count)).all())
+        return is_counter(values, along.axis)
+
+
+def is_counter(index: np.ndarray, axis: int) -> bool:
+    """Whether each entry is its own position along an axis."""
+    return bool((np.moveaxis(index, axis, -1) == np.arange(index.shape[axis])).all())
 
 
 def is_uniform(x: Tensor, along: Along, *, by_value: bool = True) -> bool:

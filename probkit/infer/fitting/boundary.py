@@ -212,20 +212,18 @@ def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
 
 def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
-    every, ones = np.eye(len(x)), np.ones(len(x))
-    ended = lambda at, value, why: Optimum(at, value, every[:, :0], every, ones, False, why)
     with suppress(NoStart):
         try:
             found = with_held(*_over_factors(marginal, x))
         except _AtSpike as spike:
-            found = ended(at := spike.args[0], marginal.value(at), _SPIKE)
+            found = Optimum.given_up(at := spike.args[0], marginal.value(at), _SPIKE)
         if not found.settled and marginal.is_at_spike(found.x):  # It may have started in one.
             found.reason = _SPIKE
         if found.proper or np.isfinite(marginal.value(found.x)):
             return found
     # Where rounding swamps the inner search, a mode that it found once may not be found again.
     best = marginal.best_mode(x)
-    return ended(best.x, best.value, _LOST)
+    return Optimum.given_up(best.x, best.value, _LOST)
 
 
 def _over_factors(marginal: Integrated, x: np.ndarray) -> tuple[Optimum, np.ndarray]:

@@ -81,6 +81,12 @@ class Optimum:
     inward: int = 0
     restriction: Restriction | None = None
 
+    @classmethod
+    def given_up(cls, x: np.ndarray, value: float, reason: str) -> Optimum:
+        """A point that is no minimum, and at which every direction is in doubt."""
+        every = np.eye(len(x))
+        return cls(x, value, every[:, :0], every, np.ones(len(x)), False, reason)
+
     @property
     def proper(self) -> bool:
         """Whether this is a strict local minimum."""

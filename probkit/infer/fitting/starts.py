@@ -173,8 +173,7 @@ def best_optimum(
     """The lowest minimum found. Given starting values, it is the one downhill from them."""
     starts = Starts(model, objective, init)
     if reason := model.definition.no_maximum:
-        x, every = starts.given, np.eye(objective.size)
-        return Optimum(x, objective.value(x), every[:, :0], every, np.ones(len(x)), False, reason)
+        return Optimum.given_up(starts.given, objective.value(starts.given), reason)
     if not objective.size:
         x, nothing = starts.given, np.zeros((0, 0))
         return Optimum(x, objective.value(x), nothing, nothing, x, True)

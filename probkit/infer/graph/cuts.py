@@ -40,17 +40,18 @@ class RowCut:
         arrays = set(graph.inputs[1:]) - self._slicer.upstream(reach.whole)
         self.local = all(x in arrays and along.inner == 1 for x, along in self.sources)
         whole = self._slicer.upstream([*reach.whole, *graph.outputs[1:]])
-        self._work = sum(x.size for x, _ in reach.reached)
-        nodes = [node for node in graph.nodes if not whole.isdisjoint(node.outputs)]
-        self._shared_work = sum(map(_work, Graph((), nodes, ()).walk()))
+        self._by_row, self._whole = reach.reached, whole
         shared = whole & {*graph.inputs[1:]}
         self.is_separable = self.local and shared.isdisjoint(x for x, _ in self.sources)
         self.is_separable &= all(x.size <= _LARGEST_SHARED for x in shared)
 
     def suits(self, blocks: float) -> bool:
         """Whether so many blocks repeat little of the work that does not go by row."""
-        repeated = (math.ceil(blocks) - 1) * self._shared_work
-        return repeated <= max(self._work, _SLIGHT_WORK)
+        if blocks <= 1:
+            return True
+        nodes = [n for n in self._slicer.graph.nodes if not self._whole.isdisjoint(n.outputs)]
+        repeated = (math.ceil(blocks) - 1) * sum(map(_work, Graph((), nodes, ()).walk()))
+        return repeated <= max(sum(x.size for x, _ in self._by_row), _SLIGHT_WORK)
 
     def whole(self, source: Wanted) -> Tensor:
         """The array behind a source of a local cut."""

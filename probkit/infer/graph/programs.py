@@ -23,6 +23,7 @@ from probkit.core.graph import Graph, subgraphs
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Node
 from probkit.core.structure.packing import packed
+from probkit.core.structure.slicing import is_counter
 from probkit.core.tensor import Tensor, peek, placeholder
 from probkit.core.tracing import stage, trace_graph
 
@@ -123,7 +124,7 @@ def _with_counters(graph: Graph) -> Graph:
     nodes: list[Node] = []
 
     def counted(index: Tensor) -> Tensor:
-        if not _counts(index):
+        if index._data is None or index.size < 2 or not is_counter(peek(index), 0):
             return index
         counter = trace_graph(partial(_counter, index), [])
         nodes.extend(counter.nodes)
@@ -134,12 +135,6 @@ def _with_counters(graph: Graph) -> Graph:
             node = node._replace(inputs=(node.inputs[0], *map(counted, node.inputs[1:])))
         nodes.append(node)
     return Graph(graph.inputs, nodes, graph.outputs)
-
-
-def _counts(index: Tensor) -> bool:
-    if index._data is None or index.size < 2:
-        return False
-    return bool((np.moveaxis(peek(index), 0, -1) == np.arange(len(index))).all())
 
 
 def _counter(like: Tensor) -> list[Tensor]:
