@@ -130,15 +130,6 @@ def _bincount(x: Any, weights: Any, minlength: int = 0) -> Tensor:
     return ops.segment_sum(_inexact(weights), x, max(int(np.max(x)) + 1, minlength))
 
 
-def _gamma(x: Any) -> Tensor:
-    from probkit.core.special import gammaln  # It loads on first use.
-
-    x = _inexact(x)
-    size = ops.exp(gammaln(x))
-    size = ops.where((x < 0) & (ops.floor(x) % 2 == 1), -size, size)
-    return ops.where((x < 0) & (x == ops.floor(x)), math.nan, size)
-
-
 def _boxcox(x: Any, power: Any) -> Tensor:
     """By its series near a power of zero, where a search starts and the quotient is 0 / 0."""
     log = ops.log(x)
@@ -169,7 +160,6 @@ COMPOSED: dict[str, Callable[..., Any]] = {
     "insert": _insert,
     "select": _select,
     "bincount": _bincount,
-    "gamma": _gamma,
     "boxcox": _boxcox,
     "fmax": partial(_ignoring_nan, ops.maximum),
     "fmin": partial(_ignoring_nan, ops.minimum),

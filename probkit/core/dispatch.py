@@ -125,6 +125,18 @@ _ADAPTED: dict[str, Function] = {
 }
 
 
+def _gamma(x: Any) -> Tensor:
+    from probkit.core.special import gammaln  # It loads on first use.
+
+    x = as_tensor(x)
+    size = ops.exp(gammaln(x))
+    size = ops.where((x < 0) & (ops.floor(x) % 2 == 1), -size, size)
+    return ops.where((x < 0) & (x == ops.floor(x)), np.nan, size)
+
+
+_COMPOSED = COMPOSED | {"gamma": _gamma}
+
+
 def _ours(package: str, name: str) -> Function | None:
     """Our public function of that name, from a package that is imported only now."""
     module = importlib.import_module(f"probkit.core.{package}")
@@ -176,10 +188,10 @@ def _in_numpy(function: Function, name: str, args: Any, kwargs: dict[str, Any]) 
         except TypeError as error:
             raise TypeError(f"probkit has no counterpart of this call to {name}: {error}") from None
 
-    if name in COMPOSED and _accepts(COMPOSED[name], args, kwargs):
+    if name in _COMPOSED and _accepts(_COMPOSED[name], args, kwargs):
         tensors = [as_tensor(x) for x in tree.leaves((args, kwargs)) if isinstance(x, Operand)]
         if any(not is_concrete(x) or is_differentiated(x) for x in tensors):
-            return COMPOSED[name](*args, **kwargs)
+            return _COMPOSED[name](*args, **kwargs)
     written = kwargs.get("out", args[0] if name.endswith(".at") else None)
     if any(isinstance(x, Operand) for x in (written if type(written) is tuple else [written])):
         raise TypeError(f"{name} cannot write into a tensor, which is immutable; use its result")
