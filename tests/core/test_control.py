@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import probkit as pk
+from probkit.core.tracing import trace_graph
 
 X = np.array([0.5, -1.0, 2.0])
 
@@ -67,6 +68,24 @@ def test_scan_matches_a_python_loop(maybe_jit):
         np.testing.assert_allclose(ours[1], theirs[1], rtol=1e-12)
         np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-12)
     assert maybe_jit(pk.grad(by_scan))(0.7, X[:0]) == 0
+
+
+@pytest.mark.parametrize("loop", ["scan", "while_loop"])
+def test_a_loop_that_looks_up_a_derived_table_pulls_it_back_once(loop, maybe_jit):
+    table = np.random.default_rng(0).normal(size=(3, 7))
+
+    def total(x):
+        step = lambda c, i: c / 2 + pk.sum(x[:, i] ** 2) + pk.exp(x)[1, i]
+        if loop == "scan":
+            return pk.scan(lambda c, i: (step(c, i), None), 0.0, pk.arange(7))[0]
+        return pk.while_loop(lambda s: s[1] < 7, lambda s: (step(*s), s[1] + 1), (0.0, 0))[0]
+
+    expected = (2 * table + np.exp(table) * [[0], [1], [0]]) * 0.5 ** np.arange(6, -1, -1)
+    np.testing.assert_allclose(maybe_jit(pk.grad(total))(table), expected)
+    graph = trace_graph(lambda x: [pk.grad(total)(x)], [pk.asarray(table)])
+    inner = set(map(id, graph.walk())) - set(map(id, graph.nodes))
+    whole = [n for n in graph.walk() if id(n) in inner and n.outputs[0].size == table.size]
+    assert {node.primitive.name for node in whole} <= {"scatter", "identity"}
 
 
 def test_a_python_scalar_carry_takes_the_dtype_that_the_body_gives(maybe_jit):

@@ -16,8 +16,9 @@ from probkit.core import native, ops, tree
 from probkit.core.autodiff import Maybe, or_zeros
 from probkit.core.devices import CPU
 from probkit.core.graph import Graph, bits, union
-from probkit.core.primitive import Primitive, is_observed
-from probkit.core.tensor import Tensor, as_tensor, describe, wrap
+from probkit.core.ops.lookup import gather_p
+from probkit.core.primitive import Kind, Primitive, is_observed
+from probkit.core.tensor import Tensor, as_tensor, describe, is_concrete, placeholder, wrap
 from probkit.core.tracing import stage, trace_graph
 from probkit.core.variable import Variable
 
@@ -115,13 +116,36 @@ def trace_body(
         [*outputs[:count], *outputs[results:], *outputs[count:results]],
     )
     return Body(
-        graph,
-        staged.captured + [staged.read(v) for v in read],
+        *_tables_hoisted(graph, staged.captured + [staged.read(v) for v in read]),
         carries + [staged.read(v) for v in staged.written],
         staged.written,
         structure,
         result_structure,
     )
+
+
+def _tables_hoisted(body: Graph, constants: list[Tensor]) -> tuple[Graph, list[Tensor]]:
+    """The body and its constants, with the tables that it looks up in made before the loop.
+
+    Reverse mode adds to a constant's cotangent in place. For `x[:, i]` or `exp(x)[i]` it would
+    otherwise pull a whole table back on every trip.
+    """
+    given = body.inputs[: len(constants)]
+    fixed, nodes = set(given), []
+    derived: set[Tensor] = set()
+    tables: dict[Tensor, Tensor] = {}
+    for node in body.nodes:
+        plain = node.primitive.kind is not Kind.CONTROL and node.primitive.effect is None
+        if plain and all(x in fixed or x in derived or is_concrete(x) for x in node.inputs):
+            derived.update(node.outputs)
+        elif node.primitive is gather_p and (x := node.inputs[0]) in derived:
+            table = tables.setdefault(x, placeholder(x.shape, x.dtype, x.device, None))
+            node = node._replace(inputs=(table, *node.inputs[1:]))
+        nodes.append(node)
+    if not tables:
+        return body, constants
+    made = Graph(given, body.nodes, [*tables]).pruned(effects=False)(*constants)
+    return Graph([*tables.values(), *body.inputs], nodes, body.outputs).pruned(), made + constants
 
 
 def _narrows(graph: Graph) -> bool:
