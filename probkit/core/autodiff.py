@@ -15,6 +15,7 @@ from probkit.core.sparse import Cotangent, total
 from probkit.core.tensor import Tensor
 
 Maybe = Tensor | None  # None is a zero that costs nothing.
+Claim = Callable[[Tensor], Maybe]  # See `Primitive`.
 
 
 def backward(
@@ -52,6 +53,9 @@ def backward(
             return None
         return known[0] if len(known) == 1 and type(known[0]) is Tensor else total(known, x)
 
+    def claim(x: Tensor) -> Maybe:
+        return total(parts.pop(x), x) if x in parts else None
+
     for x, seed in seeds:
         if x in active:
             accumulate(x, seed)
@@ -70,7 +74,8 @@ def backward(
             continue
         wanted = list(map(is_active, inputs))
         assert primitive.vjp is not None
-        for x, want, result in zip(inputs, wanted, primitive.vjp(node, cotangent, wanted)):
+        extra = (claim,) if primitive.accumulates else ()
+        for x, want, result in zip(inputs, wanted, primitive.vjp(node, cotangent, wanted, *extra)):
             if want and result is not None:
                 accumulate(x, result)
     return {x: parts[x] for x in kept if x in parts}

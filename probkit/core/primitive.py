@@ -91,6 +91,8 @@ class Primitive:
       If `multiple`, `cotangent` is a list with None for zero. The driver undoes broadcasting.
       Forward mode is this rule's own VJP, unless `jvp(node, tangents)` is given, as control flow
       needs. With no rule, the outputs are constants to differentiation.
+    - `accumulates` is true if `vjp` also takes `claim`. `claim(x)` hands over the cotangent that an
+      input has so far, or None, for the rule to add to in place and give back.
     - `batch(size, args, batched, **params)` computes for arguments whose first axis, where
       `batched`, runs over `size` examples. By default the primitive itself takes a leading axis.
     - `expand(*tensors, **params)` states it in other operations for the compiler, or gives
@@ -121,6 +123,7 @@ class Primitive:
         flow: Rule | None = None,
         multiple: bool = False,
         effect: str | None = None,
+        accumulates: bool = False,
         prefers_reverse: bool = False,
         bounded: bool = True,
         yields: tuple[str, ...] = (),
@@ -139,6 +142,7 @@ class Primitive:
         self.flow = flow
         self.multiple = multiple
         self.effect = effect
+        self.accumulates = accumulates
         self.prefers_reverse = prefers_reverse
         self.bounded = bounded
         self.yields = yields

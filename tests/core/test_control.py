@@ -1,11 +1,13 @@
 """cond, while_loop, scan, callback and custom_vjp."""
 
+import functools
 import math
 
 import numpy as np
 import pytest
 
 import probkit as pk
+from probkit.core.graph import subgraphs
 from probkit.core.tracing import trace_graph
 
 X = np.array([0.5, -1.0, 2.0])
@@ -70,22 +72,46 @@ def test_scan_matches_a_python_loop(maybe_jit):
     assert maybe_jit(pk.grad(by_scan))(0.7, X[:0]) == 0
 
 
-@pytest.mark.parametrize("loop", ["scan", "while_loop"])
-def test_a_loop_that_looks_up_a_derived_table_pulls_it_back_once(loop, maybe_jit):
-    table = np.random.default_rng(0).normal(size=(3, 7))
+def by_scan(step, c, count):
+    return pk.scan(lambda c, i: (step(c, i), None), c, pk.arange(count))[0]
 
-    def total(x):
-        step = lambda c, i: c / 2 + pk.sum(x[:, i] ** 2) + pk.exp(x)[1, i]
-        if loop == "scan":
-            return pk.scan(lambda c, i: (step(c, i), None), 0.0, pk.arange(7))[0]
-        return pk.while_loop(lambda s: s[1] < 7, lambda s: (step(*s), s[1] + 1), (0.0, 0))[0]
 
-    expected = (2 * table + np.exp(table) * [[0], [1], [0]]) * 0.5 ** np.arange(6, -1, -1)
-    np.testing.assert_allclose(maybe_jit(pk.grad(total))(table), expected)
-    graph = trace_graph(lambda x: [pk.grad(total)(x)], [pk.asarray(table)])
-    inner = set(map(id, graph.walk())) - set(map(id, graph.nodes))
-    whole = [n for n in graph.walk() if id(n) in inner and n.outputs[0].size == table.size]
-    assert {node.primitive.name for node in whole} <= {"scatter", "identity"}
+def by_while(step, c, count):
+    return pk.while_loop(lambda s: s[1] < count, lambda s: (step(*s), s[1] + 1), (c, 0))[0]
+
+
+def by_python(step, c, count):
+    return functools.reduce(step, map(pk.asarray, range(count)), c)
+
+
+READS = {
+    "column": lambda x, c, i, loop: c + pk.sum(x[:, i] ** 2),
+    "derived": lambda x, c, i, loop: c + pk.exp(x)[1, i] * x.mean(),
+    "two ways": lambda x, c, i, loop: c + pk.sum(x[i % 3] * x[0, i]),
+    "branch": lambda x, c, i, loop: pk.cond(i % 2 == 0, lambda: c * x[1, i], lambda: c),
+    "inner loop": lambda x, c, i, loop: loop(lambda c, j: c + pk.sin(c * x[j, i]), c, 3),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("loop", [by_scan, by_while])
+def test_a_lookup_in_a_loop_costs_the_gradient_only_what_it_reads(loop, read):
+    table = pk.asarray(np.random.default_rng(0).normal(size=(3, 7)))
+
+    def gradient(loop):
+        total = lambda x: loop(lambda c, i: READS[read](x, c / 2, i, loop), 1.0, 7) + x[0, 0]
+        return pk.grad(total)
+
+    np.testing.assert_allclose(pk.jit(gradient(loop))(table), gradient(by_python)(table))
+    graph = trace_graph(lambda x: [gradient(loop)(x)], [table])
+    inner = [n for node in graph.nodes for body in subgraphs(node) for n in body.walk()]
+    on_whole = {n.primitive.name for n in inner if any(x.size == table.size for x in n.outputs)}
+    assert on_whole <= {"scatter", "identity", "scan", "cond", "rewind"}
+
+
+def test_a_loop_adds_up_a_gradient_in_its_own_dtype_though_the_body_narrows_it():
+    total = lambda w: by_scan(lambda c, i: c + pk.astype(pk.astype(w, "float16"), float), 0.0, 3000)
+    assert pk.grad(total)(pk.asarray(1.0)) == 3000  # float16 counts no further than 2,048.
 
 
 def test_a_python_scalar_carry_takes_the_dtype_that_the_body_gives(maybe_jit):

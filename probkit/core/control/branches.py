@@ -6,9 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from probkit.core import ops, tree
-from probkit.core.autodiff import Maybe, pullback, pushforward
+from probkit.core.autodiff import Claim, Maybe, pushforward
 from probkit.core.batching import run_batched
-from probkit.core.control.carries import instantiate, reached, without_effects
+from probkit.core.control.carries import (
+    claimed,
+    instantiate,
+    pullback_onto,
+    reached,
+    without_effects,
+)
 from probkit.core.control.scans import one_at_a_time, widen
 from probkit.core.devices import CPU, Array
 from probkit.core.dtypes import bool_
@@ -109,15 +115,17 @@ def _through_both(predicate: Tensor, transform: Callable[[Graph], Any], **branch
     )
 
 
-def _vjp(node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool]) -> list[Maybe]:
+def _vjp(
+    node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool], claim: Claim
+) -> list[Maybe]:
     predicate, *args = node.inputs
     useful = union(node_flow(node, True), bits([g is not None for g in cotangents]))
     active = [want and bool(useful >> i & 1) for i, want in enumerate(wanted)][1:]
+    sums = claimed(claim, args, active)
 
     def pull(branch: Graph) -> list[Maybe]:
-        return instantiate(
-            pullback(without_effects(branch), args, active, cotangents), args, active
-        )
+        found = pullback_onto(sums, without_effects(branch), args, active, cotangents)
+        return instantiate(found, args, active)
 
     return [None, *_through_both(predicate, pull, **node.params)]
 
@@ -163,6 +171,7 @@ cond_p = Primitive(
     jvp=_jvp,
     batch=_batch,
     flow=lambda node, differentiable: _flow(differentiable=differentiable, **node.params),
+    accumulates=True,
     multiple=True,
     yields=("if_true", "if_false"),
 )

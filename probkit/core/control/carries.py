@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from probkit.core import native, ops, tree
-from probkit.core.autodiff import Maybe, or_zeros
+from probkit.core.autodiff import Claim, Maybe, or_zeros, pullback
 from probkit.core.devices import CPU
 from probkit.core.graph import Graph, bits, union
-from probkit.core.ops.lookup import gather_p
-from probkit.core.primitive import Kind, Primitive, is_observed
-from probkit.core.tensor import Tensor, as_tensor, describe, is_concrete, placeholder, wrap
+from probkit.core.primitive import Kind, Node, Primitive, is_observed
+from probkit.core.tensor import Tensor, as_tensor, describe, is_concrete, wrap
 from probkit.core.tracing import stage, trace_graph
 from probkit.core.variable import Variable
 
@@ -91,7 +90,7 @@ def trace_body(
 
     staged = stage(flat, [*carries, *rows], name)
     # A scalar that stops being weak after one trip must not be rounded to float32 on all of them.
-    while adapted or (hardened and _narrows(staged.graph)):
+    while adapted or (hardened and _narrows_a_scalar(staged.graph)):
         for i, like in (adapted or hardened).items():
             carries[i] = ops.asarray(carries[i], like.dtype, like.device)
             carries[i]._weak = like._weak
@@ -116,7 +115,7 @@ def trace_body(
         [*outputs[:count], *outputs[results:], *outputs[count:results]],
     )
     return Body(
-        *_tables_hoisted(graph, staged.captured + [staged.read(v) for v in read]),
+        *_hoisted(graph, staged.captured + [staged.read(v) for v in read]),
         carries + [staged.read(v) for v in staged.written],
         staged.written,
         structure,
@@ -124,36 +123,53 @@ def trace_body(
     )
 
 
-def _tables_hoisted(body: Graph, constants: list[Tensor]) -> tuple[Graph, list[Tensor]]:
-    """The body and its constants, with the tables that it looks up in made before the loop.
+def _hoisted(body: Graph, constants: list[Tensor]) -> tuple[Graph, list[Tensor]]:
+    """The body and its constants, with what is the same on every trip worked out beforehand.
 
-    Reverse mode adds to a constant's cotangent in place. For `x[:, i]` or `exp(x)[i]` it would
-    otherwise pull a whole table back on every trip.
+    Reverse mode would otherwise pull all of `x` back on each trip, for `x[:, i]` or `x.mean()`.
     """
     given = body.inputs[: len(constants)]
-    fixed, nodes = set(given), []
-    derived: set[Tensor] = set()
-    tables: dict[Tensor, Tensor] = {}
+    fixed, inside = set(given), []
     for node in body.nodes:
         plain = node.primitive.kind is not Kind.CONTROL and node.primitive.effect is None
-        if plain and all(x in fixed or x in derived or is_concrete(x) for x in node.inputs):
-            derived.update(node.outputs)
-        elif node.primitive is gather_p and (x := node.inputs[0]) in derived:
-            table = tables.setdefault(x, placeholder(x.shape, x.dtype, x.device, None))
-            node = node._replace(inputs=(table, *node.inputs[1:]))
-        nodes.append(node)
-    if not tables:
-        return body, constants
-    made = Graph(given, body.nodes, [*tables]).pruned(effects=False)(*constants)
-    return Graph([*tables.values(), *body.inputs], nodes, body.outputs).pruned(), made + constants
+        same = all(x in fixed or is_concrete(x) for x in node.inputs)
+        if plain and same and not _narrows(node):  # Cotangents should add up in the wider dtype.
+            fixed.update(node.outputs)
+        else:
+            inside.append(node)
+    used = dict.fromkeys([*[x for node in inside for x in node.inputs], *body.outputs])
+    needed = [x for x in used if x in fixed]
+    before = Graph(given, body.nodes, needed).pruned(effects=False)
+    return Graph([*needed, *body.inputs[len(given) :]], inside, body.outputs), before(*constants)
 
 
-def _narrows(graph: Graph) -> bool:
-    """Whether a scalar is converted to a narrower dtype, as a weak one may be."""
-    casts = [n.inputs + n.outputs for n in graph.walk() if n.primitive is ops.conversion.astype_p]
-    return any(
-        not x.shape and y.dtype.kind != "b" and not np.can_cast(x.dtype, y.dtype) for x, y in casts
-    )
+def claimed(claim: Claim, inputs: Sequence[Tensor], active: Sequence[bool]) -> list[Maybe]:
+    """The cotangents that the active inputs have so far."""
+    return [claim(x) if flag else None for x, flag in zip(inputs, active)]
+
+
+def pullback_onto(
+    sums: Sequence[Maybe],
+    graph: Graph,
+    args: Sequence[Tensor],
+    wanted: Sequence[bool],
+    cotangents: Sequence[Maybe],
+) -> list[Any]:
+    """`pullback`, plus `sums` for the first arguments. Lookups add to those in place."""
+    with_first = lambda *args: [*args[: len(sums)], *graph(*args)]
+    return pullback(with_first, args, wanted, [*sums, *cotangents])
+
+
+def _narrows(node: Node) -> bool:
+    """Whether it converts to a narrower dtype."""
+    if node.primitive is not ops.conversion.astype_p:
+        return False
+    (x,), (y,) = node.inputs, node.outputs
+    return y.dtype.kind != "b" and not np.can_cast(x.dtype, y.dtype)
+
+
+def _narrows_a_scalar(graph: Graph) -> bool:
+    return any(_narrows(node) and not node.inputs[0].shape for node in graph.walk())
 
 
 def same_structure(value: Any, structure: tree.Structure, name: str, what: str) -> list[Any]:

@@ -10,13 +10,14 @@ from functools import partial
 from typing import Any
 
 from probkit.core import ops, tree
-from probkit.core.autodiff import Maybe, or_zeros, pullback, pushforward
+from probkit.core.autodiff import Claim, Maybe, or_zeros, pullback, pushforward
 from probkit.core.batching import run_batched
 from probkit.core.control.branches import as_predicate
 from probkit.core.control.carries import (
     instantiate,
     interpreted_trips,
     loop_flow,
+    pullback_onto,
     reached,
     run_natively,
     same_structure,
@@ -29,7 +30,6 @@ from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.ops.logic import bitwise_and, select
 from probkit.core.ops.reduction import sum_p
 from probkit.core.primitive import Kind, Node, Primitive
-from probkit.core.sparse import total
 from probkit.core.stopping import stop_if_abandoned
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.core.tracing import describe_function, trace_graph
@@ -131,25 +131,26 @@ def _jvp(node: Node, tangents: Sequence[Maybe]) -> list[Maybe]:
     return _run(step, (init, instantiate(tangents[count:], init, active)), "while_loop")[1]
 
 
-def _vjp(node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool]) -> list[Maybe]:
+def _vjp(
+    node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool], claim: Claim
+) -> list[Maybe]:
     body, count = without_effects(node.params["body"]), node.params["constants"]
     flow = node_flow(node, True)
     useful = union(flow, bits([g is not None for g in cotangents]))
     varying = [*wanted[:count], *reached(flow, wanted)]
     active = tuple(i for i, flag in enumerate(varying) if flag and useful >> i & 1)
-    seeds = [or_zeros([*[None] * count, *cotangents][i], node.inputs[i]) for i in active]
+    start = lambda i: claim(node.inputs[i]) if i < count else cotangents[i - count]
+    seeds = [or_zeros(start(i), node.inputs[i]) for i in active]
     if not active:
         return [None] * len(wanted)
 
     def back(*args: Tensor) -> list[Tensor]:
         """One trip backward. Constants' cotangents add up; carries' cotangents are replaced."""
         primals, state = args[: len(wanted)], dict(zip(active, args[len(wanted) :]))
-        given = [state.get(i) for i in range(count, len(wanted))]
-        found = pullback(body, primals, [i in state for i in range(len(wanted))], given)
-        parts = {
-            i: [g] * (i < count) + [found[i]] * (found[i] is not None) for i, g in state.items()
-        }
-        return [total(parts[i], primals[i]) for i in active]
+        given = [*map(state.get, range(len(wanted)))]
+        flags = [g is not None for g in given]
+        found = pullback_onto(given[:count], body, primals, flags, given[count:])
+        return [or_zeros(found[i], primals[i]) for i in active]
 
     reverse = trace_graph(back, [*node.inputs, *seeds]).pruned(effects=False)
     results = rewind_p(
@@ -181,6 +182,7 @@ while_p = Primitive(
     jvp=_jvp,
     batch=_batch,
     flow=lambda node, differentiable: _flow(differentiable=differentiable, **node.params),
+    accumulates=True,
     multiple=True,
     yields=("body",),
 )

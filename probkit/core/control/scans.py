@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from probkit.core import ops, tree
-from probkit.core.autodiff import Maybe, dense, pullback, pushforward
+from probkit.core.autodiff import Claim, Maybe, dense, pushforward
 from probkit.core.batching import example, run_batched
 from probkit.core.control.carries import (
+    claimed,
     instantiate,
     interpreted_trips,
     loop_flow,
+    pullback_onto,
     reached,
     run_natively,
     trace_body,
@@ -22,7 +24,6 @@ from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.ops.shaping import with_batch
 from probkit.core.ops.slices import densified, stackable
 from probkit.core.primitive import Kind, Node, Primitive
-from probkit.core.sparse import total
 from probkit.core.tensor import Tensor, as_tensor
 from probkit.core.tracing import describe_function
 
@@ -109,7 +110,9 @@ def _evaluate(*arrays: Array, **params: Any) -> list[Array]:
     return carry + ys
 
 
-def _vjp(node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool]) -> list[Any]:
+def _vjp(
+    node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool], claim: Claim
+) -> list[Any]:
     """Store the carries, then run backward, recomputing the body at each step."""
     params = node.params
     body, first, count = params["body"], params["constants"], params["carries"]
@@ -129,14 +132,14 @@ def _vjp(node: Node, cotangents: Sequence[Maybe], wanted: Sequence[bool]) -> lis
     def step(state: Any, inputs: Any) -> tuple[Any, Any]:
         sums, carry_cotangents = state
         carry, rows, row_cotangents = inputs
-        found = pullback(quiet, constants + carry + rows, active, carry_cotangents + row_cotangents)
-        of_constants, of_carry, of_rows = split(found, **params)
-        sums = [s if g is None else total([s, g], s) for s, g in zip(sums, of_constants)]
+        given = carry_cotangents + row_cotangents
+        found = pullback_onto(sums, quiet, constants + carry + rows, active, given)
+        sums, of_carry, of_rows = split(found, **params)
         of_rows = [dense(g, x) for g, x in zip(of_rows, rows)]
         return (sums, instantiate(of_carry, init, active_carries)), of_rows
 
     start = (
-        instantiate([None] * first, constants, active_constants),
+        instantiate(claimed(claim, constants, active), constants, active_constants),
         instantiate(cotangents, init, active_carries),
     )
     (sums, of_init), of_xs = scan(
@@ -221,6 +224,7 @@ scan_p = Primitive(
     flow=lambda node, differentiable: loop_flow(
         node.params["body"], node.params["constants"], node.params["carries"], differentiable
     ),
+    accumulates=True,
     multiple=True,
     yields=("body",),
 )
