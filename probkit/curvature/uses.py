@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from probkit.core import ops
 from probkit.core.context import eagerly
+from probkit.core.control.carries import reached
 from probkit.core.control.scans import scan_p
 from probkit.core.dtypes import Shape
 from probkit.core.graph import Graph, bits, node_flow, union
@@ -138,8 +140,8 @@ class _UseWalk:
 
     def run(self) -> None:
         for node in self.graph.nodes:
-            if not self.varying.isdisjoint(node.inputs):
-                self.varying.update(node.outputs)
+            if any(flags := [x in self.varying for x in node.inputs]):
+                self.varying.update(compress(node.outputs, reached(node_flow(node, False), flags)))
             if not self.views.keys().isdisjoint(node.inputs):
                 self._view(node)
         for node in self.graph.nodes:
@@ -323,9 +325,9 @@ class _UseWalk:
         body, count = node.params["body"], node.params["constants"]
         pairs = list(zip(node.inputs[:count], body.inputs))
         views = {inner: self.views[outer] for outer, inner in pairs if outer in self.views}
-        varying = {inner for outer, inner in pairs if outer in self.varying}
-        if not self.varying.isdisjoint(node.inputs):
-            varying.update(body.inputs[count:])
+        outside, carries = [*node.inputs], node.params["carries"]
+        outside[count : count + carries] = node.outputs[:carries]  # They may come to vary.
+        varying = {inner for outer, inner in zip(outside, body.inputs) if outer in self.varying}
         looped = set(node.inputs[count:])
         self.explained.update((id(node), outer) for outer, _ in pairs if outer not in looped)
         _UseWalk(self.survey, body, views, varying, (*self.loops, node)).run()

@@ -130,6 +130,17 @@ def test_a_scan_is_the_same_as_its_unrolled_loop():
     assert "used 4 times" in ops[1].explain()
 
 
+def test_what_a_loop_applies_to_its_counter_is_no_layer():
+    """All rows share it, so its gradient is summed over them before it could be squared."""
+    table, w = weights = variables((3, 2), (2, 2))
+
+    def model(x):
+        step = lambda c, t: ((pk.tanh(c[0] + table[t] + c[1] @ w), c[1] / 2), None)
+        return pk.scan(step, (x, pk.ones((1, 2))), pk.arange(3))[0][0]
+
+    assert_exact_blocks(model, weights, X)
+
+
 def test_a_recurrent_layer_gets_kronecker_blocks():
     layer = nn.LSTM(2, 3, seed=0)
     op = KFAC(
