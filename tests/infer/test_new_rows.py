@@ -89,6 +89,12 @@ def test_a_number_or_a_table_that_is_given_anew_counts():
     assert_allclose(fit.predict(new | {"table": [0.0, 0, 7, 0]})["y"], 14 * b)
 
 
+def test_a_mapping_shows_its_rows_to_a_model_with_no_predictors():
+    fit = pk.Model(lambda m, y: m.observe("y", dist.Normal(m.param("a")), y), DATA).fit()
+    for new, rows in ({"x": [1, 2, 3]}, 3), ({"g": "a", "x": [1, 2]}, 2), ({"x": 1}, 1):
+        assert_allclose(fit.predict(new)["y"], np.full(rows, Y.mean()), strict=True)
+
+
 def test_a_function_that_has_changed_since_the_fit_says_so():
     power = [1.0]
     fit = line_in(lambda x, g: x ** power[0]).fit()

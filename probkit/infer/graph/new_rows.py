@@ -51,6 +51,10 @@ def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
             arrays[name] = column.with_nans()
     new = Data.of(read | arrays, rows, definition.device)
     lengths = [len(x) for name in by_row if isinstance(x := new.columns[name], Tensor)]
+    if not (lengths or table.length):  # Only columns that the model ignores show how many rows.
+        used = [*map(table.find, present)]
+        others = [table.read(name) for name in table.names if name not in used]
+        lengths = [len(c.values) for c in others if isinstance(c, Column)] or [1] * len(others)
     length = next(iter(lengths), table.length or own.length)
     return replace(new, levels=levels, length=length, sparse=own.sparse)
 
