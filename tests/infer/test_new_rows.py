@@ -11,6 +11,8 @@ from scipy import stats
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.graph.evaluation import over_draws
+from probkit.infer.results import predictions, scoring
 from tests.distributions.families import CASES
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -144,6 +146,37 @@ def test_a_new_level_is_drawn_once_for_all_its_rows():
     ][0]
     assert_allclose([drawn.mean(0), drawn.std(0)], [[10, 16, 10, 10], [3, 0, 3, 3]], atol=0.2)
     assert_allclose(np.corrcoef(drawn.T)[0, 2:], [1, 0], atol=0.06)
+
+
+def test_only_the_rows_of_a_new_level_are_simulated(monkeypatch):
+    def fn(m, x, g, y):
+        mean = m.latent("u", dist.Normal(0, 2), by="g")[g] + m.param("b") * x
+        m.observe("y", dist.Normal(mean), y)
+        m.derived("by column", pk.stack([mean, -mean]))
+        m.derived("twice", 2 * x * m.derived("mean of x", x.mean()))
+
+    def counting(function, *arrays):
+        lengths.append(function.args[0].length)
+        return over_draws(function, *arrays)
+
+    fit, lengths = pk.Model(fn, DATA).fit(), []
+    for module in predictions, scoring:
+        monkeypatch.setattr(module, "over_draws", counting)
+    odd = np.arange(40) == 7
+    new, mean = DATA | {"g": np.where(odd, 9, G)}, X[7] * fit.params["b"]
+    for interval, rest in ("confidence", 0), ("prediction", 1):
+        old, found = (fit.predict(x, interval, derived=True) for x in (DATA, new))
+        for name in "y", "by column", "twice":
+            assert_allclose(np.array(found[name])[..., ~odd], np.array(old[name])[..., ~odd])
+        spread = np.sqrt(4 + rest + (X[7] * fit.stderr["b"]) ** 2)
+        assert_allclose(
+            np.array(found["y"])[1:, 7], stats.norm(mean, spread).interval(0.95), atol=0.4
+        )
+    assert_allclose(found["by column"].high[1, 7], 3.92 - mean, atol=0.5)
+    means = np.where(odd, 0, fit.params["u"][G]) + X * fit.params["b"]
+    errors = fit.log_likelihood_of(new) - stats.norm(means, np.sqrt(1 + 4 * odd)).logpdf(Y)
+    assert abs(errors[7]) < 0.05 and abs(errors[~odd]).max() < 1e-12
+    assert set(lengths) == {1}
 
 
 def test_a_walk_over_levels_goes_on_and_a_factor_on_them_is_named():

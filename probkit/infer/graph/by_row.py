@@ -7,7 +7,7 @@ of a new row or level come from their prior. A row that a `by=` column names has
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -244,13 +244,18 @@ class ByRow(Predictor):
         self.linked = [name for name, site in run.sites.items() if site.value in linked]
 
     def _fresh_rows(self, new: Data) -> dict[str, np.ndarray]:
-        found = {}
-        for name, rows in self.structure.rows.items():
+        found, structure = {}, self.structure
+        results: dict[str, Any] = {n: (r, structure.terms[n]) for n, r in structure.rows.items()}
+        if self.what == "derived":
+            deriveds = self.model.sites.deriveds.items()
+            results = {name: (way.label, x) for name, x in deriveds if (way := self.ways[x])}
+        for name, (rows, result) in results.items():
             mask = np.zeros(self.counts.get(rows, rows.length), bool)
+            read = self.slicer.upstream([result])
             for (x, along), site in self.drawn.items():
-                if _extends(site, along) and not is_uncertain(site.prior):
+                if x not in read or (_extends(site, along) and not is_uncertain(site.prior)):
                     continue
-                for column in self.structure.columns_of(rows).keys() & new.columns.keys():
+                for column in structure.columns_of(rows).keys() & new.columns.keys():
                     if along.label in sharing(self.model, column):
                         codes = new.columns[column].numpy()
                         mask |= (codes >= along.count).any(axis=tuple(range(1, codes.ndim)))
@@ -264,14 +269,14 @@ class ByRow(Predictor):
     def blocks(self, size: int) -> list[Predictor]:
         if self.length <= size or len(self.structure.row_sets) > 1:
             return [self]
-        parts: list[Predictor] = []
-        for start in range(0, self.length, size):
-            part = copy.copy(self)
-            part.window = np.arange(start, min(start + size, self.length))
-            part.length = len(part.window)
-            part.counts = self.counts | {self.structure.row_sets[0]: part.length}
-            parts.append(part)
-        return parts
+        return [*map(self.at, np.split(np.arange(self.length), range(size, self.length, size)))]
+
+    def at(self, rows: np.ndarray) -> Predictor:
+        """The same at some of its rows, which must be one set."""
+        part = copy.copy(self)
+        part.window, part.length = rows if self.window is None else self.window[rows], len(rows)
+        part.counts = self.counts | {self.structure.row_sets[0]: part.length}
+        return part
 
     def row_axis(self, name: str) -> int | None:
         if self.what != "derived":
@@ -303,6 +308,15 @@ class ByRow(Predictor):
             shape = (self.counts.get(self.structure.rows[name], site.shape[0]), *site.shape[1:])
             run.observations[name] = fill(replace(self._part(site), shape=shape))
         return run
+
+
+def narrowed(predictor: Predictor, masks: Mapping[str, np.ndarray]) -> tuple[Predictor, Any]:
+    """A predictor for at least the rows that some results' `masks` mark, and an index of those."""
+    by_row = all(x.ndim and predictor.row_axis(name) is not None for name, x in masks.items())
+    if not (by_row and isinstance(predictor, ByRow) and len(predictor.structure.row_sets) == 1):
+        return predictor, slice(None)
+    rows = np.unique(np.concatenate([x.nonzero()[0] for x in masks.values()]))
+    return predictor.at(rows), rows
 
 
 def _extends(site: Site, along: Along) -> bool:

@@ -152,7 +152,8 @@ class Retraced(Predictor):
         if grown := [s for s in grown if not is_process(s)] + [
             s for s in moved if is_uncertain(s.prior)
         ]:
-            self.fresh = dict.fromkeys(run.observations, np.array(True))
+            results = run.deriveds if what == "derived" else run.observations
+            self.fresh = dict.fromkeys(results, np.array(True))
             linked = fitted.slicer.upstream([*run.factors.values(), *run.prior_factors.values()])
             self.linked = [site.name for site in grown if site.value in linked]
         for name, site in run.observations.items() if what == "laws" else ():

@@ -17,6 +17,7 @@ from probkit.core.options import interval_tails
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.core.tracing import stage
+from probkit.infer.graph.by_row import narrowed
 from probkit.infer.graph.evaluation import CELLS, along, evaluate, over_draws
 from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.new_rows import without_effects
@@ -182,7 +183,8 @@ def predict(
             continue
         job = _Intervals(fit, predictor, means, level, generator)
         if drawn:
-            means |= {n: x[0] for n, x in job.simulated(function, None).items() if n in drawn}
+            averages = job.simulated(predictor, function, None)
+            means |= {name: averages[name][0] for name in drawn}
         if not interval:
             found |= {name: np.array(mean) for name, mean in means.items()}
             continue
@@ -235,12 +237,12 @@ class _Intervals:
         self.fit, self.normal, self.predictor, self.means = fit, fit.approximation, predictor, means
         self.level, self.generator = level, generator
 
-    def simulated(self, function: Outputs, level: float | None, repeats: int = 1) -> Any:
+    def simulated(
+        self, part: Predictor, function: Outputs, level: float | None, repeats: int = 1
+    ) -> Any:
         vectors, keys = self.normal.plausible(self.generator), random.next_key(self.generator)
         vectors = onto_curve(self.fit.predicting("predict", False), self.normal.vector, vectors)
-        return bands(
-            self.predictor, function, vectors, random.split(keys, DRAWS).numpy(), level, repeats
-        )
+        return bands(part, function, vectors, random.split(keys, DRAWS).numpy(), level, repeats)
 
     def of(self, function: Outputs, drawn: set[str]) -> dict[str, np.ndarray]:
         """By the delta method, but by simulation for what is `drawn`, new or at a bound."""
@@ -267,35 +269,35 @@ class _Intervals:
             ends[name] = wald(means[name], np.sqrt(variance), (low, high), self.level, df)
             # A mean that has rounded to its bound no longer says how far from it it is.
             if (lost := (means[name] >= high) | (means[name] <= low) & (variance > 0)).any():
-                rounded[name] = lost
+                axis = predictor.row_axis(name)
+                rounded[name] = np.moveaxis(lost, axis, 0) if axis else lost
         ends = self._mended(ends, rounded, function)
-        fresh = {
-            n: predictor.fresh.get(n, np.array(function is deriveds))
-            for n in means
-            if predictor.fresh
-        }
-        return self._mended(ends, fresh | dict.fromkeys(drawn, np.array(True)), function)
+        return self._mended(ends, predictor.fresh | dict.fromkeys(drawn, np.array(True)), function)
 
     def _mended(
-        self,
-        ends: dict[str, Any],
-        masks: dict[str, np.ndarray],
-        function: Outputs,
-        repeats: int = 1,
+        self, ends: dict[str, Any], masks: dict[str, np.ndarray], function: Outputs
     ) -> dict[str, np.ndarray]:
-        """`ends`, with simulated ones in the rows that `masks` mark."""
-        for name, wide in self.simulated(function, self.level, repeats).items() if masks else ():
-            if (mask := masks.get(name)) is not None:
-                mask = mask.reshape(mask.shape + (1,) * (wide.ndim - 1 - mask.ndim))
-                ends[name] = np.where(mask, wide, ends[name]) if name in ends else wide
+        """`ends`, with simulated ones where `masks` are set. Those have their rows first."""
+        if not (masks := {name: mask for name, mask in masks.items() if name in self.means}):
+            return ends
+        (part, rows), repeats = narrowed(self.predictor, masks), 1
+        if function is outcomes:
+            repeats = max(_OUTCOMES // max(part.length, 3), _FEWEST_OUTCOMES)
+            function = partial(outcomes, repeats=(repeats,))
+        wide = self.simulated(part, function, self.level, repeats)
+        for name, mask in masks.items():
+            if mask.ndim:
+                axes = (1 + (part.row_axis(name) or 0), 0), (0, -1)
+                np.moveaxis(ends[name], *axes)[mask] = np.moveaxis(wide[name], *axes)[mask[rows]]
+            else:
+                ends[name] = wide[name]
         return ends
 
     def of_outcomes(self) -> dict[str, np.ndarray]:
         """Student's t for a normal site with a linear mean, and simulation for the rest."""
-        ends, fresh = self._students(), self.predictor.fresh
-        masks = fresh | {name: np.array(True) for name in self.means if name not in ends}
-        repeats = max(_OUTCOMES // max(self.predictor.length, 3), _FEWEST_OUTCOMES)
-        return self._mended(ends, masks, partial(outcomes, repeats=(repeats,)), repeats)
+        ends = self._students()
+        rest = {name: np.array(True) for name in self.means if name not in ends}
+        return self._mended(ends, self.predictor.fresh | rest, outcomes)
 
     def _students(self) -> dict[str, np.ndarray]:
         """Least squares' exact interval, in terms that extend to other scales.

@@ -11,6 +11,7 @@ import numpy as np
 from probkit.core import random, special
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
+from probkit.infer.graph.by_row import narrowed
 from probkit.infer.graph.evaluation import evaluate, over_draws
 from probkit.infer.graph.prediction import predictor_for
 from probkit.infer.graph.predictor import Predictor
@@ -39,8 +40,18 @@ def log_likelihood_of(
     unseen = normal.unseen if normal else ()
     if not (len(unseen) and read_by_rows(predictor.run, vectors[0])[unseen].any()):
         normal = None
-    if len(vectors) == 1 and not (predictor.fresh or normal):
-        return np.array(evaluate(lambda at: _rows(predictor, at, None), vectors[0]))
+    if len(vectors) > 1 or normal:
+        return _averaged(predictor, vectors, seed, normal)
+    found = np.array(evaluate(lambda at: _rows(predictor, at, None), vectors[0]))
+    if predictor.fresh:
+        part, rows = narrowed(predictor, predictor.fresh)
+        found[rows] = _averaged(part, vectors, seed, None)
+    return found
+
+
+def _averaged(
+    predictor: Predictor, vectors: np.ndarray, seed: Seed, normal: Approximation | None
+) -> np.ndarray:
     repeats = math.ceil(_EFFECT_DRAWS / len(vectors)) if predictor.fresh or normal else 1
     keys = random.split(random.next_key(seed), repeats * len(vectors)).numpy()
     # Each block of rows would draw all the new effects again, so with those there is one block.
