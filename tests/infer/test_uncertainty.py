@@ -1,6 +1,7 @@
 """Covariances, intervals, predictions, comparisons, summaries and plots."""
 
 import dataclasses
+import tracemalloc
 
 import matplotlib
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import optimize, stats
 import probkit as pk
 from probkit import distributions as dist
 from probkit.infer import compare, likelihood_ratio_test
+from probkit.infer.fitting import objective
 
 matplotlib.use("Agg")
 pytestmark = pytest.mark.filterwarnings("error::probkit.FitWarning")
@@ -280,3 +282,28 @@ def test_a_probability_that_rounds_to_one_still_has_an_interval():
     least = np.log(4 / 3) - 1.959964 * np.sqrt(1 / 100 + 1 / 75)
     assert mean[1] == high[1] == 1 and tuple(fit.interval()["p"]) == (0, 1)
     assert_allclose(np.log(low / (1 - low)) / [1, 150], least, atol=0.01)
+
+
+def with_peak(work):
+    tracemalloc.start()
+    try:
+        return work(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.fixture(scope="module")
+def choices():
+    own = np.random.default_rng(1)
+    table = pd.DataFrame({"x": own.normal(size=3000), "y": own.integers(8, size=3000)})
+    table["w"] = own.integers(1, 3, 3000)
+    fit = pk.regression("y ~ x", table, family="categorical", weights="w").fit()
+    return fit, smf.mnlogit("y ~ x", table.loc[table.index.repeat(table.w)]).fit(disp=0)
+
+
+def test_expected_information_goes_in_blocks_of_rows(choices, monkeypatch):
+    fit, expected = choices
+    monkeypatch.setattr(objective, "_MOST_TANGENTS", 2**16)
+    found, peak = with_peak(lambda: fit.cov("expected"))
+    assert_allclose(found, expected.cov_params(), 1e-6, 1e-12)
+    assert peak < 6e6  # All the rows at once take nearly twice that.

@@ -40,6 +40,7 @@ _ROUGH_ROWS = 4000  # For each parameter, which gives such a Hessian to 3%.
 _MOST_CANCELLED = 1e6  # In turning X'WX to a basis, which leaves ten digits.
 _FEWEST_SPARSE = 150  # Parameters. With fewer, a dense Hessian's eigenvalues take under 5 ms.
 _MANY_PARAMETERS = 300  # Beyond this, factorising a Hessian costs more than several gradients.
+_MOST_TANGENTS = 2 * CELLS  # Entries held at once. Each block of rows has to be traced.
 _KINKED = (magnitude, ops.maximum, ops.minimum, select, max_p, min_p)
 
 
@@ -296,8 +297,9 @@ class Likelihood(OnePass):
         return ScoreProducts(cross_products(scores), rows, scores.shape[1])
 
     def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
-        with eagerly():
-            run = self.model.run(x)
+        from probkit.infer.graph.prediction import Fitted
+
+        run = self.model.sites
         if run.factors:
             raise ValueError(
                 f"the factor {next(iter(run.factors))!r} has no distribution to take an "
@@ -309,16 +311,29 @@ class Likelihood(OnePass):
             return vmap(lambda v: hvp(loss, at, v))(directions)
 
         matrix = evaluate(curvature_of_prior, x, basis.T) @ basis
-        for name, site in run.observations.items():
-            leaves = lambda at, name=name: [
-                ops.asarray(leaf, float)
-                for leaf in tree.leaves(self.model.run(at).observations[name].distribution)
-            ]
-            matrix = matrix + _site_information(site, along(leaves, x, basis))
+        laws = {name: site.distribution for name, site in run.observations.items()}
+        cells = basis.shape[1] * sum(map(np.size, self.model.substitute.tensors(laws)))
+        length = max(self.rows * _MOST_TANGENTS // max(cells, 1), 1)
+        for seed, part in enumerate(Fitted(self.model, "densities").blocks(length)):
+
+            def leaves(at: Tensor, part: Any = part) -> dict[str, list[Tensor]]:
+                sites = part.run(at).observations.items()
+                return {
+                    n: [ops.asarray(x, float) for x in tree.leaves(o.distribution)]
+                    for n, o in sites
+                }
+
+            with eagerly():
+                sites = part.run(x).observations
+            for name, tangents in along(leaves, x, basis).items():
+                law = laws[name]
+                entries = math.prod(law.batch_shape) * max(math.prod(law.event_shape), 8)
+                draws = int(np.clip(2 * CELLS // entries, 32, 100_000))
+                matrix = matrix + _site_information(sites[name], tangents, seed, draws)
         return matrix
 
 
-def _site_information(site: Any, tangents: list[np.ndarray]) -> np.ndarray:
+def _site_information(site: Any, tangents: list[np.ndarray], seed: int, draws: int) -> np.ndarray:
     """A site's Fisher information, given how its distribution's leaves move along a basis."""
     law = site.distribution
     own = tuple(law.batch_shape)
@@ -329,8 +344,7 @@ def _site_information(site: Any, tangents: list[np.ndarray]) -> np.ndarray:
     padded = (1,) * (len(batch) - len(own)) + own
     weights = weights.sum(axis=tuple(i for i, n in enumerate(padded) if n == 1)).reshape(cells, 1)
     roots, moves = [], []
-    draws = int(np.clip(2 * CELLS // (cells * max(math.prod(law.event_shape), 8)), 32, 100_000))
-    for root, tangent in zip(law.fisher_leaves(seed=0, draws=draws), tangents):
+    for root, tangent in zip(law.fisher_leaves(seed=seed, draws=draws), tangents):
         if root is None and tangent.any():
             raise ValueError(
                 f"the support of site {site.name!r} moves with the unknowns, so it has no "
