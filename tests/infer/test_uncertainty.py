@@ -15,6 +15,7 @@ import probkit as pk
 from probkit import distributions as dist
 from probkit.infer import compare, likelihood_ratio_test
 from probkit.infer.fitting import objective
+from probkit.infer.graph import evaluation
 
 matplotlib.use("Agg")
 pytestmark = pytest.mark.filterwarnings("error::probkit.FitWarning")
@@ -307,3 +308,13 @@ def test_expected_information_goes_in_blocks_of_rows(choices, monkeypatch):
     found, peak = with_peak(lambda: fit.cov("expected"))
     assert_allclose(found, expected.cov_params(), 1e-6, 1e-12)
     assert peak < 6e6  # All the rows at once take nearly twice that.
+
+
+def test_marginal_effects_take_a_few_outcomes_at_a_time(choices, monkeypatch):
+    fit, expected = choices[0], choices[1].get_margeff()
+    monkeypatch.setattr(evaluation, "CELLS", 2**15)
+    found, peak = with_peak(fit.marginal_effects)
+    assert_allclose(
+        [found.estimate, found.stderr], [expected.margeff[0], expected.margeff_se[0]], 1e-5
+    )
+    assert peak < 3e6  # All of them at once take nearly twice that.

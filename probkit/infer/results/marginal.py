@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from probkit.core import ops
-from probkit.core.derivatives import jacobian
+from probkit.core.derivatives import vjp
 from probkit.core.extras import optional
 from probkit.core.options import interval_tails
 from probkit.core.tensor import Tensor
@@ -19,7 +19,7 @@ from probkit.distributions.numerics import slope
 from probkit.infer.data.columns import Data, hold
 from probkit.infer.data.reading import Column, read_column
 from probkit.infer.data.tables import Table
-from probkit.infer.graph.evaluation import CELLS, evaluate
+from probkit.infer.graph.evaluation import CELLS, along, evaluate, over_draws
 from probkit.infer.graph.prediction import Retraced, predictor_for
 from probkit.infer.graph.predictor import Predictor
 from probkit.infer.messages import listed, suggestion, warn
@@ -39,6 +39,17 @@ class Estimates:
 
     values: np.ndarray
     slopes: np.ndarray
+
+    @classmethod
+    def of(cls, function: Callable[[Tensor], Tensor], vector: np.ndarray) -> Estimates:
+        """A function's values at `vector`. Directions go a few at a time, to bound the memory."""
+        values = evaluate(function, vector)
+        if values.size < vector.size:
+            pull = lambda unit: vjp(function, vector)[1](unit.reshape(values.shape))[0]
+            slopes = over_draws(pull, np.eye(values.size))
+        else:
+            slopes = np.moveaxis(along(function, vector, np.eye(vector.size)), 0, -1)
+        return cls(values, slopes.reshape(*values.shape, vector.size))
 
     def __getitem__(self, index: Any) -> Estimates:
         return Estimates(self.values[index], self.slopes[index])
@@ -90,14 +101,12 @@ class Averages:
         else:
             predictor = predictor_for(self.model, data, self.fit.vector)
 
-        def twice(vector: Tensor) -> tuple[Tensor, Tensor]:
+        def mean_at(vector: Tensor) -> Tensor:
             (mean,) = centres(predictor, vector).values()
             mean = mean / columns["trials"] if "trials" in own else mean
-            mean = reduce(mean) if reduce else mean
-            return mean, mean
+            return reduce(mean) if reduce else mean
 
-        slopes, values = evaluate(jacobian(twice, has_aux=True), self.fit.vector)
-        return Estimates(values, slopes)
+        return Estimates.of(mean_at, self.fit.vector)
 
     def errors(self, estimates: Estimates, pairs: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """The standard error and degrees of freedom of each, as flat arrays.
