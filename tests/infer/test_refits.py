@@ -17,6 +17,7 @@ import probkit as pk
 from probkit import distributions as dist
 from probkit.core.random import next_key, split
 from probkit.infer.fitting import joint
+from probkit.infer.fitting.objective import Likelihood
 from probkit.infer.graph import programs
 from probkit.infer.results import resampling
 
@@ -725,6 +726,18 @@ def test_a_number_of_rows_that_stays_as_it_was_warns():
     with pytest.warns(pk.FitWarning, match="leaves 'N' whole"):
         fits = pk.Model(total, {"N": 4, "y": [1.0, 2.0, 3.0, 4.0]}).fit_by([0, 0, 1, 1])
     assert_allclose(fits[1].params["total"], 4 * 3.5)
+
+
+@pytest.mark.parametrize("family", ["normal", "gamma"])
+def test_the_search_of_a_group_that_is_fitted_exactly_ends_early(family, monkeypatch):
+    table = {"x": [0.0, 1, 2, 3, 0.3, 1.1], "y": [1.0, 3, 2, 5, 0.7, 2.9], "g": list("aaaabb")}
+    model, calls, own = pk.regression("y ~ x", table, family=family), [], Likelihood.first_order
+    monkeypatch.setattr(Likelihood, "first_order", lambda *args: calls.append(0) or own(*args))
+    with pytest.warns(pk.FitWarning, match="For 'b': .* an exact fit"):
+        fits = model.fit_by("g")
+    assert fits["a"].converged and np.isnan(fits["b"].errors).all() and len(calls) < 300
+    linked = np.log([0.7, 2.9]) if family == "gamma" else [0.7, 2.9]
+    assert_allclose(fits["b"].estimates[:2], np.polyfit([0.3, 1.1], linked, 1)[::-1])
 
 
 def stacked_lags(m, y):

@@ -41,6 +41,8 @@ _MOST_CANCELLED = 1e6  # In turning X'WX to a basis, which leaves ten digits.
 _FEWEST_SPARSE = 150  # Parameters. With fewer, a dense Hessian's eigenvalues take under 5 ms.
 _MANY_PARAMETERS = 300  # Beyond this, factorising a Hessian costs more than several gradients.
 _MOST_TANGENTS = 2 * CELLS  # Entries held at once. Each block of rows has to be traced.
+_SPIKE = 1e-14  # A density's width, beside its value, at which it fits only rounding errors.
+BOTTOMLESS = -1e200  # The value there. A search stops at this, but steps back from an infinite one.
 _KINKED = (magnitude, ops.maximum, ops.minimum, select, max_p, min_p)
 
 
@@ -203,6 +205,27 @@ class Likelihood(OnePass):
 
     def first_order(self, x: np.ndarray) -> np.ndarray:
         return self._first([x], self._copies)
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = super().value_and_grad(x)
+        height = min(-value, self.log_likelihood(x))
+        return BOTTOMLESS if 0 < height < np.inf and height > self._ceiling else value, gradient
+
+    @cached_property
+    def _ceiling(self) -> float:
+        """The most that the log likelihood can be, unless a density has narrowed to a spike.
+
+        A search would follow that for thousands of steps, until its scale underflowed.
+        """
+        run, most = self.model.sites, 0.0
+        for site in run.observations.values():
+            values, weights = self.model.settled([site.value, site.weights])
+            if values is None or not values.all() or (weights is None) != (site.weights is None):
+                return np.inf
+            logs = np.maximum(-np.log(_SPIKE * abs(1.0 * values)), 0)
+            logs = logs.sum(axis=tuple(range(len(site.batch_shape), logs.ndim)))
+            most += np.sum(logs * (1 if weights is None else weights))
+        return np.inf if run.factors else most
 
     def rough(self) -> Callable[[np.ndarray], float] | None:
         large = self.rows * self.size > _BLOCK_CELLS  # Else all rows are quick, and judge better.
