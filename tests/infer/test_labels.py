@@ -85,3 +85,15 @@ def test_a_numeric_label_is_not_taken_for_a_code():
     table = pd.DataFrame({"cylinders": pd.Categorical([4, 6, 8])})
     with pytest.raises(ValueError, match="that of 6 is 1"):
         pk.Model(lambda m, cylinders: m.factor("f", m.param("b") * (cylinders == 6)), table)
+
+
+def test_a_respelt_group_keeps_its_effect_or_warns():
+    groups = np.repeat(["Zo\u00eb", "Ann", "7"], 3)
+    table = {"g": groups, "y": [1.0, 2, 3, 11, 12, 13, 21, 22, 23]}
+    fit = pk.regression("y ~ (1 | g)", table).fit()
+    assert_allclose(fit.predict({"g": ["Zoe\u0308", "Bob"]})["y"], [2, 12], atol=0.1)
+    for slip, meant in (" ann", "Ann"), ("007", "7"), ("7.0", "7"):
+        with pytest.warns(pk.FitWarning, match=f"holds {slip!r}, .* fitted data have {meant!r}"):
+            assert_allclose(fit.predict({"g": [slip]})["y"], 12)
+    with pytest.warns(pk.FitWarning, match="'A' and 'a', which differ only in case"):
+        assert len(pk.regression("y ~ 1", table).fit_by(list("aaaAAAbbb"))) == 3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from probkit.core import ops
 from probkit.core.ops.sparse_products import SparseRows, is_sparse
 from probkit.core.tensor import Tensor
 from probkit.infer.data.reading import Column, is_lent, is_pandas, read_column
+from probkit.infer.data.slips import check_levels
 from probkit.infer.data.tables import Table
 from probkit.infer.data.tall import BLOCK_ROWS, over_rows, sum_of
 from probkit.infer.messages import counted, listed, warn
@@ -236,6 +237,7 @@ def read_groups(groups: Any, rows: Rows, length: int, each: int = 1) -> Column:
     if column.missing is not None:
         row = rows.name(int(column.missing.argmax()))
         raise ValueError(f"column {column.name!r} has a missing value in {row}; give it a group")
+    check_levels(replace(column, declared=True), rows.name)
     column = column.as_categories()
     if len(column.values) == length:
         return column

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import numbers
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,7 +72,13 @@ def _value(label: Any) -> Any:
         # The decimal that was meant: single precision's shortest, or R's 15 digits.
         single = np.float32(label)
         return float(str(single) if float(single) == float(label) else f"{label:.15g}")
-    return label
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
+
+
+def loosely(label: Any) -> str:
+    """A label without what a slip changes: its case, spaces and a last stop."""
+    key = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split())
+    return key.rstrip(".\0") or key
 
 
 def find_levels(labels: Sequence[Any], known: Sequence[Any]) -> list[int | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import itertools
 import numbers
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,12 +19,13 @@ from probkit.core.operand import Operand
 from probkit.core.ops.elementwise import may_hold_nan
 from probkit.core.ops.sparse_products import SparseRows, is_sparse
 from probkit.core.primitive import quietly
-from probkit.infer.data.levels import as_time, find_levels, zone_of
-from probkit.infer.messages import listed, suggestion
+from probkit.infer.data.levels import as_time, find_levels, loosely, zone_of
+from probkit.infer.messages import listed, suggestion, warn
 
 _MOST_PADDING, _FREE_PADDING = 16, 10**6  # For each entry of a sparse matrix, and in all.
 _FEWEST_LENT = 2**17  # Rows. A shorter column is copied in a tenth of a millisecond.
 _SPARSEST_MARKED = 8  # Integers in their range for each entry, up to which marking beats sorting.
+_SPARE_ZEROS = re.compile(r"^0+(?=\d)|\.0+$")  # As in "007" and "7.0".
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -98,9 +100,22 @@ class Column:
                 f"column {self.name!r} holds {listed(unseen)}, which the fitted data did not, so "
                 f"nothing is known about it; {suggestion(unseen[0], known)}"
             )
+        if unseen:
+            _warn_of_respelling(self.name, unseen, known)
         fresh = iter(range(len(known), len(known) + len(unseen)))
         table = np.array([next(fresh) if code is None else code for code in found] + [-1])
         return replace(column, values=table[column.values], levels=(*known, *unseen))
+
+
+def _warn_of_respelling(name: str, unseen: Sequence[Any], known: Sequence[Any]) -> None:
+    """A slip in a group's label would otherwise lose that group's effect without a word."""
+    key = lambda label: _SPARE_ZEROS.sub("", loosely(label))
+    fitted = {key(label): label for label in known}
+    if slips := [label for label in unseen if key(label) in fitted]:
+        warn(
+            f"column {name!r} holds {slips[0]!r}, which counts as a new level, though the fitted "
+            f"data have {fitted[key(slips[0])]!r}; if they are one level, spell them alike"
+        )
 
 
 def read_column(name: str, value: Any) -> Any:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from typing import Any
 
 import numpy as np
 
+from probkit.infer.data.levels import loosely
 from probkit.infer.data.reading import Column
 from probkit.infer.messages import listed, warn
 
@@ -25,9 +25,8 @@ def check_levels(column: Column, row_name: Any) -> None:
     if not column.declared:
         _refuse_numbers_as_text(column, words, row_name)
     groups: dict[str, list[Any]] = {}
-    for level, word in zip(column.levels, words):
-        key = " ".join(unicodedata.normalize("NFKC", word).casefold().split())
-        groups.setdefault(key.rstrip(".\0") or key, []).append(level)
+    for level in column.levels:
+        groups.setdefault(loosely(level), []).append(level)
     alike = next((group for group in groups.values() if len(group) > 1), None)
     if alike:
         warn(
