@@ -198,3 +198,23 @@ def test_other_columns_keep_their_values_through_an_edit(kind):
     fit = pk.regression("y ~ x", data).fit()
     data["g"][0] = "b"
     assert_allclose(fit.cov("cluster", groups="g"), fit.cov("cluster", groups=labels))
+
+
+def test_new_rows_that_cannot_be_read_are_blamed_for_the_cause():
+    fit = pk.Model(by_region, TABLE).fit()
+    masses = [*map(str, TABLE["body mass"][1:]), "about 70"]
+    for new, cause in [
+        (TABLE.assign(**{"body mass": masses}), "holds 'about 70', where the fit read a number"),
+        (TABLE.rename(columns={"ill": "ILL"}), "did you mean 'ILL'"),
+        (TABLE.set_index("ill"), "it is in the index"),
+        (pd.read_csv(io.StringIO(TABLE.to_csv(sep=";"))), "wrong separator"),
+        (TABLE.to_dict(), "has a mapping or a set for a value"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=cause):
+            fit.predict(new)
+
+
+def test_many_numbers_with_a_unit_warn():
+    with pytest.warns(pk.FitWarning, match="numbers with a unit, such as '5. kg'"):
+        pk.regression("y ~ mass", TABLE.assign(mass=[f"{x} kg" for x in TABLE["body mass"]]))
+    pk.regression("y ~ dose", TABLE.assign(dose=["5 mg", "10 mg"] * 20))

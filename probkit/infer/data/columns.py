@@ -128,11 +128,12 @@ def refuse_infinite(name: str, values: np.ndarray, rows: Rows) -> None:
         )
 
 
-def lacking(column: str, *, grouping: bool) -> ValueError:
+def lacking(column: str, rows: Rows, *, grouping: bool) -> ValueError:
     """The error for new data without a column, which may be `grouping` random effects alone."""
     cure = "; for a new, typical group, fill it with a level that the fit has not seen"
+    hint = f" ({rows.table.hint(column)})" if rows.table else ""
     return ValueError(
-        f"predictions need the column {column!r}, which the new data lack{cure if grouping else ''}"
+        f"predictions need the column {column!r}, which the new data lack{hint}{cure * grouping}"
     )
 
 

@@ -7,7 +7,7 @@ import itertools
 import numbers
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ _MOST_PADDING, _FREE_PADDING = 16, 10**6  # For each entry of a sparse matrix, a
 _FEWEST_LENT = 2**17  # Rows. A shorter column is copied in a tenth of a millisecond.
 _SPARSEST_MARKED = 8  # Integers in their range for each entry, up to which marking beats sorting.
 _SPARE_ZEROS = re.compile(r"^0+(?=\d)|\.0+$")  # As in "007" and "7.0".
+PLAIN = re.compile(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", re.ASCII)  # A number that any reader takes.
 _TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
@@ -73,9 +74,13 @@ class Column:
 
     def as_numbers(self) -> Column:
         """A column of categories as the numbers that label them. Raises if they are text."""
-        for level in self.levels or ():
-            if not isinstance(level, numbers.Real):
-                raise ValueError(f"column {self.name!r} held numbers in the fit, but now {level!r}")
+        if words := [x for x in self.levels or () if not isinstance(x, numbers.Real)]:
+            # One slip makes a file's reader keep the whole column as text.
+            odd = next((x for x in words if not PLAIN.fullmatch(str(x))), words[0])
+            raise ValueError(
+                f"column {self.name!r} holds {odd!r}, where the fit read a number or a date; "
+                "correct or convert it"
+            )
         return Column(self.name, np.array(self.levels)[self.values])
 
     def as_times(self) -> Column | None:
@@ -236,6 +241,11 @@ def _read_objects(name: str, array: np.ndarray, mask: np.ndarray | None) -> Colu
     try:
         codes = np.array([seen.setdefault(x, len(seen)) for x in array.ravel().tolist()], np.int64)
     except TypeError:
+        if any(isinstance(x, Mapping | set) for x in array.flat):
+            raise TypeError(
+                f"column {name!r} has a mapping or a set for a value; give a list, as "
+                "to_dict('list') does"
+            ) from None
         return _read_array(name, np.asarray(read_column(name, array.tolist()).values), mask)
     distinct, codes = list(seen), codes.reshape(array.shape)
     absent = np.array([_is_missing(x) for x in distinct], bool)

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data.levels import loosely
-from probkit.infer.data.reading import Column
+from probkit.infer.data.reading import PLAIN, Column
 from probkit.infer.messages import listed, warn
 
 _NUMBER = re.compile(
     r"[<>~'(]?[-+−]?[$€£¥]?\s?[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s?[%$€£¥)-]?"
 )
+_MEASURE = re.compile(r"[-+]?\d[\d.,]*\s[^\d\s]+")
+_MOST_DOSES = 12  # Fewer levels such as "5 mg" are probably meant as levels.
 _PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "null", "<na>", "?", "-", "--", "."}
 
 
@@ -24,6 +26,11 @@ def check_levels(column: Column, row_name: Any) -> None:
     words = [str(level).strip() for level in column.levels]
     if not column.declared:
         _refuse_numbers_as_text(column, words, row_name)
+        if len(words) > _MOST_DOSES and all(map(_MEASURE.fullmatch, words)):
+            warn(
+                f"column {column.name!r} holds numbers with a unit, such as {words[0]!r}, and each "
+                "counts as a level; strip the unit, or give the column a categorical dtype"
+            )
     groups: dict[str, list[Any]] = {}
     for level in column.levels:
         groups.setdefault(loosely(level), []).append(level)
@@ -56,7 +63,7 @@ def _refuse_numbers_as_text(column: Column, words: list[str], row_name: Any) -> 
     counts[[word.casefold() in _PLACEHOLDERS for word in words]] = 0
     if counts[numeric].sum() <= 0.6 * counts.sum() or not numeric.any():
         return
-    plain = np.array([bool(re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", w)) for w in words])
+    plain = np.array([bool(PLAIN.fullmatch(w)) for w in words])
     odd = ~numeric if not numeric.all() else ~plain
     row = int(np.argmax(np.append(odd, False)[codes]))
     raise ValueError(

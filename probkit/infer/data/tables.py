@@ -105,13 +105,17 @@ class Table:
 
     def unknown(self, name: str) -> ValueError:
         """The error for a column that is not there."""
+        return ValueError(f"the data have no column {name!r}; {self.hint(name)}")
+
+    def hint(self, name: str) -> str:
+        """Why a column may not be there."""
         if len(self.names) == 1 and re.search("[;\t|,]", str(self.names[0])):
-            hint = f"its only column is {self.names[0]!r}: was it read with the wrong separator?"
-        elif name in _CONSTANTS:
-            hint = f"for the constant, write {_CONSTANTS[name]}"
-        else:
-            hint = suggestion(name, self.names)
-        return ValueError(f"the data have no column {name!r}; {hint}")
+            return f"its only column is {self.names[0]!r}: was it read with the wrong separator?"
+        if name in getattr(self._index, "names", ()):
+            return "it is in the index, and reset_index() makes it a column"
+        if name in _CONSTANTS:
+            return f"for the constant, write {_CONSTANTS[name]}"
+        return suggestion(name, self.names)
 
     def read(self, name: str) -> Any:
         """A Column, or else the entry as it is if it is no array: a number, say."""

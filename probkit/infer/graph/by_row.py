@@ -210,7 +210,7 @@ class ByRow(Predictor):
             if (name := names.get(x)) is None:
                 continue
             if name not in new.columns:
-                raise lacking(name, grouping=name in open_ended(model))
+                raise lacking(name, new.rows, grouping=name in open_ended(model))
             value, shape = new.columns[name], along.resized(x.shape, self.counts[along.label])
             if np.shape(value) != shape and name in new.sparse:
                 raise NotByRow  # Some row has more entries than any fitted one.

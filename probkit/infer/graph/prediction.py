@@ -143,7 +143,7 @@ class Retraced(Predictor):
         absent = [name for name in structure.row_columns if name not in new.columns]
         for name in absent:
             if structure.model.columns[name] in used:
-                raise lacking(name, grouping=name in open_ended(fitted))
+                raise lacking(name, new.rows, grouping=name in open_ended(fitted))
         columns = {**new.columns, **{name: self._stand_in(name, 0) for name in absent}}
         super().__init__(self._traced(columns), new.length)
         run, now = fitted.sites, self.model.sites.sites
@@ -163,7 +163,7 @@ class Retraced(Predictor):
         for name in fitted.released.intersection(absent):
             other = self._traced(columns | {name: self._stand_in(name, 1)})
             if not all(map(agree, self._arrays(self.model, vector), self._arrays(other, vector))):
-                raise lacking(name, grouping=name in open_ended(fitted))
+                raise lacking(name, new.rows, grouping=name in open_ended(fitted))
         nodes = [structure.slicer.nodes.get(x) for x in used & structure.from_rows]
         hidden = (
             fitted.released
