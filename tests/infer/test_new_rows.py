@@ -179,6 +179,17 @@ def test_only_the_rows_of_a_new_level_are_simulated(monkeypatch):
     assert set(lengths) == {1}
 
 
+def test_a_long_table_takes_a_new_level():
+    def fn(m, g, y):
+        mean = m.param("a") + m.latent("u", dist.Normal(0, 2), by="g")[g]
+        m.observe("y", dist.Normal(mean.reshape(-1, 4)), y.reshape(-1, 4))
+
+    fit, new = pk.Model(fn, DATA).fit(), np.where(np.arange(12) == 7, 9, G[:12])
+    found = fit.predict({"g": new}, "confidence")["y"]
+    wide = found.high - found.low > 2 * 1.96 * 2
+    assert np.array_equal(wide.ravel(), new == 9)
+
+
 def test_a_walk_over_levels_goes_on_and_a_factor_on_them_is_named():
     def walk(m, g, y):
         m.observe(

@@ -59,7 +59,7 @@ class ByRow(Predictor):
         if new is not None:
             self._require_rows_alone()
             self.columns = self._checked_columns(new)
-            self.fresh = self._fresh_rows(new)
+            self.fresh = self._fresh_rows()
             self._check_unknowns()
 
     def _new_levels(self) -> dict[Tensor, Along]:
@@ -243,8 +243,9 @@ class ByRow(Predictor):
         linked = self.slicer.upstream(factors) & drawn
         self.linked = [name for name, site in run.sites.items() if site.value in linked]
 
-    def _fresh_rows(self, new: Data) -> dict[str, np.ndarray]:
+    def _fresh_rows(self) -> dict[str, np.ndarray]:
         found, structure = {}, self.structure
+        names = {x: name for name, x in self.model.columns.items()}
         results: dict[str, Any] = {n: (r, structure.terms[n]) for n, r in structure.rows.items()}
         if self.what == "derived":
             deriveds = self.model.sites.deriveds.items()
@@ -255,10 +256,11 @@ class ByRow(Predictor):
             for (x, along), site in self.drawn.items():
                 if x not in read or (_extends(site, along) and not is_uncertain(site.prior)):
                     continue
-                for column in structure.columns_of(rows).keys() & new.columns.keys():
-                    if along.label in sharing(self.model, column):
-                        codes = new.columns[column].numpy()
-                        mask |= (codes >= along.count).any(axis=tuple(range(1, codes.ndim)))
+                for column, way in self.reach.leaves:
+                    shares = column in names and along.label in sharing(self.model, names[column])
+                    if shares and way.label == rows:
+                        places = np.nonzero(self.columns[column].numpy() >= along.count)[way.axis]
+                        mask[places // way.inner % len(mask)] = True
                 if along.label == rows:
                     named = self.named.get((x, along))
                     mask |= named is None or named.numpy() >= along.count
