@@ -67,14 +67,20 @@ class Collector:
             passes = width * (rows if coupled else 1)
         device = self.variables[0].device
 
+        def signs(key: Tensor, index: Any, count: int) -> Tensor:
+            own = random.fold_in(key, ~ops.asarray(index))
+            return ops.astype(random_signs(own, first_row, rows, count, device), self.dtype)
+
         def weights(index: Any) -> Tensor:
             if sampled:
-                signs = random_signs(
-                    random.fold_in(key, ~ops.asarray(index)), first_row, rows, width, device
-                )
-                return ops.astype(signs, self.dtype) * passes**-0.5
+                return signs(key, index, width) * passes**-0.5
             places = ops.reshape(ops.iota(passes, device), (-1, width))
-            return ops.broadcast_to(ops.astype(places == index, self.dtype), (rows, width))
+            chosen = ops.astype(places == index, self.dtype)
+            if self.estimator == "exact" and not needs_rows:
+                # A row's sign cancels in its own square. Where rows meet, as in batch norm, equal
+                # signs would add their gradients up, or cancel them, before they are squared.
+                return chosen * signs(random.next_key(0), index, 1)
+            return ops.broadcast_to(chosen, (rows, width))
 
         def alone(x: Any, y: Any, weights: Tensor, number: Tensor) -> Any:
             x, y = take_rows((x, y), None)

@@ -141,6 +141,14 @@ def test_what_a_loop_applies_to_its_counter_is_no_layer():
     assert_exact_blocks(model, weights, X)
 
 
+def test_a_layer_before_batch_norm_has_curvature_of_the_right_size():
+    """The same cotangent in every row would come back through the centring as zero."""
+    (w,), x = variables((2, 2)), normal(200, 2)
+    model = lambda x: x @ w - (x @ w).mean(axis=0)
+    blocks = KFAC(unit_normal(model), [w], x, estimator="exact").to_dense()
+    close(blocks, normal_fisher(model, [w], x), 0.05)
+
+
 def test_a_recurrent_layer_gets_kronecker_blocks():
     layer = nn.LSTM(2, 3, seed=0)
     op = KFAC(

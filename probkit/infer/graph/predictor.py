@@ -21,7 +21,7 @@ _FIRST_SITE = 2**32  # Among the numbers folded into a key. The graph's own stre
 class Predictor:
     """A fitted model on some rows, as a function of its flat vector.
 
-    `fresh` marks, by site, the rows that need an unknown which the fit did not have. `linked`
+    `fresh` marks, by result, the rows that need an unknown which the fit did not have. `linked`
     names those of such unknowns that a factor reads, and `unplaced` those that are drawn though
     the new data name some of their fitted levels.
     """
