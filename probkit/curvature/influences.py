@@ -14,10 +14,7 @@ from probkit.curvature.prediction import (
     TracedPredict,
     Weighted,
     as_rows,
-    check_pairing,
     count_rows,
-    take_rows,
-    with_weights,
 )
 
 _BATCH = 4096  # Training rows at a time.
@@ -41,8 +38,10 @@ def influence(operator: OnData, train: Any, test: Any, *, damping: float = 0.0) 
     """
     if not isinstance(operator, OnData):
         raise TypeError("influence needs an operator made from a model, such as curvature.Fisher")
-    (x, y), (test_x, test_y), space = _rows(train, "train"), _rows(test, "test"), operator.space
-    if operator._weighs_within_rows and not isinstance(y, Weighted):
+    # Rows that affect each other stay in one batch.
+    train, test = _batches(operator, train, "train", _BATCH), _batches(operator, test, "test", 1)
+    space = operator.space
+    if operator._weighs_within_rows and not isinstance(train[0][1], Weighted):
         raise ValueError("the operator has weights within its rows; give train as (x, y, weights)")
 
     def losses(x: Any, y: Tensor) -> Linearisation:
@@ -50,28 +49,23 @@ def influence(operator: OnData, train: Any, test: Any, *, damping: float = 0.0) 
         return Linearisation(lambda v: [prediction.row_losses(prediction(v), y)], space.values())
 
     @Jit
-    def gradient(x: Any, y: Tensor) -> Tensor:
+    def gradient(x: Any, y: Tensor, row: Tensor) -> Tensor:
         linear = losses(x, y)
-        return space.join(linear.pull([ops.ones_like(linear.outputs[0])]))
+        return space.join(linear.pull([ops.zeros_like(linear.outputs[0]).at[row].set(1)]))
 
     @Jit
     def slopes(x: Any, y: Tensor, direction: Tensor) -> Tensor:
         linear = losses(x, y)
         return or_zeros(linear.push(space.split(direction))[0], linear.outputs[0])
 
-    gradients = [
-        gradient(*take_rows((test_x, test_y), slice(j, j + 1))) for j in range(count_rows(test_x))
-    ]
+    gradients = [gradient(x, y, as_tensor(j)) for x, y in test for j in range(count_rows(x))]
     directions = operator.solve(ops.stack(gradients, axis=1), damping)
-    size = operator.batch_size or _BATCH
-    batches = [take_rows((x, y), slice(i, i + size)) for i in range(0, count_rows(x), size)]
-    columns = [ops.concat([slopes(*batch, -d) for batch in batches]) for d in directions.T]
+    columns = [ops.concat([slopes(*batch, -d) for batch in train]) for d in directions.T]
     return ops.stack(columns, axis=1)
 
 
-def _rows(rows: Any, name: str) -> tuple[Any, Any]:
+def _batches(operator: OnData, rows: Any, name: str, size: int) -> list[tuple[Any, Any]]:
     if not isinstance(rows, tuple | list) or len(rows) not in (2, 3):
         raise TypeError(f"{name} must be a pair (x, y), or (x, y, weights)")
     x, y = as_rows(rows[0], f"{name}'s x"), as_rows(as_tensor(rows[1]), f"{name}'s y")
-    check_pairing(x, y)
-    return x, with_weights(y, rows[2] if len(rows) == 3 else None, len(y))
+    return [batch[:2] for batch in operator._split(x, y, rows[2] if rows[2:] else None, size)]

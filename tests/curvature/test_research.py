@@ -165,6 +165,15 @@ def test_influence_predicts_refits():
     close(found[7], (up - down) / 2e-5, 1e-6)
 
 
+def test_influence_keeps_rows_that_affect_each_other_together():
+    x, y, w = normal(9, 3), normal(9, seed=3), pk.Variable(np.zeros(3))
+    fisher = curvature.Fisher(lambda x: dist.Normal((x - x.mean(axis=0)) @ w), [w], x)
+    centred = x - x.mean(axis=0)
+    scores = y[:, None] * centred
+    expected = -scores @ np.linalg.solve(centred.T @ centred / 9, scores.T)
+    close(curvature.influence(fisher, (x, y), (x, y)), expected)
+
+
 def test_a_convolution_read_in_place_is_still_a_layer():
     layer, x = nn.Conv2D(8, 2, 2, dtype="float64", seed=0), normal(2, 3, 2, 8)
     op = KFAC(lambda x: dist.Normal(layer(x)), layer.variables, x)
