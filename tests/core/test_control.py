@@ -109,6 +109,20 @@ def test_a_lookup_in_a_loop_costs_the_gradient_only_what_it_reads(loop, read):
     assert on_whole <= {"scatter", "identity", "scan", "cond", "rewind"}
 
 
+@pytest.mark.parametrize("modes", ["r", "rr", "rf"])
+def test_a_scan_stores_what_it_reads_of_a_table_and_not_the_table(modes, maybe_jit):
+    def recursion(loop, a):
+        step = lambda h, t: h.at[t + 2].set(pk.tanh(a * h[t + 1]) + h[t] * h[0]).at[1].add(h[t])
+        return pk.sum(loop(step, pk.zeros(12).at[:2].set(a), 10) ** 2)
+
+    ours, unrolled = (functools.partial(recursion, loop) for loop in (by_scan, by_python))
+    for mode in modes:
+        ours, unrolled = map(pk.grad if mode == "r" else forward_derivative, (ours, unrolled))
+    np.testing.assert_allclose(maybe_jit(ours)(0.3), unrolled(0.3))
+    graph = trace_graph(lambda a: [ours(a)], [pk.asarray(0.3)])
+    assert max(x.size for node in graph.walk() for x in node.outputs) == 12
+
+
 def test_a_loop_adds_up_a_gradient_in_its_own_dtype_though_the_body_narrows_it():
     total = lambda w: by_scan(lambda c, i: c + pk.astype(pk.astype(w, "float16"), float), 0.0, 3000)
     assert pk.grad(total)(pk.asarray(1.0)) == 3000  # float16 counts no further than 2,048.

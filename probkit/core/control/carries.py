@@ -150,13 +150,13 @@ def claimed(claim: Claim, inputs: Sequence[Tensor], active: Sequence[bool]) -> l
 
 def pullback_onto(
     sums: Sequence[Maybe],
-    graph: Graph,
+    function: Callable[..., Sequence[Tensor]],
     args: Sequence[Tensor],
     wanted: Sequence[bool],
     cotangents: Sequence[Maybe],
 ) -> list[Any]:
     """`pullback`, plus `sums` for the first arguments. Lookups add to those in place."""
-    with_first = lambda *args: [*args[: len(sums)], *graph(*args)]
+    with_first = lambda *args: [*args[: len(sums)], *function(*args)]
     return pullback(with_first, args, wanted, [*sums, *cotangents])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from probkit.core import ops, tree
@@ -19,6 +20,7 @@ from probkit.core.control.carries import (
     trace_body,
     without_effects,
 )
+from probkit.core.control.history import History
 from probkit.core.devices import Array, array_module, gpu_among, move, selected
 from probkit.core.graph import Graph, bits, node_flow, union
 from probkit.core.ops.shaping import with_batch
@@ -83,13 +85,6 @@ def split(items: Sequence[Any], constants: int, carries: int, **_: Any) -> tuple
     return list(items[:constants]), list(items[constants:end]), list(items[end:])
 
 
-def with_history(body: Graph, constants: int, carries: int) -> Graph:
-    """`body`, also giving the carries that it started from. Reverse mode needs them."""
-    started = body.inputs[constants : constants + carries]
-    nodes = without_effects(body).nodes
-    return body.remember("history", lambda: Graph(body.inputs, nodes, body.outputs + started))
-
-
 def _infer(*args: Tensor, body: Graph, carries: int, length: int, **_: Any) -> Any:
     return [((length,) * (i >= carries) + y.shape, y.dtype) for i, y in enumerate(body.outputs)]
 
@@ -125,15 +120,14 @@ def _vjp(
         for i, varies in enumerate(reached(flow[:count], wanted))
     ]
     active_constants, active_carries, _ = split(active, **params)
-    recording = with_history(body, first, count)
-    history = scan_p(*node.inputs, **{**params, "body": recording})[len(node.outputs) :]
-    quiet = without_effects(body)
+    history = History(body, first, count)
+    trips = scan_p(*node.inputs, **{**params, "body": history.graph})[len(node.outputs) :]
 
     def step(state: Any, inputs: Any) -> tuple[Any, Any]:
         sums, carry_cotangents = state
-        carry, rows, row_cotangents = inputs
-        given = carry_cotangents + row_cotangents
-        found = pullback_onto(sums, quiet, constants + carry + rows, active, given)
+        stored, rows, row_cotangents = inputs
+        args, given = constants + history.carries(stored) + rows, carry_cotangents + row_cotangents
+        found = pullback_onto(sums, partial(history.rerun, stored), args, active, given)
         sums, of_carry, of_rows = split(found, **params)
         of_rows = [dense(g, x) for g, x in zip(of_rows, rows)]
         return (sums, instantiate(of_carry, init, active_carries)), of_rows
@@ -145,7 +139,7 @@ def _vjp(
     (sums, of_init), of_xs = scan(
         step,
         start,
-        (history, xs, list(cotangents[count:])),
+        (trips, xs, list(cotangents[count:])),
         params["length"],
         reverse=not params["reverse"],
     )
