@@ -80,9 +80,10 @@ def _stated(site: Site) -> Stretch:
 
 def _stretch_of(model: ModelGraph, site: Site) -> Stretch | None:
     x, found, turned, picked = site.value, Stretch(site.shape, []), False, False
-    own = model.slicer.downstream([x]) & model.remember(_in_density)
+    ends, needed = model.remember(_in_density)
+    own = model.slicer.downstream([x]) & needed
     nodes = [model.slicer.nodes[y] for y in own - {x}]
-    while len(users := [node for node in nodes if any(y is x for y in node.inputs)]) == 1:
+    while x not in ends and len(users := [n for n in nodes if any(y is x for y in n.inputs)]) == 1:
         primitive, inputs, outputs, _ = users[0]
         others = [y for y in inputs if y not in own]
         if primitive is permute_p and x.ndim == 2 and not picked:
@@ -107,11 +108,12 @@ def _stretch_of(model: ModelGraph, site: Site) -> Stretch | None:
     return None if summed or model.moving.isdisjoint(found.reads) else found
 
 
-def _in_density(model: ModelGraph) -> set[Tensor]:
-    """The values that the density needs, as opposed to those that are only reported."""
+def _in_density(model: ModelGraph) -> tuple[set[Tensor], set[Tensor]]:
+    """The values that the sites' densities read, and all that is needed to make those."""
     run = model.sites
     parts = run.observations, run.factors, run.prior_factors, [s.prior for s in run.sites.values()]
-    return model.slicer.upstream(model.substitute.tensors(parts))
+    ends = set(model.substitute.tensors(parts))
+    return ends, model.slicer.upstream(ends)
 
 
 def _is_affordable(model: ModelGraph, x: Tensor, matrix: Tensor) -> bool:

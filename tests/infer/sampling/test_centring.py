@@ -248,6 +248,21 @@ def test_other_uses_of_unit_normals_stay_as_written(effects):
     assert not Reparameterised(by_hand((3, 2), effects).graph).names
 
 
+def test_a_predictor_measured_with_error_is_no_scaled_effect():
+    def model(m, x, y):
+        true = m.latent("true", dist.Normal(), shape=len(x))
+        m.observe("x", dist.Normal(true, 0.2), x)
+        m.observe("y", dist.Normal(m.param("slope") * true, 1), y)
+
+    x, y = np.random.default_rng(0).normal(size=(2, 30))
+    posterior = pk.Model(model, {"x": x, "y": y}).sample(seed=0)
+    assert posterior.stats["n_steps"].mean() < 15
+    grid = np.linspace(-2, 2, 401)[:, None]
+    logs = stats.norm.logpdf(y, grid * x / 1.04, np.sqrt(1 + grid**2 / 26)).sum(axis=1)
+    expected = np.average(grid[:, 0], weights=np.exp(logs))
+    assert posterior.draws["slope"].mean() == pytest.approx(expected, abs=0.02)
+
+
 def test_well_measured_correlated_slopes_take_few_steps():
     rng, g, x = np.random.default_rng(0), np.repeat(np.arange(20), 10), np.tile(np.arange(10.0), 20)
     y = 250 + 25 * rng.normal(size=20)[g] + (10 + 6 * rng.normal(size=20)[g]) * x
