@@ -66,6 +66,7 @@ class Integrated(Differenced):
         """Forget the modes found so far, so that a search does not depend on earlier ones."""
         self._last: Mode | None = None
         self._best: Mode | None = None
+        self.init: np.ndarray | None = None  # The user's starts for the effects, or NaN.
         self._factored: tuple[np.ndarray, Factorisation] | None = None
 
     def _factor(self, entries: np.ndarray) -> tuple[Factorisation, bool]:

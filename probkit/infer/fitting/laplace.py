@@ -116,8 +116,14 @@ class Marginal(Integrated):
         return (self._centred(vector) if self._centred else vector)[~self.outer]
 
     def _found(self, x: np.ndarray) -> Mode | None:
-        """Newton's method on the effects, from the best mode so far or else from the start."""
-        mode = self._best and self._newton(x, self._chord(x, self._best))
+        """Newton's method on the effects, from the first of these that leads to a mode.
+
+        They are the user's `init`, the best mode so far, and the priors' means.
+        """
+        mode = None
+        if self.init is not None:
+            mode = self._newton(x, np.where(np.isnan(self.init), self._start(x), self.init))
+        mode = mode or (self._best and self._newton(x, self._chord(x, self._best)))
         return mode or self._newton(x, self._start(x))
 
     def insist(self, x: np.ndarray) -> None:

@@ -12,6 +12,7 @@ from probkit.infer.fitting.guesses import Guesses
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.peaks import at_peaks
 from probkit.infer.fitting.search import Optimum, descend, polish, scout
+from probkit.infer.graph.sites import per_entry
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import no_finite_start, starting_point
 
@@ -47,6 +48,10 @@ class Starts:
         unknowns = [model.layout.unknowns[name] for name in unset]
         self.spans = {u.name: position[u.span] for u in unknowns if fixed[u.span].all()}
         self.spans = {name: span for name, span in self.spans.items() if span.size}
+        sites = model.sites.sites.values()
+        chosen = per_entry(sites, lambda site: site.latent and site.name not in unset)
+        if chosen.any() and hasattr(objective, "init"):
+            objective.init = np.where(chosen, self.vector, np.nan)[~fixed]
         # A formula's start comes from its first table, which `with_data` may have left far behind.
         self._inherited = model.definition.recipe is not None and not init
         self.random = np.random.default_rng(0)
