@@ -120,6 +120,25 @@ def test_a_search_stops_where_it_meets_a_spike(seed, monkeypatch):
     assert 0 < curvatures.min() < 0.01 * np.median(curvatures)
 
 
+def test_a_further_start_that_meets_a_spike_is_dropped(monkeypatch):
+    def gappy(m, x, g, y):
+        scales, b = m.param("scales", shape=2, support=dist.positive), m.param("b", shape=4)
+        m.observe("x", dist.Normal(b[3], scales[0]), x)
+        m.observe("g", dist.Bernoulli(probs=m.param("p", dist.Uniform())), g)
+        m.observe("y", dist.Normal(b[0] + b[1] * x + b[2] * g, scales[1]), y)
+
+    rng = np.random.default_rng(1)
+    x, g = rng.normal(1, 2, 80), 1.0 * (rng.random(80) < 0.4)
+    y = 1 + x + 2 * g + rng.normal(size=80)
+    x[:12], g[8:20], y[18:24] = np.nan, np.nan, np.nan
+    calls, found = [], Marginal._found
+    monkeypatch.setattr(Marginal, "_found", lambda *args: calls.append(0) or found(*args))
+    fit = pk.Model(gappy, {"x": x, "g": g, "y": y}, missing="impute").fit()
+    assert len(calls) < 3000
+    # The exact maximum, with x integrated out of each g's normal by hand.
+    assert_allclose(fit.params["b"], [0.93, 0.939, 2.017, 0.863], atol=0.05)
+
+
 def test_the_search_for_the_effects_starts_at_their_init():
     def waves(m, t, y):
         speed = m.latent("speed", dist.Normal(3, 2), shape=(2, 1))

@@ -224,6 +224,8 @@ def _look_further(starts: Starts, first: np.ndarray, best: Optimum, descend: Des
     def tried(best: Optimum, start: np.ndarray) -> tuple[Optimum, bool]:
         """The best so far, after a scout from `start`; and whether that shows other optima."""
         end, minimum = scout(objective, start)
+        if not minimum and hasattr(objective, "is_at_spike") and objective.is_at_spike(end):
+            return best, False  # It is lower than any minimum, and leads to none.
         gain = best.value - objective.value(end)
         several = (minimum and mixture and gain < -1e-4) or (best.settled and gain > 1e-4)
         if gain > 1e-6 if best.settled else minimum:
