@@ -434,6 +434,23 @@ def test_quadrature_of_an_occupancy_model_with_uneven_detection():
     assert_allclose(fit.log_likelihood, -exact.fun, atol=1e-5)
 
 
+def test_quadrature_where_only_some_rows_have_a_discrete_unknown():
+    def grouped(m, g, x, y):
+        m.observe("x", FAIR, x)
+        own = m.latent("own", dist.Normal(m.param("a")), by="g")
+        m.observe("y", dist.Normal(own[g] + 0.5 * x, 1), y)
+
+    def exact(a):
+        covariance = np.eye(6) + (G[:, None] == G)
+        filled = [np.where(np.isnan(x), value, x) for value in (0, 1)]
+        logs = [stats.multivariate_normal.logpdf(Y, a + 0.5 * x, covariance) for x in filled]
+        return special.logsumexp(logs + stats.bernoulli.logpmf(filled, 0.4).sum(axis=1))
+
+    x = np.array([np.nan, 1, 0, 0, 1, 1])
+    fit = pk.Model(grouped, {"g": G, "x": x, "y": Y}, missing="impute").fit(quadrature=15)
+    assert_allclose(fit.log_likelihood, exact(fit.params["a"]))
+
+
 def test_slips_with_discrete_values_are_named():
     def flipped(m, y):
         m.observe("y", dist.Normal(~m.latent("z", FAIR)), y)

@@ -90,9 +90,15 @@ class Enumeration:
         low, high = (np.broadcast_to(end, site.shape).astype(float) for end in ends)  # type: ignore[arg-type]
         return low, high - low + 1
 
-    def table(self, frees: Sequence[Tensor], columns: Any = None) -> Tensor:
-        """The plan's table, at the other unknowns' parts of the vector."""
+    def table(self, frees: Sequence[Tensor], columns: Any = None, apart: bool = False) -> Tensor:
+        """The plan's table, at the other unknowns' parts of the vector.
+
+        The terms of its last slot may be kept `apart`, each in one more.
+        """
         written, plan, device = self.written, self.plan, self.written.device
+        last = plan.groups + plan.links
+        extra = apart & (plan.owners == last)
+        owners = plan.owners + extra * np.cumsum(extra)
         sites = written.sites.sites.values()
         known = written.inputs(columns=columns)
         known |= {
@@ -108,8 +114,8 @@ class Enumeration:
             if self.by_row:
                 return [sum(map(by_row, found.values()))]  # type: ignore[list-item]
             flat = ops.concat([found[name].ravel() for name in self.names])
-            slots = ops.zeros(plan.groups + plan.links + 1, device=device)
-            return [slots.at[ops.asarray(plan.owners, device=device)].add(flat)]
+            slots = ops.zeros(last + 1 + int(extra.sum()), device=device)
+            return [slots.at[ops.asarray(owners, device=device)].add(flat)]
 
         states = []
         for site, span in zip(self.sites.values(), self._packing.spans):
@@ -197,6 +203,9 @@ def summed_out(written: ModelGraph) -> ModelGraph:
         (name for name in (*run.observations, *run.factors) if name in gone), total.names[0]
     )
 
+    # Quadrature needs each random effect's terms, even in rows that have no discrete unknown.
+    apart = total.plan.separates and any(site.latent for site in sites.values())
+
     def body(trace: Follower, columns: Any, unknown: Any) -> tuple[Run, dict[str, Tensor]]:
         frees = [unknown(site.free.shape) for site in sites.values()]
         known = written.inputs(columns=columns) | {
@@ -204,7 +213,7 @@ def summed_out(written: ModelGraph) -> ModelGraph:
         }
         found, table = (
             written.substitute(rest, Replay(written.slicer, known)),
-            total.table(frees, columns),
+            total.table(frees, columns, apart),
         )
         logs = total.plan.by_group(table)[0] if total.by_row else total.plan.terms(table)
         logs = ops.where(logs > _INVALID / 2, np.nan, logs)

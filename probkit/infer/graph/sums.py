@@ -60,6 +60,7 @@ class SumPlan:
         self.shape = math.prod(counts[self.globals].tolist()), math.prod(self.sizes)
         if math.prod(self.shape) > most:
             raise TooLarge
+        self.separates = self.shape[0] == 1 and not self.links and self.groups > 0
         self._outer = np.indices(counts[self.globals].tolist()).reshape(-1, self.shape[0])
         self._inner = np.indices(self.sizes).reshape(-1, self.shape[1])
         self.owners = (touches * (self.slot + 1)).max(axis=1).toarray().ravel() - 1
@@ -91,9 +92,9 @@ class SumPlan:
 
     def terms(self, table: Tensor) -> Tensor:
         """Parts of the `total`. Groups that share nothing stay apart, as random effects need."""
-        if self.shape[0] > 1 or self.links or not self.groups:
+        if not self.separates:
             return self.total(table)
-        return ops.concat([self.by_group(table)[0], table[:, 0, -1]])
+        return ops.concat([self.by_group(table)[0], table[0, 0, self.groups :]])
 
     def total(self, table: Tensor) -> Tensor:
         """The log of the whole sum."""
