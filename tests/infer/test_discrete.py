@@ -13,6 +13,7 @@ from probkit import distributions as dist
 from probkit.core.structure.dependence import dependence
 from probkit.core.structure.patterns import Pattern
 from probkit.core.tracing import stage
+from probkit.infer.fitting.joint import Joint
 from probkit.infer.graph.discrete import Enumeration
 
 pytestmark = pytest.mark.filterwarnings("error::probkit.FitWarning")
@@ -20,6 +21,8 @@ RNG = np.random.default_rng(0)
 Y, G = np.array([0.1, 2.3, 1.7, -0.4, 2.9, 0.6]), np.array([0, 0, 1, 2, 2, 2])
 MOVES = np.array([[0.8, 0.2], [0.3, 0.7]])
 FAIR = dist.Bernoulli(probs=0.4)
+CHAINS, ALONG = np.repeat([0, 1, 2], [3, 6, 4]), 2 * np.sin(np.arange(13.0))
+LINKED = np.flatnonzero(np.diff(CHAINS) == 0)
 
 
 def by_row(m, g, y):
@@ -449,6 +452,29 @@ def test_quadrature_where_only_some_rows_have_a_discrete_unknown():
     x = np.array([np.nan, 1, 0, 0, 1, 1])
     fit = pk.Model(grouped, {"g": G, "x": x, "y": Y}, missing="impute").fit(quadrature=15)
     assert_allclose(fit.log_likelihood, exact(fit.params["a"]))
+
+
+def ragged_chains(m, level):
+    """Chains of 3, 6 and 4 links, each with a level of its own."""
+    z = m.latent("z", dist.Bernoulli(probs=0.5), shape=13)
+    m.factor("moves", pk.log(pk.asarray(MOVES))[z[LINKED], z[LINKED + 1]])
+    m.observe("y", dist.Normal(z + level[CHAINS], 2), ALONG)
+
+
+def test_chains_of_several_lengths_are_summed_and_drawn_apart():
+    model = pk.Model(lambda m: ragged_chains(m, m.param("level", shape=3)), {})
+    level, z = np.array([0.2, -0.5, 0.1]), np.array([*itertools.product([0, 1], repeat=13)])
+    logs = stats.norm.logpdf(ALONG, z + level[CHAINS], 2).sum(axis=1) + 13 * np.log(0.5)
+    logs += np.log(MOVES)[z[:, LINKED], z[:, LINKED + 1]].sum(axis=1)
+    assert_allclose(model.log_density(level), special.logsumexp(logs))
+    drawn = model.graph.enumeration.drawn(np.tile(level, (10_000, 1)), 0)[:, 3:]
+    assert_allclose(drawn.T @ drawn / len(drawn), z.T * special.softmax(logs) @ z, atol=0.02)
+
+
+def test_the_random_effects_of_separate_chains_are_not_coupled():
+    model = pk.Model(lambda m: ragged_chains(m, m.latent("level", dist.Normal(), shape=3)), {})
+    joint = Joint(model.graph)
+    assert len(joint.pattern()) == len(joint.index)  # The diagonal alone.
 
 
 def test_slips_with_discrete_values_are_named():

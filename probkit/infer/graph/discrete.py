@@ -204,7 +204,7 @@ def summed_out(written: ModelGraph) -> ModelGraph:
     )
 
     # Quadrature needs each random effect's terms, even in rows that have no discrete unknown.
-    apart = total.plan.separates and any(site.latent for site in sites.values())
+    apart = total.plan.shape[0] == 1 and any(site.latent for site in sites.values())
 
     def body(trace: Follower, columns: Any, unknown: Any) -> tuple[Run, dict[str, Tensor]]:
         frees = [unknown(site.free.shape) for site in sites.values()]

@@ -8,7 +8,8 @@ one value at once gives a column of every group's table from a single evaluation
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,7 @@ class SumPlan:
         self.groups, self.links = len(numbers), len(chained)
         self.colour[local[grouped]] = _ranks(self.slot[local[grouped]])
         self.chain = local[chained]
+        self._firsts = np.flatnonzero(np.diff(labels[chained], prepend=-1))  # Links that start one.
         self.slot[self.chain] = self.groups + np.arange(self.links)
         self.colour[self.chain] = np.arange(self.links) % 2
         self.sizes = [int(counts[self.colour == c].max()) for c in range(self.colour.max() + 1)]
@@ -60,7 +62,6 @@ class SumPlan:
         self.shape = math.prod(counts[self.globals].tolist()), math.prod(self.sizes)
         if math.prod(self.shape) > most:
             raise TooLarge
-        self.separates = self.shape[0] == 1 and not self.links and self.groups > 0
         self._outer = np.indices(counts[self.globals].tolist()).reshape(-1, self.shape[0])
         self._inner = np.indices(self.sizes).reshape(-1, self.shape[1])
         self.owners = (touches * (self.slot + 1)).max(axis=1).toarray().ravel() - 1
@@ -91,25 +92,36 @@ class SumPlan:
         return special.logsumexp(table, axis=1)
 
     def terms(self, table: Tensor) -> Tensor:
-        """Parts of the `total`. Groups that share nothing stay apart, as random effects need."""
-        if not self.separates:
-            return self.total(table)
-        return ops.concat([self.by_group(table)[0], table[0, 0, self.groups :]])
+        """Parts of the log sum. Groups and chains stay apart if they can, for random effects."""
+        parts = [self.by_group(table)] if self.groups else []
+        parts += [*self._by_chain(table), table[:, 0, self.groups + self.links :]]
+        if len(table) == 1:
+            return ops.concat([part[0] for part in parts])
+        return special.logsumexp(sum(ops.sum(part, axis=1) for part in parts))
 
     def total(self, table: Tensor) -> Tensor:
         """The log of the whole sum."""
-        total = table[:, 0, -1]
-        if self.groups:
-            total = total + ops.sum(self.by_group(table), axis=1)
-        if self.links:  # The forward algorithm. A chain's first link ignores the one before.
-            matrices = self._links(table, ops)
-            beyond = np.arange(self.sizes[0]) >= self.counts[self.chain][:, None, None, None]
-            matrices = ops.where(ops.asarray(beyond, device=table.device), -math.inf, matrices)
-            step = lambda last, matrix: (special.logsumexp(last[..., None] + matrix, axis=1), None)
-            total = total + special.logsumexp(
-                scan(step, matrices[0, :, 0], matrices[1:])[0], axis=1
-            )
-        return special.logsumexp(total) if len(total) > 1 else total[0]
+        return ops.sum(self.terms(table))
+
+    def _by_chain(self, table: Tensor) -> Iterator[Tensor]:
+        """The forward algorithm, side by side for chains whose lengths are within a factor of two.
+
+        Each result is shaped (global values, chains). A first link ignores the value before it.
+        """
+        if not self.links:
+            return
+        constant, size = partial(ops.asarray, device=table.device), self.sizes[0]
+        beyond = np.arange(size) >= self.counts[self.chain][:, None, None, None]
+        matrices = ops.where(constant(beyond), -math.inf, self._links(table, ops))
+        # The shorter chains end in random moves, which leave their sums as they are.
+        matrices = ops.concat([matrices, ops.full_like(matrices[:1], -math.log(size))])
+        step = lambda last, matrix: (special.logsumexp(last[..., None] + matrix, axis=2), None)
+        lengths = np.diff(self._firsts, append=self.links)
+        for alike in np.unique(octaves := np.frexp(lengths)[1])[:, None] == octaves:
+            times = np.arange(lengths[alike].max())[:, None]
+            at = np.where(times < lengths[alike], self._firsts[alike] + times, self.links)
+            own = matrices[constant(at)]
+            yield special.logsumexp(scan(step, own[0, :, :, 0], own[1:])[0], axis=2).T
 
     def _links(self, table: Any, xp: Any) -> Any:
         """The chains' part of a table, shaped (links, ..., value before, value)."""
@@ -139,9 +151,10 @@ class SumPlan:
         inner = _pick(chances[..., : self.groups].mT, uniforms[:, : self.groups])
         own = np.flatnonzero((self.slot >= 0) & (self.slot < self.groups))
         found[:, own] = self._inner[self.colour[own], inner[:, self.slot[own]]]
-        last = np.zeros(count, int)
+        last, firsts = np.zeros(count, int), set(self._firsts.tolist())
         for t, pairs in enumerate(self._links(chances, np) if self.links else ()):
-            last = found[:, self.chain[t]] = _pick(pairs[every, last], uniforms[:, self.groups + t])
+            weights = pairs[:, 0] if t in firsts else pairs[every, last]
+            last = found[:, self.chain[t]] = _pick(weights, uniforms[:, self.groups + t])
         return found
 
 
