@@ -477,6 +477,18 @@ def test_the_random_effects_of_separate_chains_are_not_coupled():
     assert len(joint.pattern()) == len(joint.index)  # The diagonal alone.
 
 
+def test_a_prior_with_a_point_mass_is_refused_unless_that_is_cut_off():
+    def model(prior):
+        return pk.Model(lambda m: m.observe("y", dist.Normal(m.param("a", prior)), Y), {})
+
+    prior = dist.Hurdle(dist.Exponential(1), probs=0.5)
+    for method in (model(prior).fit, model(prior).sample):
+        with pytest.raises(ValueError, match="Hurdle prior of 'a' has a mass"):
+            method()
+    assert (model(prior).simulate(draws=50, seed=0)["a"] == 0).any()
+    assert_allclose(model(dist.Truncated(prior, 0.1)).fit().params["a"], Y.mean() - 1 / 6)
+
+
 def test_slips_with_discrete_values_are_named():
     def flipped(m, y):
         m.observe("y", dist.Normal(~m.latent("z", FAIR)), y)

@@ -13,7 +13,7 @@ from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.dtypes import Shape, float64
 from probkit.core.random import Seed
-from probkit.core.tensor import Tensor
+from probkit.core.tensor import Tensor, is_concrete, peek
 
 
 class View(Protocol):
@@ -71,7 +71,16 @@ class Site:
         """Its prior's log densities."""
         if self.is_white:
             return dist.Normal().log_prob(self.free)
-        return (self.prior if fitting else self.sampling_prior or self.prior).log_prob(self.value)
+        prior = self.prior if fitting else self.sampling_prior or self.prior
+        masses: Any = [] if self.support.is_discrete else getattr(prior, "_masses", list)()
+        inside = [self.support.elements.contains(x) for x in masses]
+        if any(not is_concrete(x) or peek(x).any() for x in inside):
+            raise ValueError(
+                f"the {type(prior).__name__} prior of {self.name!r} has a mass at a point, which a "
+                "continuous unknown never lands on; write it as a dist.Bernoulli unknown times a "
+                "continuous one"
+            )
+        return prior.log_prob(self.value)
 
     def set_free(self, free: Tensor) -> None:
         """Take the value that these real numbers map to."""
