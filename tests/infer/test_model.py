@@ -65,6 +65,14 @@ def test_impossible_observations_name_site_and_row(law, value, message):
         (lambda m: m.param("a", shape=2)[[0, 2]], IndexError, "out of range"),
         (lambda m, y: m.observe("y", dist.Normal(), y, weights=-y), ValueError, "weight -1.0"),
         (lambda m: m.param("s", support=dist.positive, init=-1), ValueError, "'s' must lie inside"),
+        (lambda m: m.param("a", init=[1, 2]), ValueError, r"'a' has shape \(\), but was given"),
+        (
+            lambda m: m.observe(
+                "y", dist.Multinomial(4, probs=m.param("p", dist.Uniform(), shape=3)), [1, 1, 2]
+            ),
+            ValueError,
+            "no finite starting point: .*Multinomial: probs must .* sum to 1",
+        ),
         (lambda m, y: m.observe("y", dist.Normal(), y), ValueError, "no unknowns"),
         (
             lambda m, y: m.observe("y", dist.Normal(m.param("a") + pk.log(3 - y), 1), y),

@@ -11,6 +11,7 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.bridge import on_arrays
+from probkit.core.context import eagerly
 from probkit.core.dtypes import float64
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
@@ -48,7 +49,7 @@ def starting_point(
         def fill(site: Site) -> None:
             site.set_free(unknowns[site.name].part_of(flat))
             if site.init is not None:
-                site.value = ops.broadcast_to(ops.asarray(site.init, float64), site.shape)
+                site.value = _shaped(site, ops.asarray(site.init, float64))
             if not init.keys().isdisjoint(site.names):
                 site.value = given_value(site, {**site.shown(), **init}, model.device)
             if site.name not in unset:
@@ -120,6 +121,10 @@ def given_value(site: Site, given: Mapping[str, Any], device: str) -> Tensor | N
         raise ValueError(f"{site.names[found.index(False)]!r} needs a value too")
     values = [ops.asarray(given[name], float64, device) for name in site.names]
     value = site.view.restore(ops.stack(ops.broadcast_arrays(*values))) if site.view else values[0]
+    return _shaped(site, value)
+
+
+def _shaped(site: Site, value: Tensor) -> Tensor:
     if not fits(value.shape, site.shape):
         raise ValueError(f"{site.name!r} has shape {site.shape}, but was given {value.shape}")
     return ops.broadcast_to(value, site.shape)
@@ -137,8 +142,23 @@ def no_finite_start(model: ModelGraph, vector: np.ndarray) -> ValueError:
         bad = ~np.isfinite(term)
         if bad.any():
             found = f"site {name!r} has log density {term[bad][0]}{place(model.data, bad)}"
+            found += _complaint(model, name, vector)
             break
     return ValueError(
         f"found no finite starting point: {found}. Check those data, give support= to parameters "
         "that are restricted (a scale is dist.positive), or give init="
     )
+
+
+def _complaint(model: ModelGraph, name: str, vector: np.ndarray) -> str:
+    """What a site's distribution says of its parameters, if they are invalid at `vector`."""
+    try:
+        with eagerly(), np.errstate(all="ignore"):
+            run = model.run(vector)
+            if name in run.observations:
+                run.observations[name].log_prob()
+            elif name in run.sites:
+                run.sites[name].log_prior(fitting=True)
+    except ValueError as error:
+        return f" ({error})"
+    return ""
