@@ -82,8 +82,11 @@ class Coordinates:
         x, slopes, weights = evidence(positions, gradients)
         there, other_slopes, _ = evidence(nearby, probes.gradient)
         usable = np.isfinite(probes.log_density)[:, None] & np.isfinite(other_slopes - slopes)
-        falls = np.sum((slopes - other_slopes) * (there - x), axis=0, where=usable)
-        precision = np.maximum(falls / np.sum((there - x) ** 2, axis=0, where=usable), 0)
+        moves, falls = (np.where(usable, d, 0) for d in (there - x, slopes - other_slopes))
+        precision = np.sum(falls * moves, axis=0) / (squares := np.sum(moves**2, axis=0))
+        # Couplings can swamp it, and zero would then non-centre an entry that the data hold firmly.
+        error = np.linalg.norm((falls - precision * moves) * moves, axis=0) / squares
+        precision = np.maximum(precision, error)
         limit = _FARTHEST * np.sqrt(precision)
         pull = precision * x.mean(axis=0) + np.clip(slopes.mean(axis=0), -limit, limit)
         weight = np.sort(np.where(np.isfinite(weights), weights, 1), axis=0)[len(weights) // 2]

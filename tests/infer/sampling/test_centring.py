@@ -263,6 +263,21 @@ def test_a_predictor_measured_with_error_is_no_scaled_effect():
     assert posterior.draws["slope"].mean() == pytest.approx(expected, abs=0.02)
 
 
+def test_the_weights_of_collinear_columns_take_few_steps():
+    def spline(m, y):
+        weights = m.latent("w", dist.Normal(0, m.param("s", dist.LogNormal(-1, 0.3))), shape=19)
+        m.observe("y", dist.Normal(m.derived("curve", basis @ weights), 0.2), y)
+
+    x = np.linspace(0, 1, 100)
+    basis = 10 * np.maximum(x[:, None] - np.arange(19) / 19, 0)
+    y = np.random.default_rng(1).normal(np.sin(6 * x), 0.2)
+    posterior = pk.Model(spline, {"y": y}).sample(seed=0)
+    assert posterior.stats["n_steps"].mean() < 10
+    ridge = (0.2 / posterior.draws["s"].mean()) ** 2 * np.eye(19)
+    expected = basis @ np.linalg.solve(basis.T @ basis + ridge, basis.T @ y)
+    np.testing.assert_allclose(posterior.draws["curve"].mean(axis=(0, 1)), expected, atol=0.01)
+
+
 def test_well_measured_correlated_slopes_take_few_steps():
     rng, g, x = np.random.default_rng(0), np.repeat(np.arange(20), 10), np.tile(np.arange(10.0), 20)
     y = 250 + 25 * rng.normal(size=20)[g] + (10 + 6 * rng.normal(size=20)[g]) * x
