@@ -9,6 +9,7 @@ from typing import Any
 from probkit.core import ops
 from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.elementwise import Elementwise
+from probkit.core.ops.shaping import permute_p
 from probkit.core.primitive import Kind, LinearPrimitive, Node
 from probkit.core.recording import Recording
 from probkit.core.sparse import Cotangent, total
@@ -56,15 +57,22 @@ def backward(
     def claim(x: Tensor) -> Maybe:
         return total(parts.pop(x), x) if x in parts else None
 
+    def is_sparse(x: Tensor) -> bool:
+        return x in parts and x not in kept and Tensor not in map(type, parts[x])
+
     for x, seed in seeds:
         if x in active:
             accumulate(x, seed)
     for node in reversed(path):
-        primitive, inputs, outputs, _ = node
+        primitive, inputs, outputs, params = node
         if primitive is identity:  # Passed on as it is, so that lookups stay sparse.
             for part in parts.get(outputs[0], ()):
                 accumulate(inputs[0], part)
             continue
+        if primitive is permute_p and inputs[0] in parts and is_sparse(outputs[0]):
+            # The lookups of `x[:, i]` add in place to what `x` has so far.
+            so_far = total(parts.pop(inputs[0]), inputs[0])
+            parts[outputs[0]].append(primitive(so_far, **params))
         cotangent: Any
         if primitive.multiple:
             cotangent = [take(x) for x in outputs]

@@ -89,6 +89,9 @@ READS = {
     "derived": lambda x, c, i, loop: c + pk.exp(x)[1, i] * x.mean(),
     "two ways": lambda x, c, i, loop: c + pk.sum(x[i % 3] * x[0, i]),
     "branch": lambda x, c, i, loop: pk.cond(i % 2 == 0, lambda: c * x[1, i], lambda: c),
+    "column in a branch": lambda x, c, i, loop: pk.cond(
+        i > 2, lambda: c * x[:, i].sum(), lambda: c
+    ),
     "inner loop": lambda x, c, i, loop: loop(lambda c, j: c + pk.sin(c * x[j, i]), c, 3),
 }
 
@@ -106,7 +109,7 @@ def test_a_lookup_in_a_loop_costs_the_gradient_only_what_it_reads(loop, read):
     graph = trace_graph(lambda x: [gradient(loop)(x)], [table])
     inner = [n for node in graph.nodes for body in subgraphs(node) for n in body.walk()]
     on_whole = {n.primitive.name for n in inner if any(x.size == table.size for x in n.outputs)}
-    assert on_whole <= {"scatter", "identity", "scan", "cond", "rewind"}
+    assert on_whole <= {"scatter", "identity", "permute_dims", "scan", "cond", "rewind"}
 
 
 @pytest.mark.parametrize("modes", ["r", "rr", "rf"])
