@@ -31,7 +31,6 @@ from probkit.infer.graph.trace import ModelGraph
 _LEAST_WORK = 2048  # Entries read for the mean. Fewer take no longer than the rest of a step.
 _SAVING = 4  # Times fewer entries in the triangle, for it to be worth making.
 _MOST_FEATURES = 1024  # Finding X costs a gradient for each.
-_MOST_SHARING = 128  # Features that share rows. Their triangle costs their square in gradients.
 _MOST_SPREAD = 2**24  # Entries of X, which take 128 MB, unless the model holds as many already.
 
 
@@ -105,7 +104,7 @@ def _squares(model: ModelGraph, site: Observation) -> _Squares | None:
         columns = columns.reshape(size + 1, rows)
         alone, owners = _apart(columns[:-1])
         sharing = np.flatnonzero(~alone)
-        if len(sharing) > _MOST_SHARING or work < _SAVING * size * len(sharing):
+        if work < _SAVING * size * len(sharing):
             return None
         diagonal, triangle = _triangle(columns, owners, np.append(sharing, size))
     weight = float(np.broadcast_to(weights, site.shape).sum())
