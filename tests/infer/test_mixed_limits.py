@@ -182,6 +182,15 @@ def test_a_note_says_when_small_counts_bias_the_approximation(mean):
     assert any("few counts" in note for note in fit.notes) == biased == (mean < 2)
 
 
+def test_a_bounded_effect_on_each_row_is_noted():
+    def frontier(m, y):
+        u = m.latent("u", dist.HalfNormal(0.8), shape=len(y))
+        m.observe("y", dist.Normal(m.param("best") - u, 0.4), y)
+
+    fit = pk.Model(frontier, {"y": np.random.default_rng(0).normal(size=20)}).fit()
+    assert any("few rows a group" in note for note in fit.notes)
+
+
 def test_centred_effects_start_at_their_mean_where_zero_is_ruled_out():
     def diluted(m, g, y, centred=True):
         mean, spread = m.param("mean", init=20.0), m.param("spread", support=dist.positive)

@@ -267,7 +267,10 @@ def _scarce_by_group(model: ModelGraph, counts: Tally) -> str:
     """What each level of a random effect has too few of for Laplace's approximation, if any."""
     laws = [site.uncensored for site in model.sites.observations.values()]
     effects = {name: u for name, u in model.layout.unknowns.items() if u.latent}
-    if not (effects and laws and all(law.support.is_discrete for law in laws)):
+    if not (discrete := all(law.support.is_discrete for law in laws)):
+        # Only a bounded effect is then far from normal, given one row.
+        effects = {n: u for n, u in effects.items() if model.sites.sites[n].support != dist.real}
+    if not (effects and laws) or (model.definition.recipe and not discrete):
         return ""
     levels = [u.shape[0] for u in effects.values() if u.by]
     if not model.definition.recipe:  # Each row may have an effect of its own.
@@ -276,6 +279,8 @@ def _scarce_by_group(model: ModelGraph, counts: Tally) -> str:
             a.count for x, a in structure.reach.leaves if structure.unknowns.get(x) in effects
         ]
     most = max(levels, default=0)
+    if not discrete:
+        return "rows" * (counts.observations <= most)
     if all(isinstance(law, dist.Bernoulli) for law in laws):
         return "binary rows" * (counts.observations < _FEW_BINARY_ROWS * most)
     unbounded = all(law.support.high is None for law in laws)
