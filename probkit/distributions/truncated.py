@@ -116,6 +116,14 @@ class Truncated(Univariate):
     def _log_total(self) -> Tensor:
         return self._log_mass(self._start(), self.high)
 
+    def _log_cut_off(self) -> tuple[TensorLike, TensorLike]:
+        start, total, (below, above) = self._start(), self._log_total(), self.base._log_cut_off()
+        if start is not None:
+            below = ops.logaddexp(below, self.base.log_cdf(start))
+        if self.high is not None:
+            above = ops.logaddexp(above, self.base.log_sf(self.high))
+        return below - total, above - total
+
     def _log_prob(self, x: Tensor) -> Tensor:
         return self._censor(x, self.base._as_drawn().log_prob(x) - self._log_total())
 

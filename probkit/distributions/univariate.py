@@ -90,6 +90,10 @@ class Univariate(Distribution):
         """Where root-finding starts, if the family can tell."""
         return None
 
+    def _log_cut_off(self) -> tuple[TensorLike, TensorLike]:
+        """The log chances that bounds have taken from below and above, relative to what is left."""
+        return -math.inf, -math.inf
+
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         log_q = -self._noise(random.exponential, shape, seed)
         x = self._quantile(Level.of_log_sf(log_q))

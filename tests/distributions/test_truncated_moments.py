@@ -108,3 +108,14 @@ def test_a_valley_between_components(mirrored):
     assert_allclose(valley.log_prob(9.0), side.logpdf(9) - np.log(2))
     assert_allclose(valley.quantile(0.1), side.ppf(0.2))
     assert_allclose(valley.variance(), side.var() + (side.mean() - 10) ** 2)
+
+
+def test_a_heavy_tail_counts_all_the_way_to_a_far_bound():
+    low, high = np.array([[0, 1, -1e20, 1e20, -1e100], [1e20, 1e40, 1e21, 1e60, 3]])
+    angle = np.arctan2(1, low) - np.arctan2(1, high)
+    mean = np.log(np.hypot(1, high) / np.hypot(1, low)) / angle
+    law = dist.Truncated(dist.Cauchy(), low, high)
+    assert_allclose(law.mean(), mean, rtol=1e-10)
+    assert_allclose(law.variance(), (high - low) / angle - 1 - mean**2, rtol=1e-10)
+    twice = dist.Truncated(dist.Truncated(dist.Cauchy(), high=1e300), low=0)
+    assert_allclose(twice.mean(), np.log(1e300) / (np.pi / 2), rtol=1e-10)
