@@ -142,7 +142,8 @@ class Truncated(Univariate):
         x, support = self.base._at(Level.of_logs(log_p, log_q)), self.support
         if not support.is_discrete and support.low is not None and support.high is not None:
             sliver = total - ops.minimum(log_p, log_q) < math.log(_SLIVER)
-            if self._is_mixed():  # It may be a mixture's valley.
+            share = self.base._expand(self.batch_shape)._components()[0][0]
+            if isinstance(share, Tensor):  # It may be a mixture's valley.
                 x = patch(sliver, lambda: Univariate._quantile(self, level), x)
             x = patch(sliver, lambda: self._across_sliver(level, total, x), x)
         return overwrite(x, ops.clip(x, support.low, support.high))
@@ -155,14 +156,11 @@ class Truncated(Univariate):
         share = level.p * (1 + level.q * (b - a) / 2)
         return ops.where(flat, low + (high - low) * share, otherwise)
 
-    def _is_mixed(self) -> bool:
-        return isinstance(self.base._expand(self.batch_shape)._components()[0][0], Tensor)
-
     def _components(self) -> list[tuple[TensorLike, Any]]:
         # The bounds may leave nothing of a component, which is no fault.
         options = {"_checked": True, "_valid": None}
         laws = [(w, self._replace(base=law, **options)) for w, law in self.base._components()]
-        if not self._is_mixed():
+        if not isinstance(laws[0][0], Tensor):  # The base is no mixture.
             return laws
         total = self._log_total()
         return [(ops.chain(w, ops.exp(law._log_total() - total)), law) for w, law in laws]
