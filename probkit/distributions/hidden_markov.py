@@ -15,6 +15,7 @@ from probkit.core.tensor import Tensor, TensorLike, as_tensor
 from probkit.distributions.bijectors import Bijector
 from probkit.distributions.categorical import Categorical, pick
 from probkit.distributions.distribution import Distribution, Options, checked_distribution
+from probkit.distributions.mixture import Mixture
 from probkit.distributions.numerics import all_last, append_axes, patch, spread
 from probkit.distributions.process import Series
 from probkit.distributions.quantiles import no_derivative
@@ -185,11 +186,25 @@ class HiddenMarkov(Series):
         law = self.emission
         return law if "emission" in self.time_varying else _with_axis(law, len(law.batch_shape) - 1)
 
+    def _any_state(self) -> Mixture:
+        """A law for each time, with the masses and bounds of all the states."""
+        count = self.emission.batch_shape[-1]
+        return Mixture(ops.full(count, 1 / count, device=self._device), self._in_time())
+
+    def _masses(self) -> list[Tensor]:
+        return self._any_state()._masses() if self.emission._masses() else []
+
+    def _censoring(self) -> tuple[Tensor, ...]:
+        return self._any_state()._censoring() if self.emission._censoring() else ()
+
     def _evidence(self, x: Tensor) -> Tensor:
         """Each state's log density of each value."""
         ndims = len(self._step_shape)
         x = ops.expand_dims(x, axis=-1 - ndims)
-        logs = patch(all_last(x != x, ndims), 0.0, self._in_time().log_prob(x))
+        logs = self._in_time().log_prob(x)
+        if self.emission._masses():
+            (logs,) = self._any_state()._beside_masses(ops.squeeze(x, axis=-1 - ndims), [logs])
+        logs = patch(all_last(x != x, ndims), 0.0, logs)
         return ops.moveaxis(spread(logs, (*self.batch_shape, 1, 1)), -2, 0)
 
     def _forward(self, evidence: Tensor, total: Callable[..., Tensor]) -> Tensor:

@@ -22,8 +22,8 @@ from probkit.distributions.supports import RealInterval, Support, simplex
 from probkit.distributions.univariate import Univariate
 
 _UNLIKE = (
-    "a Mixture's components are censored differently, so a value is neither a bound nor exact; "
-    "put Censored around the Mixture"
+    "a Mixture's components, or a chain's states, are censored differently, so a value is neither "
+    "a bound nor exact; give them one mask, or put Censored around the Mixture"
 )
 
 
@@ -150,17 +150,19 @@ class Mixture(Univariate):
         terms = [ops.chain(append_axes(w, ndims), x) for w, x in zip(shares, entries)]
         return self._fold(operator.add, ops.sum, terms, ndims)
 
+    def _beside_masses(self, value: Tensor, logs: list[Tensor]) -> list[Tensor]:
+        """The components' log densities, which count for nothing where another has a mass."""
+        ndims = len(self.event_shape)
+        x, at_mass = (self._aligned(y, ndims) for y in (value, self._at_mass(value)))
+        alike = [all_last(~at_mass | part._is_chance(x), ndims) for part in self._parts()]
+        return [patch(~same, -math.inf, a) for same, a in zip(alike, logs)]
+
     def _log_average(self, method: str, value: Tensor, *more: Tensor) -> Tensor:
         ndims = len(self.event_shape)
         x, *others = (self._aligned(y, ndims) for y in (value, *more))
         logs = [getattr(part, method)(x, *others) for part in self._parts()]
         if method == "log_prob" and self._masses():
-            # Beside a mass, a density counts for nothing.
-            alike = [
-                ~self._aligned(self._at_mass(value), ndims) | part._is_chance(x)
-                for part in self._parts()
-            ]
-            logs = [patch(~all_last(same, ndims), -math.inf, a) for same, a in zip(alike, logs)]
+            logs = self._beside_masses(value, logs)
         if isinstance(self.weights, Categorical):  # Its shares may be too small for a float.
             choice = self.weights._read("log_prob", x.dtype)
             shares = self._entries(choice._finish(choice._chances()[1], x.dtype, 1))

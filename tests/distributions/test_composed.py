@@ -153,3 +153,25 @@ def test_compiled_draws_across_a_gap_move_with_their_own_component():
     assert_allclose(pk.jit(pk.grad(lambda start: mean(0.3, start)))(2.0), 0.35, 0.1)
     with pytest.raises(TypeError, match="gap in its support"):
         pk.jit(pk.grad(mean))(0.3, 2.0)
+
+
+def test_a_mapped_chain_has_no_jacobian_at_bounds_or_masses(maybe_jit):
+    moves, x = np.array([[0.9, 0.1], [0.3, 0.7]]), np.array([0.0, 1.0, 3.0])
+    right, scales = np.array([[False], [False], [True]]), np.array([1.0, 2.0])
+    law = stats.expon(scale=4 * scales)
+    emissions = dist.Hurdle(dist.Exponential(1 / scales), probs=[0.2, 0.6])
+    cases = [
+        (emissions, (), [0.8, 0.4] * law.pdf(3)),
+        (dist.Censored(emissions, right=right), "emission", [0.8, 0.4] * law.sf(3)),
+    ]
+    for emission, varying, last in cases:
+        chain = dist.HiddenMarkov([0.5, 0.5], moves, emission, 3, time_varying=varying)
+        found = maybe_jit(lambda d: d.log_prob(x))(dist.Transformed(chain, Affine(0, 4)))
+        expected = np.array([0.1, 0.3]) @ moves * [0.8, 0.4] * law.pdf(1) @ moves @ last
+        assert_allclose(found, np.log(expected))
+
+
+def test_a_mass_of_one_state_outweighs_the_density_of_another():
+    emission = dist.Transformed(dist.Hurdle(dist.Exponential(), probs=0.3), Affine([0, 2], 1))
+    chain = dist.HiddenMarkov([0.4, 0.6], np.eye(2), emission)
+    assert_allclose(chain.log_prob([2.0]), np.log(0.6 * 0.3))
