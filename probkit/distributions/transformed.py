@@ -158,7 +158,13 @@ class Transformed(Univariate):
         density = self.base.log_prob(u)
         if self.bijector.input_ndims and (self.base._masses() or self.base._censoring()):
             raise self._lacks("log_prob", " if its map mixes censored elements, or point masses")
-        volume = self._log_volume(u, ~self.base._is_chance(u))
+        scored = ~self.base._is_chance(u)
+        if self.base.support.allows_missing and self.bijector.input_ndims:
+            # A map that mixes elements spreads a gap, and would hide the values beside it.
+            density = patch(~all_last(x == x, len(self.event_shape)), math.nan, density)
+        elif self.base.support.allows_missing:
+            scored = scored & (x == x)
+        volume = self._log_volume(u, scored)
         return patch(density == -math.inf, -math.inf, density - volume)
 
     def _log_volume(self, u: Tensor, density: Tensor) -> Tensor:

@@ -175,3 +175,15 @@ def test_a_mass_of_one_state_outweighs_the_density_of_another():
     emission = dist.Transformed(dist.Hurdle(dist.Exponential(), probs=0.3), Affine([0, 2], 1))
     chain = dist.HiddenMarkov([0.4, 0.6], np.eye(2), emission)
     assert_allclose(chain.log_prob([2.0]), np.log(0.6 * 0.3))
+
+
+def test_a_mapped_series_has_no_jacobian_in_its_gaps(maybe_jit):
+    noise = dist.LinearGaussianStateSpace(3, 0, 1, 1, 3, initial_covariance=1)
+    chain = dist.HiddenMarkov([0.5, 0.5], np.eye(2), dist.Normal([0, 0], 2), 3)
+    score = maybe_jit(lambda law, x: law.log_prob(x))
+    x, maps = np.array([1.5, np.nan, 2.0]), dist.bijectors
+    for base in noise, chain:
+        for bijector, law in (Affine(0, 3), stats.norm(0, 6)), (maps.Exp(), stats.lognorm(2)):
+            assert_allclose(score(dist.Transformed(base, bijector), x), np.nansum(law.logpdf(x)))
+        assert np.isnan(score(dist.Transformed(base, maps.Linear(np.tri(3))), x))
+        assert not score(dist.Transformed(base, maps.Exp()), -x) > -INF
