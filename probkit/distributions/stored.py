@@ -45,7 +45,7 @@ def _restore(fields: Fields, live: Parametrised, plan: Plan) -> None:
     for old, leaf in zip(saved, leaves):
         if isinstance(leaf, Variable):
             plan.assign(leaf, old, leaf.name)
-        elif not np.array_equal(old.numpy(), leaf.numpy()):
+        elif not np.array_equal(old.numpy(), leaf.numpy(), equal_nan=True):
             raise plan.refusal(f"a parameter of {live!r:.80} differs, and is not a Variable")
 
 

@@ -168,3 +168,14 @@ def test_one_variable_cannot_take_two_values(again):
     w = pk.Variable(0.0)
     with pytest.raises(ValueError, match="two values"):
         again({"a": pk.Variable(1.0), "b": pk.Variable(2.0)}, into={"a": w, "b": w})
+
+
+def test_a_distribution_with_gaps_loads_into_its_like(again):
+    def law(noise):
+        noise = pk.Variable(noise)
+        views = {"measurements": [1, np.nan], "measurement_covariance": 1}
+        return dist.LinearGaussianStateSpace(2, 1, 1, 1, noise, **views), noise
+
+    live, noise = law(1.0)
+    again(law(2.0)[0], into=live)
+    assert noise.item() == 2
