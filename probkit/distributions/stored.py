@@ -10,6 +10,8 @@ from probkit import distributions
 from probkit.core import tree
 from probkit.core.variable import Variable
 from probkit.distributions import bijectors, kernels, supports
+from probkit.distributions.bijectors.composed import Jointly
+from probkit.distributions.bijectors.elementwise import Between
 from probkit.distributions.cox import RelativeHazard
 from probkit.distributions.parametrised import Parametrised
 from probkit.storage.kinds import Fields, StoredType, register
@@ -20,7 +22,7 @@ _CLASSES = {
     for module in (distributions, bijectors, kernels)
     for name in module.__all__
     if isinstance(cls := getattr(module, name), type) and issubclass(cls, Parametrised)
-} | {"RelativeHazard": RelativeHazard}
+} | {cls.__name__: cls for cls in (RelativeHazard, Between, Jointly)}
 
 
 def _fields(law: Parametrised) -> Fields:

@@ -260,7 +260,7 @@ class ProductSupport(Support):
 
     @property
     def bijector(self) -> Bijector:
-        return Jointly(self.base.bijector, self.ndims)
+        return Jointly([self.base.bijector], self.ndims)
 
 
 def _tolerance(x: Tensor) -> float:

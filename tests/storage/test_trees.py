@@ -85,6 +85,10 @@ def test_distributions(again):
         dist.Mixture([0.3, 0.7], [dist.Normal(), dist.Truncated(dist.Cauchy(0, 1), low=-1)]),
         dist.Independent(dist.Gamma([1, 2]), 1),
         dist.Transformed(dist.Normal(), [b.Exp(), b.Affine(1.0, 2.0)]),
+        dist.Transformed(dist.Normal(), dist.interval(1, 3)),
+        dist.Transformed(
+            dist.Independent(dist.Normal([0, 1])), dist.Independent(dist.Gamma([1, 2])).support
+        ),
         dist.MultivariateNormal([0, 1], covariance=np.eye(2)),
         dist.VectorExponentialDiag([0, 1], scale_identity_multiplier=2.0),
         dist.LKJCholesky(3, 2.0),

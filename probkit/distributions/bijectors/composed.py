@@ -88,11 +88,11 @@ class Inverse(Bijector):
 
 
 class Jointly(Chain):
-    """A bijector applied along `ndims` more axes, which join its event."""
+    """A chain applied along `ndims` more axes, which join its event."""
 
     _settings = ("ndims",)
 
-    def __init__(self, bijector: Bijector, ndims: int) -> None:
-        super().__init__([bijector])
+    def __init__(self, bijectors: list[Bijector], ndims: int) -> None:
+        super().__init__(bijectors)
         self.ndims = ndims
         self.input_ndims, self.event_ndims = self.input_ndims + ndims, self.event_ndims + ndims
