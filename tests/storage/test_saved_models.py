@@ -127,3 +127,21 @@ def test_a_saved_cox_fit_holds_nothing_of_its_risk_sets(tmp_path):
     assert_allclose(pk.load(path).predict(NEW)["y"], fit.predict(NEW)["y"])
     with pytest.raises(ValueError, match="model="):
         pk.load(path).log_likelihood_of(table.assign(e=1 - table.e))
+
+
+@pytest.mark.parametrize("terms", ["band + C(month)", "x + (1 | band) + (1 | month)"])
+def test_intervals_and_periods_are_saved_as_text(path, terms):
+    months = pd.period_range("2020-01", periods=6, freq="M").tolist() * 10
+    table = TABLE.assign(band=pd.cut(TABLE.x, [0, 2, 3, 4, 9]), month=months)
+    table["y"] += 9 * (table.band.cat.codes % 2)
+    model = pk.regression(f"y ~ {terms}", table)
+    pk.save(path, fit := model.fit())
+    for loaded in pk.load(path), pk.load(path, model=model):
+        assert_allclose(loaded.predict(table[5:9])["y"], fit.predict()["y"][5:9])
+
+
+def test_a_term_that_computes_with_periods_needs_its_model(path):
+    table = TABLE.assign(month=pd.period_range("2020-01", periods=6, freq="M").tolist() * 10)
+    pk.save(path, pk.regression("y ~ I(month == '2020-03')", table).fit())
+    with pytest.raises(ValueError, match="model="):
+        pk.load(path).predict(table)

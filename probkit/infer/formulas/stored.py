@@ -56,13 +56,13 @@ def recipe_fields(recipe: Recipe) -> dict[str, Any]:
     """What a file holds of a recipe. Raises NeedsPython if new rows need code of the user's."""
     values = dict(recipe.values)
     for key in [key for key in values if key.rstrip("0123456789") in OBSERVED]:
-        if _python_in(values[key]):  # Predictions do without it.
+        if _python_in(values[key], recipe):  # Predictions do without it.
             values[key] = FormulaFactor(
                 values[key].name, Frozen(None), values[key].levels, digest=""
             )
     recipe = dataclasses.replace(recipe, values=values)
     for factor in recipe.factors(values):
-        if cause := _python_in(factor):
+        if cause := _python_in(factor, recipe):
             raise NeedsPython(f"its term {factor.name!r} uses {cause}, which a file cannot hold")
     return _written(recipe)
 
@@ -75,9 +75,11 @@ def build_recipe(fields: Any) -> Recipe:
         raise ValueError(f"its formula is damaged: {error}") from None
 
 
-def _python_in(factor: FormulaFactor) -> str | None:
+def _python_in(factor: FormulaFactor, recipe: Recipe) -> str | None:
     """What keeps a factor out of a file, if anything does."""
-    held: list[Any] = [factor.levels]
+    # Where it computes with a column's levels, their text would not do.
+    computed = factor.columns if isinstance(factor.node, Apply) else []
+    held: list[Any] = [recipe.expected[name].levels for name in computed]
     for node in nodes.walk(factor.node):
         held.append(node.value if isinstance(node, Frozen) else getattr(node, "function", None))
     foreign = [x for x in held if not _is_data(x)]
@@ -104,8 +106,9 @@ def _written(value: Any) -> Any:
         return {_written(key): _written(x) for key, x in value.items()}
     if isinstance(value, list | range):
         return [*map(_written, value)]
-    if isinstance(value, tuple):
-        return tuple(map(_written, value))
+    if isinstance(value, tuple):  # What is no data here is a level, which its text will match.
+        plain = lambda x: _is_data(x) or type(x) in _CLASSES.values()
+        return tuple(_written(x) if plain(x) else str(x) for x in value)
     if isinstance(value, datetime.date | datetime.timedelta) and not getattr(value, "tzinfo", None):
         return as_time(value) if hasattr(value, "to_numpy") else value  # pandas has nanoseconds.
     return value
