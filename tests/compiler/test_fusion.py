@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import probkit as pk
 from probkit import distributions as dist
@@ -100,6 +101,13 @@ def test_every_count_of_lanes_left_over(dtype):
     counts = [np.arange(n, dtype=dtype) for n in range(1, 20)]
     cases = [(a, a + 50, a % 3 > 0) for a in counts]
     agree(pk.jit(choose)(cases), choose(cases), rtol=0)
+
+
+def test_a_loop_that_updates_some_lanes_in_place():
+    """With AVX-512, LLVM makes a masked store of it, and could abort there."""
+    quantile = lambda scale, p: pk.distributions.SkewNormal(0, 1, scale).quantile(p)
+    p = np.linspace(0.1, 0.9, 1000)
+    np.testing.assert_allclose(pk.jit(quantile)(2.0, p), stats.norm.ppf(p, 1, 2), atol=1e-8)
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])

@@ -134,8 +134,9 @@ def target() -> Target:
         features = ""
     if version[0] >= 21 and triple.startswith("x86"):
         # Given AVX-512's short forms, LLVM narrows a shuffle of doubles of which only two are
-        # used, and gets the second wrong. Full-width vectors need neither of these extensions.
-        features += ",-avx512vl,-avx512fp16"
+        # used, and gets the second wrong. Its byte forms without those can abort it, at a masked
+        # store. Full-width vectors of floats need none of these extensions.
+        features += ",-avx512vl,-avx512fp16,-avx512bw"
     return Target(triple, llvm.get_host_cpu_name(), features.lstrip(","), version)
 
 
