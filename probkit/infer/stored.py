@@ -32,6 +32,10 @@ _FIT = (
 _LATER = ("singular", "quadrature", "integrated", "df", "slopes", "probabilities")
 _POSTERIOR = ("name", "method", "draws", "stats", "vectors", "warnings", "notes")
 _ATTRIBUTES = {"parameters": "parameter_count"}  # Where a file's field has another name.
+_DROPPED_FIRST = (
+    ". Version 1 dropped incomplete rows before it computed terms such as center(x), so give the "
+    "regression table.dropna(subset=...), with the columns that the formula reads"
+)
 
 
 def _quantities(quantities: Sequence[Quantity]) -> list[Fields]:
@@ -105,9 +109,12 @@ def _attach(result: Fit | Posterior, model: Any) -> None:
     if isinstance(design, CodedDesign) and not _means_the_same(result, graph):
         _turn(result, graph.layout.unknowns["(coefficients)"].span, design.from_dense())
     if not _means_the_same(result, graph):
+        dropped = graph.definition.recipe and graph.data.rows.dropped and not result._saved.fields
         raise Mismatch(
             "it is from another model, or from a regression on other data: this one gives its "
             "coordinates other meanings; make the model as it was made then"
+            + _DROPPED_FIRST
+            * bool(dropped)
         )
     vector = _point(result)[0]
     if origin and not _close(_log_likelihood(source, vector), origin["log_likelihood"]):

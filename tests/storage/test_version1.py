@@ -4,6 +4,7 @@
 """
 
 import datetime
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -116,3 +117,17 @@ if __name__ == "__main__":
     for name, make in MAKERS.items():
         if not (FOLDER / f"{name}.pk").exists():
             pk.save(FOLDER / f"{name}.pk", make())
+
+
+def test_a_regression_resumes_from_a_released_checkpoint(tmp_path):
+    path = shutil.copy(Path(__file__).parent / "checkpoints" / "version1.pk", tmp_path)
+    x = np.arange(30.0)
+    table = {"x": np.sin(x), "z": x / 7, "y": np.cos(3 * x) + x / 9}
+    options = {"draws": 12, "warmup": 60, "chains": 1, "seed": 0, "checkpoint": path}
+    for formula, rows in [("y ~ x", table), ("y ~ x + z", table | {"z": x * x / 200})]:
+        with pytest.raises(ValueError, match="another model or other data"):
+            pk.regression(formula, rows).sample(**options)
+    saved = pk.load(path)["runs"][0]["positions"]
+    with pytest.warns(pk.SamplingWarning):
+        posterior = pk.regression("y ~ x + z", table).sample(**options)
+    np.testing.assert_allclose(posterior.vectors[0, :10], saved[-10:])

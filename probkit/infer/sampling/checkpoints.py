@@ -35,6 +35,8 @@ class Checkpoint:
         )
         described = repr((model.layout.quantities, model.data.fingerprint()))
         self._fingerprint = hashlib.sha256(described.encode()).hexdigest()
+        # A formula's design is computed, and its last digits depend on the release and processor.
+        self._is_computed = model.definition.recipe is not None
         self._due = 0.0
 
     def resume(self, fresh: list[ChainRun], kernel: Sampler, *, seeded: bool) -> list[ChainRun]:
@@ -49,7 +51,7 @@ class Checkpoint:
             raise self._refusal("holds something other than a sampler's checkpoint")
         if saved["version"] > _VERSION:
             raise self._refusal("was written by another version of the sampler")
-        if saved["model"] != self._fingerprint:
+        if saved["model"] != self._fingerprint and not self._is_computed:
             raise self._refusal("is from another model or other data")
         options = {"marginalize": False} | saved["options"]
         for name, value in self._options(fresh).items():
@@ -67,6 +69,8 @@ class Checkpoint:
         for run, new in zip(runs, fresh):
             if seeded and run.chain.key != new.chain.key:
                 raise self._refusal("is from a run with another seed")
+            if run.chain.point.position.shape != new.chain.point.position.shape:
+                raise self._refusal("is from another model or other data")
             if run.chain.centring.shape != written.shape:
                 raise self._refusal("is from another model, or another choice of reparameterize")
             # The fingerprint covers names and data. The density tells two functions apart.
