@@ -1,5 +1,6 @@
 """Tests, marginal means, slopes, survival curves and sandwiches, against R and statsmodels."""
 
+import copy
 import itertools
 import json
 import warnings
@@ -492,3 +493,21 @@ def test_type_three_with_empty_cells_whatever_the_units(unit):
         small, large = (smf.ols(f, table).fit() for f in ("y ~ (a + b + x)**2", "y ~ a * b * x"))
     assert found.df.tolist() == [0, 0, 0, 2, 0, 0, 2]
     assert_allclose(found.statistic["a:b:x"], (small.ssr / large.ssr - 1) * len(cells) / 2, 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["expected", "HC3", "cluster"])
+def test_no_covariance_is_known_where_every_coefficient_is_separated(kind):
+    table = {"y": [0, 1] * 6, "x": [0, 1] * 6, "g": list("abc") * 4}
+    with pytest.warns(pk.FitWarning):
+        fit = pk.regression("y ~ x", table, family="bernoulli").fit()
+    assert np.isnan(fit.cov(kind, groups="g" if kind == "cluster" else None)).all()
+
+
+def test_a_deep_copy_keeps_its_table():
+    fit = pk.regression("y ~ g", {"y": [1.0, 2.0, 4.0, 7.0], "g": list("aabb")}).fit()
+    np.testing.assert_allclose(copy.deepcopy(fit).means("g")["estimate"], [1.5, 5.5])
+
+
+def test_a_mean_alone_is_predicted_for_each_row_of_a_mapping():
+    fit = pk.regression("y ~ 1", {"y": [1.0, 2.0, 6.0]}).fit()
+    assert fit.predict({"g": "a", "x": [1, 2]})["y"].tolist() == pytest.approx([3, 3])

@@ -44,6 +44,9 @@ class Rows:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "table": None}  # Unused columns need not travel with a model.
 
+    def __deepcopy__(self, _: Any) -> Rows:
+        return self  # It never changes, and a copy that stays here should keep its table.
+
     @property
     def dropped(self) -> int:
         """How many rows were left out."""

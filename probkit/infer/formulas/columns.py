@@ -251,8 +251,9 @@ class Recipe:
                 )
         read = table.read_rows([*used, *grouping])
         length = common_length(read)
-        if length is None:  # No term reads a column, but a mapping's first shows how many rows.
-            length = table.length or common_length(table.read_rows(table.names[:1])) or 0
+        if length is None:  # No term reads a column, but a mapping's others show how many rows.
+            lengths = (common_length(table.read_rows([name])) or 0 for name in table.names)
+            length = table.length or max(lengths, default=0)
         conformed = {x: self.expected[x].conform(read[x]) for x in used if x in self.expected}
         columns = {factor: factor.on_new_rows(read | conformed, length) for factor in factors}
         needed = [*columns.values(), *[read[name] for name in grouping]]

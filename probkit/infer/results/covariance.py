@@ -20,7 +20,7 @@ def in_basis(fit: PointEstimate, kind: str, groups: Any) -> np.ndarray:
         raise ValueError(f"the kind of covariance must be one of {listed(_KINDS)}, not {kind!r}")
     if (kind == "cluster") != (groups is not None):
         raise ValueError("the 'cluster' covariance and groups= go together; give both or neither")
-    if kind == "observed" or not fit.vector.size or (kind == "expected" and fit.slopes is not None):
+    if kind == "observed" or not fit.basis.size or (kind == "expected" and fit.slopes is not None):
         return np.eye(fit.basis.shape[1])
     objective, x = fit.attached(f"cov({kind!r})")
     if kind == "expected":
