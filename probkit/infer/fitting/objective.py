@@ -42,7 +42,6 @@ _FEWEST_SPARSE = 150  # Parameters. With fewer, a dense Hessian's eigenvalues ta
 _MANY_PARAMETERS = 300  # Beyond this, factorising a Hessian costs more than several gradients.
 _MOST_TANGENTS = 2 * CELLS  # Entries held at once. Each block of rows has to be traced.
 _SPIKE = 1e-14  # A density's width, beside its value, at which it fits only rounding errors.
-BOTTOMLESS = -1e200  # The value there. A search stops at this, but steps back from an infinite one.
 _KINKED = (magnitude, ops.maximum, ops.minimum, select, max_p, min_p)
 
 
@@ -103,6 +102,10 @@ class Objective:
     def kinked(self) -> Objective | None:
         """If it is `costly` and may peak at a kink: itself, to be searched as a cheap one is."""
         return None
+
+    def is_exact(self, x: np.ndarray) -> bool:
+        """Whether the density is narrower at `x` than the data's rounding."""
+        return False
 
     def has_other_modes(self, x: np.ndarray) -> bool:
         """Whether its random effects are found to have a second mode that matters."""
@@ -206,10 +209,9 @@ class Likelihood(OnePass):
     def first_order(self, x: np.ndarray) -> np.ndarray:
         return self._first([x], self._copies)
 
-    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = super().value_and_grad(x)
-        height = min(-value, self.log_likelihood(x))
-        return BOTTOMLESS if 0 < height < np.inf and height > self._ceiling else value, gradient
+    def is_exact(self, x: np.ndarray) -> bool:
+        value, likelihood = self._recall(x)[:2].tolist()
+        return 0 < (height := min(-value, likelihood)) < math.inf and height > self._ceiling
 
     @cached_property
     def _ceiling(self) -> float:

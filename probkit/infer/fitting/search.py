@@ -30,6 +30,11 @@ _RIDGE = (
     "The fit did not converge: the likelihood rises very slowly along a curved ridge, so the data "
     "hardly tell some parameters apart (two variances, say). Simplify the model, or add priors."
 )
+_EXACT = (
+    "The fit did not converge: it is an exact fit to some or all of the rows, so the likelihood "
+    "rises without limit as a scale heads for zero. Add rows or priors, or fix that scale."
+)
+_BOTTOMLESS = -1e200  # A minimiser stops at such a value, but steps back from an infinite one.
 _STALLS = Ending.STALLED, Ending.NO_CURVATURE
 
 
@@ -151,8 +156,8 @@ def approach(objective: Objective, x: np.ndarray, gain: float) -> tuple[np.ndarr
 def _along(
     objective: Objective, x: np.ndarray, basis: np.ndarray, z: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    value, gradient = objective.value_and_grad(x + basis @ z)
-    return value, gradient @ basis
+    value, gradient = objective.value_and_grad(at := x + basis @ z)
+    return _BOTTOMLESS if objective.is_exact(at) else value, gradient @ basis
 
 
 def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Optimum:
@@ -173,6 +178,8 @@ def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Opt
             )
             if ending is Ending.KINK and basis.shape != identity.shape:  # Flat, but for kinks.
                 x, ending = minimise_along(objective, x, identity, hessian)
+            if objective.is_exact(x):
+                return Optimum.given_up(x, objective.value(x), _EXACT)
             before, (value, gradient) = value, objective.value_and_grad(x)
             curvature = _measure(hessian, x, basis if basis.shape == identity.shape else identity)
             basis = curvature.basis[:, curvature.signs != 0]
@@ -213,7 +220,8 @@ def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Opt
 
 def polish(objective: Objective, found: Optimum) -> Optimum:
     """Where derivatives have failed, as at a wall, go on by comparing values."""
-    if objective.costly or not 0 < objective.size <= 20 or not found.value > -1e100:
+    bottomless = found.reason == _EXACT or not found.value > -1e100
+    if objective.costly or not 0 < objective.size <= 20 or bottomless:
         return found
     from scipy.optimize import minimize
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from probkit.core.graph import Graph
 from probkit.infer.fitting.guesses import Guesses
-from probkit.infer.fitting.objective import BOTTOMLESS, Objective
+from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.peaks import at_peaks
 from probkit.infer.fitting.search import Optimum, descend, polish, scout
 from probkit.infer.graph.sites import per_entry
@@ -199,7 +199,7 @@ def best_optimum(
         again = np.where(strayed, first, best.x)
         if best.settled and not best.proper and strayed.any() and starts.usable(again):
             best = _better(best, descend(objective, again))
-        if starts.spans and not init and not best.reason and best.value > BOTTOMLESS:
+        if starts.spans and not init and not best.reason:
             best = _look_further(starts, first, best, descend)
         best = best if best.settled else polish(objective, best)
     if not model.definition.recipe and (names := _behind_steps(model.written)):

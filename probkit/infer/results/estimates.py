@@ -16,7 +16,7 @@ from probkit.core.dtypes import Shape
 from probkit.core.operand import Operand
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
-from probkit.infer.fitting.objective import BOTTOMLESS, Objective
+from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.roles import coefficients, is_normal
 from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
@@ -37,10 +37,6 @@ _ROUNDING = 1e-5  # A direction's effect, as a share of the coordinates', that i
 _PERFECT = 1e-7  # From 1 or -1. A search that runs a correlation there stops nearer than this.
 _CERTAIN = 1e-6  # A log probability this near zero is below what a settled search leaves to gain.
 SMALL_SAMPLE = "In a sample this small, variances and errors are too low; see fit(reml=True)."
-_EXACT = (
-    "The fit did not converge: it is an exact fit to some or all of the rows, so the likelihood "
-    "rises without limit as a scale heads for zero. Add rows or priors, or fix that scale."
-)
 MOST_PARAMETERS = 10_000  # A search holds about eight matrices, which are then 800 MB each.
 
 
@@ -61,8 +57,6 @@ def estimate(source: RowSource, init: Mapping[str, Any] | None) -> tuple[Fit, li
     objective = source.objective
     objective.restart()
     optimum = source.find_optimum(init)
-    if optimum.value == BOTTOMLESS:
-        optimum = Optimum.given_up(optimum.x, math.nan, _EXACT)
     restriction = optimum.restriction
     log_likelihood = (
         restriction.log_likelihood if restriction else objective.log_likelihood(optimum.x)
