@@ -507,27 +507,3 @@ def test_a_gap_among_counts_with_their_own_trials():
 
     fit = pk.Model(share, {"n": [9, 2, 3], "y": [7, np.nan, 1]}, missing="impute").fit()
     assert_allclose(fit.params["p"], 8 / 12)
-
-
-@pytest.mark.parametrize("kind", ["param", "latent"])
-@pytest.mark.parametrize(
-    "after", [lambda t, c: t > c, lambda t, c: pk.clip(pk.ceil(t - c), 0, 1)], ids=["<", "ceil"]
-)
-def test_a_continuous_change_point_is_not_left_at_its_prior_in_silence(kind, after):
-    def model(m, t, y):
-        change = getattr(m, kind)("change", dist.Normal(5.5, 5))
-        m.observe("y", dist.Normal(m.param("rise") * after(t, change), 1), y)
-
-    t = np.arange(20.0)
-    with pytest.warns(pk.FitWarning, match="depends on 'change' only by steps"):
-        assert not pk.Model(model, {"t": t, "y": 3.0 * (t > 14)}).fit().converged
-
-
-def test_a_change_of_slope_is_no_step():
-    def model(m, t, y):
-        change = m.param("change", init=12.5)
-        m.observe("y", dist.Normal(pk.where(t > change, t - change, 0), 1), y)
-
-    t = np.arange(20.0)
-    fit = pk.Model(model, {"t": t, "y": np.maximum(t - 14.3, 0)}).fit()
-    assert_allclose([fit.params["change"], fit.stderr["change"]], [14.3, 5**-0.5])

@@ -99,9 +99,14 @@ class RowSource:
         """The search behind `fit`."""
         from probkit.infer.fitting.starts import best_optimum
 
-        return self._search(
+        found = self._search(
             lambda objective, descend: best_optimum(self.graph, objective, init, descend)
         )
+        if self.graph.definition.recipe:
+            return found
+        from probkit.infer.fitting.steps import checked_for_steps
+
+        return checked_for_steps(self.graph, self.objective, found)
 
     def optimum_from(self, x: np.ndarray) -> Optimum:
         """The optimum downhill from a point that is near one."""

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import numpy as np
 
-from probkit.core.graph import Graph
 from probkit.infer.fitting.guesses import Guesses
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.peaks import at_peaks
@@ -18,17 +15,11 @@ from probkit.infer.fitting.search import Optimum, descend, polish, scout
 from probkit.infer.graph.sites import per_entry
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import no_finite_start, starting_point
-from probkit.infer.messages import listed
 
 Descent = Callable[..., Optimum]
 Score = Callable[[np.ndarray], float]
 _WORK = 4e6  # Rows times unknowns times starts, beyond which extra starts need a reason.
 _MOST_TURNS = 32  # Sites. More come from a loop, which makes them alike.
-_STEPS = (
-    "The fit did not converge: the likelihood depends on {} only by steps, as through a comparison "
-    "or rounding, and derivatives cannot see those. Give a change point a dist.Categorical prior "
-    "over its places, which is summed out, or smooth the step, as with pk.special.expit."
-)
 
 
 def _remembered(function: Score) -> Score:
@@ -201,20 +192,7 @@ def best_optimum(
             best = _better(best, descend(objective, again))
         if starts.spans and not init and not best.reason:
             best = _look_further(starts, first, best, descend)
-        best = best if best.settled else polish(objective, best)
-    if not model.definition.recipe and (names := _behind_steps(model.written)):
-        return Optimum.given_up(best.x, best.value, _STEPS.format(listed(names)))
-    return best
-
-
-def _behind_steps(model: ModelGraph) -> list[str]:
-    """The continuous unknowns that other sites depend on, but with no derivative."""
-    run, whole = model.sites, model.graph
-    parts = run.observations, run.factors, [site.prior for site in run.sites.values()]
-    graph = Graph(whole.inputs, whole.nodes, model.substitute.tensors(parts))
-    values, slopes = (reduce(or_, graph.flow(smooth), 0) for smooth in (False, True))
-    hidden = {x for i, x in enumerate(graph.inputs) if (values & ~slopes) >> i & 1}
-    return [n for n, s in run.sites.items() if s.free in hidden and not s.support.is_discrete]
+        return best if best.settled else polish(objective, best)
 
 
 def _look_further(starts: Starts, first: np.ndarray, best: Optimum, descend: Descent) -> Optimum:
