@@ -127,6 +127,19 @@ def test_each_entry_gets_its_own_centring():
 
 
 @pytest.mark.slow
+def test_marginalising_latents_with_two_modes_warns():
+    def roots(m, y):
+        spread = m.param("spread", dist.LogNormal(0, 0.3))
+        root = m.latent("root", dist.Normal(0.3, spread), shape=3)
+        m.observe("y", dist.Normal(root**2, 0.3), y)
+
+    with pytest.warns(pk.SamplingWarning, match="latents have several modes"):
+        pk.Model(roots, {"y": [2.0, 1.5, 3.0]}).sample(
+            marginalize=True, seed=0, chains=2, warmup=100, draws=300
+        )
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::probkit.SamplingWarning")
 @pytest.mark.parametrize("marginalize", [False, True])
 def test_processes_agree_and_marginalising_normals_is_exact(marginalize):
