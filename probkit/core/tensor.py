@@ -32,9 +32,11 @@ class Tensor(Operand):
     # `_weak` marks a Python scalar, which adapts to other dtypes.
     # Only a column of codes has `_levels`, the labels that they stand for.
     # Only a value that a trace follows has `_symbol`, its placeholder there.
-    __slots__ = ("__weakref__", "_data", "_levels", "_symbol", "_trace", "_weak")
+    # Only a Python number that was an operand of arithmetic has `_literal`.
+    __slots__ = ("__weakref__", "_data", "_levels", "_literal", "_symbol", "_trace", "_weak")
     _data: Array
     _levels: tuple[Any, ...]
+    _literal: bool
     _symbol: Tensor
     _trace: Any
 
@@ -132,6 +134,13 @@ def wrap(array: Array) -> Tensor:
     tensor.dtype = array.dtype
     tensor._trace = None
     tensor._weak = False
+    return tensor
+
+
+def operand(number: Any, dtype: DType) -> Tensor:
+    """A Python number in the dtype of the arithmetic that it meets."""
+    tensor = wrap(np.array(number, dtype))
+    tensor._literal = True
     return tensor
 
 

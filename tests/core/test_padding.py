@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 
 import probkit as pk
 from probkit.core.ops.checks import check
-from probkit.core.structure.padding import pad, padded
+from probkit.core.structure.padding import padded
+from probkit.core.structure.stretching import pad
 from probkit.core.tracing import trace_graph
 
 ROWS, LEVELS = 37, 6

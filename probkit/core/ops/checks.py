@@ -54,8 +54,8 @@ def check(ok: TensorLike, error: type[Exception], message: str, *values: TensorL
     check_p(condition, *map(as_tensor, values), error=error, message=message)
 
 
-def _out_of_range(size: int, axis: int) -> str:
-    return f"index {{}} is out of range for axis {axis}, of length {size}"
+def _out_of_range(axis: int) -> str:
+    return f"index {{}} is out of range for axis {axis}, of length {{}}"
 
 
 def _valid_index(index: Array, size: int, axis: int) -> Array:
@@ -63,7 +63,7 @@ def _valid_index(index: Array, size: int, axis: int) -> Array:
         return index
     low, high = int(index.min()), int(index.max())
     if low < -size or high >= size:
-        raise IndexError(_out_of_range(size, axis).format(high if high >= size else low))
+        raise IndexError(_out_of_range(axis).format(high if high >= size else low, size))
     return np.where(index < 0, index + size, index) if low < 0 else index
 
 
@@ -75,7 +75,7 @@ def _checked_and_clamped(index: Tensor, size: int, axis: int) -> Tensor:
     valid = (wrapped >= 0) & (wrapped < size)
     # No bad index is 0 unless the axis is empty, which `valid_index` has ruled out.
     culprit = reduction.max(astype(where(valid, 0, index), "uint64"))
-    check(culprit == 0, IndexError, _out_of_range(size, axis), astype(culprit, int64))
+    check(culprit == 0, IndexError, _out_of_range(axis), astype(culprit, int64), size)
     return where(valid, wrapped, 0)
 
 

@@ -18,7 +18,15 @@ from probkit.core.devices import (
 from probkit.core.dtypes import SUPPORTED, DType, as_dtype, float64, real_dtype
 from probkit.core.operand import Operand
 from probkit.core.primitive import Kind, LinearPrimitive, Primitive
-from probkit.core.tensor import PYTHON_SCALARS, Tensor, TensorLike, as_tensor, holds_tensors, wrap
+from probkit.core.tensor import (
+    PYTHON_SCALARS,
+    Tensor,
+    TensorLike,
+    as_tensor,
+    holds_tensors,
+    operand,
+    wrap,
+)
 
 # The dtype kinds that an operation computes in. Under FLOAT or INEXACT, integers become float64.
 ANY = "biufc"
@@ -152,7 +160,7 @@ def promote(*args: TensorLike, kinds: str = ANY, name: str = "this operation") -
             scalar_kinds = "fc" if type(x) is float or scalar_kinds == "fc" else "iufc"
     else:
         if dtype is not None and dtype.kind in kinds and dtype.kind in scalar_kinds:
-            return [x if type(x) is Tensor else wrap(np.array(x, dtype)) for x in values]
+            return [x if type(x) is Tensor else operand(x, dtype) for x in values]
 
     dtype = result_type(*values)
     if dtype.kind not in kinds:
@@ -160,7 +168,7 @@ def promote(*args: TensorLike, kinds: str = ANY, name: str = "this operation") -
             dtype = float64
         else:
             raise TypeError(f"{name} does not take {dtype} values; convert them with astype")
-    return [astype(x, dtype) if type(x) is Tensor else wrap(np.array(x, dtype)) for x in values]
+    return [astype(x, dtype) if type(x) is Tensor else operand(x, dtype) for x in values]
 
 
 _WEAK_EXAMPLES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": 0j}

@@ -15,7 +15,7 @@ from probkit.core.ops.conversion import ANY, INEXACT, NUMERIC, astype, promote
 from probkit.core.ops.conversion import FLOAT as FLOAT
 from probkit.core.ops.shaping import broadcast_shapes, reshape
 from probkit.core.primitive import PRIMITIVES, Kind, Node, Primitive, Rule
-from probkit.core.tensor import Tensor, TensorLike, to_array, wrap
+from probkit.core.tensor import Tensor, TensorLike, operand, to_array, wrap
 
 
 class Elementwise(Primitive):
@@ -122,7 +122,7 @@ class Elementwise(Primitive):
 @lru_cache(256)
 def _constant(value: float, dtype: DType) -> Tensor:
     """A number as a tensor. Not for zeros, whose signs the cache would confuse."""
-    return wrap(np.array(value, dtype))
+    return operand(value, dtype)
 
 
 def _registered(name: str) -> Primitive:

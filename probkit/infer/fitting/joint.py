@@ -17,8 +17,9 @@ from probkit.core.ops.arithmetic import identity
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Kind
 from probkit.core.structure.dependence import dependence
-from probkit.core.structure.padding import pad, padded
+from probkit.core.structure.padding import padded
 from probkit.core.structure.patterns import Pattern
+from probkit.core.structure.stretching import pad
 from probkit.core.tensor import Tensor, is_concrete
 from probkit.core.tracing import stage
 from probkit.infer.graph.programs import ModelProgram

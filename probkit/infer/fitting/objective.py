@@ -175,7 +175,7 @@ class Likelihood(OnePass):
     """The objective of a model without random effects. `priors=False` leaves those out.
 
     Up to `_MOST_COPIED` rows go in blocks of one size, so that one program serves any number. More
-    get a program of their own, which reads them where they lie, on all cores.
+    get a program of their own, which reads them where they lie, on all cores. A series is padded.
     """
 
     def __init__(self, model: ModelGraph, *, priors: bool = True, patient: bool = True) -> None:
@@ -187,7 +187,9 @@ class Likelihood(OnePass):
         self._copies: list[Any] = [[]]
         small = model.device == CPU and self.size <= _MANY_PARAMETERS
         cut = self._cut if small and self._cut and self._cut.rows <= _MOST_COPIED else None
-        if cut and cut.is_separable and cut.suits(cut.rows / _SMALL_BLOCK):
+        if series := program.as_series():
+            program = series
+        elif cut and cut.is_separable and cut.suits(cut.rows / _SMALL_BLOCK):
             program, self._copies = self._small.program, self._small.copies()
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)

@@ -19,18 +19,20 @@ from probkit.core import ops
 from probkit.core.bridge import on_arrays
 from probkit.core.context import searching
 from probkit.core.fingerprint import fingerprint
-from probkit.core.graph import Graph, subgraphs
+from probkit.core.graph import Graph
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Node
+from probkit.core.structure.lifting import lifted
 from probkit.core.structure.packing import packed
+from probkit.core.structure.padding import series_lengths
 from probkit.core.structure.slicing import is_counter
-from probkit.core.tensor import Tensor, peek, placeholder
+from probkit.core.structure.stretching import masked, pad, run_stretched
+from probkit.core.tensor import Tensor, peek
 from probkit.core.tracing import stage, trace_graph
 
 T = TypeVar("T")
 Function = Callable[..., list[Tensor]]
 _MOST_FORMS = 64  # Kept in a process. Each holds its code and its scratch memory.
-_LARGEST_KEPT = 4096  # Entries of constants inside loops, beyond which they count as data.
 
 _forms: OrderedDict[str, dict[Hashable, Any]] = OrderedDict()
 _lock = threading.Lock()
@@ -46,12 +48,12 @@ class ModelProgram:
         with searching():
             staged = stage(function, like, "the model")
             graph = _with_counters(staged.graph.pruned(staged.results))
-            self.graph, self._constants = _lifted(packed(graph))
+            self.graph, self._constants = lifted(packed(graph))
         self._variables, self._device = staged.variables, self.graph.inputs[0].device
 
     @cached_property
     def _content(self) -> str | None:
-        return _content_of(self.graph)
+        return fingerprint(self.graph)
 
     @cached_property
     def _shared(self) -> dict[Hashable, Any]:
@@ -65,6 +67,21 @@ class ModelProgram:
 
     def __call__(self, *args: Tensor) -> list[Tensor]:
         return self.graph(*args, *self.arrays)
+
+    def as_series(self) -> ModelProgram | None:
+        """A program of its results' sums that serves series of near lengths, if it has a series."""
+        graph, count = self.graph, len(self.graph.inputs) - len(self._constants)
+        if (to := series_lengths(graph, {*graph.inputs[count:]})) is None:
+            return None
+        longer = [ops.asarray(pad(peek(x), to.shape(x)), copy=False) for x in self._constants]
+
+        def sums(*args: Tensor) -> list[Tensor]:
+            values = [variable.value for variable in self._variables]
+            results = run_stretched(graph, to, *args, *values, *longer)
+            return [ops.sum(masked(to, y, old)) for y, old in zip(results, graph.outputs)]
+
+        program = ModelProgram(sums, *graph.inputs[: count - len(self._variables)])
+        return program if program._content else None
 
     def shared(self, key: Hashable, make: Callable[[Graph], T]) -> T:
         """`make(graph)`, made once for all programs of this form. It must hold no data."""
@@ -140,26 +157,6 @@ def _with_counters(graph: Graph) -> Graph:
 def _counter(like: Tensor) -> list[Tensor]:
     positions = ops.expand_dims(ops.iota(len(like), like.device), range(1, like.ndim))
     return [ops.broadcast_to(ops.astype(positions, like.dtype), like.shape)]
-
-
-def _lifted(graph: Graph) -> tuple[Graph, list[Tensor]]:
-    """The graph with a further input for each array that is not one number repeated; and those."""
-    inputs: dict[Tensor, Tensor] = {}
-
-    def lift(x: Tensor) -> Tensor:
-        if x not in inputs and x._data is not None and x.size > 1 and any(x._data.strides):
-            inputs[x] = placeholder(x.shape, x.dtype, x.device, None)
-        return inputs.get(x, x)
-
-    nodes = [Node(p, tuple(map(lift, xs)), ys, params) for p, xs, ys, params in graph.nodes]
-    outputs = [*map(lift, graph.outputs)]
-    return Graph([*graph.inputs, *inputs.values()], nodes, outputs), list(inputs)
-
-
-def _content_of(graph: Graph) -> str | None:
-    inner = [x for node in graph.nodes for g in subgraphs(node) for n in g.walk() for x in n.inputs]
-    holds_data = sum(x.size for x in inner if x._data is not None) > _LARGEST_KEPT
-    return None if holds_data else fingerprint(graph)
 
 
 def _made_for(key: str | None) -> dict[Hashable, Any]:
