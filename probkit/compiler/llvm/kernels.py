@@ -33,6 +33,8 @@ _LONGEST_INTERLEAVED = 400  # Operations.
 _LONGEST_UNROLLED = 24  # Operations in all. LLVM takes about as long over a loop itself.
 _FEW_SUMS = 4
 _UNCACHED_TRIPS = 1 << 15
+_FEW_STREAMS = 8  # Arrays read side by side. With more, the processor's own prefetching lags.
+_BYTES_AHEAD = 512  # From 256 to 2,048 measured alike.
 _LONG_SUM = 4096  # From here on, float32 sums are kept in float64.
 CHUNK_MULTIPLE = 64  # Chunks of a vector loop are whole vectors, on any machine.
 
@@ -97,6 +99,9 @@ class KernelWriter:
         self.addresses: dict[Any, str] = {}
         self.pairs = self._neighbours(self.body) if kernel.loops else {}
         self.halves: dict[Expr, tuple[IRValue, IRValue]] = {}
+        long = kernel.loops and kernel.loops[-1][1] >= _UNCACHED_TRIPS
+        loads = [x for x in self.body if x.op == "load"] if long else []
+        self.prefetches = sum(x.index.stride(self.inner) == 1 for x in loads) > _FEW_STREAMS
 
     def _width(self, expressions: list[Expr]) -> int:
         if self.inner is None:
@@ -259,6 +264,8 @@ class KernelWriter:
         assert self.inner is not None
         f, padding = self.f, [min(lane, count - 1) for lane in range(self.lanes)]
         if expr.op == "load" and expr.index.stride(self.inner) == 1 < count:
+            if hot and self.prefetches:
+                f.prefetch(self._address(expr, expr.index, _BYTES_AHEAD // expr.dtype.itemsize))
             value = f.load(self._address(expr, expr.index), expr.dtype, count)
             return value if count == self.lanes else f.shuffle(value, padding)
         if expr in self.rows.dots:

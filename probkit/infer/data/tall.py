@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from probkit.compiler import Jit
+from probkit.core import ops
 from probkit.core.context import eagerly
 from probkit.core.linalg.tall import Columns, by_blocks, cross_p
 from probkit.core.stopping import stoppable_threads
@@ -26,6 +27,7 @@ _WIDEST = 64  # Columns. With more, BLAS does as well.
 _MOST_THREADS = 4  # Copying soon takes all the memory's bandwidth.
 
 _cross = Jit(cross_p, False, "cross_products")
+_dots = Jit(lambda v, *columns: ops.stack([ops.sum(v * x) for x in columns]), False, "dots")
 
 
 def is_tall(columns: Columns) -> bool:
@@ -61,6 +63,12 @@ def cross_products(
         operands = map(wrap, [w, *a, *(() if b is None else b)])
         product = stride * _cross(*operands, p=len(a), stride=stride).numpy()
     return np.tril(product) + np.tril(product, -1).T if b is None else product
+
+
+def dot_products(columns: Columns, values: np.ndarray) -> np.ndarray:
+    """A'v. For one vector, copying the columns into panels would take longer than the sums."""
+    with eagerly():
+        return _dots(*map(wrap, [values, *columns])).numpy()
 
 
 def over_rows(function: Callable[[slice], T], length: int) -> list[T]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from copy import copy
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -133,11 +134,12 @@ class Statement:
         kind, link = FAMILIES[self.family], LINKS[self.link]
         offset = sum(array for key, array in arrays.items() if key.startswith("offset"))
         response = arrays["y"], arrays.get("trials", 1), arrays["y"].mean()
-        typical = np.array([sum_of(kind.inside, *response) / len(arrays["y"])])
-        centre = link.forward(typical)[0] - np.mean(offset)
+        typical = lambda: sum_of(kind.inside, *response) / len(arrays["y"])
+        centre = cache(lambda: link.forward(np.array([typical()]))[0] - np.mean(offset))
         linked = lambda *some: link.forward(kind.inside(*some[:-1])) - some[-1]
         target = row_by_row(linked, *response, offset)
-        target[~np.isfinite(target)] = centre
+        if not (finite := np.isfinite(target)).all():
+            target[~finite] = centre()
         start = _least_squares(self._design, arrays, target)
         if self.link == kind.links[0] and kind.guess is None:
             return target, start, None
@@ -147,11 +149,11 @@ class Statement:
         ]
         ones = np.ones(len(target))
         unit = _least_squares(self._design, arrays, ones)
-        for beta in [start, *[unit * (centre + shift) for shift in shifts]]:
+        for beta in [start, *[unit * (centre() + shift) for shift in shifts]]:
             mean = link.mean(ops.asarray(_fitted(self._design, arrays, beta) + offset)).numpy()
             if self.link == kind.links[0] or np.isfinite(LINKS[kind.links[0]].forward(mean)).all():
                 return target, beta, mean
-        return target, unit * centre, ones * typical
+        return target, unit * centre(), ones * typical()
 
     def constrain(self, priors: Mapping[str, Any], fixed: Mapping[str, float]) -> None:
         """Take the user's priors and fixed values, after checking them."""
