@@ -59,8 +59,24 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_derivatives_are_unchanged(name):
-    terms, stretches = CASES[name]
-    u = np.random.default_rng(1).normal(size=(LEVELS, 2))
+    check_padded(*CASES[name], LEVELS)
+
+
+@pytest.mark.parametrize("length", [20, 64, 65])
+@pytest.mark.parametrize(
+    "terms",
+    [
+        *[CASES[name][0] for name in ("differences", "reversed", "running sum")],
+        lambda u: (u - pk.concat([u[-2:], u[:-2]]) * u[0]) ** 2,
+        lambda u: pk.concat([u[::2], u[1:1], pk.sum(u[:3], 0)[None]]) ** 3,
+    ],
+)
+def test_a_series_of_effects_is_padded_through_its_lags(terms, length):
+    check_padded(terms, length != 64, length)
+
+
+def check_padded(terms, stretches, length):
+    u = np.random.default_rng(1).normal(size=(length, 2))
     exact = trace_graph(lambda u: [pk.sum(terms(u))], [pk.asarray(u)])
     graph = padded(exact, {*exact.inputs})
     shape = graph.inputs[0].shape

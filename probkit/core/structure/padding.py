@@ -10,7 +10,8 @@ from collections.abc import Set
 
 from probkit.core.control.scans import scan_p, split
 from probkit.core.graph import Graph
-from probkit.core.ops.reduction import sum_p
+from probkit.core.ops.reduction import cumsum_p, sum_p
+from probkit.core.ops.shaping import concat_p, slice_p
 from probkit.core.structure.axes import Axis, Unification
 from probkit.core.structure.makers import inlined
 from probkit.core.structure.stretching import Lengths, mixing, rigid, stretched
@@ -21,6 +22,7 @@ _SHORT_LENGTHS, _FREE_CELLS = (64, 256, 1024), 4096
 _LARGEST_SHARE = 1 / 4  # Of an axis's own length. That makes four programs for each doubling,
 _LONGEST_STEP = 2048  # until a fit's work on the padding would cost a good part of compiling.
 _LONGEST_PADDED = 2**17  # Beyond this, compiling is a small part of a fit, and copies take room.
+_SHORTEST_LAGGED = 16  # A shorter axis that is cut or joined is likelier a few terms than a series.
 _LONGEST_SERIES = 2**14  # Beyond this, a fit's work on the padding costs as much as compiling.
 _LONGEST_STATE = 32  # A step that may be skipped copies its carries, so they must not be tables.
 
@@ -28,7 +30,8 @@ _LONGEST_STATE = 32  # A step that may be skipped copies its carries, so they mu
 def padded(graph: Graph, stretchy: Set[Tensor]) -> Graph:
     """The same function, whose `stretchy` inputs may be longer, with no derivative in the padding.
 
-    An axis keeps its length if any operation mixes its positions, so the Hessian keeps its pattern.
+    An axis keeps its length if anything but a lag or a running sum mixes its positions. A scan that
+    may skip a step would seem to couple all its steps, and the Hessian would lose its pattern.
     """
     graph = inlined(graph)
     axes = Unification(graph)
@@ -78,12 +81,16 @@ def _steps(graph: Graph, axes: Unification, stretchy: Set[Tensor]) -> dict[Axis,
     wanted = {axes.find(x, 0) for x in long}
     for x in [*graph.outputs, *[x for x in graph.inputs if x not in stretchy]]:
         wanted -= axes.classes(x)
-    wanted -= {axes.find(*axis) for node in graph.nodes for axis in mixing(node)}
-    cells = dict.fromkeys(wanted, 1)
+    cells, lengths = dict.fromkeys(wanted, 1), dict.fromkeys(wanted, 1)
     for x in [*graph.inputs, *[y for node in graph.nodes for y in node.outputs]]:
-        for axis in wanted & axes.classes(x):
-            cells[axis] = max(cells[axis], x.size)
-    return {(x, a): step for x, a in wanted if (step := _step(x.shape[a], cells[x, a])) > 1}
+        for a, n in enumerate(x.shape):
+            if (axis := axes.find(x, a)) in wanted:
+                cells[axis], lengths[axis] = max(cells[axis], x.size), max(lengths[axis], n)
+    series = {axis for axis in wanted if lengths[axis] >= _SHORTEST_LAGGED}
+    for node in graph.nodes:
+        mixed = {axes.find(*axis) for axis in mixing(node)}
+        wanted -= mixed - series if node.primitive in (slice_p, concat_p, cumsum_p) else mixed
+    return {axis: step for axis in wanted if (step := _step(lengths[axis], cells[axis])) > 1}
 
 
 def _step(length: int, cells: int) -> int:
