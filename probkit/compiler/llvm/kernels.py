@@ -99,9 +99,13 @@ class KernelWriter:
         self.addresses: dict[Any, str] = {}
         self.pairs = self._neighbours(self.body) if kernel.loops else {}
         self.halves: dict[Expr, tuple[IRValue, IRValue]] = {}
-        long = kernel.loops and kernel.loops[-1][1] >= _UNCACHED_TRIPS
-        loads = [x for x in self.body if x.op == "load"] if long else []
-        self.prefetches = sum(x.index.stride(self.inner) == 1 for x in loads) > _FEW_STREAMS
+        self.prefetches = self._outruns_prefetching()
+
+    def _outruns_prefetching(self) -> bool:
+        if self.inner is None or self.kernel.loops[-1][1] < _UNCACHED_TRIPS:
+            return False
+        streams = [x for x in self.body if x.op == "load" and x.index.stride(self.inner) == 1]
+        return len(streams) > _FEW_STREAMS
 
     def _width(self, expressions: list[Expr]) -> int:
         if self.inner is None:
