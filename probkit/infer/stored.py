@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.formulas.indicators import CodedDesign
+from probkit.infer.formulas.model import Regression
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.layout import Quantity
 from probkit.infer.graph.trace import ModelGraph
@@ -32,10 +32,6 @@ _FIT = (
 _LATER = ("singular", "quadrature", "integrated", "df", "slopes", "probabilities")
 _POSTERIOR = ("name", "method", "draws", "stats", "vectors", "warnings", "notes")
 _ATTRIBUTES = {"parameters": "parameter_count"}  # Where a file's field has another name.
-_DROPPED_FIRST = (
-    ". Version 1 dropped incomplete rows before it computed terms such as center(x), so give the "
-    "regression table.dropna(subset=...), with the columns that the formula reads"
-)
 
 
 def _quantities(quantities: Sequence[Quantity]) -> list[Fields]:
@@ -80,13 +76,15 @@ def _saved(result: Fit | Posterior) -> Fields:
     else:
         own = _log_likelihood(result.source("saving"), _point(result)[0])
     origin = {"levels": _codings(graph), "data": graph.data.fingerprint(), "log_likelihood": own}
+    if getattr(graph.definition.function, "version1", False):
+        origin["version1"] = True
     return {"origin": origin, "saved": model_fields(result)}
 
 
 def _attach(result: Fit | Posterior, model: Any) -> None:
     if not isinstance(model, Model):
         raise Mismatch(f"model= takes a pk.Model or a regression, not a {type(model).__name__}")
-    origin, source = result._saved.origin, model.source()
+    origin, source = result._saved.origin, _as_saved(model, result._saved).source()
     if isinstance(result, Fit):
         source = source.using(result.reml, result.quadrature)
     graph = source.graph
@@ -100,31 +98,36 @@ def _attach(result: Fit | Posterior, model: Any) -> None:
             )
     shown = graph if isinstance(result, Fit) else graph.written
     then, now = _quantities(result.quantities), _quantities(shown.layout.quantities)
-    if then != now or len(_point(result)[0]) != model.layout.size:
+    if then != now or len(_point(result)[0]) != graph.layout.size:
         names = dict.fromkeys(q["name"] for q in then + now if q not in then or q not in now)
         raise Mismatch(
             f"it is from another model, which differs in {listed(names) or 'its unknowns'}"
         )
-    design = getattr(graph.definition.recipe, "designs", {}).get("x")
-    if isinstance(design, CodedDesign) and not _means_the_same(result, graph):
-        _turn(result, graph.layout.unknowns["(coefficients)"].span, design.from_dense())
     if not _means_the_same(result, graph):
-        dropped = graph.definition.recipe and graph.data.rows.dropped and not result._saved.fields
         raise Mismatch(
             "it is from another model, or from a regression on other data: this one gives its "
             "coordinates other meanings; make the model as it was made then"
-            + _DROPPED_FIRST
-            * bool(dropped)
         )
     vector = _point(result)[0]
     if origin and not _close(_log_likelihood(source, vector), origin["log_likelihood"]):
-        if origin["data"] == model.data.fingerprint():
+        if origin["data"] == graph.data.fingerprint():
             raise Mismatch("it is from another model: on the same data, the likelihoods differ")
         warn(
             "this model has other data than those that were fitted. Predictions for new rows hold "
             "if its function is the same, but residuals, robust errors, profiles and LOO do not"
         )
     result.model, result._source = model, source
+
+
+def _as_saved(model: Model, saved: Saved) -> Model:
+    """The model as the version that made a result stated it."""
+    is_later = saved.fields and not (saved.origin or {}).get("version1")
+    if is_later or not isinstance(model, Regression):
+        return model
+    try:
+        return model.as_version1()
+    except ValueError as error:
+        raise Mismatch(f"it is from version 1, which had no such model: {error}") from None
 
 
 def _means_the_same(result: Fit | Posterior, graph: ModelGraph) -> bool:
@@ -138,15 +141,6 @@ def _means_the_same(result: Fit | Posterior, graph: ModelGraph) -> bool:
     found, expected = evaluate(graph.report, vector)[unknown], reported[unknown]
     slack = 1e-12 * np.max(abs(expected), initial=0, where=np.isfinite(expected))
     return np.allclose(found, expected, rtol=1e-6, atol=slack, equal_nan=True)
-
-
-def _turn(result: Fit | Posterior, span: slice, turn: np.ndarray) -> None:
-    """Version 1 held no indicators as codes, so its coefficients have other coordinates."""
-    is_fit = isinstance(result, Fit)
-    for name in ("vector", "basis", "doubtful") if is_fit else ("vectors",):
-        setattr(result, name, x := np.array(getattr(result, name)))
-        own = x.T if is_fit else x
-        own[..., span] = own[..., span] @ turn.T
 
 
 def _sizes(result: Fit | Posterior) -> list[int]:

@@ -19,6 +19,7 @@ from probkit.infer.formulas.effects import GroupEffects
 from probkit.infer.formulas.factors import Frame
 from probkit.infer.formulas.families import FAMILIES, check_options, link_name
 from probkit.infer.formulas.learning import Reading, learn, read_factors
+from probkit.infer.formulas.model import Regression
 from probkit.infer.formulas.statement import Statement
 from probkit.infer.formulas.syntax import fixed_terms, parse
 from probkit.infer.graph.trace import Definition, ModelGraph, trace_model
@@ -36,6 +37,14 @@ _EXACT_BY_GROUP = (
     "effects leave no residuals, the likelihood has no maximum, and the estimates are only "
     "starting values. Keep one row for each level, and drop that random effect."
 )
+
+
+class _Scope(ChainMap[str, Any]):
+    """The caller's names. Its first map gathers those that are read, so the rest can be let go."""
+
+    def __getitem__(self, name: str) -> Any:
+        self[name] = value = super().__getitem__(name)
+        return value
 
 
 def regression(
@@ -99,9 +108,10 @@ def regression(
     if missing not in ("raise", "drop"):
         raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}")
     caller = inspect.currentframe().f_back  # type: ignore[union-attr]
-    scope = ChainMap(dict(caller.f_locals), caller.f_globals) if caller else {}
+    names = ChainMap(dict(caller.f_locals), caller.f_globals) if caller else {}
+    scope, priors, fixed = _Scope({}, names), dict(priors or {}), dict(fixed or {})
     link = link_name(family, link)
-    parts = parse(formula, own=[name for name in ("s", "te") if callable(scope.get(name))])
+    parts = parse(formula, own=[name for name in ("s", "te") if callable(names.get(name))])
     sides = censored if isinstance(censored, Mapping) else {"right": censored}
     if sides.keys() - {"left", "right"}:
         raise ValueError(f"censored= has the keys 'left' and 'right', not {list(sides)}")
@@ -125,8 +135,8 @@ def regression(
         recipe = Recipe(family, link)
         arrays = learn(recipe, frame, parts, read(recipe, frame), missing)
         with np.errstate(all="ignore"):
-            statement = Statement(parts, recipe, arrays, zeros)
-        statement.constrain(dict(priors or {}), dict(fixed or {}))
+            statement = Statement(parts, recipe, arrays, zeros, frame.version1)
+        statement.constrain(priors, fixed)
         return _traced(
             f"{formula} ({family}, {link} link)", statement, recipe, arrays, frame, device, missing
         )
@@ -136,8 +146,15 @@ def regression(
 
         return regress_in_parts(runner, scope, missing, partial(read, Recipe(family, link)), state)
 
+    def restate(table: Table) -> ModelGraph:
+        read(Recipe(family, link), whole := Frame(table, scope))
+        return state(whole.as_version1(missing))
+
     in_memory = lambda table: state(Frame(Table(table).sealed(), scope))
-    model = Model.of(source_for(data, client, in_memory, in_parts))
+    model = Regression.of(source_for(data, client, in_memory, in_parts))
+    del scope.maps[1:]
+    if not model.graph.definition.absent_rows and (table := model.data.rows.table):
+        model.restate = partial(restate, table)
     for note in model.recipe.aliased:
         warn(note)
     return model

@@ -119,7 +119,7 @@ class Frame:
     """Reads factors from the table to be fitted: on all its rows, and then on the complete ones.
 
     `scope` holds the caller's names, for the Python inside a formula. If the table is a sample,
-    `whole` has the `Statistics` of all the rows.
+    `whole` has the `Statistics` of all the rows. `version1` is set by `as_version1`.
     """
 
     table: Table
@@ -129,8 +129,15 @@ class Frame:
     found: dict[FormulaFactor, FittedFactor] = field(default_factory=dict)
     rows: Rows = field(default_factory=Rows)
     length: int = 0
+    version1: bool = False
     _factors: dict[tuple[str, bool], FormulaFactor] = field(default_factory=dict)
     _checked: set[str] = field(default_factory=set)
+
+    def as_version1(self, missing: str) -> Frame:
+        """A new frame for the same factors, which drops incomplete rows before it computes them."""
+        given = [found.column for factor, found in self.found.items() if factor.digest == ""]
+        rows = complete_rows(self.table, [*self.columns.values(), *given], missing)
+        return Frame(self.table, self.scope, rows=rows, version1=True)
 
     def column(self, name: str, *, as_levels: bool = False) -> FormulaFactor:
         """The factor that is a column. `as_levels` says that any value may label a level."""
@@ -144,7 +151,7 @@ class Frame:
         """The factor that some Python computes."""
         if (code, False) in self._factors:
             return self._factors[code, False]
-        reader = Reader(code, self.table, self.scope, self.whole)
+        reader = Reader(code, self.table, self.scope, self.whole, self.version1)
         columns = {x: self._read(x, x in reader.wrapped, computed=True) for x in reader.columns}
         self.length = self.length or self.table.length
         with _computing(code):
@@ -217,6 +224,7 @@ class Frame:
         return column
 
     def _one_per_row(self, name: str, column: Any) -> Column:
+        column = self.rows.select(column) if self.rows.dropped else column
         first = dict(itertools.islice(self.columns.items(), 1))
         self.length = common_length(first | {name: column}) or 0
         if not self.length:
@@ -225,6 +233,8 @@ class Frame:
 
     def drop_incomplete(self, missing: str) -> None:
         """Keep the rows in which every factor has a value, or raise, as `missing` says."""
+        if self.rows.dropped:
+            return
         values = [found.column for found in self.found.values()]
         self.rows = complete(self.table, self.columns.values(), values, missing)
         warn_of_totals(self.columns.values(), self.rows)

@@ -104,15 +104,6 @@ class CodedDesign(Design):
         own = table[codes] if codes.ndim == 1 else codes @ table
         return own + matrix @ beta[:count] if count else own
 
-    def from_dense(self) -> np.ndarray:
-        """The matrix that takes the coordinates of the same design without codes to its own."""
-        count, roots = len(self.triangle), np.sqrt(self.shares)[:, None]
-        whole = np.zeros((len(self.kept),) * 2)
-        whole[:, ~self._held] = np.vstack([self.triangle, roots * self.means])
-        whole[count:, self._held] = np.diag(roots[:, 0])
-        turn, triangle = np.linalg.qr(whole)
-        return turn * np.sign(triangle.diagonal()) / np.vstack([np.ones((count, 1)), roots])
-
     def arrays(
         self, key: str, values: Mapping[FormulaFactor, np.ndarray], length: int, rows: Rows
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:

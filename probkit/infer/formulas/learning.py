@@ -100,7 +100,8 @@ def learn(
         _check_times(arrays, frame)
     table = coded, frame.length, frame.rows
     for key, own in blocks.items():
-        found = _compact_design(own, outcome, parts, *table) if key == "x" else None
+        compact = key == "x" and not frame.version1  # Another form has other coordinates.
+        found = _compact_design(own, outcome, parts, *table) if compact else None
         recipe.designs[key], held = found or Design.from_table(key, own, *table)
         arrays |= held
     arrays |= _learn_groups(recipe, parts, reading.grouping, reading.times, frame)

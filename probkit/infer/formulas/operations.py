@@ -40,18 +40,19 @@ def formulaic() -> Any:
     return optional("formulaic.transforms", "this term of a formula")
 
 
-def _kind(x: Any) -> str:
+def kind_of(x: Any) -> str:
+    """NumPy's letter for the type of a column or a boolean. That of levels is "O"."""
     return "b" if isinstance(x, bool) else getattr(getattr(x, "dtype", None), "kind", "")
 
 
 def _counting(function: Callable[..., Any]) -> Callable[..., Any]:
     """Arithmetic in which true is 1, where NumPy's sum of booleans is their OR."""
-    return lambda *args: function(*[x * 1.0 if _kind(x) == "b" else x for x in args])
+    return lambda *args: function(*[x * 1.0 if kind_of(x) == "b" else x for x in args])
 
 
 def _truth(x: Any) -> Any:
     """A column of 0 and 1 as booleans."""
-    if _kind(x) != "f":
+    if kind_of(x) != "f":
         return x
     if not ((x == 0) | (x == 1) | (x != x)).all():
         raise ValueError("~, & and | take booleans, or 0 and 1; put each comparison in parentheses")
@@ -63,11 +64,11 @@ def _logical(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _invert(x: Any) -> Any:
-    return np.logical_not(_truth(x * 1.0 if _kind(x) in ("i", "u") else x))
+    return np.logical_not(_truth(x * 1.0 if kind_of(x) in ("i", "u") else x))
 
 
 def _xor(a: Any, b: Any) -> Any:
-    if not _kind(a) == _kind(b) == "b":
+    if not kind_of(a) == kind_of(b) == "b":
         raise ValueError("in Python a power is written **, as in I(x**2), and not ^")
     return a ^ b
 
@@ -76,10 +77,10 @@ def _map(x: Any, mapping: Any, na_action: Any = None) -> Any:
     """Levels mapped to text keep their order, and levels mapped to numbers are numbers."""
     if isinstance(mapping, str):
         raise TypeError("map takes a mapping or a function")
-    if _kind(x) != "O":
+    if kind_of(x) != "O":
         return x.map(mapping, na_action=na_action)
     mapped = x.astype("category").map(mapping, na_action="ignore")
-    numeric = _kind(getattr(mapped.dtype, "categories", None)) in ("b", "i", "f")
+    numeric = kind_of(getattr(mapped.dtype, "categories", None)) in ("b", "i", "f")
     return mapped.astype(object).infer_objects() if numeric else mapped
 
 

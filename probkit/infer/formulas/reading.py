@@ -25,7 +25,7 @@ from probkit.infer.data.tables import Table
 from probkit.infer.formulas import contrasts, nodes
 from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
-from probkit.infer.formulas.operations import CASTS, OPERATIONS, SECONDS, UFUNCS
+from probkit.infer.formulas.operations import CASTS, OPERATIONS, SECONDS, UFUNCS, kind_of
 from probkit.infer.formulas.transforms import GROUP_STATISTICS, TRANSFORMS, group_statistic
 from probkit.infer.messages import counted
 
@@ -46,6 +46,8 @@ _RESERVED = {
 }
 # fmt: on
 _OFFERED = {"factor", "ns", *SECONDS, *UFUNCS}
+# What arithmetic on booleans was in version 1.
+_LOGICAL = dict.fromkeys(["add", ".add", "np.add"], "or_") | {"mul": "and_", "neg": "invert"}
 _SPELLINGS = {
     "cbind": "make the successes the response, and give family='binomial' and trials=",
     "Surv": "make the time the response, and give event=",
@@ -141,8 +143,14 @@ class Reader:
     """
 
     def __init__(
-        self, code: str, table: Table, scope: Mapping[str, Any], whole: Any = None
+        self,
+        code: str,
+        table: Table,
+        scope: Mapping[str, Any],
+        whole: Any = None,
+        version1: bool = False,
     ) -> None:
+        self._version1 = version1
         self._syntax, self._table, self._scope, self._whole = _parse(code), table, scope, whole
         self._columns: dict[ast.AST, str] = {}
         self._find_columns(self._syntax, frozenset())
@@ -289,12 +297,23 @@ class Reader:
                 name = "lag" if name == ".shift" else name
                 if name == ".astype" and len(args) == 1 and (kind := _cast(args[0].value.data)):
                     return self._operate("cast", [owner, _constant(kind)])
+                if name == ".map" and self._version1 and kind_of(owner.value.plain) == "O":
+                    return self._map_levels(owner, args, options)
                 if name in OPERATIONS and not (options and name in (".add", ".sub", ".mul")):
                     return self._operate(name, [owner, *args], options)
                 callee = self._attribute(owner, name)
             case _:
                 callee = self._read(syntax.func)
         return self._invoke(callee, args, options)
+
+    def _map_levels(self, owner: Known, args: list[Known], options: dict[str, Known]) -> Known:
+        """In version 1, levels that were mapped one to one stayed levels, even as numbers."""
+        mapped = self._operate(".map", [owner, *args], options)
+        mapping = [*args, *options.values()][0].value.plain
+        kind = owner.value.plain.astype("category").map(mapping, na_action="ignore").dtype
+        if kind != "category":
+            return mapped
+        return self._operate("categories", [mapped, _constant(kind.categories.tolist())])
 
     def _invoke(self, callee: Known, args: list[Known], options: dict[str, Known]) -> Known:
         function = callee.value.data
@@ -331,6 +350,8 @@ class Reader:
         self, name: str, args: Sequence[Known], options: Mapping[str, Known] | None = None
     ) -> Known:
         options, per_row = dict(options or {}), [*args, *(options or {}).values()]
+        if self._version1 and all(kind_of(x.value.plain) == "b" for x in args):
+            name = _LOGICAL.get(name, name)
         if OPERATIONS[name].settings:
             per_row, args = per_row[:1], [args[0], *[_constant(x.value.plain) for x in args[1:]]]
             options = {key: _constant(x.value.plain) for key, x in options.items()}

@@ -34,6 +34,7 @@ class Statement:
     It has one linear predictor, or for unordered levels one for each but the first. Its search
     starts from least squares on the link's scale. `exact` says that those leave no residuals, in a
     family whose scale would then be zero. `zeros` is the class that gives zero its own chance.
+    Under `version1`, collinear columns get no wider default priors.
     """
 
     def __init__(
@@ -42,7 +43,9 @@ class Statement:
         recipe: Recipe,
         arrays: Mapping[str, Any],
         zeros: type | None = None,
+        version1: bool = False,
     ) -> None:
+        self.version1 = version1
         self.family, self.link, self.response = recipe.family, recipe.link, unquoted(parts.response)
         self.stratum_counts = {
             k: len(x.levels or ()) for k, x in recipe.values.items() if k.startswith("strata")
@@ -218,7 +221,7 @@ class Statement:
         if not block.names:
             y = columns["y"]
             return ops.zeros(len(y), device=y.device), ops.zeros(0, device=y.device)
-        beta = block.declare(m, self.priors)
+        beta = block.declare(m, self.priors, widen=not self.version1)
         if key == "x":
             return self._design.times(key, columns, beta, skip=int(self.centred)), beta
         return block.design.times(key, columns, beta), beta

@@ -43,22 +43,22 @@ class Coefficients:
     def restore(self, shown: Tensor) -> Tensor:
         return self.design.coordinates(shown)
 
-    def declare(self, m: Recorder, priors: Mapping[str, Any]) -> Tensor:
-        """The site's value."""
+    def declare(self, m: Recorder, priors: Mapping[str, Any], widen: bool) -> Tensor:
+        """The site's value. `widen` lets default priors allow for collinear columns."""
         given = {j: priors[name] for j, name in enumerate(self.names) if name in priors}
         site = Site(self.site, None, dist.real, (len(self.names),), init=self.start, view=self)
         site.prior = _CoefficientPrior(self.design, given, None) if given else None
-        site.sampling_prior = self._default_prior(given)
+        site.sampling_prior = self._default_prior(given, self.design.reaches * widen)
         return m.declare(site)
 
-    def _default_prior(self, given: dict[int, Any]) -> _CoefficientPrior:
+    def _default_prior(self, given: dict[int, Any], reaches: np.ndarray) -> _CoefficientPrior:
         design, loc = self.design, np.zeros(len(self.names))
         # Nearly collinear columns, such as a year and its square, need large coefficients.
         if design.names[0] != "Intercept":
-            widths = np.maximum(_WIDTH / design.sizes, design.reaches)
+            widths = np.maximum(_WIDTH / design.sizes, reaches)
             scale = math.hypot(self.level, self.spread) * widths
             return _CoefficientPrior(design, given, (loc, scale))
-        loc[0], widths = self.level, np.maximum(_WIDTH / design.moments[1][1:], design.reaches[1:])
+        loc[0], widths = self.level, np.maximum(_WIDTH / design.moments[1][1:], reaches[1:])
         scale = self.spread * np.r_[_WIDTH, widths]
         return _CoefficientPrior(design, given, (loc, scale), 0 not in given)
 

@@ -21,6 +21,22 @@ _PARTS = ("state", "positions", "reports")
 _SHORTEST_INTERVAL = 0.5  # Seconds.
 
 
+def began_in_version1(path: Any) -> bool:
+    """Whether `path` is the checkpoint of a run that version 1 began."""
+    from probkit.storage import load
+
+    saved = load(path) if isinstance(path, str | os.PathLike) and os.path.exists(path) else None
+    return _is_checkpoint(saved) and _first_version(saved) == 1
+
+
+def _is_checkpoint(saved: Any) -> bool:
+    return isinstance(saved, dict) and str(saved.get("kind")) == _KIND
+
+
+def _first_version(saved: Any) -> int:
+    return saved.get("began", saved["version"])
+
+
 class Checkpoint:
     """Every chain's state and draws, beside what identifies the run that they belong to."""
 
@@ -37,7 +53,7 @@ class Checkpoint:
         self._fingerprint = hashlib.sha256(described.encode()).hexdigest()
         # A formula's design is computed, and its last digits depend on the release and processor.
         self._is_computed = model.definition.recipe is not None
-        self._due = 0.0
+        self._due, self._began = 0.0, _VERSION
 
     def resume(self, fresh: list[ChainRun], kernel: Sampler, *, seeded: bool) -> list[ChainRun]:
         """The saved runs, or the `fresh` ones if there is no file yet."""
@@ -47,12 +63,13 @@ class Checkpoint:
             self.save(fresh)  # A folder that cannot be written to shows now, not after an hour.
             return fresh
         saved = load(self._path)
-        if not isinstance(saved, dict) or str(saved.get("kind")) != _KIND:
+        if not _is_checkpoint(saved):
             raise self._refusal("holds something other than a sampler's checkpoint")
         if saved["version"] > _VERSION:
             raise self._refusal("was written by another version of the sampler")
         if saved["model"] != self._fingerprint and not self._is_computed:
             raise self._refusal("is from another model or other data")
+        self._began = _first_version(saved)
         options = {"marginalize": False} | saved["options"]
         for name, value in self._options(fresh).items():
             if options[name] != value:
@@ -90,8 +107,9 @@ class Checkpoint:
 
         began = time.monotonic()
         entries = [dict(zip(_PARTS, [tree.leaves(run.chain), *run.joined()])) for run in runs]
-        identity = {"kind": _KIND, "version": _VERSION, "model": self._fingerprint}
-        save(self._path, identity | {"options": self._options(runs), "runs": entries})
+        identity = {"kind": _KIND, "version": _VERSION, "began": self._began}
+        run = {"model": self._fingerprint, "options": self._options(runs), "runs": entries}
+        save(self._path, identity | run)
         self._due = began + max(_SHORTEST_INTERVAL, 20 * (time.monotonic() - began))
 
     def _options(self, runs: list[ChainRun]) -> dict[str, Any]:
