@@ -329,3 +329,32 @@ def test_a_search_starts_inside_the_range_whatever_the_offset(family, link):
     table = TABLE.assign(y=(TABLE.u < 2) & TABLE.on if link == "log" else TABLE.k, shift=shift)
     model = pk.regression("y ~ v", table, family=family, link=link, offset="shift")
     assert np.isfinite(model.log_density(model.initial_vector()))
+
+
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        ("I(u.astype(int))", np.floor),
+        ("I(u.apply(lambda x: int(x)))", np.floor),
+        ("I(u - np.median(u))", lambda u: u - np.median(u)),
+        ("I(u > np.quantile(u, [0.3])[0])", lambda u: u > np.quantile(u, 0.3)),
+    ],
+)
+def test_code_that_cannot_take_gaps_gets_the_other_rows(term, expected):
+    table = TABLE.assign(u=TABLE.u.mask(TABLE.index % 7 == 0))
+    model = pk.regression(f"y ~ {term}", table, missing="drop")
+    rows = table.dropna()
+    line = np.polyval(np.polyfit(1.0 * expected(rows.u), rows.y, 1), 1.0 * expected(rows.u))
+    assert_allclose(model.fit().predict(rows[:5])["y"], line[:5], atol=1e-8)
+    assert_allclose(model.with_data(table).fit().predict()["y"], line, atol=1e-8)
+    with pytest.raises(ValueError, match="'u' has a missing value"):
+        pk.regression(f"y ~ {term}", table)
+
+
+def test_a_function_that_spreads_a_gap_over_all_rows_gets_the_other_rows():
+    from scipy.stats import zscore
+
+    table = TABLE.assign(u=TABLE.u.mask(TABLE.index == 3))
+    rows = table.dropna()
+    slope = pk.regression("y ~ zscore(u)", table, missing="drop").fit().params["zscore(u)"]
+    assert_allclose(slope, np.polyfit(zscore(rows.u), rows.y, 1)[0])

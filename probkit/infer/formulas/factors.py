@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,8 +45,8 @@ class FormulaFactor:
 
     def compute(self, columns: Mapping[str, Column], length: int) -> Column:
         """Its values on `length` rows, not yet coded."""
-        with _computing(self.name):
-            return _as_column(self.name, nodes.evaluate(self.node, columns, length), length)
+        run = lambda some, n: _as_column(self.name, nodes.evaluate(self.node, some, n), n)
+        return _past_gaps(self.name, run, {name: columns[name] for name in self.columns}, length)
 
     def on_new_rows(self, columns: Mapping[str, Column], length: int) -> Column:
         """As `compute`, but refusing what the fit would have computed otherwise."""
@@ -154,11 +154,16 @@ class Frame:
         reader = Reader(code, self.table, self.scope, self.whole, self.version1)
         columns = {x: self._read(x, x in reader.wrapped, computed=True) for x in reader.columns}
         self.length = self.length or self.table.length
-        with _computing(code):
-            node, value, categories = reader.read(columns, self.length)
-            if not columns:
-                self._refuse_array_in_parts("it", value.data)
-            column = _as_column(code, value, self.length)
+        readings = []
+
+        def run(some: Mapping[str, Column], length: int) -> Column:
+            readings.append(known := reader.read(some, length))
+            if not some:
+                self._refuse_array_in_parts("it", known.value.data)
+            return _as_column(code, known.value, length)
+
+        column = _past_gaps(code, run, columns, self.length)
+        node, value, categories = readings[-1]
         if isinstance(node, Read) and not categories:
             self._read(node.name, as_levels=False)
         elif column.times is not None and not categories:
@@ -284,6 +289,33 @@ def _computing(name: str) -> Iterator[None]:
         raise ValueError(f"cannot compute {name!r}: {error}") from error
 
 
+def _past_gaps(
+    name: str, run: Callable[..., Column], columns: Mapping[str, Column], length: int
+) -> Column:
+    """`run(columns, length)`. Code that cannot take missing values gets the rows without any."""
+    gaps = nodes.union([column.missing for column in columns.values()])
+    if gaps is None or gaps.all():
+        with _computing(name):
+            return run(columns, length)
+    with contextlib.suppress(ValueError), _computing(name):
+        whole = run(columns, length)
+        if whole.missing is None or not whole.missing.all():
+            return whole
+    present = np.flatnonzero(~gaps)
+    with _computing(name):
+        part = run(_at_rows(columns, present), len(present))
+    spread = part.take(np.cumsum(~gaps) - 1)  # A gap repeats another row, and is marked.
+    return replace(spread, missing=nodes.union([gaps, spread.missing]))
+
+
+def _at_rows(columns: Mapping[str, Column], rows: np.ndarray) -> dict[str, Column]:
+    """Some rows of the columns, with all their levels."""
+    return {
+        name: replace(x.take(rows), levels=x.levels, values=x.values[rows])
+        for name, x in columns.items()
+    }
+
+
 def _as_column(name: str, value: Value, length: int) -> Column:
     data = getattr(value.data, "__wrapped__", value.data)  # formulaic wraps what it returns.
     if isinstance(data, Column):
@@ -325,15 +357,14 @@ def _across_rows(factor: FormulaFactor, columns: Mapping[str, Column], whole: Co
     if all(isinstance(function, str) for function in calls):
         return False
     length = len(whole.values)
-    firsts = [np.nan_to_num(x.values.reshape(length, -1)[:, 0]) for x in (whole, *columns.values())]
-    alone = {0, length - 1, *[int(at) for x in firsts for at in (x.argmin(), x.argmax())]}
-    for rows in [np.arange(length)[::-2], *[np.array([row]) for row in sorted(alone)]]:
-        part = {
-            name: replace(x.take(rows), levels=x.levels, values=x.values[rows])
-            for name, x in columns.items()
-        }
+    present = np.arange(length) if whole.missing is None else np.flatnonzero(~whole.missing)
+    if not present.size:
+        return False
+    firsts = [x.values.reshape(length, -1)[present, 0] for x in (whole, *columns.values())]
+    ends = [at for x in map(np.nan_to_num, firsts) for at in (x.argmin(), x.argmax())]
+    for rows in [present[::-2], *np.unique(present[[0, -1, *ends]])[:, None]]:
         try:
-            again = factor.compute(part, len(rows)).take(None)
+            again = factor.compute(_at_rows(columns, rows), len(rows)).take(None)
         except ValueError:
             if len(rows) > 1:
                 return True

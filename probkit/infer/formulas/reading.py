@@ -374,6 +374,8 @@ class Reader:
         if self._whole and not fixed and self._summarises(value.data):
             given = [x.node for x in args], {key: x.node for key, x in options.items()}
             return self._given(self._whole.statistic(function, *given))
+        if value.gaps is not None and self._summarises(value.data) and _has_nan(value.data):
+            raise ValueError("missing values make one of its statistics NaN")
         if nodes.is_single(value.data) or (fixed and not is_lambda):
             return self._given(value.data)
         node = Apply(function, tuple(x.node for x in args), {k: x.node for k, x in options.items()})
@@ -410,6 +412,10 @@ class Reader:
 def _starred(syntax: ast.AST) -> bool:
     parts = list(ast.iter_child_nodes(syntax))
     return any(isinstance(x, ast.Starred) or getattr(x, "arg", "") is None for x in parts)
+
+
+def _has_nan(data: Any) -> bool:
+    return isinstance(data, float | np.ndarray) and bool(np.any(data != data))
 
 
 def _is_series(data: Any) -> bool:
