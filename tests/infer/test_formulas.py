@@ -361,3 +361,35 @@ def test_a_function_that_spreads_a_gap_over_all_rows_gets_the_other_rows():
     rows = table.dropna()
     slope = pk.regression("y ~ zscore(u)", table, missing="drop").fit().params["zscore(u)"]
     assert_allclose(slope, np.polyfit(zscore(rows.u), rows.y, 1)[0])
+
+
+@pytest.mark.parametrize(
+    ("term", "expected", "by_row"),
+    [
+        ("pd.Categorical(g, ['r', 'q', 'p'])", lambda t: [t.g == "q", t.g == "p"], True),
+        ("I(pd.Series(u) * 2)", lambda t: [t.u * 2], True),
+        ("I(g.astype('category').cat.codes)", lambda t: [t.g.map("pqr".index)], True),
+        ("I(g.groupby(g > 'p').transform('max'))", lambda t: [t.g > "p"], True),
+        (
+            "I(u.groupby([g, on]).transform('mean'))",
+            lambda t: [t.groupby(["g", "on"]).u.transform("mean")],
+            False,
+        ),
+        ("I(u.shift().bfill())", lambda t: [np.r_[t.u[0], t.u[:-1]]], False),
+    ],
+)
+def test_more_of_pandas(term, expected, by_row):
+    model = pk.regression(f"y ~ {term}", TABLE)
+    assert_allclose(design(model)[:, 1:].T, np.array(expected(TABLE), float), atol=1e-9)
+    rows = np.flatnonzero(TABLE.g == "r")[:3]
+    if by_row:
+        assert_allclose(design(model, TABLE.iloc[rows]), design(model)[rows], atol=1e-9)
+    else:
+        with pytest.raises(ValueError, match="computed across"):
+            design(model, TABLE.iloc[rows])
+
+
+def test_a_group_with_no_values_has_no_mean():
+    table = TABLE.assign(u=TABLE.u.mask(TABLE.g == "q"))
+    model = pk.regression("y ~ I(u.groupby(g).transform('mean'))", table, missing="drop")
+    assert_allclose(design(model)[:, 1], table.groupby("g").u.transform("mean").dropna())

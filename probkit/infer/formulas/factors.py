@@ -20,6 +20,7 @@ from probkit.infer.data.tables import Table
 from probkit.infer.formulas import nodes
 from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
+from probkit.infer.formulas.operations import ACROSS_ROWS
 from probkit.infer.formulas.reading import Reader
 from probkit.infer.formulas.syntax import unquoted
 from probkit.infer.messages import warn
@@ -363,7 +364,7 @@ def _across_rows(factor: FormulaFactor, columns: Mapping[str, Column], whole: Co
     run again on every other row in reverse, and alone on the rows at the ends and extremes.
     """
     calls = [x.function for x in nodes.walk(factor.node) if isinstance(x, Apply)]
-    if isinstance(factor.node, Frozen) or "lag" in calls:
+    if isinstance(factor.node, Frozen) or any(function in ACROSS_ROWS for function in calls):
         return bool(calls) or not nodes.is_single(factor.node.value)  # type: ignore[union-attr]
     if all(isinstance(function, str) for function in calls):
         return False

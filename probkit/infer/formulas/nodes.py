@@ -110,7 +110,7 @@ def union(masks: Sequence[np.ndarray | None]) -> np.ndarray | None:
 
 
 def _absent(data: Any, length: int) -> np.ndarray | None:
-    if not hasattr(data, "__array__") or np.shape(data)[:1] != (length,):
+    if not hasattr(type(data), "__array__") or np.shape(data)[:1] != (length,):
         return None
     return np.asarray(pandas().isna(np.asarray(data)).reshape(length, -1).any(axis=1))
 

@@ -1,4 +1,4 @@
-"""The operations of a formula on pandas Series and constants. All but `lag` work row by row.
+"""The operations of a formula on pandas Series and constants. Most work row by row.
 
 A saved formula can name these and nothing else, so none may take code, a path or a method's name.
 """
@@ -102,9 +102,8 @@ def _cut(x: Any, edges: Any, labels: Any, right: bool, lowest: bool) -> Any:
 def _by_level(g: Any, levels: Any, values: Any) -> Any:
     column = read_column(g.name, g)
     present = np.arange(len(g)) if column.missing is None else np.flatnonzero(~column.missing)
-    found = np.full(len(g), np.nan)
-    found[present] = values[column.take(present).recode(levels).values]
-    return pandas().Series(found)
+    found = values[column.take(present).recode(levels).values]
+    return pandas().Series(found, present).reindex(range(len(g)))
 
 
 def _natural_spline(x: Any, knots: Any) -> dict[int, np.ndarray]:
@@ -170,6 +169,8 @@ _PARTS = "year quarter month day hour minute second day_of_week day_of_year days
 _DATE_PARTS = {part: part for part in _PARTS.split()}
 _DATE_PARTS |= {"dayofweek": "day_of_week", "weekday": "day_of_week", "dayofyear": "day_of_year"}
 
+ACROSS_ROWS = ("lag", ".ffill", ".bfill")
+
 # A name that starts with "np." is NumPy's function, with "." a method, and with "@" an attribute.
 OPERATIONS: dict[str, Operation] = {
     **{f"np.{name}": Operation(function) for name, function in UFUNCS.items()},
@@ -189,6 +190,7 @@ OPERATIONS: dict[str, Operation] = {
     **_each(".abs .clip .round .between .pow .div", lambda name: _method(name[1:])),
     **_each(".eq .ne .lt .le .gt .ge .dt.total_seconds", lambda name: _method(name[1:])),
     **_each(".isna .notna .isnull .notnull .fillna", lambda n: _method(n[1:]), False, "filled"),
+    **_each(".ffill .bfill", lambda name: _method(name[1:]), True, "filled"),
     **_each(".isin .str.startswith .str.endswith .str.slice", lambda n: _method(n[1:]), True),
     **_each(".str.lower .str.upper .str.strip .str.len", lambda name: _method(name[1:]), True),
     ".map": Operation(_map, True, "made"),
@@ -199,7 +201,7 @@ OPERATIONS: dict[str, Operation] = {
     "rescale": Operation(_rescale),
     "lag": Operation(lag, True),
     "cut": Operation(_cut, True, "made"),
-    "by_level": Operation(_by_level, True),
+    "by_level": Operation(_by_level, True, "made"),
     "smooth": Operation(tensor_spline),
     "ns": Operation(_natural_spline, True),
     **_each("bs cr cs cc poly", lambda name: functools.partial(_remembering, name), True),

@@ -277,7 +277,11 @@ class Reader:
         return known, (mark if array and not isinstance(known.node, Frozen) else " ") + path
 
     def _attribute(self, owner: Known, name: str) -> Known:
-        if name == "@cat" and owner.value.plain.dtype != "category":  # Text is, for whoever asks.
+        # Text is categorical for whoever asks, with the fitted rows' categories in any others.
+        is_cast = (
+            isinstance(owner.node, Apply) and owner.node.function == "cast" and not self._whole
+        )
+        if name == "@cat" and (is_cast or owner.value.plain.dtype != "category"):
             levels = sorted(owner.value.plain.dropna().unique())
             owner = self._operate("categories", [owner, _constant(levels)])
         return self._apply(operator.attrgetter(name[1:]), [owner])
@@ -289,7 +293,10 @@ class Reader:
             case ast.Name(id=name):
                 callee = _constant(self._outside(name, called=True))
             case ast.Attribute(ast.Call(ast.Attribute(x, "groupby"), [g], []), "transform") if (
-                len(args) == 1 and str(args[0].value.data) in GROUP_STATISTICS and not options
+                len(args) == 1
+                and str(args[0].value.data) in GROUP_STATISTICS
+                and not options
+                and not isinstance(g, ast.List)
             ):
                 return self._transform("groupby", [self._read(g), self._read(x), *args], {})
             case ast.Attribute():
@@ -383,12 +390,13 @@ class Reader:
 
     def _summarises(self, data: Any) -> bool:
         """Whether a value that was made from rows has lost them. A method still has its owner's."""
-        rows = getattr(data, "shape", None) if not isinstance(data, list | set) else (len(data),)
+        shape = None if isinstance(data, type) else getattr(data, "shape", None)
+        rows = (len(data),) if isinstance(data, list | set) else shape
         return nodes.is_single(data) or (bool(rows) and rows[0] != self._length)  # type: ignore[index]
 
     def _given(self, data: Any) -> Known:
         """A constant, safe from later edits. One that has the table's index goes by position."""
-        if hasattr(data, "iloc") and self._table.has_index(data.index):
+        if hasattr(type(data), "iloc") and self._table.has_index(data.index):
             data = data.reset_index(drop=True)
         return _constant(
             copy.copy(data) if isinstance(data, list | dict | set | np.ndarray) else data

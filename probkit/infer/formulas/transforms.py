@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data.reading import read_column
-from probkit.infer.formulas.operations import formulaic, pandas
+from probkit.infer.formulas.operations import formulaic, kind_of, pandas
 
 # The name of an operation, and its arguments after the first.
 Learnt = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -81,7 +81,8 @@ def group_statistic(g: Any, x: Any, statistic: str) -> Learnt:
     """`x.groupby(g).transform(statistic)`, as a value for each level of `g`."""
     found = x.groupby(g, observed=True).agg(statistic)
     column = read_column(g.name, found.index.to_series()).as_categories()
-    return "by_level", (column.levels, found.to_numpy(float)[np.argsort(column.values)]), {}
+    values = found.array if kind_of(found) == "O" else found.to_numpy(float)
+    return "by_level", (column.levels, values[np.argsort(column.values)]), {}
 
 
 GROUP_STATISTICS = ("mean", "median", "sum", "min", "max", "std", "var", "count", "size", "first")
