@@ -511,3 +511,16 @@ def test_a_deep_copy_keeps_its_table():
 def test_a_mean_alone_is_predicted_for_each_row_of_a_mapping():
     fit = pk.regression("y ~ 1", {"y": [1.0, 2.0, 6.0]}).fit()
     assert fit.predict({"g": "a", "x": [1, 2]})["y"].tolist() == pytest.approx([3, 3])
+
+
+@pytest.mark.parametrize("dtype", [float, "Int64"])
+def test_reports_pass_over_the_values_that_a_term_fills_in(dtype):
+    age = pd.Series(np.arange(N) % 17 + 20).mask(np.arange(N) % 5 == 0)
+    table = TABLE.assign(age=age.astype(dtype), filled=age.fillna(0), gap=age.isna())
+    terms = "on + I(age.fillna(0)) + I(age.fillna(0)**2) + I(age.isna())"
+    fit = pk.regression(f"y ~ {terms}", table).fit()
+    ols = smf.ols("y ~ on + filled + I(filled**2) + gap", table).fit()
+    grid = pd.DataFrame({"on": [False, True], "filled": age.mean(), "gap": False})
+    assert_allclose(fit.means("on").estimate, ols.predict(grid))
+    slope = ols.params["filled"] + 2 * ols.params["I(filled ** 2)"] * age.mean()
+    assert_allclose(fit.marginal_effects().estimate["age"], slope, rtol=1e-4)

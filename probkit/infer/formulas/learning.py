@@ -18,6 +18,7 @@ from probkit.infer.formulas.indicators import CodedDesign, widest_indicators
 from probkit.infer.formulas.loose import LooseDesign
 from probkit.infer.formulas.matrices import ColumnBlock, code_terms, read_terms
 from probkit.infer.formulas.nodes import Apply, Read
+from probkit.infer.formulas.operations import GAP_TESTS
 from probkit.infer.formulas.series import NEVER, TimeIndex, cell_keys
 from probkit.infer.formulas.smooths import learn_smooths, read_smooth
 from probkit.infer.formulas.syntax import Parts
@@ -237,5 +238,8 @@ def _variable(recipe: Recipe, name: str, factor: FormulaFactor, frame: Frame) ->
     elif frame.columns[name].values.dtype == bool:
         return Covariate(name, (False, True), 0, {1: name})
     elif (levels := recipe.levels.get(name)) is None:  # type: ignore[assignment]
-        return Covariate(name, stepped=factor.levels is not None or factor.boolean)
+        marks_gaps = getattr(factor.node, "function", None) in GAP_TESTS
+        return Covariate(
+            name, stepped=(factor.levels is not None or factor.boolean) and not marks_gaps
+        )
     return Covariate(name, levels, 0, {j: f"{name}[T.{x}]" for j, x in enumerate(levels) if j})

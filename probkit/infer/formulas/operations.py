@@ -169,6 +169,7 @@ _PARTS = "year quarter month day hour minute second day_of_week day_of_year days
 _DATE_PARTS = {part: part for part in _PARTS.split()}
 _DATE_PARTS |= {"dayofweek": "day_of_week", "weekday": "day_of_week", "dayofyear": "day_of_year"}
 
+GAP_TESTS = (".isna", ".notna", ".isnull", ".notnull", "np.isnan", "np.isfinite")
 ACROSS_ROWS = ("lag", ".ffill", ".bfill")
 
 # A name that starts with "np." is NumPy's function, with "." a method, and with "@" an attribute.

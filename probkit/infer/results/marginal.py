@@ -192,6 +192,8 @@ class Averages:
         if shown:
             raise ValueError(f"{name!r} is a number; say where, with at={{{name!r}: [...]}}")
         column = self.column(name)
+        if column.missing is not None:  # A term fills these in.
+            column = column.take(np.flatnonzero(~column.missing))
         if (times := column.as_times() if column.levels else None) is None:
             return Column(name, column.values.mean(keepdims=True))
         first = times.times[:1].astype(f"{times.times.dtype.kind}8[us]")  # type: ignore[index, union-attr]

@@ -29,6 +29,7 @@ class _Rows:
     def __init__(self, job: Averages) -> None:
         self.job, self.recipe = job, replace(job.recipe, groups={}, series=[])
         self.fitted = {key: x.numpy() for key, x in job.model.data.columns.items()}
+        self.weights = self.fitted.get("weights", np.ones(len(self.fitted["y"])))
         self.columns = {name: job.column(name) for name in self.recipe.variables}
         design = {key: x for key, x in self.arrays().items() if key.startswith("x")}
         if not all(np.allclose(x, self.fitted[key], 1e-6, 1e-6) for key, x in design.items()):
@@ -39,8 +40,7 @@ class _Rows:
 
     def changes(self, low: _Arrays, highs: Iterable[_Arrays], run: Any = 1.0) -> list[_Change]:
         """The average rise in the mean from `low` to each of the others, over the run."""
-        weights = self.fitted.get("weights", np.ones(len(self.fitted["y"])))
-        shares = weights / weights.sum() / run
+        shares = self.weights / self.weights.sum() / run
         average = lambda mean: ops.asarray(shares, device=mean.device) @ mean
         mean_at = lambda x: self.job.means(
             self.fitted | {k: x[k] for k in x if k != "aliased"}, average
@@ -56,7 +56,11 @@ class _Rows:
         return dict(zip(variable.changes.values(), self.changes(next(each), each)))
 
     def of_numbers(self, name: str) -> dict[str, _Change]:
-        x = self.columns[name].values.astype(float)
+        x, gaps = self.columns[name].values.astype(float), self.columns[name].missing
+        stretch: Any = 1.0
+        if gaps is not None:  # Rows that a term has filled in have no slope, and do not count.
+            x[gaps] = x[~gaps].mean()
+            stretch = np.where(gaps, np.inf, np.average(~gaps, weights=self.weights))
         spread = x.std() or 1.0
         # A positive column's log or root bends on the scale of each value, however far others lie.
         step = _STEP * (np.clip(x, _FINEST * spread, spread) if x.min() > 0 else spread)
@@ -66,10 +70,10 @@ class _Rows:
         def across(by: Any) -> _Change | None:
             """None if no term moves in any row, as with a rank or a floor, which only jump."""
             below, above = np.clip(x - by, *ends), np.clip(x + by, *ends)
-            low, high = (self.arrays(**{name: Column(name, at)}) for at in (below, above))
+            low, high = (self.arrays(**{name: Column(name, at, gaps)}) for at in (below, above))
             if all(np.array_equal(values, high[key]) for key, values in low.items()):
                 return None
-            return self.changes(low, [high], above - below)[0]
+            return self.changes(low, [high], (above - below) * stretch)[0]
 
         near = None if self.recipe.variables[name].stepped else across(step)
         if not (near and (far := across(3 * step))):
