@@ -524,3 +524,26 @@ def test_reports_pass_over_the_values_that_a_term_fills_in(dtype):
     assert_allclose(fit.means("on").estimate, ols.predict(grid))
     slope = ols.params["filled"] + 2 * ols.params["I(filled ** 2)"] * age.mean()
     assert_allclose(fit.marginal_effects().estimate["age"], slope, rtol=1e-4)
+
+
+def test_a_sandwich_has_no_error_for_a_clusters_own_mean():
+    fit, options = pk.regression("y ~ a", TABLE).fit(), {"cov": "cluster", "groups": "a"}
+    with pytest.warns(pk.FitWarning, match="no spread to measure"):
+        errors = fit.summary(**options).to_frame().stderr
+        assert errors[:3].isna().all() and errors["(scale)"] > 0
+        assert fit.contrasts("a", **options).p.isna().all()
+    with pytest.warns(pk.FitWarning, match="too few clusters"):
+        assert np.isnan(fit.test("a[T.q] = 0", **options).p)
+
+
+def test_anova_tests_what_its_clusters_allow():
+    ols = smf.ols("y ~ x + C(g)", TABLE).fit(cov_type="cluster", cov_kwds={"groups": TABLE.g})
+    with pytest.warns(pk.FitWarning, match="too few clusters to test 9 contrasts"):
+        table = pk.regression("y ~ x + C(g)", TABLE).fit().anova(cov="cluster", groups="g")
+    assert_allclose(table.statistic, [ols.tvalues["x"] ** 2, np.nan])
+
+
+def test_a_row_with_no_trials_has_no_leverage():
+    table = TABLE.assign(n=TABLE.w - 1, k=(TABLE.w - 1) * TABLE.on)
+    fit = lambda rows: pk.regression("k ~ x", rows, family="binomial", trials="n").fit()
+    assert_allclose(fit(table).cov("HC3"), fit(table[table.n > 0]).cov("HC3"), rtol=1e-6)

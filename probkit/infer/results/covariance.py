@@ -8,10 +8,11 @@ import numpy as np
 
 from probkit.infer.graph.evaluation import along
 from probkit.infer.graph.observed import is_cox
-from probkit.infer.messages import listed
+from probkit.infer.messages import listed, warn
 from probkit.infer.results.point import PointEstimate
 
 _KINDS = ("observed", "expected", "robust", "cluster", "HC0", "HC1", "HC2", "HC3")
+VANISHED = 1e-12  # A sandwich's variance is only rounding below this share of the observed one.
 
 
 def in_basis(fit: PointEstimate, kind: str, groups: Any) -> np.ndarray:
@@ -55,4 +56,15 @@ def standard_errors(fit: PointEstimate, kind: str, groups: Any) -> np.ndarray:
     moves = along(report, fit.vector, fit.approximation.moves).T
     # What random effects add, given the parameters, is the same for every kind. So is a NaN.
     rest = np.maximum(fit.errors**2 - np.sum(moves**2, axis=1), 0)
-    return np.sqrt(np.sum(moves @ matrix * moves, axis=1) + rest)
+    return np.sqrt(variances(moves @ matrix, moves) + rest)
+
+
+def variances(mixed: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """Those of estimates with these `moves` in the basis. `mixed` is those times a covariance."""
+    found = np.vecdot(mixed, moves)
+    if (lost := found < VANISHED * np.vecdot(moves, moves)).any():
+        warn(
+            "some standard errors are NaN: the model fits each of their clusters or rows exactly, "
+            "which leaves a sandwich no spread to measure"
+        )
+    return np.where(lost, np.nan, found)

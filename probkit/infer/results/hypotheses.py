@@ -14,7 +14,7 @@ import numpy as np
 
 from probkit.core import special
 from probkit.core.extras import optional
-from probkit.infer.messages import listed, suggestion
+from probkit.infer.messages import counted, listed, suggestion, warn
 from probkit.infer.results import covariance
 from probkit.infer.results.base import tight
 from probkit.infer.results.point import PointEstimate
@@ -99,8 +99,10 @@ def _joint(
     unit, axes, count = mixes @ gaps, mixes @ moves, len(mixes)
     if np.linalg.norm(repeats @ gaps) > 1e-6 * (1 + np.linalg.norm(unit)):
         raise ValueError("these hypotheses contradict each other")
-    if np.linalg.matrix_rank(spread := axes @ middle @ axes.T, hermitian=True) < count:
-        raise ValueError(f"there are too few clusters to test {count} hypotheses at once")
+    sizes = np.linalg.eigvalsh(spread := axes @ middle @ axes.T)
+    if sizes.min() < covariance.VANISHED * max(sizes.max(), 1):
+        warn(f"there are too few clusters to test {counted(count, 'contrast')}, so that is NaN")
+        return [math.nan, count, math.nan, math.nan]
     statistic = unit @ np.linalg.solve(spread, unit) / count
     df = math.inf
     if fit.slopes is not None:

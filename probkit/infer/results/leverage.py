@@ -39,14 +39,17 @@ def corrected_products(fit: PointEstimate, kind: str) -> np.ndarray:
     def site(at: Tensor) -> Observation:
         return model.run(at).observations[sites[0].name]
 
-    def precision(at: Tensor) -> Tensor:
+    def variance(at: Tensor) -> Tensor:
         own = site(at)
-        return (1 if own.weights is None else own.weights) / own.uncensored.variance()
+        return own.uncensored.variance() / (1 if own.weights is None else own.weights)
 
-    roots = np.broadcast_to(np.sqrt(evaluate(precision, x)), used.shape)[used]
-    if not (np.isfinite(roots) & (roots > 0)).all():
-        raise ValueError(f"{kind} needs a finite, positive variance in every row; use 'HC1'")
-    slopes = along(lambda at: centre(site(at)), x, fit.basis)[:, used] * roots
+    with np.errstate(divide="ignore"):
+        spreads = np.broadcast_to(np.sqrt(evaluate(variance, x)), used.shape)[used]
+    if not np.isfinite(spreads).all():
+        raise ValueError(f"{kind} needs a finite variance in every row; use 'HC1'")
+    # A row that cannot vary, as with no trials, has no leverage.
+    slopes = along(lambda at: centre(site(at)), x, fit.basis)[:, used]
+    slopes = slopes / np.where(spreads > 0, spreads, np.inf)
     _, values, directions = np.linalg.svd(slopes, full_matrices=False)
     rest = 1 - np.sum(directions[values > _NEGLIGIBLE * values[0]] ** 2, axis=0)
     if rest.min() < _NEGLIGIBLE:

@@ -125,7 +125,7 @@ class Averages:
             reach = np.outer(np.sqrt(np.vecdot(own, own)), sizes)
             unknown = (abs(doubts) > 1e-5 * reach).any(axis=1) | np.isnan(values)
             # Equal gradients can round differently in a product, and their gap has no error.
-            variance = np.vecdot(mixed, moves).clip(0) * own.any(axis=1)
+            variance = covariance.variances(mixed, moves * own.any(axis=1, keepdims=True))
             error = np.sqrt(variance + np.vecdot(rest, rest))
             return np.stack([np.where(unknown, np.nan, error), degrees_of_freedom(fit, moves)])
 
