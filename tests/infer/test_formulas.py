@@ -280,6 +280,7 @@ def test_times_are_numbers_in_a_stated_unit():
         ("u + u^2", r"I\(u\*\*2\)"),
         ("u + u*u", r"I\(u\*\*2\)"),
         ("u - v", r"I\(a - b\)"),
+        ("I(on & (k > 1) == 0)", "bind tighter"),
     ],
 )
 def test_surprising_readings_warn(terms, message):
@@ -292,6 +293,12 @@ def test_surprising_readings_warn(terms, message):
     [
         ("y ~ I(u^2)", r"I\(x\*\*2\)"),
         ("y ~ as.factor(k)", r"write C\(\.\.\.\)"),
+        ("y ~ I(u - mean(u))", r"x\.mean\(\)"),
+        ("y ~ factor(k, [3, 2, 1])", r"write levels="),
+        ("y ~ C(g, 'q')", r"contr\.treatment"),
+        ("y ~ C(k, levels=[1, 2])", "leave out 3"),
+        ("y ~ u + y", "also a term"),
+        ("y ~ (1 | g) + (u | g)", r"\(0 \+ x \| g\)"),
         ("y ~ ifelse(on, u, v)", r"np\.where"),
         ("y ~ `t*`", "no column 't\\*'"),
         ("y ~ u - (1 | g)", "not subtracted"),

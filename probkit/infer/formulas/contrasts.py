@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -71,6 +71,11 @@ class Categories:
         if reduced and len(levels) == 1:
             return Coding([], np.zeros(0, np.int64))
         if not hasattr(contrasts, "get_coding_matrix"):
+            if not isinstance(contrasts, Mapping) and np.ndim(contrasts) != 2:
+                raise ValueError(
+                    f"the second argument of {name!r} must be contrasts, such as contr.sum or a "
+                    "matrix; write levels=[...] for an order, or contr.treatment(x) for a baseline"
+                )
             contrasts = CONTR.custom(contrasts)
         form, label = contrasts.get_factor_format(levels, reduced), dict(zip(levels, labels))
         matrix = contrasts.get_coding_matrix(list(levels), reduced)

@@ -13,13 +13,14 @@ import numpy as np
 
 from probkit.core.linalg.tall import Columns
 from probkit.infer.data.columns import Rows, refuse_infinite
+from probkit.infer.data.levels import find_levels
 from probkit.infer.data.reading import is_lent
 from probkit.infer.data.tall import is_plain, over_rows
 from probkit.infer.formulas.contrasts import Categories, Coding
 from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame
 from probkit.infer.formulas.splines import row_products
 from probkit.infer.formulas.terms import MOST_COLUMNS, Term, term_name
-from probkit.infer.messages import warn
+from probkit.infer.messages import listed, warn
 
 # A factor labels its rows if it has this many levels, and this share of the rows has one each.
 # Saturated models of tables of counts have fewer, and panels have two rows a level or more.
@@ -199,6 +200,11 @@ def _learn_levels(factor: FormulaFactor, found: FittedFactor, length: int) -> li
         raise ValueError(f"{factor.name!r} has several columns, so it has no levels")
     given = said is not None and said.levels is not None
     levels = tuple(said.levels if said and given else column.as_categories().levels)  # type: ignore[arg-type]
+    own = (column.as_categories().levels or ()) if given else ()
+    if left := [x for x, code in zip(own, find_levels(own, levels)) if code is None]:
+        raise ValueError(
+            f"the levels of {factor.name!r} leave out {listed(left)}; add those, or drop their rows"
+        )
     if len(levels) >= max(_ID_LEVELS, _ID_SHARE * length):
         raise ValueError(
             f"{factor.name!r} has {len(levels):,} levels in {length:,} rows, so it labels the rows "

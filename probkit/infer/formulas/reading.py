@@ -27,7 +27,7 @@ from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
 from probkit.infer.formulas.operations import CASTS, OPERATIONS, SECONDS, UFUNCS, kind_of
 from probkit.infer.formulas.transforms import GROUP_STATISTICS, TRANSFORMS, group_statistic
-from probkit.infer.messages import counted
+from probkit.infer.messages import counted, warn
 
 _QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
 _ALIAS = re.compile(r"_quoted_([0-9a-f]*)_")
@@ -63,6 +63,10 @@ _SPELLINGS = {
     "te": "add a smooth on its own, as in y ~ te(x, z)",
     "strata": "give strata= to the regression",
     "ln": "write log",
+    "mean": "write x.mean()",
+    "median": "write x.median()",
+    "sd": "write x.std()",
+    "cut": "import pandas as pd, and write pd.cut(x, bins)",
 }
 
 
@@ -154,6 +158,11 @@ class Reader:
         self._syntax, self._table, self._scope, self._whole = _parse(code), table, scope, whole
         self._columns: dict[ast.AST, str] = {}
         self._find_columns(self._syntax, frozenset())
+        if any(map(_compares_logic, ast.walk(self._syntax))):
+            warn(
+                f"in {code!r}, & and | bind tighter than a comparison, unlike R's; write `and` or "
+                "`or`, or put each comparison in parentheses"
+            )
         self.columns = list(dict.fromkeys(self._columns.values()))
         calls = [x for x in ast.walk(self._syntax) if isinstance(x, ast.Call) and x.args]
         inner = [c.args[0] for c in calls if getattr(c.func, "id", "") in ("C", "factor", "hashed")]
@@ -415,6 +424,12 @@ class Reader:
         modules = {k: x.value.data.__name__ for k, x in names.items() if ismodule(x.value.data)}
         others = {key: x for key, x in names.items() if key not in modules}
         return self._apply(_Code(ast.unparse(syntax), modules), [], others)
+
+
+def _compares_logic(syntax: ast.AST) -> bool:
+    """Whether it is like `a == 1 & b`, which Python reads as `a == (1 & b)`."""
+    sides = [syntax.left, *syntax.comparators] if isinstance(syntax, ast.Compare) else []
+    return any(isinstance(getattr(x, "op", None), ast.BitAnd | ast.BitOr) for x in sides)
 
 
 def _starred(syntax: ast.AST) -> bool:

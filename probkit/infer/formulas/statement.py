@@ -171,6 +171,13 @@ class Statement:
                 raise ValueError(f"the fixed value of {name!r} must be {rule}, not {value}")
         linear = [name for x in (*self.coefficients, *self.others.values()) for name in x.names]
         random = [name for each in self.effects for x in each for name in x.parameters]
+        if self.response in linear:
+            raise ValueError(f"the response {self.response!r} is also a term; leave that out")
+        for name in (x for x in random if "Intercept |" in x and random.count(x) > 1):
+            raise ValueError(
+                f"two terms have the unknown {name!r}; (x | g) has an intercept of its own, so "
+                "write (0 + x | g) beside (1 | g)"
+            )
         matrices = [name for name in random if name.startswith("(cor ")]
         known = [name for name in own if name not in fixed] + linear + random
         for name, prior in priors.items():
