@@ -432,7 +432,7 @@ def test_the_slope_of_a_log_over_many_orders_of_magnitude():
     assert_allclose(fit.marginal_effects().estimate, slopes, 1e-4)
 
 
-@pytest.mark.parametrize("term", ["x.rank()", "np.floor(x)", "C(2 * x.round())", "w.astype(str)"])
+@pytest.mark.parametrize("term", ["x.rank()", "np.floor(x)", "C(2 * x.round())"])
 def test_a_term_that_only_jumps_has_no_slope(term):
     fit = pk.regression(f"y ~ z + {term}", TABLE).fit()
     with pytest.warns(pk.FitWarning, match="jumps as"):
@@ -547,3 +547,21 @@ def test_a_row_with_no_trials_has_no_leverage():
     table = TABLE.assign(n=TABLE.w - 1, k=(TABLE.w - 1) * TABLE.on)
     fit = lambda rows: pk.regression("k ~ x", rows, family="binomial", trials="n").fit()
     assert_allclose(fit(table).cov("HC3"), fit(table[table.n > 0]).cov("HC3"), rtol=1e-6)
+
+
+def test_a_numbered_group_of_a_statistic_is_no_predictor():
+    table = TABLE.assign(within=TABLE.x - TABLE.x.groupby(TABLE.g).transform("mean"))
+    fit = pk.regression("y ~ on + I(x - x.groupby(g).transform('mean'))", table).fit()
+    ols = smf.ols("y ~ on + within", table).fit()
+    assert_allclose(fit.marginal_effects().estimate, ols.params[1:], rtol=1e-6)
+    assert_allclose(fit.means("on").estimate, ols.params[:2].cumsum())
+
+
+@pytest.mark.parametrize(
+    "term", ["C(b.astype(int))", "I(b.astype(str))", "C(b.map({10: 1, 20: 5, 30: 2}))"]
+)
+def test_numbers_that_a_term_takes_as_labels_have_means(term):
+    fit = pk.regression(f"y ~ {term}", TABLE).fit()
+    means = TABLE.groupby("b").y.mean()
+    assert_allclose(fit.means("b").estimate, means)
+    assert_allclose(fit.marginal_effects().estimate, means.iloc[1:] - means[10])

@@ -17,6 +17,7 @@ from probkit.infer.formulas.families import FAMILIES, LINKS, Link
 from probkit.infer.formulas.indicators import CodedDesign
 from probkit.infer.formulas.loose import LooseDesign
 from probkit.infer.formulas.matrices import design_matrix
+from probkit.infer.formulas.nodes import Apply, Read, walk
 from probkit.infer.formulas.series import NEVER, SPARE, TimeIndex, cell_keys
 from probkit.infer.formulas.smooths import Smooth
 from probkit.infer.messages import listed, warn
@@ -100,8 +101,10 @@ class Recipe:
 
     @property
     def predictors(self) -> list[str]:
-        """The variables that some term reads, and not only an offset or a random effect."""
-        return list(dict.fromkeys(n for x in self.factors([], effects=False) for n in x.columns))
+        """The variables that some term reads, and not only an offset or a way of grouping."""
+        every = [node for x in self.factors([], effects=False) for node in walk(x.node)]
+        keys = {id(x.args[0]) for x in every if isinstance(x, Apply) and x.function == "by_level"}
+        return list({x.name: None for x in every if isinstance(x, Read) and id(x) not in keys})
 
     def crossed(self, names: Sequence[str]) -> list[list[str]]:
         """Some variables, in sets of which no term or offset reads two."""
@@ -294,11 +297,12 @@ def _checked(key: str, name: str, values: np.ndarray, rows: Rows) -> np.ndarray:
     refuse_infinite(name, values, rows)
     is_flag = key in ("left", "right", "event")
     if is_flag:
-        option, meaning = ("event", "seen") if key == "event" else ("censored", "censored")
+        # In R's tables of survival, 1 is censored and 2 is an event.
+        meaning, option = ("seen", "event") if key == "event" else ("censored", "censored")
         odd = (values != 0) & (values != 1)
         rule = (
             f"true (or 1) where the outcome is {meaning} and false (or 0) elsewhere; write a "
-            f"condition, such as {option}='status == 1'"
+            f"condition, such as {option}='status == {1 + (key == 'event')}'"
         )
     elif key == "trials":
         odd, rule = (values < 0) | (values != values.round()), "a whole number, 0 or more"

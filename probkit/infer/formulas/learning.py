@@ -17,7 +17,7 @@ from probkit.infer.formulas.families import FAMILIES
 from probkit.infer.formulas.indicators import CodedDesign, widest_indicators
 from probkit.infer.formulas.loose import LooseDesign
 from probkit.infer.formulas.matrices import ColumnBlock, code_terms, read_terms
-from probkit.infer.formulas.nodes import Apply, Read
+from probkit.infer.formulas.nodes import Apply, Frozen, Read, walk
 from probkit.infer.formulas.operations import GAP_TESTS
 from probkit.infer.formulas.series import NEVER, TimeIndex, cell_keys
 from probkit.infer.formulas.smooths import learn_smooths, read_smooth
@@ -237,9 +237,25 @@ def _variable(recipe: Recipe, name: str, factor: FormulaFactor, frame: Frame) ->
         name, levels = factor.name, factor.levels
     elif frame.columns[name].values.dtype == bool:
         return Covariate(name, (False, True), 0, {1: name})
+    elif frame.columns[name].levels is None and _labels_rows(name, factor, frame):
+        column = frame.rows.select(frame.columns[name]).as_categories()
+        levels = tuple(x for x in column.levels or () if x == x)
     elif (levels := recipe.levels.get(name)) is None:  # type: ignore[assignment]
         marks_gaps = getattr(factor.node, "function", None) in GAP_TESTS
         return Covariate(
             name, stepped=(factor.levels is not None or factor.boolean) and not marks_gaps
         )
     return Covariate(name, levels, 0, {j: f"{name}[T.{x}]" for j, x in enumerate(levels) if j})
+
+
+def _labels_rows(name: str, factor: FormulaFactor, frame: Frame) -> bool:
+    """Whether a factor takes a column's numbers as labels, so that none between them will do."""
+    for node in walk(factor.node):
+        match node:
+            case Apply(function, (Read(read), Frozen(setting), *_)) if read == name:
+                if function == "by_level" or (function == ".map" and not callable(setting)):
+                    return True
+                if function == "cast" and node is factor.node and factor.levels is not None:
+                    merges = setting == "int" and np.any(frame.columns[name].values % 1 > 0)
+                    return not merges and setting != "bool"
+    return False
