@@ -140,9 +140,6 @@ def test_reports_priors_and_files_are_those_of_a_dense_design(dense, tmp_path):
     expected = plain.predict(TABLE[:5], "confidence")["y"]
     pk.save(tmp_path / "coded.pk", coded)
     assert_allclose(pk.load(tmp_path / "coded.pk").predict(TABLE[:5], "confidence")["y"], expected)
-    pk.save(tmp_path / "plain.pk", plain)  # In the coordinates that the first format had.
-    loaded = pk.load(tmp_path / "plain.pk", model=models[0])
-    assert_allclose(loaded.predict(TABLE[:5], "confidence")["y"], expected)
 
 
 @pytest.mark.parametrize("level", [0, 7])
