@@ -22,6 +22,7 @@ TABLE = pd.DataFrame(
         "a": STEPS % 2 == 0,
         "b": STEPS % 5 < 2,
         "g": np.array(list("pqr"))[STEPS % 3],
+        "day": pd.Categorical([f"2020-01-0{1 + i % 4}" for i in STEPS]),
     }
 )
 ROWS = TABLE.dropna()
@@ -31,6 +32,7 @@ TERMS = {
     "learnt": ("center(x) + I(z.fillna(0))", [ROWS.x, ROWS.z]),
     "offset": ("z + offset(center(x))", [ROWS.z]),
     "logical": ("z + I(a + b) + I(-b)", [ROWS.z, ROWS.a | ROWS.b, ~ROWS.b]),
+    "dated": ("z + I(day == '2020-01-02')", [ROWS.z, ROWS.day == "2020-01-02"]),
     "mapped": ("z + g.map(SCORES)", [ROWS.z, ROWS.g == "q", ROWS.g == "r"]),
 }
 OPTIONS = {"warmup": 60, "chains": 1, "seed": 0}

@@ -212,7 +212,7 @@ def _describe_columns(recipe: Recipe, frame: Frame) -> None:
         recipe.expected[name] = Expected.of(frame.columns[name])
     as_levels = {x.node.name for x in frame.found if isinstance(x.node, Read)}
     for name, column in frame.columns.items():
-        if column.levels is not None and (name in as_levels or not column.as_times()):
+        if column.levels and (name in as_levels or frame.version1 or not column.as_times()):
             recipe.levels[name] = frame.rows.select(column).levels or ()
     offsets = [key for key in recipe.values if role(key) == "offset"]
     for factor in replace(recipe, series=[]).factors(offsets):
