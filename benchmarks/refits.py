@@ -84,6 +84,23 @@ def further_mixed_fits(table):
     yield Comparison(name, "the same table again", new, same, 0.67, internal=True)
 
 
+def local_level(m, y):
+    noise, level = (m.param(name, support=dist.positive) for name in ("noise", "level"))
+    m.observe("y", dist.LinearGaussianStateSpace(len(y), 1, level, 1, noise), y)
+
+
+def further_series():
+    shocks, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    y = np.cumsum(shocks) + 2 * noise
+    ours = lambda n: pk.Model(local_level, {"y": y[:n]}).fit().errors
+    rival = lambda n: sm.tsa.UnobservedComponents(y[:n], "local level", use_exact_diffuse=True)
+    theirs = lambda n: rival(n).fit(disp=0, cov_type="approx").bse
+    np.testing.assert_allclose(ours(300), theirs(300), 0.01)
+    own, other = itertools.count(400, 13), itertools.count(400, 13)
+    times = race(lambda: ours(next(own)), lambda: theirs(next(other)))
+    yield Comparison("A further local level model, on another length", "statsmodels", *times)
+
+
 def bootstrap(table, draws=10_000):
     fit, rows, found = model(table).fit(), matrix(table), []
     fit.bootstrap(draws, seed=1)
@@ -122,6 +139,7 @@ def run():
     yield from scripts(table[:500])
     yield from further_fits(table)
     yield from further_mixed_fits(table)
+    yield from further_series()
     yield from bootstrap(table[:500])
     yield from groups()
     few, many = (once(lambda count=count: scalar_sites(count)) for count in (200, 1000))
