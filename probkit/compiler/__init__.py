@@ -2,9 +2,9 @@
 
 from probkit.compiler.calling.jit import Jit as Jit
 from probkit.compiler.calling.jit import jit
-from probkit.compiler.calling.traced import compile_graph
+from probkit.compiler.calling.traced import compile_graph, run_once
 from probkit.core import native
 
-native.install(compile_graph)
+native.install(compile_graph, run_once)
 
 __all__ = ["jit"]

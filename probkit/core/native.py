@@ -2,20 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from probkit.core.context import user_frame
 from probkit.core.devices import Array
 from probkit.core.graph import Graph
 
 Runner = Callable[..., list[Array]]
+Once = Callable[[Graph, Sequence[Array]], list[Array]]
 _compile: Callable[[Graph], Runner] | None = None
+_once: Once | None = None
 
 
-def install(compile_graph: Callable[[Graph], Runner]) -> None:
-    """Name the function that turns a graph into native code."""
-    global _compile
-    _compile = compile_graph
+def install(compile_graph: Callable[[Graph], Runner], once: Once) -> None:
+    """Name the functions that turn a graph into native code, and that run one just once."""
+    global _compile, _once
+    _compile, _once = compile_graph, once
 
 
 def disable(reason: str) -> None:
@@ -43,3 +45,8 @@ def runner(graph: Graph) -> Runner:
     if compile_graph is None or not enabled():
         return graph.interpret
     return graph.remember("runner", lambda: compile_graph(graph))
+
+
+def run_once(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """The results of a graph that is not kept."""
+    return _once(graph, arrays) if _once and enabled() else graph.interpret(*arrays)

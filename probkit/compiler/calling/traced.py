@@ -56,6 +56,13 @@ def compile_graph(graph: Graph) -> native.Runner:
     return graph.interpret if len(graph.nodes) > _LARGEST_COMPILED else _compiled(graph)
 
 
+def run_once(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+    """The results of a loop that was met outside `jit`."""
+    from probkit.compiler.calling import once
+
+    return once.run(graph, arrays, compile_graph)
+
+
 class Traced:
     """A function's graph for one signature. Printing it shows the graph as it was traced."""
 

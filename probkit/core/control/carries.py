@@ -222,4 +222,4 @@ def interpreted_trips(*bodies: Graph) -> float:
 def run_natively(primitive: Primitive, arrays: Sequence[Any], **params: Any) -> list[Any]:
     """Compile one loop by itself, and run it."""
     alone = trace_graph(lambda *args: primitive(*args, **params), map(wrap, arrays))
-    return native.runner(alone)(*arrays)
+    return native.run_once(alone, arrays)

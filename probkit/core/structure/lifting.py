@@ -18,9 +18,12 @@ _LONGEST = 2**31  # No larger number is a length.
 _OPEN = (scan_p, while_p, cond_p, call_p)  # They can hand further inputs to their graphs.
 
 
-def lifted(graph: Graph) -> tuple[Graph, list[Tensor]]:
-    """The graph with further inputs for its constants, inside loops too; and their values."""
-    inputs = _Inputs()
+def lifted(graph: Graph, *, literals: bool = False) -> tuple[Graph, list[Tensor]]:
+    """The graph with further inputs for its constants, inside loops too; and their values.
+
+    Python's own fractions make better code as they are, and stay unless `literals` go too.
+    """
+    inputs = _Inputs(literals)
     nodes = [_lift_node(node, inputs) for node in graph.nodes]
     outputs = [*map(inputs.lift, graph.outputs)]
     return Graph([*graph.inputs, *inputs.symbols.values()], nodes, outputs), inputs.values
@@ -29,13 +32,14 @@ def lifted(graph: Graph) -> tuple[Graph, list[Tensor]]:
 class _Inputs:
     """New inputs, one for each array and for each distinct number."""
 
-    def __init__(self) -> None:
+    def __init__(self, literals: bool) -> None:
+        self.literals = literals
         self.symbols: dict[Hashable, Tensor] = {}
         self.values: list[Tensor] = []
 
     def lift(self, x: Tensor) -> Tensor:
         """What stands for `x`."""
-        if x._data is None or (key := _key(x)) is None:
+        if x._data is None or (key := _key(x, self.literals)) is None:
             return x
         if key not in self.symbols:
             self.symbols[key] = _like(x)
@@ -43,7 +47,7 @@ class _Inputs:
         return self.symbols[key]
 
 
-def _key(x: Tensor) -> Hashable | None:
+def _key(x: Tensor, literals: bool) -> Hashable | None:
     """What tells a constant from others, or None if it stays in the code."""
     if x.size != 1:
         return x if x.size and any(x._data.strides) else None
@@ -54,7 +58,7 @@ def _key(x: Tensor) -> Hashable | None:
         return None
     # Python's fractions are taken to be the source's own, as a polynomial's coefficients are. Any
     # other number may come from the data, as `len(y)` and `y.std()` do.
-    if hasattr(x, "_literal") and (size % 1 or size > _LONGEST):
+    if not literals and hasattr(x, "_literal") and (size % 1 or size > _LONGEST):
         return None
     return number, x.shape, x.dtype, x.device
 
@@ -66,7 +70,7 @@ def _like(x: Tensor) -> Tensor:
 def _lift_node(node: Node, inputs: _Inputs) -> Node:
     primitive, operands, outputs, params = node
     if primitive in _OPEN:
-        inner = {key: lifted(params[key]) for key in primitive.yields}
+        inner = {key: lifted(params[key], literals=inputs.literals) for key in primitive.yields}
         more = [x for _, values in inner.values() for x in values]
         params, before = dict(params), 0
         for key, (graph, values) in inner.items():

@@ -59,11 +59,13 @@ def series_lengths(graph: Graph, stretchy: Set[Tensor]) -> Lengths | None:
     short = max(steps // 2, state, longest({*graph.inputs} - stretchy), 1)
     if not short < steps <= _LONGEST_SERIES or state > _LONGEST_STATE or graph.gpus:
         return None
-    if not all(n == 1 or short < n <= 2 * steps for y in graph.outputs for n in y.shape):
+    if any(1 < n <= short for y in graph.outputs for n in y.shape):
         return None
     for node in nodes:
         long = [x for x in node.inputs + node.outputs if x.shape and max(x.shape) > short]
         if any(x.size > _LONGEST_PADDED or sum(n > short for n in x.shape) > 1 for x in long):
+            return None
+        if longest(long) > max(2 * steps, _SHORT_LENGTHS[0]):  # Rows that are not the series'.
             return None
         if long and any(x.shape[a] > short for x, a in rigid(node)):
             return None
