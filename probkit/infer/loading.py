@@ -33,10 +33,11 @@ from probkit.infer.graph.codings import check_lookups, check_positions, meets, r
 from probkit.infer.graph.escapes import check_comparisons
 from probkit.infer.graph.imputation import Imputing, imputing
 from probkit.infer.graph.new_rows import extended_levels
+from probkit.infer.graph.pairing import keeps_old_rows, warn_of_slicing
 from probkit.infer.graph.recorder import UncodedColumn
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, trace_model
-from probkit.infer.graph.variants import computes_with, keeps_old_rows, redefined
+from probkit.infer.graph.variants import computes_with, redefined
 from probkit.infer.messages import listed, warn
 
 _GROWING: dict[Any, np.ufunc] = {multiply: np.multiply, power: np.power}
@@ -131,6 +132,8 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
             f"{definition.name} reads an array by row that is not one of its columns. That stays "
             "as it was, and meets the new rows by position; make it a column, and an argument"
         )
+    else:
+        warn_of_slicing(model, "with_data")
     return found
 
 

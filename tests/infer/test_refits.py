@@ -817,3 +817,69 @@ def test_folds_need_a_density_for_each_row():
 
     with pytest.raises(ValueError, match="'y' has 16 rows and the sites have 8"):
         pk.Model(halves, TABLE[:16]).cross_validate(2)
+
+
+def line(m, x, y):
+    m.observe("y", dist.Normal(m.param("b") * x), y)
+
+
+def row_by_row(m, pairs):
+    b = m.param("b")
+    for i, (x, y) in enumerate(pairs):
+        m.observe(f"y{i}", dist.Normal(b * x), y)
+
+
+FEW, HALVES = TABLE[:8], np.arange(8) // 4
+FEW_X, LISTED_X, ALL_X = FEW.x.to_numpy(), FEW.x.tolist(), TABLE.x.to_numpy()
+
+
+@pytest.mark.parametrize(
+    ("name", "fn"),
+    [
+        ("FEW_X", lambda m, y: line(m, FEW_X[: len(y)], y)),
+        ("ALL_X", lambda m, y: line(m, np.tanh(ALL_X[: len(y)]), y)),
+        ("FEW", lambda m, y: row_by_row(m, [(FEW.x[i], y[i]) for i in range(len(y))])),
+        ("LISTED_X", lambda m, y: row_by_row(m, zip(LISTED_X, y))),
+    ],
+)
+def test_an_array_from_outside_that_is_read_by_position_is_named(name, fn):
+    model = pk.Model(fn, FEW)
+    with pytest.warns(pk.FitWarning, match=f"reads '{name}' from outside.*fit_by"):
+        model.fit_by(HALVES)
+    with pytest.warns(pk.FitWarning, match=f"reads '{name}' from outside.*with_data"):
+        model.with_data(FEW[4:])
+
+
+def test_a_sliced_array_may_be_replaced_along_with_the_rows():
+    x = FEW_X
+    model = pk.Model(lambda m, y: line(m, x[: len(y)], y), FEW)
+    x = ALL_X[8:16]
+    expected = sm.OLS(TABLE.y.values[8:16], x).fit().params[0]
+    assert_allclose(model.with_data(TABLE[8:16]).fit().params["b"], expected)
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        lambda g, x: np.arange(len(x)) + ALL_X[np.asarray(g)],
+        lambda g, x: np.arange(len(x)) + x - FEW.x.mean(),
+        lambda g, x: sum(FEW_X[0] * (x > cut) for cut in np.unique(np.asarray(x))),
+    ],
+    ids=["lookup", "statistic", "loop over values"],
+)
+def test_other_uses_of_an_array_from_outside_are_sound(design):
+    model, late = pk.Model(lambda m, g, x, y: line(m, design(g, x), y), FEW), FEW[4:]
+    expected = sm.OLS(late.y.values, design(late.g.values, late.x.values)).fit().params[0]
+    for fit in model.fit_by(HALVES)[1], model.with_data(late).fit():
+        assert_allclose(fit.params["b"], expected)
+
+
+def test_a_lookup_table_that_passes_through_a_callback_warns_if_it_is_cut():
+    def through(f):
+        fn = lambda m, x, z, y: line(m, pk.callback(f, x, z, like=x), y)
+        return pk.Model(fn, dict(FEW[["x", "y"]]) | {"z": np.linspace(-9, 9, 8)})
+
+    with pytest.warns(pk.FitWarning, match="cuts 'x' and 'z'"):
+        through(lambda x, grid: np.interp(x, grid, grid)).fit_by(HALVES)
+    expected = sm.OLS(FEW.y.values[4:], (FEW_X + np.linspace(-9, 9, 8))[4:]).fit().params[0]
+    assert_allclose(through(np.add).fit_by(HALVES)[1].params["b"], expected)

@@ -89,8 +89,8 @@ def _outputs(model: ModelGraph, what: str) -> list[Tensor]:
     return model.substitute.tensors(_part(model.sites, what))
 
 
-def warn_if_changed(model: ModelGraph) -> None:
-    """Warn if tracing the function again would give another model."""
+def has_changed(model: ModelGraph) -> bool:
+    """Whether tracing the function again would give another model."""
 
     def form(graph: ModelGraph) -> str | None:
         laws = _outputs(graph, "laws")
@@ -99,14 +99,19 @@ def warn_if_changed(model: ModelGraph) -> None:
         return fingerprint(Graph(inputs, nodes, laws), strict=False)
 
     if model.definition.fixed:
-        return
+        return False
     with contextlib.suppress(ValueError, TypeError, IndexError):
-        if form(trace_model(model.definition, model.data, model.layout)) == form(model):
-            return
-    warn(
-        "the model's function no longer computes what was fitted (a global that it reads has "
-        "changed, say). Fit it again; to predict under other values, make them columns"
-    )
+        return form(trace_model(model.definition, model.data, model.layout)) != form(model)
+    return True
+
+
+def warn_if_changed(model: ModelGraph) -> None:
+    """Warn if the function is no longer the one that was traced."""
+    if has_changed(model):
+        warn(
+            "the model's function no longer computes what was fitted (a global that it reads has "
+            "changed, say). Fit it again; to predict under other values, make them columns"
+        )
 
 
 class Fitted(Predictor):

@@ -205,6 +205,11 @@ class Structure:
         return dict.fromkeys(unseen, 0) | self.row_columns
 
     @cached_property
+    def table_length(self) -> int:
+        """How many rows all the `cut_columns` have. Lookup tables may outnumber them."""
+        return min((self.model.columns[n].shape[a] for n, a in self.cut_columns.items()), default=0)
+
+    @cached_property
     def _alike(self) -> list[str]:
         columns = self.model.columns
         lengths = {columns[name].shape[axis] for name, axis in self.row_columns.items()}
@@ -212,9 +217,10 @@ class Structure:
 
     @cached_property
     def cut_by_length(self) -> list[str]:
-        """A mapping's `cut_columns` that pass through NumPy, and that nothing else ties to rows."""
+        """A mapping's `cut_columns` that the user's own code reads, and only that ties to rows."""
         model, cut, tied = self.model, self.cut_columns, self._site_classes()
-        unseen = [] if model.data.aligned or len(cut) < 2 else cut.keys() & model.released
+        hidden = model.released | {n for n, x in model.columns.items() if x in self._unseen}
+        unseen = [] if model.data.aligned or len(cut) < 2 else cut.keys() & hidden
         return sorted(n for n in unseen if self.axes.find(model.columns[n], cut[n]) not in tied)
 
     @cached_property

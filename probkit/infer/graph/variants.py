@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,16 +20,15 @@ from probkit.core.primitive import Kind
 from probkit.core.structure.replay import Replay, Uniformly
 from probkit.core.tensor import Tensor, peek
 from probkit.core.tracing import Follower, Spec, stage
-from probkit.infer.data.columns import Data, hold, same_values, taken
+from probkit.infer.data.columns import Data, hold, taken
 from probkit.infer.graph.building import build, continuous
 from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.links import sharing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.simulation import drawing_order
 from probkit.infer.graph.sites import Run
-from probkit.infer.graph.structure import agree, constants_of, row_constants, structure_of
-from probkit.infer.graph.trace import Definition, ModelGraph, record, trace_model
-from probkit.infer.messages import listed, warn
+from probkit.infer.graph.structure import structure_of
+from probkit.infer.graph.trace import Definition, ModelGraph, record
 
 
 def _replayed(model: ModelGraph, sites: Callable[[Replay], Run]) -> ModelGraph:
@@ -196,52 +195,6 @@ def redefined(definition: Definition, data: Data) -> ModelGraph:
     """As `on_data`. A formula then codes new rows' groups as these are coded."""
     recipe = definition.recipe and replace(definition.recipe, group_levels=dict(data.levels))
     return build(replace(definition, recipe=recipe, notes=(), no_maximum=""), data)
-
-
-def stays_whole(model: ModelGraph, part: ModelGraph) -> bool:
-    """Whether an array that runs along the columns is as it was, in the model on `part` of them."""
-    structure, own = structure_of(model), row_constants(model)
-    rows = set().union(*map(structure.axes.classes, structure.model.columns.values()))
-    pairs = zip(own, row_constants(part)) if own else ()
-    return any(same_values(x, y) and structure.axes.classes(x) & rows for x, y in pairs)
-
-
-def keeps_old_rows(old: ModelGraph, new: ModelGraph) -> bool:
-    """Whether two tables' rows meet the same array, which the function does not make from them."""
-    if not ((own := row_constants(old)) and any(map(same_values, own, row_constants(new)))):
-        return False
-    try:  # An array such as `np.arange(len(y))` is a constant too, but it follows the rows.
-        fewer = trace_model(new.definition, rows_of(new, np.arange(new.data.length - 1)))
-    except (ValueError, IndexError, TypeError):
-        return True
-    return stays_whole(new, fewer)
-
-
-def warn_of_cutting(model: ModelGraph, purpose: str, parts: Iterable[np.ndarray]) -> None:
-    """Warn if a column that NumPy hides is cut, and a part's rows then meet other values."""
-    model = model.written
-
-    def meets_others(rows: np.ndarray) -> bool:
-        def are_its_own(x: np.ndarray, y: np.ndarray) -> bool:
-            for axis in range(min(x.ndim, y.ndim)):
-                if (x.shape[axis], y.shape[axis]) == (model.data.length, len(rows)):
-                    x = x.take(rows, axis)
-            return agree(x, y)
-
-        try:
-            part = trace_model(model.definition, rows_of(model, rows))
-        except (ValueError, IndexError, TypeError):
-            return True
-        before, after = ([*map(peek, constants_of(x.graph))] for x in (model, part))
-        same = len(before) == len(after) and all(map(are_its_own, before, after))
-        return not (same or stays_whole(model, part))
-
-    if (unsure := structure_of(model).cut_by_length) and any(map(meets_others, parts)):
-        warn(
-            f"under {purpose}, rows meet other values than in the whole table. It cuts "
-            f"{listed(unsure)}, which only a length ties to the rows where NumPy hides the use. "
-            "Let the function read a lookup table from outside, and give the rest as a DataFrame"
-        )
 
 
 def require_one_table(model: ModelGraph, purpose: str, each: int = 1) -> int:

@@ -20,7 +20,7 @@ from probkit.infer.fitting import many
 from probkit.infer.fitting.guesses import has_components
 from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.graph import variants
+from probkit.infer.graph import pairing, variants
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.observed import flag_notes, flags, tallies
 from probkit.infer.graph.prediction import warn_if_changed
@@ -136,7 +136,9 @@ def fit_by(
     ends = np.cumsum(np.bincount(found.values))
     order = np.argsort(found.values.astype(np.min_scalar_type(len(ends))), kind="stable")  # Radix.
     groups = [order[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])]
-    variants.warn_of_cutting(model, "fit_by", groups)
+    pairing.warn_of_cutting(model, "fit_by", groups)
+    if len(groups) > 1:
+        pairing.warn_of_slicing(model, "fit_by")
     with progress_bar(len(groups), "fitting groups", progress) as bar:
         stack = None if executor else _together(source, groups, found.values)
         rest = np.delete(np.arange(len(groups)), stack.groups if stack else []).tolist()
@@ -169,7 +171,8 @@ def _later(source: RowSource, rows: np.ndarray) -> RowSource:
 def _alone(source: RowSource, rows: np.ndarray) -> Fit:
     try:
         own, whole = _of_rows(source, rows), source.graph.written
-        if len(rows) < whole.data.length and variants.stays_whole(whole, own.graph.written):
+        is_part = len(rows) < structure_of(whole).table_length
+        if is_part and pairing.stays_whole(whole, own.graph.written):
             raise ValueError("the model reads an array by row that is not one of its columns")
         return estimate(own, None)[0]
     except (ValueError, IndexError, np.linalg.LinAlgError) as error:

@@ -14,7 +14,7 @@ from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.graph import variants
+from probkit.infer.graph import pairing, variants
 from probkit.infer.graph.observed import Digest, is_cox, require_same
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.messages import counted, warn
@@ -83,7 +83,7 @@ def cross_validate(
     numbers = (random.permutation(count, seed=generator).numpy() % folds)[units]
     in_table = np.repeat(numbers, structure.entries_a_row)
     kept = (np.flatnonzero(in_table != fold) for fold in range(folds))
-    variants.warn_of_cutting(model, "cross_validate", kept)
+    pairing.warn_of_cutting(model, "cross_validate", kept)
     one = partial(_fold, source, in_table, int(random.next_key(generator)))
     with progress_bar(folds, "cross-validation", progress) as bar:
         found = each(one, range(folds), executor, bar)
