@@ -77,3 +77,16 @@ def test_a_jump_is_found_beside_random_effects(reml):
     data = {"t": t, "g": g, "y": 3.0 * g + jump_and_slope(t, 14.5).numpy()}
     with pytest.warns(pk.FitWarning, match="jumps as 'change' moves"):
         assert not pk.Model(model, data).fit(reml=reml).converged
+
+
+@pytest.mark.filterwarnings("error")
+def test_groups_that_are_fitted_together_are_each_checked_for_jumps():
+    def model(m, t, noise, y):
+        m.observe("y", dist.Normal(jump_and_slope(t, m.param("change", init=14.4)), noise), y)
+
+    t, g = np.tile(TIMES, 20), np.repeat(np.arange(20), 20)
+    data = {"t": t, "noise": np.where(g == 3, 1.0, 0.1), "y": jump_and_slope(t, 14.5).numpy()}
+    with pytest.warns(pk.FitWarning, match="fits for 3 found no.*jumps as 'change' moves"):
+        fits = pk.Model(model, data).fit_by(g)
+    assert [*fits._alone] == [3] and np.isnan(fits[3].stderr["change"])
+    assert_allclose([fits[4].params["change"], fits[4].stderr["change"]], [14.5, 0.1 * 5**-0.5])

@@ -22,6 +22,7 @@ from probkit.core.devices import CPU
 from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor, wrap
 from probkit.infer.fitting.blocks import GOLDEN, Blocks, fitting_length, likelihood_program
+from probkit.infer.fitting.steps import Evaluate
 from probkit.infer.graph.cuts import RowCut
 from probkit.infer.graph.programs import Function
 from probkit.infer.graph.trace import ModelGraph
@@ -126,14 +127,8 @@ def _evaluator(blocks: Blocks, problems: Problems, size: int) -> tuple[int, Call
     return min(jobs, _GPU_CELLS // (blocks.length * size)), partial(at_once, arrays)
 
 
-def solve(
-    blocks: Blocks, problems: Problems, start: np.ndarray, basis: np.ndarray, tol: float
-) -> Solutions:
-    """Minimise each from one `start`, or from its own, until a step gains under `tol`.
-
-    `basis` roughly whitens them.
-    """
-    count, size = int(problems.owners.max()) + 1, len(basis)
+def _second_order_of(blocks: Blocks, problems: Problems, size: int) -> Callable[..., np.ndarray]:
+    """A function of a point for each fit, which gives `_second_order` for those that are active."""
     once = np.diff(problems.owners, prepend=-1).astype(float)
     together, code = _evaluator(blocks, problems, size)
 
@@ -147,6 +142,29 @@ def solve(
             parts[first : first + together] = code(problems.blocks[some], *args)[: len(own)]
         return np.add.reduceat(parts, np.flatnonzero(once[jobs]))
 
+    return evaluate
+
+
+def first_order_of(blocks: Blocks, problems: Problems, size: int) -> Evaluate:
+    """Their values and gradients, from the code that has solved them."""
+    second_order = _second_order_of(blocks, problems, size)
+
+    def evaluate(points: np.ndarray, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        parts = second_order(points, active)
+        return parts[:, 0], parts[:, 2 : 2 + size]
+
+    return evaluate
+
+
+def solve(
+    blocks: Blocks, problems: Problems, start: np.ndarray, basis: np.ndarray, tol: float
+) -> Solutions:
+    """Minimise each from one `start`, or from its own, until a step gains under `tol`.
+
+    `basis` roughly whitens them.
+    """
+    count, size = int(problems.owners.max()) + 1, len(basis)
+    evaluate = _second_order_of(blocks, problems, size)
     x, step = start + np.zeros((count, size)), np.zeros((count, size))
     found = np.full((count, 2 + size + size * size), np.inf)
     gain, active, solved = np.full(count, np.inf), np.ones(count, bool), np.zeros(count, bool)

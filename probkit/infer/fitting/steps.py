@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Generator
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -15,6 +17,8 @@ from probkit.infer.fitting.search import Optimum
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import listed
 
+# Takes a point for each fit, and gives the values and gradients of those that are active.
+Evaluate = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 _REACH = 3.0  # In standard errors: as far as any usual interval goes.
 _JUMP = 0.01  # In log likelihood. Less would not move a p-value in its second digit.
 _NARROW = 1e-12  # In standard errors. No slope or cusp climbs a `_JUMP` in so short a way.
@@ -37,35 +41,55 @@ class _Point(NamedTuple):
 
 def checked_for_steps(model: ModelGraph, objective: Objective, found: Optimum) -> Optimum:
     """`found`, unless steps make its place or its errors meaningless."""
-    run, whole = model.written.sites, model.written.graph
-    parts = run.observations, run.factors, [site.prior for site in run.sites.values()]
-    graph = Graph(whole.inputs, whole.nodes, model.written.substitute.tensors(parts))
-    graph = graph.pruned(effects=False)
-
-    def behind(mask: int) -> list[str]:
-        inputs = {x for i, x in enumerate(graph.inputs) if mask >> i & 1}
-        return [n for n, s in run.sites.items() if s.free in inputs and not s.support.is_discrete]
-
+    graph = model.remember(_densities)
     values, slopes = (reduce(or_, graph.flow(smooth), 0) for smooth in (False, True))
-    if names := behind(values & ~slopes):
+    if names := _named(model, values & ~slopes):
         reason = f"depends on {listed(names)} only by steps"
         return Optimum.given_up(found.x, found.value, _STEPS.format(reason))
-    # The graph cannot tell a jump from a kink, since `where(t > c, t - c, 0)` is continuous.
-    stepped = [x for node in graph.nodes if _is_step(node) for x in node.inputs]
-    suspects = behind(reduce(or_, Graph(graph.inputs, graph.nodes, stepped).flow(True), 0))
-    for name in suspects:
-        own = np.zeros(model.layout.size, bool)
-        own[model.layout.unknowns[name].span] = True
-        if _jumps_near(objective, found, own[~model.layout.latent]):
+
+    def evaluate(points: np.ndarray, _: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, gradient = objective.value_and_grad(points[0])
+        return np.array([value]), gradient[None]
+
+    for name in unknowns_behind(model, is_step):
+        basis = found.basis if found.proper else np.diag(1 / found.scale)
+        exact = objective.is_exact(found.x)
+        if not exact and jumps(model, name, evaluate, found.x[None], basis[None]).item():
             reason = f"jumps as {name!r} moves within its margin of error"
             return Optimum.given_up(found.x, found.value, _STEPS.format(reason))
     return found
 
 
-def _is_step(node: Node) -> bool:
-    """Whether it, or a node inside it, can jump as a real number moves."""
-    if graphs := subgraphs(node):
-        return any(_is_step(inner) for graph in graphs for inner in graph.nodes)
+def _densities(model: ModelGraph) -> Graph:
+    """The part of the written graph that the sites' densities are made from."""
+    run, whole = model.written.sites, model.written.graph
+    parts = run.observations, run.factors, [site.prior for site in run.sites.values()]
+    graph = Graph(whole.inputs, whole.nodes, model.written.substitute.tensors(parts))
+    return graph.pruned(effects=False)
+
+
+def _named(model: ModelGraph, mask: int) -> list[str]:
+    """The continuous unknowns among the inputs in a bit mask."""
+    inputs = {x for i, x in enumerate(model.written.graph.inputs) if mask >> i & 1}
+    sites = model.written.sites.sites
+    return [n for n, s in sites.items() if s.free in inputs and not s.support.is_discrete]
+
+
+def unknowns_behind(model: ModelGraph, test: Callable[[Node], bool]) -> list[str]:
+    """The unknowns that move the inputs of a node that passes `test`, or has one inside it."""
+    graph = model.remember(_densities)
+
+    def passes(node: Node) -> bool:
+        inner = subgraphs(node)
+        return any(passes(n) for g in inner for n in g.nodes) if inner else test(node)
+
+    nodes = [*filter(passes, graph.nodes)]
+    inputs = Graph(graph.inputs, graph.nodes, [x for node in nodes for x in node.inputs])
+    return _named(model, reduce(or_, inputs.flow(True), 0)) if nodes else []
+
+
+def is_step(node: Node) -> bool:
+    """Whether it can jump as a real number moves. `where(t > c, t - c, 0)` then may or may not."""
     if node.primitive in (fmod, remainder):
         return True
     real = any(x.dtype.kind == "f" for x in node.inputs)
@@ -73,37 +97,50 @@ def _is_step(node: Node) -> bool:
 
 
 @np.errstate(all="ignore")
-def _jumps_near(objective: Objective, found: Optimum, own: np.ndarray) -> bool:
-    """Whether the objective jumps as its `own` coordinates move, and the others follow.
+def jumps(
+    model: ModelGraph, name: str, evaluate: Evaluate, x: np.ndarray, bases: np.ndarray
+) -> np.ndarray:
+    """Which of some fits' objectives jump near `x`, as one unknown moves and the others follow."""
+    own = np.zeros(model.layout.size, bool)
+    own[model.layout.unknowns[name].span] = True
+    rows = bases[:, own[~model.layout.latent]]
+    along = (rows / np.linalg.norm(rows, axis=2, keepdims=True).clip(1e-300)).sum(axis=1)
+    directions = (bases @ along[..., None])[..., 0] / np.linalg.norm(along, axis=1, keepdims=True)
+    active, found = along.any(axis=1), np.zeros(len(x), bool)
+    searches = [_search_line() for _ in x]
+    at = np.array([*map(next, searches)])
+    while active.any():
+        values, gradients = evaluate(x + at[:, None] * directions, active)
+        slopes = np.sum(gradients * directions[active], axis=1)
+        for i, value, slope in zip(np.flatnonzero(active), values.tolist(), slopes.tolist()):
+            try:
+                at[i] = searches[i].send(_Point(at.item(i), value, slope))
+            except StopIteration as end:
+                active[i], found[i] = False, end.value
+    return found
+
+
+def _search_line() -> Generator[float, _Point, bool]:
+    """Whether there is a jump. It yields places, so that many fits' can be evaluated together.
 
     A stretch is halved while the trapezoid rule on its slopes does not give its rise.
     """
-    basis = found.basis if found.proper else np.diag(1 / found.scale)
-    rows = basis[own]
-    along = (rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-300)).sum(axis=0)
-    if not along.any() or objective.is_exact(found.x):
-        return False
-    direction = basis @ along / np.linalg.norm(along)
-
-    def point(at: float) -> _Point:
-        value, gradient = objective.value_and_grad(found.x + at * direction)
-        return _Point(at, value, gradient @ direction)
-
-    def unexplained(ends: tuple[_Point, _Point]) -> float:
-        a, b = ends
-        if not (finite := np.isfinite(ends).all(axis=1)).all():
-            return np.inf if finite.any() and b.at - a.at > _EDGE else 0.0
-        return abs(b.value - a.value - (a.slope + b.slope) / 2 * (b.at - a.at))
-
-    centre = point(0.0)
-    stretches = [(point(-_REACH), centre), (centre, point(_REACH))]
+    centre = yield 0.0
+    stretches = [((yield -_REACH), centre), (centre, (yield _REACH))]
     for _ in range(_MOST_HALVINGS):
-        if not (stretches := [ends for ends in stretches if unexplained(ends) > _JUMP]):
+        if not (stretches := [ends for ends in stretches if _unexplained(ends) > _JUMP]):
             break
         a, b = stretches.pop()
         if b.at - a.at > _NARROW:
-            middle = point((a.at + b.at) / 2)
-            stretches += sorted([(a, middle), (middle, b)], key=unexplained)
+            middle = yield (a.at + b.at) / 2
+            stretches += sorted([(a, middle), (middle, b)], key=_unexplained)
         elif abs(b.value - a.value) > _JUMP + _NARROW * (abs(a.slope) + abs(b.slope)):
             return True
     return False
+
+
+def _unexplained(ends: tuple[_Point, _Point]) -> float:
+    a, b = ends
+    if not all(finite := [math.isfinite(end.value + end.slope) for end in ends]):
+        return math.inf if any(finite) and b.at - a.at > _EDGE else 0.0
+    return abs(b.value - a.value - (a.slope + b.slope) / 2 * (b.at - a.at))

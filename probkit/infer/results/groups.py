@@ -16,7 +16,7 @@ from probkit.core.extras import optional
 from probkit.core.progress import progress_bar
 from probkit.infer.data.columns import read_groups
 from probkit.infer.data.reading import Column
-from probkit.infer.fitting import many
+from probkit.infer.fitting import many, steps
 from probkit.infer.fitting.guesses import has_components
 from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
@@ -213,19 +213,39 @@ def _together(source: RowSource, groups: list[np.ndarray], codes: np.ndarray) ->
     if not pooled.proper or largest.layout != model.layout:
         return None
 
+    def problems_of(some: list[np.ndarray]) -> many.Problems:
+        arrays, weights, owners = blocks.packed(some)
+        return many.Problems(arrays, np.arange(len(owners)), weights, owners)
+
     def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
         def batch(some: slice) -> many.Solutions:
-            arrays, weights, owners = blocks.packed(groups[some])
-            problems = many.Problems(arrays, np.arange(len(owners)), weights, owners)
-            return many.solve(blocks, problems, starts[some], pooled.basis, tol)
+            return many.solve(blocks, problems_of(groups[some]), starts[some], pooled.basis, tol)
 
-        batches = many.in_batches(batch, len(groups), math.ceil(sizes.mean()), model.device)
-        return many.Solutions(*map(np.concatenate, zip(*batches)))
+        return many.Solutions(*map(np.concatenate, zip(*in_batches(batch))))
+
+    def leave_if_jumping(name: str, some: slice) -> None:
+        """Such a group is then fitted alone, which says what is amiss."""
+        if len(own := np.arange(len(groups))[some][found.solved[some]]):
+            problems = problems_of([groups[i] for i in own])
+            evaluate = many.first_order_of(blocks, problems, len(pooled.x))
+            bases = _bases(found.hessian[own], pooled)
+            found.solved[own] = ~steps.jumps(model, name, evaluate, found.x[own], bases)
+
+    def in_batches(work: Callable[[slice], Any]) -> list[Any]:
+        return [*many.in_batches(work, len(groups), math.ceil(sizes.mean()), model.device)]
 
     found = solve_from(np.tile(pooled.x, (len(groups), 1)), _TOLERANCE)
-    if model.definition.recipe is None:  # A formula's single fit has one start too.
+    if model.definition.recipe is None:  # A formula's single fit has one start too, and no jumps.
         found = many.from_further_starts(found, solve_from, _TOLERANCE)
+        for name in steps.unknowns_behind(model, steps.is_step):
+            in_batches(partial(leave_if_jumping, name))
     return _stacked(model, found, pooled, codes)
+
+
+def _bases(hessians: np.ndarray, pooled: Optimum) -> np.ndarray:
+    """For each, directions in which it is the identity."""
+    whitened = pooled.basis.T @ hessians @ pooled.basis
+    return pooled.basis @ np.linalg.inv(np.linalg.cholesky(whitened)).mT
 
 
 def _stacked(
@@ -234,8 +254,7 @@ def _stacked(
     """The fits that were solved, unless a derived value has left its support."""
     if not len(solved := np.flatnonzero(found.solved)):
         return None
-    x, whitened = found.x[solved], pooled.basis.T @ found.hessian[solved] @ pooled.basis
-    bases = pooled.basis @ np.linalg.inv(np.linalg.cholesky(whitened)).mT
+    x, bases = found.x[solved], _bases(found.hessian[solved], pooled)
     (values, low, high), slopes = over_draws(
         lambda at: (described(model, at), jacobian(model.report)(at)), x
     )
