@@ -71,3 +71,44 @@ def test_a_kink_is_found_where_hessians_are_costly(monkeypatch):
     found = pk.Model(model, table).fit()
     assert found.converged
     np.testing.assert_allclose(found.estimates, expected.estimates, atol=1e-6)
+
+
+def growth_with_a_hinge(seed):
+    rng, (g, t) = np.random.default_rng(seed), np.divmod(np.arange(150), 10)
+    mean = rng.normal(size=15)[g] + rng.normal(1, 0.2, 15)[g] * np.maximum(t - 5, 0)
+    return {"g": g, "t": 1.0 * t, "y": mean + rng.normal(size=150)}
+
+
+def test_a_mixed_broken_stick_may_peak_at_a_kink():
+    def stick(m, g, t, y):
+        own = m.latent("own", dist.Normal(0, m.param("spread", support=dist.positive)), by="g")
+        hinge = m.param("slope") * pk.maximum(t - m.param("knot", init=4.4), 0)
+        noise = m.param("noise", support=dist.positive)
+        m.observe("y", dist.Normal(m.param("base") + own[g] + hinge, noise), y)
+
+    g, t, y = (data := growth_with_a_hinge(0)).values()
+    fit = pk.Model(stick, data).fit()
+    p = fit.params
+    assert fit.converged and p["knot"] == pytest.approx(5, abs=1e-9)
+    weights = np.linalg.inv(p["noise"] ** 2 * np.eye(150) + p["spread"] ** 2 * (g[:, None] == g))
+
+    def least_squares(knot):
+        x = np.c_[np.ones(150), np.maximum(t - knot, 0)]
+        best = np.linalg.solve(x.T @ weights @ x, x.T @ weights @ y)
+        return best, (y - x @ best) @ weights @ (y - x @ best)
+
+    best, least = least_squares(5)
+    np.testing.assert_allclose([p["base"], p["slope"]], best, atol=1e-3)
+    # Two standard errors each way span what a likelihood-ratio test accepts.
+    accepted = [c for c in np.arange(4, 6, 0.01) if least_squares(c)[1] < least + 4]
+    np.testing.assert_allclose(4 * fit.stderr["knot"], np.ptp(accepted), 0.15)
+
+
+@pytest.mark.slow
+def test_random_effects_that_meet_a_kink_are_named():
+    def robust(m, g, y):
+        own = m.latent("own", dist.Normal(0, m.param("spread", support=dist.positive)), by="g")
+        m.observe("y", dist.Laplace(own[g], 0.5), y)
+
+    with pytest.warns(pk.FitWarning, match="'own' can meet a kink"):
+        assert not pk.Model(robust, {"g": np.arange(20) // 5, "y": Y[:20]}).fit().converged

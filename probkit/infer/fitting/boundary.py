@@ -17,10 +17,12 @@ from scipy.linalg import cho_factor, cho_solve, null_space
 from probkit import distributions as dist
 from probkit.infer.fitting.differences import Differenced
 from probkit.infer.fitting.integrated import Integrated
+from probkit.infer.fitting.kinked import behind_kinks, judged_at_kink
 from probkit.infer.fitting.plateaus import descend_holding, with_held
 from probkit.infer.fitting.roles import effect_scales
 from probkit.infer.fitting.search import NoStart, Optimum, whiten
 from probkit.infer.graph.sites import per_entry
+from probkit.infer.messages import listed
 
 _FLOOR = 1e-5  # Of a scale's starting value. Below, the objective is continued as a parabola.
 _ZERO = 1e-7  # What stands for zero: its square is lost in the likelihood, but it has a log.
@@ -40,6 +42,11 @@ _SPIKE = (
     "The fit did not converge: Laplace's approximation breaks down, where a random effect's "
     "density is flat on top and about to have two modes. Heavy tails or zero inflation can do "
     "that. Use quadrature=, sample(), simpler random effects, or other values of init=."
+)
+_KINKED = (
+    "The fit did not converge: Laplace's approximation needs a density that is smooth in what it "
+    "integrates out, and {} can meet a kink, as abs, maximum, where or dist.Laplace makes. Smooth "
+    "it, as pk.special.softplus does a hinge, or use sample()."
 )
 # Times the gentlest slope so far. On the way to a minimum, slopes seldom grow fiftyfold.
 _STEEPER = 1e3
@@ -135,6 +142,14 @@ class _OverFactors(Differenced):
         )
         return slopes.T @ matrix @ slopes + np.diag(abs(even))
 
+    def descend(self, t: np.ndarray) -> tuple[Optimum, np.ndarray]:
+        """As `descend_holding`, and an optimum may lie on a kink."""
+        found, held = descend_holding(self, t)
+        outer, inner = ([], []) if found.proper else behind_kinks(self.marginal)
+        if outer and not inner:
+            found = judged_at_kink(self, found)
+        return found, held
+
 
 def _blocks(marginal: Integrated, x: np.ndarray) -> list[_Block]:
     model, position = marginal.model, np.cumsum(marginal.outer) - 1
@@ -212,6 +227,13 @@ def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
 
 def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
+    found = _descend(marginal, x)
+    if not found.settled and found.reason != _SPIKE and (inner := behind_kinks(marginal)[1]):
+        found.reason = _KINKED.format(listed(inner))
+    return found
+
+
+def _descend(marginal: Integrated, x: np.ndarray) -> Optimum:
     with suppress(NoStart):
         try:
             found = with_held(*_over_factors(marginal, x))
@@ -229,7 +251,7 @@ def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimu
 def _over_factors(marginal: Integrated, x: np.ndarray) -> tuple[Optimum, np.ndarray]:
     """As `descend_holding`."""
     if not (blocks := _blocks(marginal, x)):
-        return descend_holding(_OverFactors(marginal, []), x)
+        return _OverFactors(marginal, []).descend(x)
     if marginal.has_information:
         x = _scoring(marginal, x)
     elif marginal.one_sided:
@@ -237,7 +259,7 @@ def _over_factors(marginal: Integrated, x: np.ndarray) -> tuple[Optimum, np.ndar
     objective, t = _OverFactors(marginal, _blocks(marginal, x)), x.copy()
     for block in blocks:
         t[block.places] = block.start(x)
-    found, held = descend_holding(objective, t)
+    found, held = objective.descend(t)
     t, errors = found.x.copy(), np.linalg.norm(np.hstack([found.basis, found.doubtful]), axis=1)
     small = abs(t) < _NEGLIGIBLE * np.minimum(errors, 1)
     pinned = objective.diagonal & small
@@ -278,7 +300,6 @@ def _diagnosed(
     x = objective.chart(np.where(pinned & objective.diagonal, _FLOOR, objective._raised(found.x)))[
         0
     ]
-    return descend_holding(
-        _OverFactors(marginal, []),
+    return _OverFactors(marginal, []).descend(
         x if np.isfinite(marginal.value(x)) else objective.chart(found.x)[0],
     )

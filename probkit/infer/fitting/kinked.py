@@ -1,0 +1,109 @@
+"""A marginal likelihood that peaks at a kink, as a broken stick's often does at an observed time.
+
+Its search ends on the kink, but cannot judge it: differences of the gradient straddle it there.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from probkit import distributions as dist
+from probkit.core import ops
+from probkit.core.graph import Node
+from probkit.core.ops.arithmetic import magnitude
+from probkit.core.ops.reduction import max_p, min_p
+from probkit.infer.fitting.integrated import Integrated
+from probkit.infer.fitting.objective import Objective
+from probkit.infer.fitting.search import PROBE, Optimum
+from probkit.infer.fitting.secants import across_kinks
+from probkit.infer.fitting.steps import is_step, unknowns_behind
+
+_ASIDE = 1e-5  # In standard errors: clear of an inner search's noise, and short of the next kink.
+_SHARP = (
+    30.0  # Over that way, a kink seems 300 times as curved as over a `PROBE`, and a curve once.
+)
+_BALANCED = 1e-4  # What may be left to gain: the estimates are then within 0.014 standard errors.
+_AT_KINK = (
+    "The fit did not converge: the search ended at a kink of the likelihood, as abs, maximum or "
+    "where makes, and found no standard errors there. Smooth the kink, as pk.special.softplus "
+    "does a hinge, or use sample()."
+)
+
+
+def _is_kink(node: Node) -> bool:
+    """Whether a slope can jump there."""
+    return node.primitive in (magnitude, ops.maximum, ops.minimum, max_p, min_p) or is_step(node)
+
+
+def behind_kinks(marginal: Integrated) -> tuple[list[str], list[str]]:
+    """The unknowns that can meet a kink: those that are searched, and those integrated out."""
+    if (model := marginal.model).definition.recipe:
+        return [], []
+    run = model.sites
+    terms = [(site.prior, site.value) for site in run.sites.values()]
+    terms += [(site.distribution, site.value) for site in run.observations.values()]
+    pointed = [term for term in terms if isinstance(term[0], dist.Laplace)]
+    used, found = (
+        model.slicer.upstream(model.substitute.tensors(pointed)),
+        unknowns_behind(model, _is_kink),
+    )
+    names = [name for name, site in run.sites.items() if name in found or site.free in used]
+    outer = [name for name in names if marginal.outer[model.layout.unknowns[name].span].all()]
+    return outer, [name for name in names if name not in outer]
+
+
+class _Along(Objective):
+    """An objective at `x + directions @ z`. Its Hessian is taken just beside a point."""
+
+    def __init__(self, inner: Objective, x: np.ndarray, directions: np.ndarray) -> None:
+        self.inner, self.x, self.directions = inner, x, directions
+        self.size = directions.shape[1]
+
+    def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = self.inner.value_and_grad(self.x + self.directions @ x)
+        return value, gradient @ self.directions
+
+    def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
+        near, far = (_slopes(self, x, k * _ASIDE * basis) for k in (1, 2))
+        return (far - near) @ basis / _ASIDE
+
+
+def _slopes(objective: Objective, x: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """The gradient after each column of `steps`, as rows."""
+    return np.array([objective.value_and_grad(x + step)[1] for step in steps.T])
+
+
+@np.errstate(all="ignore")
+def judged_at_kink(objective: Objective, found: Optimum) -> Optimum:
+    """If a search is in doubt because it has ended at a kink: what the slopes around it show."""
+    x, smooth, doubtful = found.x, found.basis, found.doubtful
+
+    def bends(width: float) -> np.ndarray:
+        ahead, behind = (_slopes(objective, x, step * doubtful) for step in (width, -width))
+        return (ahead - behind) / (2 * width)
+
+    if not doubtful.size:
+        return found
+    narrow, wide = bends(_ASIDE), bends(PROBE)
+    sharp = (np.diag(narrow @ doubtful) > _SHARP * np.diag(wide @ doubtful).clip(1)).any()
+    if not (sharp or found.settled):  # Just beside a kink, the gradient vanishes.
+        return found
+    # The other parameters follow, or their errors would be those for a known kink.
+    profile = _Along(objective, x, doubtful - smooth @ (wide @ smooth).T)
+    if np.isfinite(profile.directions).all():
+        axes, flat, _ = across_kinks(profile, np.zeros(profile.size), np.ones(profile.size))
+        basis = np.hstack([smooth, profile.directions @ axes])
+        if not flat.size and _is_balanced(objective, x, basis):
+            return Optimum(x, found.value, basis, doubtful[:, :0], found.scale, True)
+    return Optimum.given_up(x, found.value, _AT_KINK) if sharp else found
+
+
+def _is_balanced(objective: Objective, x: np.ndarray, basis: np.ndarray) -> bool:
+    """Whether some average of the slopes on all sides is zero, as it is at a minimum."""
+    from scipy.optimize import nnls
+
+    around = _slopes(objective, x, _ASIDE * np.hstack([basis, -basis])) @ basis
+    matrix = np.vstack([around.T, np.ones(len(around))])
+    if not np.isfinite(matrix).all():
+        return False
+    return nnls(matrix, np.eye(len(matrix))[-1])[1] ** 2 / 2 < _BALANCED
