@@ -192,7 +192,7 @@ def test_a_group_that_cannot_even_start():
     with pytest.warns(pk.FitWarning, match="'b'.*could not be fitted"):
         fits = pk.Model(fn, table).fit_by("g")
     assert fits["a"].params["a"] == pytest.approx(1.5) and np.isnan(fits["b"].params["a"])
-    assert "could not be fitted" in str(fits["b"])
+    assert "could not be fitted" in str(fits["b"]) and "No strict maximum for 'b'" in str(fits)
 
 
 def test_a_bootstrap_refit_is_the_fit_to_its_resample():
@@ -883,3 +883,16 @@ def test_a_lookup_table_that_passes_through_a_callback_warns_if_it_is_cut():
         through(lambda x, grid: np.interp(x, grid, grid)).fit_by(HALVES)
     expected = sm.OLS(FEW.y.values[4:], (FEW_X + np.linspace(-9, 9, 8))[4:]).fit().params[0]
     assert_allclose(through(np.add).fit_by(HALVES)[1].params["b"], expected)
+
+
+def test_the_fits_of_groups_print_as_a_table_whose_labels_stay_text():
+    def many(m, y):
+        m.observe("y", dist.Normal(mean := m.param("<i>mean")), y)
+        m.derived("powers", mean ** np.arange(1, 7))
+
+    fits = pk.Model(many, {"y": [1.0, 3.0, 5.0, 7.0]}).fit_by(["<b>", "<b>", "x\ny", "x\ny"])
+    rows = [line.split()[:4] for line in str(fits).splitlines()[4:6]]
+    assert rows == [["<b>", "2", "2.000", "0.7071"], ["x\\ny", "2", "6.000", "0.7071"]]
+    assert "Also in .to_frame(): 'powers[4]' and 'powers[5]'" in str(fits)
+    page = fits._repr_html_()
+    assert "&lt;b&gt;" in page and "<b>" not in page and "<i>" not in page

@@ -37,11 +37,13 @@ from probkit.infer.results.estimates import (
 )
 from probkit.infer.results.fit import Fit
 from probkit.infer.results.jobs import each
+from probkit.infer.results.summary import Summary
 
 Owner = Callable[[Callable[[], RowSource]], Modelled]
 _FEWEST_TOGETHER = 16  # Fewer groups are fitted sooner one by one than their kernel compiles.
 _POOLED_ROWS = 512  # For each parameter. More would hardly shorten the way to a group's optimum.
 _TOLERANCE = 1e-15  # As for a single fit.
+_MOST_SHOWN = 5  # Quantities in a printed table, which with their errors fill a wide terminal.
 _FACTS = {"observations": int, "log_likelihood": float, "converged": bool}  # A frame ends in them.
 
 
@@ -60,7 +62,10 @@ class _Stack(NamedTuple):
 
 
 class GroupFits(Mapping[Any, Fit]):
-    """The result of `Model.fit_by`: a mapping from each level to its `Fit`."""
+    """The result of `Model.fit_by`: a mapping from each level to its `Fit`.
+
+    It prints as a table, in a notebook too.
+    """
 
     def __init__(
         self,
@@ -87,8 +92,44 @@ class GroupFits(Mapping[Any, Fit]):
         return len(self._codes)
 
     def __repr__(self) -> str:
-        failed = sum(not fit.converged for fit in self._alone.values())
-        return f"<Fits for {counted(len(self), 'level')} of {self._column!r}; {failed:,} in doubt>"
+        return repr(self._summary())
+
+    def _repr_html_(self) -> str:
+        return self._summary()._repr_html_()
+
+    def _summary(self) -> Summary:
+        estimates, errors, facts = self._columns()
+        shown, hidden = [*estimates][:_MOST_SHOWN], [*estimates][_MOST_SHOWN:]
+        columns: dict[str, np.ndarray] = {}
+        for label in shown:
+            columns |= {label: estimates[label], f"stderr {label}": errors[label]}
+        failed = [level for level, sound in zip(self, facts["converged"]) if not sound]
+        notes = [f"Also in .to_frame(): {listed(hidden)}."] * bool(hidden)
+        if failed:
+            notes.append(f"No strict maximum for {listed(failed)}; each fit's summary says why.")
+        return Summary(
+            f"Fits for {counted(len(self), 'level')} of {self._column!r}",
+            [*map(str, self)],
+            {"observations": facts["observations"]} | columns,
+            notes=notes,
+        )
+
+    def _columns(self) -> tuple[dict[str, np.ndarray], ...]:
+        """Over the levels: the estimates and the errors by label, and the `_FACTS`."""
+        parts: list[Any] = [(i, fit, vars(fit)) for i, fit in self._alone.items()]
+        if stack := self._stack:
+            parts.insert(0, (stack.groups, stack.fit(stack.groups[0]), stack.shared | stack.own))
+        missing = partial(np.full, len(self), np.nan)
+        estimates: dict[str, np.ndarray] = defaultdict(missing)
+        errors: dict[str, np.ndarray] = defaultdict(missing)
+        facts: dict[str, Any] = {name: np.empty(len(self), kind) for name, kind in _FACTS.items()}
+        for rows, fit, fields in parts:
+            for i in fit.entries(None, "param", "derived"):
+                estimates[fit.labels[i]][rows] = fields["estimates"][..., i]
+                errors[fit.labels[i]][rows] = fields["errors"][..., i]
+            for name, values in facts.items():
+                values[rows] = fields[name]
+        return estimates, errors, facts
 
     def to_frame(self) -> Any:
         """A DataFrame with a row for each level.
@@ -97,19 +138,8 @@ class GroupFits(Mapping[Any, Fit]):
         under "stderr " and the label; then "observations", "log_likelihood" and "converged".
         """
         pandas = optional("pandas", "to_frame")
-        parts: list[Any] = [(i, fit, vars(fit)) for i, fit in self._alone.items()]
-        if stack := self._stack:
-            parts.insert(0, (stack.groups, stack.fit(stack.groups[0]), stack.shared | stack.own))
-        columns: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(self), np.nan))
-        facts: dict[str, np.ndarray] = {
-            name: np.empty(len(self), kind) for name, kind in _FACTS.items()
-        }
-        for rows, fit, fields in parts:
-            for prefix, name in ("", "estimates"), ("stderr ", "errors"):
-                for i in fit.entries(None, "param", "derived"):
-                    columns[prefix + fit.labels[i]][rows] = fields[name][..., i]
-            for name, values in facts.items():
-                values[rows] = fields[name]
+        estimates, errors, facts = self._columns()
+        columns = estimates | {f"stderr {label}": x for label, x in errors.items()}
         others = {name: x for name, x in facts.items() if name not in columns}
         return pandas.DataFrame({**columns, **others}, pandas.Index([*self], name=self._column))
 
