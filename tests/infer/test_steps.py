@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.fitting import kinked, steps
 
 TIMES = np.arange(20.0)
 
@@ -90,3 +91,21 @@ def test_groups_that_are_fitted_together_are_each_checked_for_jumps():
         fits = pk.Model(model, data).fit_by(g)
     assert [*fits._alone] == [3] and np.isnan(fits[3].stderr["change"])
     assert_allclose([fits[4].params["change"], fits[4].stderr["change"]], [14.5, 0.1 * 5**-0.5])
+
+
+@pytest.mark.parametrize(
+    ("mean", "named"),
+    [
+        (lambda u: pk.maximum(u, 0.5), ["u"]),
+        (pk.special.softplus, []),
+        (lambda u: dist.Poisson(u).log_prob(1), []),
+    ],
+)
+def test_the_branches_of_smooth_functions_and_supports_are_not_blamed(mean, named):
+    def model(m, y):
+        shift = m.param("shift", support=dist.interval(-1, 1))
+        m.observe("y", dist.Normal(shift + mean(m.latent("u", dist.Uniform(0, 2)))), y)
+
+    source = pk.Model(model, {"y": [1.0, 2.0]}).source()
+    assert "shift" not in steps.unknowns_behind(source.graph, steps.is_step)
+    assert kinked.kinked_effects(source.objective) == named

@@ -17,7 +17,7 @@ from scipy.linalg import cho_factor, cho_solve, null_space
 from probkit import distributions as dist
 from probkit.infer.fitting.differences import Differenced
 from probkit.infer.fitting.integrated import Integrated
-from probkit.infer.fitting.kinked import behind_kinks, judged_at_kink
+from probkit.infer.fitting.kinked import judged_at_kink, kinked_effects, may_peak_at_kink
 from probkit.infer.fitting.plateaus import descend_holding, with_held
 from probkit.infer.fitting.roles import effect_scales
 from probkit.infer.fitting.search import NoStart, Optimum, whiten
@@ -45,7 +45,7 @@ _SPIKE = (
 )
 _KINKED = (
     "The fit did not converge: Laplace's approximation needs a density that is smooth in what it "
-    "integrates out, and {} can meet a kink, as abs, maximum, where or dist.Laplace makes. Smooth "
+    "integrates out, and {} can meet a kink, as abs, maximum or dist.Laplace makes. Smooth "
     "it, as pk.special.softplus does a hinge, or use sample()."
 )
 # Times the gentlest slope so far. On the way to a minimum, slopes seldom grow fiftyfold.
@@ -145,8 +145,7 @@ class _OverFactors(Differenced):
     def descend(self, t: np.ndarray) -> tuple[Optimum, np.ndarray]:
         """As `descend_holding`, and an optimum may lie on a kink."""
         found, held = descend_holding(self, t)
-        outer, inner = ([], []) if found.proper else behind_kinks(self.marginal)
-        if outer and not inner:
+        if not found.proper and may_peak_at_kink(self.marginal):
             found = judged_at_kink(self, found)
         return found, held
 
@@ -228,7 +227,7 @@ def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
 def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
     found = _descend(marginal, x)
-    if not found.settled and found.reason != _SPIKE and (inner := behind_kinks(marginal)[1]):
+    if not found.settled and found.reason != _SPIKE and (inner := kinked_effects(marginal)):
         found.reason = _KINKED.format(listed(inner))
     return found
 

@@ -5,18 +5,22 @@ Its search ends on the kink, but cannot judge it: differences of the gradient st
 
 from __future__ import annotations
 
+from functools import reduce
+from itertools import filterfalse
+from operator import or_
+
 import numpy as np
 
 from probkit import distributions as dist
 from probkit.core import ops
-from probkit.core.graph import Node
+from probkit.core.graph import Graph, Node
 from probkit.core.ops.arithmetic import magnitude
 from probkit.core.ops.reduction import max_p, min_p
 from probkit.infer.fitting.integrated import Integrated
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.search import PROBE, Optimum
 from probkit.infer.fitting.secants import across_kinks
-from probkit.infer.fitting.steps import is_step, unknowns_behind
+from probkit.infer.fitting.steps import densities, is_step, unknowns_behind
 
 _ASIDE = 1e-5  # In standard errors: clear of an inner search's noise, and short of the next kink.
 _SHARP = (
@@ -30,26 +34,44 @@ _AT_KINK = (
 )
 
 
-def _is_kink(node: Node) -> bool:
-    """Whether a slope can jump there."""
-    return node.primitive in (magnitude, ops.maximum, ops.minimum, max_p, min_p) or is_step(node)
+def _is_corner(node: Node) -> bool:
+    return node.primitive in (magnitude, ops.maximum, ops.minimum)
 
 
-def behind_kinks(marginal: Integrated) -> tuple[list[str], list[str]]:
-    """The unknowns that can meet a kink: those that are searched, and those integrated out."""
+def _may_kink(node: Node) -> bool:
+    """Smooth functions such as `softmax` and `odeint` pass too, since they branch inside."""
+    inner = Graph((), [node], ()).walk()
+    return is_step(node) or any(_is_corner(x) or x.primitive in (max_p, min_p) for x in inner)
+
+
+def _integrated(marginal: Integrated, names: list[str]) -> list[str]:
+    return [x for x in names if not marginal.outer[marginal.model.layout.unknowns[x].span].all()]
+
+
+def may_peak_at_kink(marginal: Integrated) -> bool:
+    """Whether parameters may meet a kink, and nothing that is integrated out does."""
+    names = [] if marginal.model.definition.recipe else unknowns_behind(marginal.model, _may_kink)
+    return bool(names) and not _integrated(marginal, names) and not kinked_effects(marginal)
+
+
+def kinked_effects(marginal: Integrated) -> list[str]:
+    """The unknowns that are integrated out, although the density surely has a corner in them."""
     if (model := marginal.model).definition.recipe:
-        return [], []
+        return []
     run = model.sites
     terms = [(site.prior, site.value) for site in run.sites.values()]
     terms += [(site.distribution, site.value) for site in run.observations.values()]
     pointed = [term for term in terms if isinstance(term[0], dist.Laplace)]
-    used, found = (
-        model.slicer.upstream(model.substitute.tensors(pointed)),
-        unknowns_behind(model, _is_kink),
-    )
-    names = [name for name, site in run.sites.items() if name in found or site.free in used]
-    outer = [name for name in names if marginal.outer[model.layout.unknowns[name].span].all()]
-    return outer, [name for name in names if name not in outer]
+    used = model.slicer.upstream(model.substitute.tensors(pointed))
+    names = [name for name, site in run.sites.items() if site.free in used]
+    # A corner that only chooses between formulas, as in `abs(x) < 1`, passes on no slope.
+    graph = model.remember(densities)
+    corners = [node.outputs[0] for node in filter(_is_corner, graph.nodes)]
+    flow = Graph(corners, [*filterfalse(_is_corner, graph.nodes)], graph.outputs).flow(True)
+    mask = reduce(or_, flow, 0)
+    felt = {x for i, x in enumerate(corners) if mask >> i & 1}
+    names += unknowns_behind(model, lambda node: not felt.isdisjoint(node.outputs))
+    return _integrated(marginal, [*dict.fromkeys(names)])
 
 
 class _Along(Objective):

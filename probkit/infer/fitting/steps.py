@@ -41,7 +41,7 @@ class _Point(NamedTuple):
 
 def checked_for_steps(model: ModelGraph, objective: Objective, found: Optimum) -> Optimum:
     """`found`, unless steps make its place or its errors meaningless."""
-    graph = model.remember(_densities)
+    graph = model.remember(densities)
     values, slopes = (reduce(or_, graph.flow(smooth), 0) for smooth in (False, True))
     if names := _named(model, values & ~slopes):
         reason = f"depends on {listed(names)} only by steps"
@@ -60,7 +60,7 @@ def checked_for_steps(model: ModelGraph, objective: Objective, found: Optimum) -
     return found
 
 
-def _densities(model: ModelGraph) -> Graph:
+def densities(model: ModelGraph) -> Graph:
     """The part of the written graph that the sites' densities are made from."""
     run, whole = model.written.sites, model.written.graph
     parts = run.observations, run.factors, [site.prior for site in run.sites.values()]
@@ -76,20 +76,23 @@ def _named(model: ModelGraph, mask: int) -> list[str]:
 
 
 def unknowns_behind(model: ModelGraph, test: Callable[[Node], bool]) -> list[str]:
-    """The unknowns that move the inputs of a node that passes `test`, or has one inside it."""
-    graph = model.remember(_densities)
-
-    def passes(node: Node) -> bool:
-        inner = subgraphs(node)
-        return any(passes(n) for g in inner for n in g.nodes) if inner else test(node)
-
-    nodes = [*filter(passes, graph.nodes)]
-    inputs = Graph(graph.inputs, graph.nodes, [x for node in nodes for x in node.inputs])
-    return _named(model, reduce(or_, inputs.flow(True), 0)) if nodes else []
+    """The unknowns that move the inputs of a node that passes `test`."""
+    graph, written = model.remember(densities), model.written
+    if not (inputs := [x for node in filter(test, graph.nodes) for x in node.inputs]):
+        return []
+    # The map onto a support may have branches too, but they join smoothly.
+    used = written.slicer.downstream(site.value for site in written.sites.sites.values())
+    flow = Graph(graph.inputs, graph.nodes, [x for x in inputs if x in used]).flow(True)
+    return _named(model, reduce(or_, flow, 0))
 
 
 def is_step(node: Node) -> bool:
-    """Whether it can jump as a real number moves. `where(t > c, t - c, 0)` then may or may not."""
+    """Whether it, or a node inside it, can jump as a real number moves.
+
+    The graph cannot tell whether the likelihood then does: `where(t > c, t - c, 0)` is continuous.
+    """
+    if graphs := subgraphs(node):
+        return any(is_step(inner) for graph in graphs for inner in graph.nodes)
     if node.primitive in (fmod, remainder):
         return True
     real = any(x.dtype.kind == "f" for x in node.inputs)
