@@ -896,3 +896,23 @@ def test_the_fits_of_groups_print_as_a_table_whose_labels_stay_text():
     assert "Also in .to_frame(): 'powers[4]' and 'powers[5]'" in str(fits)
     page = fits._repr_html_()
     assert "&lt;b&gt;" in page and "<b>" not in page and "<i>" not in page
+
+
+def test_many_groups_of_a_long_table():
+    def paired(m, x, y):
+        m.observe("y", dist.Normal(m.param("b") * x.reshape(-1, 2)[:, :1]), y.reshape(-1, 2))
+
+    model, late = pk.Model(paired, TABLE[:64]), TABLE[60:64]
+    expected = sm.OLS(late.y.values, late.x.values[[0, 0, 2, 2]]).fit().params[0]
+    assert_allclose(model.fit_by(np.arange(64) // 4)[15].params["b"], expected)
+    with pytest.warns(pk.FitWarning, match="joins every 2 rows into one"):
+        model.fit_by(np.arange(64) % 2)
+
+
+def test_a_held_out_row_that_its_fit_rules_out_is_named():
+    def delayed(m, y):
+        m.observe("y", dist.Exponential(m.param("rate", support=dist.positive)), y - y.min())
+
+    with pytest.warns(pk.FitWarning, match="rule out 1 held-out row, the first being row 2"):
+        found = pk.Model(delayed, {"y": [3.0, 4.0, 1.0, 6.0]}).cross_validate(4, seed=0)
+    assert found.total == -np.inf and np.isnan(found.stderr)

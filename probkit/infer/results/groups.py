@@ -163,6 +163,12 @@ def fit_by(
         )
     structure_of(model.written).warn_of_uncut("fit_by")
     found = read_groups(column, model.data.rows, lengths.pop())
+    joined = structure_of(model.written).entries_a_row
+    if joined > 1 and (found.values != found.values[::joined].repeat(joined)).any():
+        warn(
+            f"the model joins every {joined} rows into one, but {found.name!r} changes within "
+            "them, so each group joins other rows than the whole table does"
+        )
     ends = np.cumsum(np.bincount(found.values))
     order = np.argsort(found.values.astype(np.min_scalar_type(len(ends))), kind="stable")  # Radix.
     groups = [order[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])]
@@ -226,7 +232,9 @@ def _together(source: RowSource, groups: list[np.ndarray], codes: np.ndarray) ->
     apart = apart and structure.cut_columns == structure.row_columns
     if len(groups) < _FEWEST_TOGETHER or not apart or model.released or has_components(model):
         return None
-    if len({x.length for x in structure.row_sets}) > 1 or model.random or not model.layout.size:
+    if {x.length for x in structure.row_sets} != {len(codes)}:  # As in a reshaped long table.
+        return None
+    if model.random or not model.layout.size:
         return None
     if (blocks := many.blocks_for(model, float(np.median(sizes)))) is None:
         return None

@@ -48,7 +48,8 @@ class CrossValidation:
     @property
     def stderr(self) -> float:
         """The standard error of the `total`."""
-        return math.sqrt(len(self.pointwise) * self.pointwise.var())
+        with np.errstate(invalid="ignore"):
+            return math.sqrt(len(self.pointwise) * self.pointwise.var())
 
     def difference(self, other: CrossValidation) -> tuple[float, float]:
         """This `total` less another model's on the same rows, and the standard error of that."""
@@ -92,6 +93,13 @@ def cross_validate(
         pointwise[numbers == fold] = values
     if doubts := [doubt for _, doubt in found if doubt]:
         warn(f"the fits without {counted(len(doubts), 'fold')} are in doubt. {doubts[0]}")
+    if len(lost := np.flatnonzero(~np.isfinite(pointwise))):
+        warn(
+            "the total is not finite, since the fits to the other folds rule out "
+            f"{counted(len(lost), 'held-out row')}, the first being "
+            f"{model.data.rows.name(lost[0] * structure.entries_a_row)}. A bound of the support "
+            "that is estimated, or taken from the data, can do that"
+        )
     return CrossValidation(pointwise, numbers, source.digest)
 
 
