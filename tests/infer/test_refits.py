@@ -916,3 +916,17 @@ def test_a_held_out_row_that_its_fit_rules_out_is_named():
     with pytest.warns(pk.FitWarning, match="rule out 1 held-out row, the first being row 2"):
         found = pk.Model(delayed, {"y": [3.0, 4.0, 1.0, 6.0]}).cross_validate(4, seed=0)
     assert found.total == -np.inf and np.isnan(found.stderr)
+
+
+@pytest.mark.parametrize("use", ["derived", "prior"])
+def test_each_of_many_equal_groups_has_its_own_first_row(use):
+    def dosed(m, dose, y):
+        mean = m.param("mean", dist.Normal(dose[0] if use == "prior" else 0.0, 1))
+        m.derived("exposure", mean * (dose[0] if use == "derived" else 1))
+        m.observe("y", dist.Normal(mean), y)
+
+    g = np.arange(48) // 3
+    fits = pk.Model(dosed, TABLE[:48].assign(dose=1.0 + g)).fit_by(g)
+    totals, doses = np.bincount(g, TABLE.y[:48]), 1 + np.arange(16)
+    expected = (totals + doses) / 4 if use == "prior" else totals / 4 * doses
+    assert_allclose(fits.to_frame().exposure, expected, 1e-6)

@@ -224,21 +224,32 @@ def _pooled(source: RowSource, rows: int) -> Optimum:
     return source.find_optimum(None)
 
 
+def _is_sum_of_rows(model: ModelGraph, length: int) -> bool:
+    """Whether each of the table's rows bears on one term of the likelihood, and on nothing else."""
+    structure = structure_of(model)
+    if structure.coupling or structure.order_dependence or structure.statistic_sources:
+        return False
+    run = structure.model.sites
+    others = [(site.prior, site.value) for site in run.sites.values()], run.prior_factors
+    reported = run.deriveds, run.derived_supports
+    return (
+        not model.released
+        and structure.cut_columns == structure.row_columns
+        and {rows.length for rows in structure.row_sets} == {length}
+        and structure.from_rows.isdisjoint(structure.model.substitute.tensors([others, reported]))
+    )
+
+
 def _together(source: RowSource, groups: list[np.ndarray], codes: np.ndarray) -> _Stack | None:
     """Those fits that converge from the pooled one, if a group's model is part of the whole."""
     model, sizes = source.graph, np.array([len(rows) for rows in groups])
-    structure = structure_of(model)
-    apart = not (structure.coupling or structure.order_dependence or structure.statistic_sources)
-    apart = apart and structure.cut_columns == structure.row_columns
-    if len(groups) < _FEWEST_TOGETHER or not apart or model.released or has_components(model):
+    if len(groups) < _FEWEST_TOGETHER or not _is_sum_of_rows(model, len(codes)):
         return None
-    if {x.length for x in structure.row_sets} != {len(codes)}:  # As in a reshaped long table.
-        return None
-    if model.random or not model.layout.size:
+    if has_components(model) or model.random or not model.layout.size:
         return None
     if (blocks := many.blocks_for(model, float(np.median(sizes)))) is None:
         return None
-    try:  # A prior or a constant might depend on the rows, or on their number.
+    try:  # A prior or a constant might depend on the number of rows.
         largest = _of_rows(source, groups[sizes.argmax()]).graph
         if not model.definition.fixed:
             least = np.where(sizes > 1, sizes, sizes.max()).argmin()  # One row would broadcast.
