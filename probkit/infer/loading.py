@@ -122,7 +122,7 @@ def reload(model: ModelGraph, data: Any) -> ModelGraph:
             definition = replace(definition, function=function, recipe=recipe)
         return apply_recipe(definition, data)
     (table := Table(data)).require_headers(model.data.headers)
-    levels: dict[str, Any] = extended_levels(model, table.read)
+    levels: dict[str, Any] = extended_levels(model, table.read, refit=True)
     levels |= dict.fromkeys(row_labels(model))
     options = definition.missing, definition.device, levels, definition.arguments
     function = definition.function

@@ -143,7 +143,8 @@ class Model:
         """The same model on other rows, with the same coding of levels.
 
         A formula keeps its remembered transforms and default priors. A level that the model has not
-        seen raises, unless only random effects use its column.
+        seen raises, unless only random effects use its column. If those form a series, it takes
+        its place in their order.
         """
         return Model.of(RowSource(reload(self.graph, data)))
 

@@ -930,3 +930,38 @@ def test_each_of_many_equal_groups_has_its_own_first_row(use):
     totals, doses = np.bincount(g, TABLE.y[:48]), 1 + np.arange(16)
     expected = (totals + doses) / 4 if use == "prior" else totals / 4 * doses
     assert_allclose(fits.to_frame().exposure, expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "walk",
+    [
+        lambda m: m.latent("level", dist.RandomWalk(1.0), by="year"),
+        lambda m: pk.cumulative_sum(m.latent("shock", dist.Normal(), by="year")),
+        lambda m: decaying(1.0, m.latent("shock", dist.Normal(), by="year")),
+    ],
+)
+def test_new_levels_of_a_series_take_their_places_in_it(walk):
+    fn = lambda m, year, y: m.observe("y", dist.Normal(m.param("a") + walk(m)[year]), y)
+    table = FEW.assign(year=np.arange(2000, 2008))
+    found = pk.Model(fn, table[1::2]).with_data(table).fit()
+    steps = np.arange(1, 9)
+    covariance = np.minimum.outer(steps, steps) + np.eye(8)
+    expected = sm.GLS(table.y.values, np.ones(8), covariance).fit().params[0]
+    assert_allclose(found.params["a"], expected, 1e-6)
+
+
+def test_a_prediction_warns_of_a_level_that_cannot_continue_a_series():
+    def summed(m, year, y, baseline=False):
+        shock = m.latent("shock", dist.Normal(), by="year")
+        level = shock - shock[0] if baseline else pk.cumulative_sum(shock)
+        m.observe("y", dist.Normal(m.param("a") + level[year]), y)
+
+    table = FEW.assign(year=np.arange(2000, 2008))
+    fit = pk.Model(summed, table).fit()
+    assert_allclose(*fit.predict({"year": [2007, 2008]})["y"])
+    with pytest.warns(pk.FitWarning, match=r"\(1999\) are taken to follow the last"):
+        fit.predict({"year": [1999]})
+    weeks = table.assign(year=[f"week {i}" for i in range(3, 11)])
+    with pytest.warns(pk.FitWarning, match="taken to follow the last"):
+        assert pk.Model(summed, weeks[:7]).with_data(weeks).levels["year"][-1] == "week 10"
+    pk.Model(summed, dict(table) | {"baseline": True}).fit().predict({"year": [1999]})

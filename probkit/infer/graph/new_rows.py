@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from probkit.core.control.scans import scan_p
+from probkit.core.ops.reduction import cumsum_p
+from probkit.core.ops.shaping import slice_p
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Data, complete_rows, hold
+from probkit.infer.data.levels import as_time
 from probkit.infer.data.reading import Column
 from probkit.infer.data.tables import Table
 from probkit.infer.graph.links import sharing
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
-from probkit.infer.messages import listed
+from probkit.infer.messages import listed, warn
 
 
 def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
@@ -96,14 +100,61 @@ def open_ended(model: ModelGraph) -> set[str]:
     return {x for x, latent in using if latent} - {x for x, latent in using if not latent}
 
 
-def extended_levels(model: ModelGraph, read: Callable[[str], Any]) -> dict[str, tuple[Any, ...]]:
-    """The fitted codings, and after them the new levels of those `open_ended` columns in `read`."""
+def extended_levels(
+    model: ModelGraph, read: Callable[[str], Any], *, refit: bool = False
+) -> dict[str, tuple[Any, ...]]:
+    """The fitted codings, and after them the new levels of those `open_ended` columns in `read`.
+
+    In a `refit`, those of a series, such as a walk's years, take their places among the old ones.
+    """
     levels, extensible = dict(model.data.levels), open_ended(model)
     for name in [name for name in levels if name in extensible]:
         if isinstance(column := read(name), Column):
-            found = column.as_categories().take(None).recode(levels[name], extend=True)
-            levels |= dict.fromkeys(sharing(model, name), found.levels or ())
+            found = column.as_categories().take(None).recode(levels[name], extend=True).levels or ()
+            found = _in_sequence(model, column, name, found, refit)
+            levels |= dict.fromkeys(sharing(model, name), found)
     return levels
+
+
+def _in_sequence(
+    model: ModelGraph, column: Column, name: str, labels: tuple[Any, ...], refit: bool
+) -> tuple[Any, ...]:
+    """The `labels` in their own order, if that matters and they may move; or else a warning."""
+    if len(labels) == len(old := model.data.levels[name]):
+        return labels
+    declared = column.levels if column.declared and {*labels} <= {*(column.levels or ())} else None
+    rank: Any = declared.index if declared else lambda label: (isinstance(label, str), label)
+    order = tuple(sorted(labels, key=rank))
+    if order == labels or sorted(old, key=rank) != [*old] or not _is_series(model, name):
+        return labels
+    # The alphabet is no guide, since it puts "t10" before "t2".
+    if refit and (declared or all(not isinstance(x, str) or as_time(x) is not None for x in order)):
+        return order
+    warn(
+        f"the effects of {name!r} form a series, and its new levels "
+        f"({listed(labels[len(old) :], 4)}) are taken to follow the last one, although some sort "
+        "before it; give the model all its levels in advance, with levels="
+    )
+    return labels
+
+
+def _is_series(model: ModelGraph, name: str) -> bool:
+    """Whether a density shifts, sums up or scans the unknowns along a column's levels."""
+    structure, names = structure_of(model.written), sharing(model, name)
+    find, sites = structure.axes.find, structure.model.sites.sites.values()
+    own = {find(site.value, 0) for site in sites if site.by in names}
+    densities = structure.model.graph.pruned([*structure.model.extras.values()])
+    for primitive, inputs, _, params in densities.nodes:
+        ways = []
+        if primitive is slice_p:  # `u[0]` alone only picks a baseline.
+            ways = [(inputs[0], axis) for axis, start in enumerate(params["start"]) if start]
+        elif primitive is cumsum_p:
+            ways = [(inputs[0], params["axis"])]
+        elif primitive is scan_p and params["carries"]:
+            ways = [(x, 0) for x in inputs[params["constants"] + params["carries"] :]]
+        if any(find(*way) in own for way in ways):
+            return True
+    return False
 
 
 def without_effects(model: ModelGraph, data: Any) -> Data:
