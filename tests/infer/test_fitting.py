@@ -306,3 +306,12 @@ def test_fit_distribution_says_what_it_needs():
         pk.fit_distribution(dist.Binomial, [1, 2])
     with pytest.raises(TypeError, match="did you mean 'scale'"):
         pk.fit_distribution(dist.Normal, [1, 2], scales=1)
+
+
+def test_a_support_may_take_its_bounds_from_a_column():
+    def late_entry(m, t, entry):
+        law = dist.Exponential(m.param("rate", support=dist.positive))
+        m.observe("t", dist.Truncated(law, low=entry), t)
+
+    fit = pk.Model(late_entry, {"t": [2.0, 3.0, 5.0], "entry": [1.0, 1.0, 2.0]}).fit()
+    assert_allclose(fit.params["rate"], 3 / (1 + 2 + 3))

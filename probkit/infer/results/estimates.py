@@ -12,10 +12,12 @@ import numpy as np
 from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.bridge import on_arrays
+from probkit.core.context import searching
 from probkit.core.dtypes import Shape
 from probkit.core.operand import Operand
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor
+from probkit.core.tracing import stage
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.roles import coefficients, is_normal
 from probkit.infer.fitting.search import Optimum
@@ -257,11 +259,29 @@ def enough_without_reml(model: ModelGraph) -> float:
     return math.inf if few_levels else 50 * (count / 2 + 1.2)
 
 
+def _outcome_supports(model: ModelGraph) -> dict[str, tuple[bool, bool]]:
+    """Whether each observed site's is discrete, and whether it has no upper bound.
+
+    A support may compute its bounds, which the placeholders in `model.sites` do not allow.
+    """
+    found = {}
+
+    def look(vector: Tensor) -> None:
+        for name, site in model.run(vector).observations.items():
+            support = site.uncensored.support
+            found[name] = support.is_discrete, support.is_discrete and support.high is None
+
+    with searching():
+        stage(look, [model.vector], "the model")
+    return found
+
+
 def _scarce_by_group(model: ModelGraph, counts: Tally) -> str:
     """What each level of a random effect has too few of for Laplace's approximation, if any."""
     laws = [site.uncensored for site in model.sites.observations.values()]
     effects = {name: u for name, u in model.layout.unknowns.items() if u.latent}
-    if not (discrete := all(law.support.is_discrete for law in laws)):
+    supports = _outcome_supports(model).values() if effects else ()
+    if not (discrete := all(is_discrete for is_discrete, _ in supports)):
         # Only a bounded effect is then far from normal, given one row.
         effects = {n: u for n, u in effects.items() if model.sites.sites[n].support != dist.real}
     if not (effects and laws) or (model.definition.recipe and not discrete):
@@ -277,7 +297,7 @@ def _scarce_by_group(model: ModelGraph, counts: Tally) -> str:
         return "rows" * (counts.observations <= most)
     if all(isinstance(law, dist.Bernoulli) for law in laws):
         return "binary rows" * (counts.observations < _FEW_BINARY_ROWS * most)
-    unbounded = all(law.support.high is None for law in laws)
+    unbounded = all(is_open for _, is_open in supports)
     return "counts" * (unbounded and counts.total < _FEW_COUNTS * most)
 
 
@@ -362,8 +382,7 @@ def _separating(
 
     Along a redundant one no chance changes, however small. `steps` are the coordinates' own.
     """
-    sites = model.sites.observations
-    names = [name for name, site in sites.items() if site.uncensored.support.is_discrete]
+    names = [name for name, (discrete, _) in _outcome_supports(model).items() if discrete]
     found = np.zeros(doubtful.shape[1], bool)
     if not names or not found.size:
         return found
