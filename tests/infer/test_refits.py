@@ -965,3 +965,16 @@ def test_a_prediction_warns_of_a_level_that_cannot_continue_a_series():
     with pytest.warns(pk.FitWarning, match="taken to follow the last"):
         assert pk.Model(summed, weeks[:7]).with_data(weeks).levels["year"][-1] == "week 10"
     pk.Model(summed, dict(table) | {"baseline": True}).fit().predict({"year": [1999]})
+
+
+def test_a_narrow_row_gets_more_draws_of_its_new_effect_or_a_warning():
+    def measured(m, y):
+        spread = m.param("spread", support=dist.positive)
+        m.observe("y", dist.Normal(m.latent("true", dist.Normal(0, spread), shape=len(y)), 0.02), y)
+
+    fit = pk.Model(measured, {"y": np.random.default_rng(0).normal(size=100)}).fit()
+    new, scale = np.array([0.0, 2.0, 3.0]), np.hypot(fit.params["spread"], 0.02)
+    expected = -0.5 * (new / scale) ** 2 - np.log(scale * np.sqrt(2 * np.pi))
+    assert_allclose(fit.log_likelihood_of({"y": new}, seed=0), expected, atol=0.5)
+    with pytest.warns(pk.FitWarning, match="probably too low, for 1 row"):
+        fit.log_likelihood_of({"y": [0.0, 7.0]}, seed=0)

@@ -21,7 +21,7 @@ from probkit.infer.messages import counted, warn
 from probkit.infer.results.approximation import Approximation
 from probkit.infer.results.estimates import estimate
 from probkit.infer.results.jobs import each
-from probkit.infer.results.scoring import log_likelihood_of
+from probkit.infer.results.scoring import scored, warn_if_rough
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,10 +89,11 @@ def cross_validate(
     with progress_bar(folds, "cross-validation", progress) as bar:
         found = each(one, range(folds), executor, bar)
     pointwise = np.empty(length)
-    for fold, (values, _) in enumerate(found):
+    for fold, (values, _, _) in enumerate(found):
         pointwise[numbers == fold] = values
-    if doubts := [doubt for _, doubt in found if doubt]:
+    if doubts := [doubt for _, _, doubt in found if doubt]:
         warn(f"the fits without {counted(len(doubts), 'fold')} are in doubt. {doubts[0]}")
+    warn_if_rough(sum(rough for _, rough, _ in found))
     if len(lost := np.flatnonzero(~np.isfinite(pointwise))):
         warn(
             "the total is not finite, since the fits to the other folds rule out "
@@ -103,11 +104,13 @@ def cross_validate(
     return CrossValidation(pointwise, numbers, source.digest)
 
 
-def _fold(source: RowSource, numbers: np.ndarray, key: int, fold: int) -> tuple[np.ndarray, str]:
-    """The log densities of one fold's rows, and what is amiss with the fit to the others."""
+def _fold(
+    source: RowSource, numbers: np.ndarray, key: int, fold: int
+) -> tuple[np.ndarray, int, str]:
+    """One fold's `scored` rows, and what is amiss with the fit to the others."""
     model, out = source.graph, numbers == fold
     training = variants.on_data(model, variants.rows_of(model, np.flatnonzero(~out)))
     fit, doubts = estimate(own := source.on(training), None)
     normal = Approximation.of(own, fit.vector, fit.basis) if training.layout.latent.any() else None
     held_out = variants.rows_of(model, np.flatnonzero(out), training.data.levels)
-    return log_likelihood_of(training, fit.vector[None], held_out, key, normal), " ".join(doubts)
+    return *scored(training, fit.vector[None], held_out, key, normal), " ".join(doubts)
