@@ -75,6 +75,15 @@ def test_a_series_of_effects_is_padded_through_its_lags(terms, length):
     check_padded(terms, length != 64, length)
 
 
+def test_a_few_entries_of_a_long_axis_stay_few():
+    x = np.random.default_rng(0).normal(size=(5000, 3))
+    terms = lambda u: pk.cos(x * u[:3, 0]).sum() + pk.sum(pk.diff(u[:, 1]) ** 2)
+    check_padded(terms, True, 300)
+    exact = trace_graph(lambda u: [terms(u)], [pk.zeros((300, 2))])
+    nodes = padded(exact, {*exact.inputs}).nodes
+    assert max(y.size for node in nodes for y in node.outputs) < 2 * x.size
+
+
 def check_padded(terms, stretches, length):
     u = np.random.default_rng(1).normal(size=(length, 2))
     exact = trace_graph(lambda u: [pk.sum(terms(u))], [pk.asarray(u)])

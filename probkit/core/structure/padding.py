@@ -35,13 +35,9 @@ def padded(graph: Graph, stretchy: Set[Tensor]) -> Graph:
     """
     graph = inlined(graph)
     axes = Unification(graph)
-    steps = _steps(graph, axes, stretchy)
-
-    def length(x: Tensor, a: int) -> int | None:
-        step = steps.get(axes.find(x, a))
-        return step and x.shape[a] + -x.shape[a] % step
-
-    return stretched(graph, Lengths(length)) if steps else graph
+    rounded = _rounded(graph, axes, stretchy)
+    to = Lengths(lambda x, a: rounded.get((axes.find(x, a), x.shape[a])))
+    return stretched(graph, to) if rounded else graph
 
 
 def series_lengths(graph: Graph, stretchy: Set[Tensor]) -> Lengths | None:
@@ -76,23 +72,28 @@ def _round(length: int) -> int:
     return next((n for n in _SHORT_LENGTHS if n >= length), 2 ** (length - 1).bit_length())
 
 
-def _steps(graph: Graph, axes: Unification, stretchy: Set[Tensor]) -> dict[Axis, int]:
-    """The axes to pad, among the first ones of the `stretchy` inputs and of what is totalled."""
+def _rounded(graph: Graph, axes: Unification, stretchy: Set[Tensor]) -> dict[tuple[Axis, int], int]:
+    """New lengths for the first axes of the `stretchy` inputs and of what is totalled.
+
+    Each length of an axis is rounded by itself, so that a few entries of a long one stay few.
+    """
     totalled = [n.inputs[0] for n in graph.nodes if n.primitive is sum_p and not n.outputs[0].ndim]
     long = [x for x in [*stretchy, *totalled] if x.ndim and 1 < len(x) <= _LONGEST_PADDED]
     wanted = {axes.find(x, 0) for x in long}
     for x in [*graph.outputs, *[x for x in graph.inputs if x not in stretchy]]:
         wanted -= axes.classes(x)
-    cells, lengths = dict.fromkeys(wanted, 1), dict.fromkeys(wanted, 1)
+    cells: dict[tuple[Axis, int], int] = {}
     for x in [*graph.inputs, *[y for node in graph.nodes for y in node.outputs]]:
         for a, n in enumerate(x.shape):
             if (axis := axes.find(x, a)) in wanted:
-                cells[axis], lengths[axis] = max(cells[axis], x.size), max(lengths[axis], n)
-    series = {axis for axis in wanted if lengths[axis] >= _SHORTEST_LAGGED}
+                cells[axis, n] = max(cells.get((axis, n), 1), x.size)
+    series = {axis for axis, n in cells if n >= _SHORTEST_LAGGED}
     for node in graph.nodes:
         mixed = {axes.find(*axis) for axis in mixing(node)}
         wanted -= mixed - series if node.primitive in (slice_p, concat_p, cumsum_p) else mixed
-    return {axis: step for axis in wanted if (step := _step(lengths[axis], cells[axis])) > 1}
+    steps = {(axis, n): _step(n, most) for (axis, n), most in cells.items()}
+    wanted &= {axis for (axis, _), step in steps.items() if step > 1}
+    return {(axis, n): n + -n % step for (axis, n), step in steps.items() if axis in wanted}
 
 
 def _step(length: int, cells: int) -> int:
