@@ -63,6 +63,7 @@ STEPS = {
     "constant branches": lambda x, y: y * pk.cond(x[1] > 0, *[lambda: series(len(y))] * 2),
     "table in a loop": filled,
     "compiled": lambda x, y: pk.jit(lambda y: y[:-1] * y.mean())(y),
+    "few sweeps": lambda x, y: pk.scan(lambda c, _: (pk.cos(c * x[0]), None), y, length=3)[0],
     "root at zero": lambda x, y: pk.sqrt(pk.abs(y * (np.arange(len(y)) % 2))) + y,
 }
 RIGID = {
@@ -113,6 +114,25 @@ def test_operations_compose_at_any_length(names, length):
 @pytest.mark.parametrize("name", RIGID)
 def test_what_cannot_be_padded_is_left(name):
     assert program_of([RIGID[name]], 23).as_series() is None
+
+
+def test_a_panel_of_a_few_series_is_padded_in_time():
+    def program(length):
+        panel = pk.asarray(series(3 * length).reshape(3, length))
+        terms = lambda x: [pk.vmap(lambda y: pk.sum(smoothed(x, y) ** 2))(panel)]
+        return ModelProgram(terms, pk.asarray(POINT))
+
+    assert check_against_the_whole(program(23)).key() == program(58).as_series().key()
+
+
+def past(x, y):
+    return pk.scan(lambda c, e: (c, pk.mean(pk.cos(y * e))), 0.0, y)[1]
+
+
+@pytest.mark.parametrize(("steps", "length"), [([past], 260), ([], 4200)])
+def test_costly_padding_is_at_most_a_quarter(steps, length):
+    padded = program_of(steps, length).as_series()
+    assert max(x.size for x in padded.arrays) <= 1.25 * length
 
 
 def test_an_index_past_the_true_end_still_raises():

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Set
 
+from probkit.core.control.loops import while_p
 from probkit.core.control.scans import scan_p, split
-from probkit.core.graph import Graph
+from probkit.core.graph import Graph, subgraphs
 from probkit.core.ops.reduction import cumsum_p, sum_p
 from probkit.core.ops.shaping import concat_p, slice_p
 from probkit.core.structure.axes import Axis, Unification
@@ -43,33 +44,33 @@ def padded(graph: Graph, stretchy: Set[Tensor]) -> Graph:
 def series_lengths(graph: Graph, stretchy: Set[Tensor]) -> Lengths | None:
     """Lengths that round up the steps of a graph's longest scan, and every axis about as long.
 
-    Its results must run over those, if over anything. None if one of them cannot be stretched,
-    since the program would then serve no other length.
+    Its results must run over those, or over the few series of a panel, if over anything. None if an
+    axis cannot be stretched, since the program would then serve no other length.
     """
     nodes = [*graph.walk()]
     scans = [node for node in nodes if node.primitive is scan_p]
     steps = max([node.params["length"] for node in scans], default=0)
-    longest = lambda values: max([n for x in values for n in x.shape], default=0)
-    state = longest(x for node in scans for x in split(node.inputs, **node.params)[1])
+    longest = lambda values: max([n for x in values for n in x.shape], default=1)
+    skipping = [node for node in scans if node.params["length"] > steps // 2]
+    state = longest(x for node in skipping for x in split(node.inputs, **node.params)[1])
     # Whatever is no longer than this keeps its length.
     short = max(steps // 2, state, longest({*graph.inputs} - stretchy), 1)
     if not short < steps <= _LONGEST_SERIES or state > _LONGEST_STATE or graph.gpus:
         return None
-    if any(1 < n <= short for y in graph.outputs for n in y.shape):
+    if not all(n <= state or short < n <= 2 * steps for y in graph.outputs for n in y.shape):
         return None
+    trips = 1  # How often the padding is worked on, as when each step sums over the whole past.
     for node in nodes:
         long = [x for x in node.inputs + node.outputs if x.shape and max(x.shape) > short]
         if any(x.size > _LONGEST_PADDED or sum(n > short for n in x.shape) > 1 for x in long):
             return None
-        if longest(long) > max(2 * steps, _SHORT_LENGTHS[0]):  # Rows that are not the series'.
-            return None
         if long and any(x.shape[a] > short for x, a in rigid(node)):
             return None
-    return Lengths(lambda x, a: _round(x.shape[a]) if x.shape[a] > short else None)
-
-
-def _round(length: int) -> int:
-    return next((n for n in _SHORT_LENGTHS if n >= length), 2 ** (length - 1).bit_length())
+        inner = (y for body in subgraphs(node) for n in body.walk() for y in n.outputs)
+        if node.primitive in (scan_p, while_p) and longest(inner) > short:
+            trips = max(trips, node.params.get("length", steps))
+    rounded = lambda n: n + -n % _step(n, n * trips) if n > short else None
+    return Lengths(lambda x, a: rounded(x.shape[a]))
 
 
 def _rounded(graph: Graph, axes: Unification, stretchy: Set[Tensor]) -> dict[tuple[Axis, int], int]:
