@@ -129,7 +129,11 @@ def past(x, y):
     return pk.scan(lambda c, e: (c, pk.mean(pk.cos(y * e))), 0.0, y)[1]
 
 
-@pytest.mark.parametrize(("steps", "length"), [([past], 260), ([], 4200)])
+def waves(x, y):
+    return pk.mean(pk.cos(pk.sin(y[:, None] * np.arange(100))), axis=1)
+
+
+@pytest.mark.parametrize(("steps", "length"), [([past], 260), ([waves], 260), ([], 4200)])
 def test_costly_padding_is_at_most_a_quarter(steps, length):
     padded = program_of(steps, length).as_series()
     assert max(x.size for x in padded.arrays) <= 1.25 * length

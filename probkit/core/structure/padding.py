@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Set
 
-from probkit.core.control.loops import while_p
 from probkit.core.control.scans import scan_p, split
 from probkit.core.graph import Graph, subgraphs
 from probkit.core.ops.reduction import cumsum_p, sum_p
@@ -47,30 +46,35 @@ def series_lengths(graph: Graph, stretchy: Set[Tensor]) -> Lengths | None:
     Its results must run over those, or over the few series of a panel, if over anything. None if an
     axis cannot be stretched, since the program would then serve no other length.
     """
-    nodes = [*graph.walk()]
+    nodes, unknowns = [*graph.walk()], {*graph.inputs} - stretchy
     scans = [node for node in nodes if node.primitive is scan_p]
     steps = max([node.params["length"] for node in scans], default=0)
     longest = lambda values: max([n for x in values for n in x.shape], default=1)
     skipping = [node for node in scans if node.params["length"] > steps // 2]
     state = longest(x for node in skipping for x in split(node.inputs, **node.params)[1])
     # Whatever is no longer than this keeps its length.
-    short = max(steps // 2, state, longest({*graph.inputs} - stretchy), 1)
+    short = max(steps // 2, state, longest(unknowns), 1)
     if not short < steps <= _LONGEST_SERIES or state > _LONGEST_STATE or graph.gpus:
         return None
     if not all(n <= state or short < n <= 2 * steps for y in graph.outputs for n in y.shape):
         return None
-    trips = 1  # How often the padding is worked on, as when each step sums over the whole past.
     for node in nodes:
         long = [x for x in node.inputs + node.outputs if x.shape and max(x.shape) > short]
         if any(x.size > _LONGEST_PADDED or sum(n > short for n in x.shape) > 1 for x in long):
             return None
         if long and any(x.shape[a] > short for x, a in rigid(node)):
             return None
-        inner = (y for body in subgraphs(node) for n in body.walk() for y in n.outputs)
-        if node.primitive in (scan_p, while_p) and longest(inner) > short:
-            trips = max(trips, node.params.get("length", steps))
-    rounded = lambda n: n + -n % _step(n, n * trips) if n > short else None
+    # A Hessian works on the padding once for each unknown, and each node costs time to compile.
+    width = max(_width(graph, short) * sum(x.size for x in unknowns) // len(nodes), 1)
+    rounded = lambda n: n + -n % _step(n, n * width) if n > short else None
     return Lengths(lambda x, a: rounded(x.shape[a]))
+
+
+def _width(graph: Graph, short: int) -> int:
+    """How many entries a graph computes for each position of the axes that are not `short`."""
+    values = [y for node in graph.nodes for y in node.outputs if y.shape and max(y.shape) > short]
+    inner = [(node.params.get("length", 1), g) for node in graph.nodes for g in subgraphs(node)]
+    return sum(y.size // max(y.shape) for y in values) + sum(n * _width(g, short) for n, g in inner)
 
 
 def _rounded(graph: Graph, axes: Unification, stretchy: Set[Tensor]) -> dict[tuple[Axis, int], int]:
