@@ -64,6 +64,7 @@ STEPS = {
     "table in a loop": filled,
     "compiled": lambda x, y: pk.jit(lambda y: y[:-1] * y.mean())(y),
     "few sweeps": lambda x, y: pk.scan(lambda c, _: (pk.cos(c * x[0]), None), y, length=3)[0],
+    "diagonal": lambda x, y: y * pk.linalg.trace(pk.cos(y[:4, None] * y[-4:])),
     "root at zero": lambda x, y: pk.sqrt(pk.abs(y * (np.arange(len(y)) % 2))) + y,
 }
 RIGID = {
@@ -114,6 +115,16 @@ def test_operations_compose_at_any_length(names, length):
 @pytest.mark.parametrize("name", RIGID)
 def test_what_cannot_be_padded_is_left(name):
     assert program_of([RIGID[name]], 23).as_series() is None
+
+
+@pytest.mark.parametrize("length", [24, 35, 36, 37, 40])
+def test_a_series_may_be_cut_from_a_flattened_matrix_or_joined_to_its_length(length):
+    def mixed(x, y):
+        flat = pk.cos(y[:6, None] * y[-6:]).ravel()
+        return y * pk.sum(flat[:30] ** 3) + pk.concat([y[:23], y[-13:]]) @ flat
+
+    program = program_of([mixed], length)
+    assert program.as_series() is None if length == 36 else check_against_the_whole(program)
 
 
 def test_a_panel_of_a_few_series_is_padded_in_time():

@@ -6,12 +6,12 @@ The choice changes no result: see `stretching.py`.
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 
 from probkit.core.control.scans import scan_p, split
 from probkit.core.graph import Graph, subgraphs
 from probkit.core.ops.reduction import cumsum_p, sum_p
-from probkit.core.ops.shaping import concat_p, slice_p
+from probkit.core.ops.shaping import concat_p, reshape_p, slice_p
 from probkit.core.structure.axes import Axis, Unification
 from probkit.core.structure.makers import inlined
 from probkit.core.structure.stretching import Lengths, mixing, rigid, stretched
@@ -54,27 +54,31 @@ def series_lengths(graph: Graph, stretchy: Set[Tensor]) -> Lengths | None:
     state = longest(x for node in skipping for x in split(node.inputs, **node.params)[1])
     # Whatever is no longer than this keeps its length.
     short = max(steps // 2, state, longest(unknowns), 1)
-    if not short < steps <= _LONGEST_SERIES or state > _LONGEST_STATE or graph.gpus:
+    # So does a small matrix that is flattened, as for its diagonal.
+    small = [n for n in nodes if n.primitive is reshape_p and longest(n.inputs) <= short]
+    flat = {n for node in small for n in node.outputs[0].shape}
+    is_long = lambda n: n > short and n not in flat
+    if not is_long(steps) or steps > _LONGEST_SERIES or state > _LONGEST_STATE or graph.gpus:
         return None
     if not all(n <= state or short < n <= 2 * steps for y in graph.outputs for n in y.shape):
         return None
     for node in nodes:
-        long = [x for x in node.inputs + node.outputs if x.shape and max(x.shape) > short]
-        if any(x.size > _LONGEST_PADDED or sum(n > short for n in x.shape) > 1 for x in long):
+        long = [x for x in node.inputs + node.outputs if any(map(is_long, x.shape))]
+        if any(x.size > _LONGEST_PADDED or sum(map(is_long, x.shape)) > 1 for x in long):
             return None
-        if long and any(x.shape[a] > short for x, a in rigid(node)):
+        if long and any(is_long(x.shape[a]) for x, a in rigid(node)):
             return None
     # A Hessian works on the padding once for each unknown, and each node costs time to compile.
-    width = max(_width(graph, short) * sum(x.size for x in unknowns) // len(nodes), 1)
-    rounded = lambda n: n + -n % _step(n, n * width) if n > short else None
+    width = max(_width(graph, is_long) * sum(x.size for x in unknowns) // len(nodes), 1)
+    rounded = lambda n: n + -n % _step(n, n * width) if is_long(n) else None
     return Lengths(lambda x, a: rounded(x.shape[a]))
 
 
-def _width(graph: Graph, short: int) -> int:
-    """How many entries a graph computes for each position of the axes that are not `short`."""
-    values = [y for node in graph.nodes for y in node.outputs if y.shape and max(y.shape) > short]
+def _width(graph: Graph, is_long: Callable[[int], bool]) -> int:
+    """How many entries a graph computes for each position of its long axes."""
+    own = [y.size // n for node in graph.nodes for y in node.outputs for n in y.shape if is_long(n)]
     inner = [(node.params.get("length", 1), g) for node in graph.nodes for g in subgraphs(node)]
-    return sum(y.size // max(y.shape) for y in values) + sum(n * _width(g, short) for n, g in inner)
+    return sum(own) + sum(trips * _width(g, is_long) for trips, g in inner)
 
 
 def _rounded(graph: Graph, axes: Unification, stretchy: Set[Tensor]) -> dict[tuple[Axis, int], int]:

@@ -179,8 +179,8 @@ def _slice(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     """Along a stretched axis it is a lookup, since where it starts may depend on the length."""
     (x,), (old,), (y,) = xs, node.inputs, node.outputs
     start, step, lengths = [*node.params["start"]], [*node.params["step"]], [*to.shape(y)]
-    for a in to.among(old):
-        if start[a] or old.shape[a] != y.shape[a]:
+    for a in range(x.ndim):
+        if (to.of(old, a) or to.of(y, a)) and (start[a] or old.shape[a] != y.shape[a]):
             x = _picked(x, a, start[a] + step[a] * np.arange(y.shape[a]), lengths[a])
             start[a], step[a] = 0, 1
     return _as_it_is(node, to, [x], start=tuple(start), step=tuple(step))
@@ -188,7 +188,7 @@ def _slice(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
 
 def _concat(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     (joined,), (y,), axis = _as_it_is(node, to, xs), node.outputs, node.params["axis"]
-    if not to.of(y, axis):
+    if not any(to.of(x, axis) for x in (*node.inputs, y)):
         return [joined]
     starts = itertools.accumulate([x.shape[axis] for x in xs], initial=0)
     positions = [start + np.arange(x.shape[axis]) for start, x in zip(starts, node.inputs)]
