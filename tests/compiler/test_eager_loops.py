@@ -20,11 +20,9 @@ def builds(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_scan(builds, reverse):
-    for length, rate in (3000, 0.3), (3000, 0.6), (4096, -0.7), (2500, 0.9):
-        x, order = (
-            np.random.default_rng(length).normal(size=length),
-            slice(None, None, 1 - 2 * reverse),
-        )
+    order = slice(None, None, -1 if reverse else 1)
+    for length, rate in (3000, 0.3), (3000, 0.6), (3072, -0.7), (2500, 0.9):
+        x = np.random.default_rng(length).normal(size=length)
         last, path = pk.scan(lambda c, e, a=rate: (a * c + e,) * 2, 0.0, x, reverse=reverse)
         expected = signal.lfilter([1], [1, -rate], x[order])
         assert_allclose(path, expected[order], atol=1e-12)

@@ -59,6 +59,10 @@ STEPS = {
     "singular values": lambda x, y: y / pk.linalg.svd(columns(y), full_matrices=False)[1][0],
     "added up": lambda x, y: pk.zeros(len(y)).at[np.arange(len(y))[::-1] // 2 * 2].add(y),
     "set": lambda x, y: pk.zeros(len(y)).at[np.arange(len(y))[::-1]].set(y) + y,
+    "first set": lambda x, y: y.at[0].set(x[1]).at[-2:].set(y[:2]),
+    "rest set": lambda x, y: pk.zeros(len(y)).at[:0:-1].set(y[:-1]) + y,
+    "lag added": lambda x, y: y.at[1:].add(x[0] * y[:-1]),
+    "column set": lambda x, y: columns(y).at[:, 1].set(y**2) @ x,
     "branch": lambda x, y: pk.cond(x[0] > 0, lambda: y - y[-2], lambda: y**2),
     "constant branches": lambda x, y: y * pk.cond(x[1] > 0, *[lambda: series(len(y))] * 2),
     "table in a loop": filled,
@@ -69,6 +73,7 @@ STEPS = {
 }
 RIGID = {
     "sorted": lambda x, y: pk.sort(y) * y,
+    "corner set": lambda x, y: columns(y).at[0, 1].set(x[0]) @ x,
     "flattened": lambda x, y: columns(y).ravel()[: len(y)],
     "pairs": lambda x, y: pk.mean(pk.cos(y[:, None] - y), axis=1),
     "carried table": lambda x, y: pk.scan(lambda c, e: (c * x[0] + e, None), y, y)[0],

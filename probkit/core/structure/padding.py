@@ -69,7 +69,8 @@ def series_lengths(graph: Graph, stretchy: Set[Tensor]) -> Lengths | None:
         if long and any(is_long(x.shape[a]) for x, a in rigid(node)):
             return None
     # A Hessian works on the padding once for each unknown, and each node costs time to compile.
-    width = max(_width(graph, is_long) * sum(x.size for x in unknowns) // len(nodes), 1)
+    passes = max(sum(x.size for x in unknowns), 1)
+    width = max(_width(graph, is_long) * passes // len(nodes), 1)
     rounded = lambda n: n + -n % _step(n, n * width) if is_long(n) else None
     return Lengths(lambda x, a: rounded(x.shape[a]))
 

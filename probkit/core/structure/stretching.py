@@ -28,7 +28,7 @@ from probkit.core.ops.creation import iota_p
 from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.ops.products import matmul_p, matvec_p
 from probkit.core.ops.reduction import cumsum_p, max_p, min_p, sum_p
-from probkit.core.ops.shaping import concat_p, slice_p
+from probkit.core.ops.shaping import concat_p, slice_p, slice_update_p
 from probkit.core.primitive import Kind, Node, Primitive
 from probkit.core.structure.axes import Axis, signature
 from probkit.core.tensor import Tensor, peek
@@ -97,6 +97,8 @@ def rigid(node: Node) -> Iterator[Axis]:
     """The axes that a node cannot take longer, leaving aside the nodes of its own graphs."""
     if node.primitive in (qr_p, svd_p):
         yield node.inputs[0], node.inputs[0].ndim - 1
+    elif node.primitive is slice_update_p:
+        yield from mixing(node) if len(_updated_in_part(node)) > 1 else ()
     elif node.primitive not in _RULES:
         yield from mixing(node)
 
@@ -195,6 +197,26 @@ def _concat(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     return [_picked(joined, axis, np.concatenate(positions), to.shape(y)[axis])]
 
 
+def _update(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
+    """Along a stretched axis, it picks each position from the old values or from the new."""
+    (base, values), (old, part) = xs, node.inputs
+    axes = [a for a in _updated_in_part(node) if to.of(old, a) or to.of(part, a)]
+    if not axes:
+        return _as_it_is(node, to, xs)
+    (a,), positions = axes, np.arange(old.shape[axes[0]])
+    own = np.arange(part.shape[a])
+    positions[node.params["start"][a] + node.params["step"][a] * own] = base.shape[a] + own
+    placed = lambda rest: _picked(concat_p(rest, values, axis=a), a, positions, base.shape[a])
+    return [
+        placed(base) if node.params["combine"] == "set" else base + placed(ops.zeros_like(base))
+    ]
+
+
+def _updated_in_part(node: Node) -> list[int]:
+    (old, part), start = node.inputs, node.params["start"]
+    return [a for a in range(old.ndim) if start[a] or old.shape[a] != part.shape[a]]
+
+
 def _scatter(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     """A repeat may set its place again, but must add nothing."""
     base, values, *indices = xs
@@ -249,6 +271,7 @@ _RULES: dict[Primitive, Callable[[Node, Lengths, list[Tensor]], list[Tensor]]] =
     cumsum_p: _running_sum,
     iota_p: _counter,
     slice_p: _slice,
+    slice_update_p: _update,
     concat_p: _concat,
     scatter_p: _scatter,
     valid_index_p: _index,
