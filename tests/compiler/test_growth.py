@@ -29,6 +29,24 @@ def test_long_straight_code_is_cut_into_blocks(monkeypatch):
     np.testing.assert_allclose(pk.jit(recursion)(x), recursion(x, np))
 
 
+def test_long_scalar_work_is_cut_into_functions(monkeypatch):
+    monkeypatch.setattr(fusion, "_LONGEST_UNCUT", 0)
+    monkeypatch.setattr(fusion, "_STRETCH", 20)
+    monkeypatch.setattr(steps, "_MOST_SCALARS", 0)
+    monkeypatch.setattr(steps, "_LONGEST_FUNCTION", 30)
+
+    def learn(rate):
+        value = 0.0
+        for reward in np.cos(np.arange(60)).tolist():
+            value = value + rate * (reward - value)
+        return value
+
+    slope = pk.jit(pk.grad(learn))
+    functions = slope.trace(0.1).source("llvm").split("\ndefine")
+    assert max(function.count(" = fmul") for function in functions) < 40
+    np.testing.assert_allclose(slope(0.1), learn(0.1 + 1e-30j).imag / 1e-30)
+
+
 def test_lowering_a_stack_takes_memory_in_proportion_to_its_parts():
     def peak(parts):
         compiled = pk.jit(recursion).trace(np.zeros(parts))._native

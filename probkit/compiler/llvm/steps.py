@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import accumulate, groupby
 
 from probkit.compiler.llvm.builder import IRModule, IRValue, SharedFunction
 from probkit.compiler.llvm.context import ARENA, BUDGET, CONSTANTS, STACKS, Stack, call_host, poll
@@ -39,6 +40,8 @@ _ON_STACK = 64  # Bytes. LLVM keeps buffers this small in registers.
 # Steps. Allocating registers takes cubic time if hundreds of values live across as many branches.
 _LONGEST_IN_REGISTERS = 200
 _LONGEST_FUNCTION = 200  # Steps. LLVM's time over one function grows faster than its length.
+# Operations outside loops. Beyond so many, they count towards a function's length, at this rate.
+_MOST_SCALARS, _SCALARS_A_STEP = 3000, 2
 _WORK_BETWEEN_POLLS = 100_000_000  # Operations between looks for Ctrl-C: some tens of milliseconds.
 _UNKNOWN_REPEATS = 8  # How often the body of a while loop, or a shared function, is taken to run.
 _SHORT_BODY = 2000  # Operations.
@@ -113,6 +116,18 @@ def total_work(steps: Sequence[Step]) -> float:
     return sum(map(_step_work, steps))
 
 
+def _parts(steps: Sequence[Step]) -> list[Sequence[Step]]:
+    """Runs of steps that each make a function."""
+    scalars = [
+        len(s.expressions()) if isinstance(s, LoopKernel) and not s.loops else 0 for s in steps
+    ]
+    if sum(scalars) <= _MOST_SCALARS:
+        return [steps[i : i + _LONGEST_FUNCTION] for i in range(0, len(steps), _LONGEST_FUNCTION)]
+    ends = accumulate(1 + count // _SCALARS_A_STEP for count in scalars)
+    runs = groupby(zip(steps, ends), lambda pair: pair[1] // _LONGEST_FUNCTION)
+    return [[step for step, _ in run] for _, run in runs]
+
+
 def _step_work(step: Step) -> float:
     if isinstance(step, LoopKernel):
         return work(step)
@@ -151,8 +166,8 @@ class Writer:
         self.f = self.rendering.module.function(name, "i1", parameters)
         self.arena = self._context_word(ARENA)
         self.constants = self._context_word(CONSTANTS)
-        if len(steps) > _LONGEST_FUNCTION:
-            self._in_parts(name, steps)
+        if len(parts := _parts(steps)) > 1:
+            self._in_parts(name, parts)
         else:
             self._polled(steps)
         self.f.do("ret i1 true")
@@ -169,9 +184,8 @@ class Writer:
             self._unpolled += _step_work(step)
             self._interruptible = self._interruptible and not changes_state(step)
 
-    def _in_parts(self, name: str, steps: Sequence[Step]) -> None:
+    def _in_parts(self, name: str, parts: Sequence[Sequence[Step]]) -> None:
         """Call a function for each run of steps, with the arguments and scalars that it shares."""
-        parts = [steps[i : i + _LONGEST_FUNCTION] for i in range(0, len(steps), _LONGEST_FUNCTION)]
         used = [lifetimes(part) for part in parts]
         users = Counter(buffer for buffers in used for buffer in buffers)
         shared = {b for b in users if users[b] > 1 and b.kind != "constant"}

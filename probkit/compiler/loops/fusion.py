@@ -33,6 +33,8 @@ UPDATES = (scatter_p, slice_update_p)
 _SHORT, _THIN = 4, 32  # Any axis this short unrolls; one this thin, under a cheap expression.
 _CHEAP = 4
 _MOST_JOBS = 256  # That start one kernel. More would save little, and are slow to give registers.
+# Nodes of scalar work. LLVM's time grows as the square of a fused run, so a long one is cut up.
+_LONGEST_UNCUT, _STRETCH = 2000, 150
 _WORTH_STORING = 6  # The cost above which a value is stored, not computed again in a later loop.
 
 
@@ -50,6 +52,7 @@ class LoopJob:
     start: int = 0
     axes: Shape = ()  # The axes of `value` that are loops; the others are unrolled.
     late: bool = False
+    stretch: int = 0  # Of the graph's nodes, if it has no loop.
     after: frozenset[LoopJob] = frozenset()
     across: frozenset[LoopJob] = frozenset()  # Those needed other than element by matching element.
 
@@ -62,7 +65,7 @@ class LoopJob:
         return self.value is not None and all(
             job not in self.across
             and job.node is None
-            and (job.axes, job.late) == (self.axes, self.late)
+            and (job.axes, job.late, job.stretch) == (self.axes, self.late, self.stretch)
             for job in self.after & group
         )
 
@@ -102,6 +105,7 @@ class Fusion:
         self.traits: dict[Tensor, Traits] = defaultdict(Traits)
         for node in graph.nodes:
             self._describe(node)
+        self._stretches = self._cut_scalar_work()
         self._read_before_updates()
         self._store_repeated_work()
         self.copied = [
@@ -151,6 +155,19 @@ class Fusion:
             self.stored.add(out)
         elif self.places[out].base not in self.stored:
             self.traits[out] = self._traits(node)
+
+    def _cut_scalar_work(self) -> dict[Tensor, int]:
+        """Number the stretches of scalars that a Python loop makes, and store what leaves one."""
+        nodes = [n for n in self.graph.nodes if n.outputs and n.outputs[0].size <= TINY]
+        if len(nodes) <= _LONGEST_UNCUT:
+            return {}
+        stretches = {y: i // _STRETCH for i, node in enumerate(nodes) for y in node.outputs}
+        for node in nodes:
+            for x in node.inputs:
+                earlier = stretches.get(x, math.inf) < stretches[node.outputs[0]]
+                if earlier and self._is_computed(x):
+                    self._store(x)
+        return stretches
 
     def _is_small_update(self, node: Node) -> bool:
         """Whether an update would spend most of its time copying, were it not in place."""
@@ -279,6 +296,7 @@ class Fusion:
         for job in jobs:
             if job.value is not None:
                 job.axes = self._looped_axes(job.value, job.node)
+                job.stretch = 0 if job.axes else self._stretches.get(job.value, 0)
         return jobs
 
     def _store_shared_work(self) -> None:
@@ -359,7 +377,7 @@ def _schedule(jobs: Sequence[LoopJob]) -> list[list[LoopJob]]:
     urgent: list[tuple[bool, float, int, Hashable]] = []
 
     def release(job: LoopJob) -> None:
-        loop = job if job.value is None else (job.late, job.lengths)
+        loop = job if job.value is None else (job.late, job.lengths, job.stretch)
         size = 1.5 if job.value is None else math.prod(job.lengths)
         ready[loop].append(job)
         heapq.heappush(urgent, (job.late, size, position[job], loop))
