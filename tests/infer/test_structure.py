@@ -161,7 +161,9 @@ def test_sparse_hessians_are_found_to_be_sparse(prior, entries):
     model = pk.Model(
         lambda m: m.factor("f", m.param("a") * prior(m.latent("u", dist.Normal(), shape=400))), {}
     )
-    assert len(Joint(model.graph).pattern()) == entries
+    joint = Joint(model.graph)
+    padding = len(joint.index) - joint.count  # It has only its diagonal.
+    assert len(joint.pattern()) - padding == entries
 
 
 @pytest.mark.parametrize("step", [name for name in STEPS if "loop" in name] + ["nested", "turning"])
