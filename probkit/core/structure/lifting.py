@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from probkit.core.control.branches import cond_p
 from probkit.core.control.call import call_p
@@ -21,46 +21,56 @@ _OPEN = (scan_p, while_p, cond_p, call_p)  # They can hand further inputs to the
 def lifted(graph: Graph, *, literals: bool = False) -> tuple[Graph, list[Tensor]]:
     """The graph with further inputs for its constants, inside loops too; and their values.
 
-    Python's own fractions make better code as they are, and stay unless `literals` go too.
+    Python's own fractions make better code as they are, and stay unless `literals` go too. On a GPU
+    all numbers stay, since work on them would be a kernel of its own.
     """
-    inputs = _Inputs(literals)
+    if graph.gpus:
+        return _lifted(graph, lambda x: True)
+    return _lifted(graph, _is_plain if literals else lambda x: _is_plain(x) or _is_literal(x))
+
+
+def _is_plain(x: Tensor) -> bool:
+    return x.dtype.kind not in "fi" or (size := _size(x)) in _PLAIN or not math.isfinite(size)
+
+
+def _is_literal(x: Tensor) -> bool:
+    """Python's fractions are taken to be the source's own, as a polynomial's coefficients are.
+
+    Any other number may come from the data, as `len(y)` and `y.std()` do.
+    """
+    return hasattr(x, "_literal") and (_size(x) % 1 != 0 or _size(x) > _LONGEST)
+
+
+def _size(x: Tensor) -> float:
+    return abs(peek(x).item())
+
+
+def _lifted(graph: Graph, stays: Callable[[Tensor], bool]) -> tuple[Graph, list[Tensor]]:
+    inputs = _Inputs(stays)
     nodes = [_lift_node(node, inputs) for node in graph.nodes]
     outputs = [*map(inputs.lift, graph.outputs)]
     return Graph([*graph.inputs, *inputs.symbols.values()], nodes, outputs), inputs.values
 
 
 class _Inputs:
-    """New inputs, one for each array and for each distinct number."""
+    """New inputs: one for each array, and for each distinct number unless that `stays`."""
 
-    def __init__(self, literals: bool) -> None:
-        self.literals = literals
+    def __init__(self, stays: Callable[[Tensor], bool]) -> None:
+        self.stays = stays
         self.symbols: dict[Hashable, Tensor] = {}
         self.values: list[Tensor] = []
 
     def lift(self, x: Tensor) -> Tensor:
-        """What stands for `x`."""
-        if x._data is None or (key := _key(x, self.literals)) is None:
+        """What stands for `x`. One number that is repeated stays in the code."""
+        if x._data is None or not x.size:
             return x
+        if self.stays(x) if x.size == 1 else not any(x._data.strides):
+            return x
+        key = x if x.size > 1 else (peek(x).item(), x.shape, x.dtype)
         if key not in self.symbols:
             self.symbols[key] = _like(x)
             self.values.append(x)
         return self.symbols[key]
-
-
-def _key(x: Tensor, literals: bool) -> Hashable | None:
-    """What tells a constant from others, or None if it stays in the code."""
-    if x.size != 1:
-        return x if x.size and any(x._data.strides) else None
-    if x.dtype.kind not in "fi":
-        return None
-    size = abs(number := peek(x).item())
-    if size in _PLAIN or not math.isfinite(size):
-        return None
-    # Python's fractions are taken to be the source's own, as a polynomial's coefficients are. Any
-    # other number may come from the data, as `len(y)` and `y.std()` do.
-    if not literals and hasattr(x, "_literal") and (size % 1 or size > _LONGEST):
-        return None
-    return number, x.shape, x.dtype, x.device
 
 
 def _like(x: Tensor) -> Tensor:
@@ -70,7 +80,7 @@ def _like(x: Tensor) -> Tensor:
 def _lift_node(node: Node, inputs: _Inputs) -> Node:
     primitive, operands, outputs, params = node
     if primitive in _OPEN:
-        inner = {key: lifted(params[key], literals=inputs.literals) for key in primitive.yields}
+        inner = {key: _lifted(params[key], inputs.stays) for key in primitive.yields}
         more = [x for _, values in inner.values() for x in values]
         params, before = dict(params), 0
         for key, (graph, values) in inner.items():
