@@ -264,10 +264,7 @@ def test_times_are_numbers_in_a_stated_unit():
     assert_allclose(design(model, new), [[1.5, 2]])
     with pytest.raises(ValueError, match="in the zone Asia/Tokyo"):
         design(model, new | {"zoned": [START]})
-    with pytest.warns(pk.FitWarning, match=r"each counts as a level; write days\(wait\)"):
-        fitted = pk.regression("y ~ wait", table).fit().predict()["y"]
-    assert_allclose(fitted, table.y.groupby(table.wait).transform("mean"))
-    for term in ("day", "I(day - day.min())"):
+    for term in ("wait", "I(day - day.min())"):
         with pytest.raises(ValueError, match=r"days\(\.\.\.\)"):
             pk.regression(f"y ~ {term}", table)
 

@@ -148,17 +148,6 @@ class Frame:
             self.found[factor] = FittedFactor(column)
         return self._factors[name, True]
 
-    def predictor(self, name: str) -> FormulaFactor:
-        """The factor that is a column named in a term. Durations have no unit, so are levels."""
-        times = self._read(name, as_levels=False, computed=True).times
-        lasts = times is not None and times.dtype.kind == "m"
-        if lasts and (name, True) not in self._factors:
-            warn(
-                f"column {name!r} holds durations, and each counts as a level; write days({name}) "
-                f"or hours({name}) for a number, or C({name}) to keep this"
-            )
-        return self.column(name, as_levels=lasts)
-
     def python(self, code: str) -> FormulaFactor:
         """The factor that some Python computes."""
         if (code, False) in self._factors:

@@ -145,7 +145,7 @@ def refuse_infinite_columns(blocks: Sequence[ColumnBlock], columns: Columns, row
 
 def read_terms(terms: Sequence[Term], frame: Frame) -> dict[Term, list[FormulaFactor]]:
     """Each term's factors, evaluated on the whole table."""
-    read: dict[str, Any] = {"column": frame.predictor, "python": frame.python}
+    read: dict[str, Any] = {"column": frame.column, "python": frame.python}
     return {term: [read[kind](text) for kind, text in term if kind in read] for term in terms}
 
 
