@@ -56,6 +56,9 @@ def cross_products(
     native = is_tall(a) and (b is None or _are_few(b))
     if weights is None and not native:
         return np.asarray(a) @ np.transpose(a if b is None else b)
+    if weights is None and stride == 1 and b is not None and len(b) == 1:
+        with eagerly():  # Copying the columns into panels would take longer than the sums.
+            return _dots(*map(wrap, [b[0], *a])).numpy()[:, None]
     w = np.broadcast_to(1.0, len(a[0])) if weights is None else np.ascontiguousarray(weights, float)
     if not native:
         return stride * by_blocks(w, a, b, stride)
@@ -63,12 +66,6 @@ def cross_products(
         operands = map(wrap, [w, *a, *(() if b is None else b)])
         product = stride * _cross(*operands, p=len(a), stride=stride).numpy()
     return np.tril(product) + np.tril(product, -1).T if b is None else product
-
-
-def dot_products(columns: Columns, values: np.ndarray) -> np.ndarray:
-    """A'v. For one vector, copying the columns into panels would take longer than the sums."""
-    with eagerly():
-        return _dots(*map(wrap, [values, *columns])).numpy()
 
 
 def over_rows(function: Callable[[slice], T], length: int) -> list[T]:

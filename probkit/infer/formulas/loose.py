@@ -11,7 +11,7 @@ import numpy as np
 from probkit.core.linalg.tall import combine_p
 from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import Rows
-from probkit.infer.data.tall import dot_products
+from probkit.infer.data.tall import cross_products
 from probkit.infer.formulas.design import Design, mean_products, on
 from probkit.infer.formulas.factors import FormulaFactor
 from probkit.infer.formulas.matrices import ColumnBlock, loose_columns, refuse_infinite_columns
@@ -31,7 +31,8 @@ class LooseDesign(Design):
         return [held[name] for name in self._keys(key)]
 
     def projected(self, arrays: Mapping[str, np.ndarray], values: np.ndarray) -> np.ndarray:
-        return dot_products(self._columns("x", arrays), values) @ self.rotation / len(values)
+        sums = cross_products(self._columns("x", arrays), values[None])[:, 0]
+        return sums @ self.rotation / len(values)
 
     def times(self, key: str, held: Mapping[str, Tensor], beta: Tensor, skip: int = 0) -> Tensor:
         return combine_p(beta, on(self.rotation[:, skip:], beta), *self._columns(key, held))
