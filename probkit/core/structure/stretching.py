@@ -98,7 +98,7 @@ def rigid(node: Node) -> Iterator[Axis]:
     if node.primitive in (qr_p, svd_p):
         yield node.inputs[0], node.inputs[0].ndim - 1
     elif node.primitive is slice_update_p:
-        yield from mixing(node) if len(_updated_in_part(node)) > 1 else ()
+        yield from mixing(node) if len(_cut_axes(node)) > 1 else ()
     elif node.primitive not in _RULES:
         yield from mixing(node)
 
@@ -181,8 +181,8 @@ def _slice(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     """Along a stretched axis it is a lookup, since where it starts may depend on the length."""
     (x,), (old,), (y,) = xs, node.inputs, node.outputs
     start, step, lengths = [*node.params["start"]], [*node.params["step"]], [*to.shape(y)]
-    for a in range(x.ndim):
-        if (to.of(old, a) or to.of(y, a)) and (start[a] or old.shape[a] != y.shape[a]):
+    for a in _cut_axes(node):
+        if to.of(old, a) or to.of(y, a):
             x = _picked(x, a, start[a] + step[a] * np.arange(y.shape[a]), lengths[a])
             start[a], step[a] = 0, 1
     return _as_it_is(node, to, [x], start=tuple(start), step=tuple(step))
@@ -200,7 +200,7 @@ def _concat(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
 def _update(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     """Along a stretched axis, it picks each position from the old values or from the new."""
     (base, values), (old, part) = xs, node.inputs
-    axes = [a for a in _updated_in_part(node) if to.of(old, a) or to.of(part, a)]
+    axes = [a for a in _cut_axes(node) if to.of(old, a) or to.of(part, a)]
     if not axes:
         return _as_it_is(node, to, xs)
     (a,), positions = axes, np.arange(old.shape[axes[0]])
@@ -212,8 +212,9 @@ def _update(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     ]
 
 
-def _updated_in_part(node: Node) -> list[int]:
-    (old, part), start = node.inputs, node.params["start"]
+def _cut_axes(node: Node) -> list[int]:
+    """Those along which a slice, or the update of one, is less than the whole."""
+    (old, part, *_), start = node.inputs + node.outputs, node.params["start"]
     return [a for a in range(old.ndim) if start[a] or old.shape[a] != part.shape[a]]
 
 
