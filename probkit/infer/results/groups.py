@@ -28,13 +28,8 @@ from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import counted, listed, warn
 from probkit.infer.results.base import Modelled
-from probkit.infer.results.estimates import (
-    SMALL_SAMPLE,
-    described,
-    enough_without_reml,
-    estimate,
-    failure,
-)
+from probkit.infer.results.doubts import SMALL_SAMPLE, enough_without_reml
+from probkit.infer.results.estimates import described, estimate, failure
 from probkit.infer.results.fit import Fit
 from probkit.infer.results.jobs import each
 from probkit.infer.results.summary import Summary
