@@ -82,6 +82,17 @@ def test_one_program_serves_mixed_models_of_near_sizes(effects, monkeypatch):
     assert_allclose(last.errors[:2], exact.errors[:2], 1e-4)
 
 
+@pytest.mark.parametrize("effects", ["(1 | g)", "(x | g)"])
+def test_one_program_serves_quadrature_of_near_sizes(effects, monkeypatch):
+    monkeypatch.setattr(programs, "_forms", OrderedDict())
+    for rows, groups in [(500, 40), (333, 12)]:
+        source = pk.regression(f"y ~ x + {effects}", table_of(rows, groups)).source()
+        summed, x = source.using(False, 2).objective, np.full(source.objective.size, 0.3)
+        for found, expected in zip(summed.value_and_grad(x), source.objective.value_and_grad(x)):
+            assert_allclose(found, expected, 1e-7)
+    assert len(programs._forms) == 2  # The mode's, and the integral's.
+
+
 def test_with_data_keeps_the_coding():
     some = TABLE[TABLE.kind != "a"][:100]
     fn = lambda m, kind, y: m.observe(

@@ -27,15 +27,16 @@ _LONGEST_SERIES = 2**14  # Beyond this, a fit's work on the padding costs as muc
 _LONGEST_STATE = 32  # A step that may be skipped copies its carries, so they must not be tables.
 
 
-def padded(graph: Graph, stretchy: Set[Tensor]) -> Graph:
+def padded(graph: Graph, stretchy: Set[Tensor], passes: int = 1) -> Graph:
     """The same function, whose `stretchy` inputs may be longer, with no derivative in the padding.
 
     An axis keeps its length if anything but a lag or a running sum mixes its positions. A scan that
     may skip a step would seem to couple all its steps, and the Hessian would lose its pattern.
+    If one call is to make many `passes` over it, less padding is free.
     """
     graph = inlined(graph)
     axes = Unification(graph)
-    rounded = _rounded(graph, axes, stretchy)
+    rounded = _rounded(graph, axes, stretchy, passes)
     to = Lengths(lambda x, a: rounded.get((axes.find(x, a), x.shape[a])))
     return stretched(graph, to) if rounded else graph
 
@@ -82,7 +83,9 @@ def _width(graph: Graph, is_long: Callable[[int], bool]) -> int:
     return sum(own) + sum(trips * _width(g, is_long) for trips, g in inner)
 
 
-def _rounded(graph: Graph, axes: Unification, stretchy: Set[Tensor]) -> dict[tuple[Axis, int], int]:
+def _rounded(
+    graph: Graph, axes: Unification, stretchy: Set[Tensor], passes: int
+) -> dict[tuple[Axis, int], int]:
     """New lengths for the first axes of the `stretchy` inputs and of what is totalled.
 
     Each length of an axis is rounded by itself, so that a few entries of a long one stay few.
@@ -101,7 +104,7 @@ def _rounded(graph: Graph, axes: Unification, stretchy: Set[Tensor]) -> dict[tup
     for node in graph.nodes:
         mixed = {axes.find(*axis) for axis in mixing(node)}
         wanted -= mixed - series if node.primitive in (slice_p, concat_p, cumsum_p) else mixed
-    steps = {(axis, n): _step(n, most) for (axis, n), most in cells.items()}
+    steps = {(axis, n): _step(n, most * passes) for (axis, n), most in cells.items()}
     wanted &= {axis for (axis, _), step in steps.items() if step > 1}
     return {(axis, n): n + -n % step for (axis, n), step in steps.items() if axis in wanted}
 
