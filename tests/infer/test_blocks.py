@@ -47,7 +47,7 @@ def after_a_loop(m, x, y):
 def test_no_block_repeats_much_work(fn, blocks):
     model = pk.Model(fn, table := table_of(20_000))
     objective = model.source().objective
-    assert len(objective._copies) == blocks
+    assert len(objective._blocks) == blocks
     if blocks > 1:
         assert max(x.size for n in objective._small.program.graph.walk() for x in n.inputs) < 5000
     assert_allclose(model.fit().errors, sm.Logit(table["y"], table["x"]).fit(disp=0).bse, 1e-6)

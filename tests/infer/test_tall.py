@@ -1,9 +1,12 @@
 """Products and fits on matrices of very many rows, with the threshold for those lowered."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -16,11 +19,14 @@ from probkit.infer.fitting.gram import Gram
 from probkit.infer.fitting.objective import Likelihood
 from probkit.infer.fitting.starts import Starts
 from probkit.infer.formulas.loose import LooseDesign
+from probkit.infer.graph import programs
 
 
 @pytest.fixture
 def any_is_tall(monkeypatch):
     monkeypatch.setattr(tall, "_FEWEST_CELLS", 1)
+    for module in ("data.tall", "fitting.objective", "fitting.gram"):
+        monkeypatch.setattr(f"probkit.infer.{module}.TALL_BLOCK", 2048)
 
 
 def by_columns(rng, rows, columns):
@@ -67,6 +73,28 @@ def test_a_tall_design_gives_the_same_fit(monkeypatch):
     table["x3"][-1] = np.inf
     with pytest.raises(ValueError, match="'x3' is inf in row 70000"):
         pk.regression("y ~ x0 + x3", table)
+
+
+@pytest.mark.parametrize("family", ["poisson", "normal"])
+def test_one_program_serves_tall_tables_of_any_length(family, any_is_tall, monkeypatch):
+    monkeypatch.setattr("probkit.infer.fitting.objective._BLOCK_CELLS", 1)  # So X'WX serves.
+    monkeypatch.setattr(programs, "_forms", OrderedDict())
+    formula, forms = "grade ~ x0 + x1 + x2 + x3 + x4 + x5 + x6", []
+    for table in map(frame, [4097, 6144, 7777]):
+        fit = pk.regression(formula, table, family=family).fit()
+        rival = smf.ols(formula, table) if family == "normal" else smf.poisson(formula, table)
+        expected = rival.fit() if family == "normal" else rival.fit(disp=0)
+        unbiased = (1 - 8 / len(table)) ** 0.5 if family == "normal" else 1
+        assert_allclose(fit.log_likelihood, expected.llf)
+        assert_allclose(fit.errors[:8], expected.bse * unbiased, 1e-6)
+        forms.append(len(programs._forms))
+    assert forms == forms[:1] * 3
+
+
+def test_a_matrix_that_lies_by_columns_is_read_whole(any_is_tall):
+    x, fn = np.ones((5000, 3)), lambda m, x: m.factor("x", -((x @ m.param("b", shape=3)) ** 2))
+    objective = pk.Model(fn, {"x": x}).source().objective
+    assert len(objective._blocks) == 1 and objective.value(np.ones(3)) == 45_000
 
 
 def frame(rows=3000):
@@ -164,7 +192,7 @@ def test_ill_conditioned_columns_are_made_orthogonal(any_is_tall):
 def test_starts_are_chosen_on_a_sample_but_must_suit_every_row(monkeypatch):
     monkeypatch.setattr("probkit.infer.fitting.objective._BLOCK_CELLS", 1)
     monkeypatch.setattr("probkit.infer.fitting.objective.CELLS", 1000)
-    monkeypatch.setattr("probkit.infer.fitting.objective._MOST_COPIED", 1000)
+    monkeypatch.setattr("probkit.infer.fitting.objective.TALL_BLOCK", 1000)
     y = np.tile([1.0, 3.0], 15_000)
 
     def model(m, y):

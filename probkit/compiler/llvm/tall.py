@@ -19,31 +19,34 @@ from probkit.compiler.llvm.steps import Writer
 from probkit.compiler.loops.ir import BufferView, External
 from probkit.core import ops
 from probkit.core.dtypes import float64
+from probkit.core.linalg.tall import PANEL_ROWS
 from probkit.core.ops.arithmetic import muladd
 
 _DOWN, _ACROSS = 4, 3  # A tile's twelve sums and four operands fill AVX2's sixteen registers.
-# Rows in a panel, which stays in the second-level cache while every tile reads it. It is a multiple
-# of three of any vector, and no power of two, which would put all its columns in one cache set.
-_DEPTH = 264
 _CHUNKS = 16
 _WORDS = dict.fromkeys(["weights", "out", "panels", "columns", "strides"], "ptr")
-_WORDS |= dict.fromkeys(["count", "rows", "chunk_rows", "step", "p"], "i64")
+_WORDS |= dict.fromkeys(["count", "rows", "p", "first", "step"], "i64")
 
 
 def cross_products(writer: Writer, step: External) -> bool:
     """Write `cross_p`. Each chunk of the rows keeps a vector of partial sums for each entry."""
-    (weights, *columns), (out,) = step.inputs, step.outputs
+    (grid, weights, *columns), (out,) = step.inputs, step.outputs
     if not {x.strides[0] for x in step.inputs} <= {0, 1}:
         return False
-    (p, q), (rows,), gap = out.shape, weights.shape, _DEPTH * step.params["stride"]
+    p, q = out.shape
     lanes = machine.host().vector_bytes // float64.itemsize
     sums = writer.scratch((_CHUNKS, p, q, lanes), float64)
     writer.clear(sums)
-    panels = writer.scratch((_CHUNKS, len(columns) + _DOWN, _DEPTH), float64)
+    panels = writer.scratch((_CHUNKS, len(columns) + _DOWN, PANEL_ROWS), float64)
     table = writer.f.table([("ptr", _readable(writer, view)) for view in columns])
     strides = writer.f.table([("i64", str(view.strides[0])) for view in columns])
     words: list[Any] = [*map(writer.address, (weights, sums, panels)), table, strides]
-    words += [len(columns), rows, -(-rows // (_CHUNKS * gap)) * gap, gap, p]
+    words += [
+        len(columns),
+        weights.size,
+        p,
+        *[writer.f.word(writer.address(grid), i) for i in (0, 1)],
+    ]
     routine = _routine(lanes, len(columns) == p, bool(weights.strides[0]))
     writer.in_chunks(routine, [*zip(_WORDS.values(), words)], _CHUNKS)
     writer.clear(out)
@@ -55,7 +58,9 @@ def _readable(writer: Writer, column: BufferView) -> str:
     """A column's address. One number that is repeated is written out for a panel's rows."""
     if column.strides[0]:
         return writer.address(column)
-    writer.copy(column._replace(shape=(_DEPTH,)), repeated := writer.scratch((_DEPTH,), float64))
+    writer.copy(
+        column._replace(shape=(PANEL_ROWS,)), repeated := writer.scratch((PANEL_ROWS,), float64)
+    )
     return writer.address(repeated)
 
 
@@ -90,7 +95,7 @@ class _Chunk:
         return self.f.splat(self.f.load(pointer, float64), self.lanes)
 
     def column(self, number: object) -> str:
-        return self.at(self.panel, self.f.integer("mul", number, _DEPTH))
+        return self.at(self.panel, self.f.integer("mul", number, PANEL_ROWS))
 
     def source(self, number: str, row: str) -> str:
         """Where a row of a column lies outside the panel."""
@@ -105,17 +110,19 @@ class _Chunk:
     def fill(self, target: str, source: str, depth: str) -> None:
         """Copy a column to the panel, with zeros after it."""
         self.f.move(target, source, self.f.integer("mul", depth, float64.itemsize))
-        with self.f.loop(depth, _DEPTH) as k:
+        with self.f.loop(depth, PANEL_ROWS) as k:
             self.f.store(self.at(target, k), constant(0, float64))
 
     @contextmanager
     def blocks(self) -> Iterator[tuple[str, str]]:
         """Loop over blocks of rows, each put in the panel. Gives its first row and its length."""
         f, job, op = self.f, self.job, self.f.integer
-        start = op("mul", "%chunk", job.chunk_rows)
-        stop = op("min", op("add", start, job.chunk_rows), job.rows)
+        turns = op("sdiv", op("sub", job.rows, job.first), op("mul", job.step, _CHUNKS))
+        share = op("mul", op("add", turns, 1), job.step)
+        start = op("add", job.first, op("mul", "%chunk", share))
+        stop = op("min", op("add", start, share), job.rows)
         with f.loop(start, stop, job.step) as top:
-            depth = op("min", _DEPTH, op("sub", stop, top))
+            depth = op("min", PANEL_ROWS, op("sub", stop, top))
             with f.loop(0, job.count) as j:
                 self.fill(self.column(j), self.source(j, top), depth)
             yield top, depth
@@ -144,7 +151,7 @@ def _cross(c: _Chunk, lower: bool, varying: bool) -> None:
             c.fill(weights, c.at(job.weights, top), depth)
         with f.loop(0, q, _ACROSS) as left:
             sources = [*map(c.column, c.numbers(op("add", b, left), _ACROSS, job.count))]
-            with f.loop(0, _DEPTH, c.lanes) as k:
+            with f.loop(0, PANEL_ROWS, c.lanes) as k:
                 w = c.load(weights, k) if varying else c.spread(job.weights)
                 for source, target in zip(sources, scaled):
                     f.store(c.at(target, k), INSTRUCTIONS[ops.multiply](f, w, c.load(source, k)))
@@ -158,7 +165,7 @@ def _cross(c: _Chunk, lower: bool, varying: bool) -> None:
                     f.prefetch(c.at(later, k))
                     return lambda i: c.load(own[i], k), [c.load(x, k) for x in scaled]
 
-                c.tile(_DEPTH, c.lanes, factors)
+                c.tile(PANEL_ROWS, c.lanes, factors)
                 for (i, j), slot in c.sums.items():
                     row, column = op("add", first, i), op("add", left, j)
                     inside = op("icmp slt", row, job.p), op("icmp slt", column, q)

@@ -17,6 +17,9 @@ from probkit.core.primitive import Node, Primitive
 from probkit.core.tensor import Tensor
 
 Columns = Sequence[np.ndarray] | np.ndarray  # An array is the matrix's transpose.
+# A panel stays in the second-level cache while native code reads it. This is a multiple of three of
+# any vector, and no power of two, which would put all its columns in one cache set.
+PANEL_ROWS = 264
 _BLOCK_CELLS = 2**16  # Of a block of rows, which then stays in the cache while it is scaled.
 _FEWEST_BLOCK_ROWS = 512  # With fewer, adding up the blocks' products costs more than making them.
 
@@ -47,13 +50,19 @@ def by_blocks(weights: np.ndarray, a: Columns, b: Columns | None, stride: int) -
     return product
 
 
-# From the weights, the `p` columns of A and the q of B, it gives A'WB, summed over every `stride`th
-# block of rows. If B has none it is A, and only the lower triangle need be right. The weights may
-# be one number repeated. It has no derivatives.
+def _cross(grid: np.ndarray, weights: np.ndarray, *columns: np.ndarray, p: int) -> np.ndarray:
+    (first, gap), rows = grid, np.arange(len(weights))
+    counted = (rows >= first) & ((rows - first) % gap < PANEL_ROWS)
+    return by_blocks(weights * counted, columns[:p], columns[p:] or None, 1)
+
+
+# From (first, gap), the weights, the `p` columns of A and the q of B, it gives A'WB, summed over
+# panels that start at the row `first` and then a `gap` apart. If B has none it is A, and only the
+# lower triangle need be right. The weights may be one number repeated. It has no derivatives.
 cross_p = Primitive(
     "cross_products",
-    infer=lambda weights, *xs, p, stride: ((p, len(xs) - p or p), weights.dtype),
-    evaluate=lambda weights, *xs, p, stride: by_blocks(weights, xs[:p], xs[p:] or None, stride),
+    infer=lambda grid, weights, *xs, p: ((p, len(xs) - p or p), weights.dtype),
+    evaluate=_cross,
     register=False,
 )
 

@@ -5,7 +5,8 @@ It uses one core for such products, or leaves its threads spinning against the p
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,12 +14,13 @@ import numpy as np
 from probkit.compiler import Jit
 from probkit.core import ops
 from probkit.core.context import eagerly
-from probkit.core.linalg.tall import Columns, by_blocks, cross_p
+from probkit.core.linalg.tall import PANEL_ROWS, Columns, by_blocks, cross_p
 from probkit.core.stopping import stoppable_threads
-from probkit.core.tensor import wrap
+from probkit.core.tensor import Tensor, wrap
 
 T = TypeVar("T")
 BLOCK_ROWS = 4096  # A table that is stored by rows is read once, a block at a time.
+TALL_BLOCK = 2**17  # Rows that native code takes at once. A call then adds a tenth to their time.
 _THREADED_ROWS = 2**15  # In smaller blocks, threads spend their time waiting for the GIL.
 _COLUMN_ROWS = 2**14  # Of one column, which is too little work for threads: 128 KiB a temporary.
 _FEWEST_THREADED = 2**18  # Rows. With fewer, starting threads takes longer than they save.
@@ -27,17 +29,19 @@ _WIDEST = 64  # Columns. With more, BLAS does as well.
 _MOST_THREADS = 4  # Copying soon takes all the memory's bandwidth.
 
 _cross = Jit(cross_p, False, "cross_products")
-_dots = Jit(lambda v, *columns: ops.stack([ops.sum(v * x) for x in columns]), False, "dots")
 
 
-def is_tall(columns: Columns) -> bool:
-    """Whether they make such a matrix, and each `is_plain`."""
-    return _are_few(columns) and has_tall_shape(len(columns[0]), len(columns))
+@partial(Jit, guarded=False, key="dots")
+def _dots(first: Tensor, *columns: Tensor) -> Tensor:
+    """The products of the last column with each of the others, from the row `first` on."""
+    *others, last = columns
+    last = ops.where(ops.iota(len(last), last.device) < first, 0, last)
+    return ops.stack([ops.sum(last * x) for x in others])
 
 
 def has_tall_shape(rows: int, width: int) -> bool:
     """Whether a matrix of this shape is one."""
-    return width <= _WIDEST and rows * width >= _FEWEST_CELLS
+    return width <= _WIDEST and (rows > TALL_BLOCK or rows * width >= _FEWEST_CELLS)
 
 
 def _are_few(columns: Columns) -> bool:
@@ -53,19 +57,31 @@ def cross_products(
     a: Columns, b: Columns | None = None, weights: np.ndarray | None = None, stride: int = 1
 ) -> np.ndarray:
     """A'WB, or A'WA. With a `stride`, it is estimated from that share of the rows."""
-    native = is_tall(a) and (b is None or _are_few(b))
-    if weights is None and not native:
-        return np.asarray(a) @ np.transpose(a if b is None else b)
-    if weights is None and stride == 1 and b is not None and len(b) == 1:
-        with eagerly():  # Copying the columns into panels would take longer than the sums.
-            return _dots(*map(wrap, [b[0], *a])).numpy()[:, None]
+    native = _are_few(a) and len(a) * len(a[0]) >= _FEWEST_CELLS and (b is None or _are_few(b))
+    if weights is None and not native and isinstance(a, np.ndarray):
+        return a @ np.transpose(a if b is None else b)
     w = np.broadcast_to(1.0, len(a[0])) if weights is None else np.ascontiguousarray(weights, float)
     if not native:
         return stride * by_blocks(w, a, b, stride)
+    # Copying the columns into panels would take longer than their products with one vector.
+    is_vector = weights is None and stride == 1 and b is not None and len(b) == 1
+    product, gap = np.zeros((len(a), len(a if b is None else b))), PANEL_ROWS * stride
     with eagerly():
-        operands = map(wrap, [w, *a, *(() if b is None else b)])
-        product = stride * _cross(*operands, p=len(a), stride=stride).numpy()
-    return np.tril(product) + np.tril(product, -1).T if b is None else product
+        for some, seen in spans(len(w), min(TALL_BLOCK, len(w))):
+            columns = [wrap(x[some]) for x in (*a, *(() if b is None else b))]
+            if is_vector:
+                product[:, 0] += _dots(np.array(seen), *columns).numpy()
+            else:
+                first = seen + (-(some.start + seen) % gap if stride > 1 else 0)
+                product += _cross(np.array([first, gap]), wrap(w[some]), *columns, p=len(a)).numpy()
+    return stride * (np.tril(product) + np.tril(product, -1).T if b is None else product)
+
+
+def spans(rows: int, length: int) -> Iterator[tuple[slice, int]]:
+    """Slices of one `length` that cover the rows, and how many rows of each the one before has."""
+    for start in range(0, rows, length):
+        first = min(start, rows - length)
+        yield slice(first, first + length), start - first
 
 
 def over_rows(function: Callable[[slice], T], length: int) -> list[T]:

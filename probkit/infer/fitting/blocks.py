@@ -11,9 +11,11 @@ import numpy as np
 
 from probkit.core import ops
 from probkit.core.context import eagerly
+from probkit.core.devices import CPU
 from probkit.core.tensor import Tensor, peek, wrap
 from probkit.core.tracing import Spec
 from probkit.infer.data.columns import taken
+from probkit.infer.data.tall import spans
 from probkit.infer.graph.cuts import RowCut
 from probkit.infer.graph.programs import ModelProgram
 from probkit.infer.graph.sites import by_row, total
@@ -59,7 +61,7 @@ class Blocks:
         def terms(x: Tensor, weights: Tensor, once: Tensor, *parts: Tensor) -> list[Tensor]:
             given = dict(zip(cut.sources, parts))
             rows, *others = cut(x, length, lambda source, _: given[source])
-            return [ops.chain(weights, rows), *[ops.chain(once, other) for other in others]]
+            return [ops.chain(weights, rows.T), *[ops.chain(once, other) for other in others]]
 
         parts = [Spec(a.resized(x.shape, length), x.dtype, x.device) for x, a in cut.sources]
         weights = like._replace(shape=(length,))
@@ -67,16 +69,16 @@ class Blocks:
 
     def views(self, stride: int = 1) -> Iterator[list[Tensor]]:
         """The arguments of every `stride`th block, weighted to stand for all. Nothing is copied."""
-        length = self.length
-        for start in range(0, self.rows, length * stride):
-            first = min(start, self.rows - length)  # The last block overlaps the one before.
-            weights = stride * (np.arange(first, first + length) >= start).astype(float)
-            some = slice(first, first + length)  # NumPy's own slicing, as the columns may be many.
+        full = np.full(self.length, float(stride))
+        for some, seen in [*spans(self.rows, self.length)][::stride]:
+            weights = np.concatenate([np.zeros(seen), full[seen:]]) if seen else full
+            # NumPy's own slicing, as the columns may be many.
             parts = [wrap(x._data[(slice(None),) * axis + (some,)]) for x, axis in self._arrays]
             with eagerly():
+                once = np.array(float(not some.start))
                 block = [
-                    ops.asarray(x, device=self.device)
-                    for x in (weights, np.array(float(not start)))
+                    ops.asarray(x, device=self.device, copy=self.device != CPU)
+                    for x in (weights, once)
                 ]
             yield [*block, *parts]
 
@@ -109,6 +111,18 @@ class Blocks:
         arrays, weights, _ = self.packed([np.arange(self.rows)])
         columns = [weights, np.eye(1, len(weights))[0], *arrays]
         return [[wrap(x[i, ...]) for x in columns] for i in range(len(weights))]
+
+
+def in_place(cut: RowCut, length: int, like: Spec) -> Blocks | None:
+    """Blocks for more than `length` rows, if the code for their `views` serves any number."""
+    if cut.rows <= length or like.device != CPU or not cut.is_separable:
+        return None
+    for source in cut.sources:
+        x, axis = peek(cut.whole(source)), source[1].axis
+        # Code is made for strides, and those of a matrix that lies by columns hold its length.
+        if any(n > 1 and abs(s) > abs(x.strides[axis]) for n, s in zip(x.shape, x.strides)):
+            return None
+    return Blocks(cut, length, like) if cut.suits(cut.rows / length) else None
 
 
 def fitting_length(size: float, most: int) -> int:

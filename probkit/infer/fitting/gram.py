@@ -7,12 +7,17 @@ from functools import partial
 
 import numpy as np
 
+from probkit.core import ops
 from probkit.core.derivatives import grad
 from probkit.core.linalg.tall import Columns
-from probkit.infer.data.tall import cross_products
+from probkit.core.tensor import Tensor
+from probkit.core.tracing import Spec
+from probkit.infer.data.tall import TALL_BLOCK, cross_products, spans
+from probkit.infer.fitting.blocks import in_place
+from probkit.infer.graph.cuts import RowCut
 from probkit.infer.graph.evaluation import along
 from probkit.infer.graph.linear import LinearPredictors, LinearTerm
-from probkit.infer.graph.programs import ModelProgram, called
+from probkit.infer.graph.programs import Function, ModelProgram, called
 from probkit.infer.graph.sites import total
 
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # Rows, columns and values. Repeats add up.
@@ -31,8 +36,7 @@ class Gram:
         self.pays = 0 < len(self._terms) <= _MOST_TERMS and 2 * passes < self.size
         self._pairs: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         if self.pays:
-            weights = ModelProgram(self._predictors.weights, program.graph.inputs[0])
-            self._weights = weights.compiled(called, patient)
+            self._weights = _by_row(self._predictors.weights, program.graph.inputs[0], patient)
 
     def entries(
         self, x: np.ndarray, products: Callable[[np.ndarray], np.ndarray], stride: int = 1
@@ -81,6 +85,24 @@ class Gram:
         keys, pairs = self._pairs[a, b]
         rows, columns = np.divmod(keys, self.size + 1)
         return rows - 1, columns - 1, np.bincount(pairs, weights)
+
+
+def _by_row(function: Function, x: Tensor, patient: bool) -> Callable[[np.ndarray], np.ndarray]:
+    """Code for a function of `x` whose results all run over the rows. It gives them stacked."""
+    program = ModelProgram(lambda at: [ops.stack(function(at), axis=1)], x)
+    (rows, count), like = program.graph.outputs[0].shape, Spec(x.shape, x.dtype, x.device)
+    if rows <= TALL_BLOCK or not (tall := in_place(RowCut(program), TALL_BLOCK, like)):
+        whole = program.compiled(called, patient)
+        return lambda at: whole(at)[0].T
+    code, blocks = tall.program.compiled(called, patient), [*tall.views()]
+
+    def gathered(at: np.ndarray) -> np.ndarray:
+        result = np.empty((count, rows))
+        for block, (some, seen) in zip(blocks, spans(rows, TALL_BLOCK)):
+            result[:, some.start + seen : some.stop] = code(at, *block)[0][:, seen:]
+        return result
+
+    return gathered
 
 
 def _are_same(a: Columns, b: Columns) -> bool:

@@ -19,8 +19,8 @@ from probkit.core.ops.arithmetic import magnitude
 from probkit.core.ops.logic import select
 from probkit.core.ops.reduction import max_p, min_p
 from probkit.core.tensor import Tensor
-from probkit.infer.data.tall import cross_products
-from probkit.infer.fitting.blocks import Blocks, likelihood_program
+from probkit.infer.data.tall import TALL_BLOCK, cross_products
+from probkit.infer.fitting.blocks import Blocks, in_place, likelihood_program
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.gram import Gram
 from probkit.infer.graph.cuts import RowCut
@@ -32,7 +32,6 @@ from probkit.infer.graph.trace import ModelGraph
 
 _BLOCK_CELLS = 2**18  # Rows times directions in one block of a Hessian.
 _SMALL_BLOCK = 1024  # Rows, whose arithmetic then takes about as long as a call's overhead.
-_MOST_COPIED = 2**17  # Rows. With more, a pass on two cores soon repays compiling for them.
 _FEWEST_BLOCK_ROWS = 2048  # In a smaller block, the call costs more than the arithmetic.
 _FEWEST_SAMPLED = 4 * _SMALL_BLOCK  # Rows. With fewer, a sample of one block saves little.
 _ROUGH_BLOCKS = 3  # Enough for a Hessian that only scales a search.
@@ -174,8 +173,8 @@ def _hessian_times(terms: Function, x: Tensor, directions: Tensor, *block: Tenso
 class Likelihood(OnePass):
     """The objective of a model without random effects. `priors=False` leaves those out.
 
-    Up to `_MOST_COPIED` rows go in blocks of one size, so that one program serves any number. More
-    get a program of their own, which reads them where they lie, on all cores. A series is padded.
+    Rows go in blocks of one size, so that one program serves any number. Up to `TALL_BLOCK` are
+    copied to small blocks; more are read where they lie, on all cores. A series is padded.
     """
 
     def __init__(self, model: ModelGraph, *, priors: bool = True, patient: bool = True) -> None:
@@ -184,13 +183,17 @@ class Likelihood(OnePass):
         program = likelihood_program(model, priors=priors)
         self._program = program
         self._cut = RowCut(program) if len(program.graph.outputs[0]) > 1 else None
-        self._copies: list[Any] = [[]]
+        self._blocks: list[Any] = [[]]
+        self._length = self.rows  # Of each.
         small = model.device == CPU and self.size <= _MANY_PARAMETERS
-        cut = self._cut if small and self._cut and self._cut.rows <= _MOST_COPIED else None
+        cut = self._cut if small and self._cut and self._cut.rows <= TALL_BLOCK else None
         if series := program.as_series():
             program = series
         elif cut and cut.is_separable and cut.suits(cut.rows / _SMALL_BLOCK):
-            program, self._copies = self._small.program, self._small.copies()
+            program, self._blocks = self._small.program, self._small.copies()
+            self._length = _SMALL_BLOCK
+        elif tall := self._cut and in_place(self._cut, TALL_BLOCK, model.vector):
+            program, self._blocks, self._length = tall.program, [*tall.views()], tall.length
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)
         )
@@ -204,12 +207,12 @@ class Likelihood(OnePass):
     def _large(self) -> Blocks | None:
         """Blocks for a Hessian of many rows, whose temporaries then fit in the cache."""
         cut, length = self._cut, max(_BLOCK_CELLS // self.size, _FEWEST_BLOCK_ROWS)
-        if self.costly and not self._copies[0] and cut and cut.local and length < cut.rows:
+        if self.costly and cut and cut.local and length < min(cut.rows, self._length):
             return Blocks(cut, length, self.model.vector) if cut.suits(cut.rows / length) else None
         return None
 
     def first_order(self, x: np.ndarray) -> np.ndarray:
-        return self._first([x], self._copies)
+        return self._first([x], self._blocks)
 
     def is_exact(self, x: np.ndarray) -> bool:
         value, likelihood = self._recall(x)[:2].tolist()
@@ -281,8 +284,7 @@ class Likelihood(OnePass):
 
     def _products(self, x: np.ndarray, rough: bool, basis: np.ndarray) -> np.ndarray:
         """`basis.T @ H`, by differentiating the gradient."""
-        times, blocks, count = self._second, self._copies, basis.shape[1]
-        length = _SMALL_BLOCK if blocks[0] else self.rows
+        times, blocks, length, count = self._second, self._blocks, self._length, basis.shape[1]
         if large := self._large:
             stride = max(self.rows // large.length // _ROUGH_BLOCKS, 1) if rough else 1
             times, blocks = (
