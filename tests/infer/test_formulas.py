@@ -397,3 +397,25 @@ def test_a_group_with_no_values_has_no_mean():
     table = TABLE.assign(u=TABLE.u.mask(TABLE.g == "q"))
     model = pk.regression("y ~ I(u.groupby(g).transform('mean'))", table, missing="drop")
     assert_allclose(design(model)[:, 1], table.groupby("g").u.transform("mean").dropna())
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("on + (k > 1)", lambda t: t.on | (t.k > 1)),
+        ("I(-on + (k > 1) * (v > 0))", lambda t: ~t.on | ((t.k > 1) & (t.v > 0))),
+        ("on + (k > 1) == 2", lambda t: t.on & (t.k > 1)),
+        ("-on + 1", lambda t: ~t.on),
+    ],
+)
+def test_booleans_add_up_to_their_or_where_only_a_flag_will_do(code, expected):
+    table = TABLE.assign(on=TABLE.on.astype("boolean").mask(TABLE.index == 0))
+    response = pk.regression(f"{code} ~ u", table, family="bernoulli", missing="drop")
+    censored = pk.regression("y ~ u", table, censored=code, missing="drop")
+    for found in (response.data.columns["y"], censored.data.columns["right"]):
+        assert_allclose(found.numpy() * 1.0, expected(TABLE)[1:])
+
+
+def test_a_sum_of_booleans_still_counts_beside_the_same_flag():
+    model = pk.regression("y ~ I(on + (k > 1))", TABLE, censored="I(on + (k > 1))")
+    assert_allclose(design(model)[:, 1], 1 * TABLE.on + (TABLE.k > 1), atol=1e-9)

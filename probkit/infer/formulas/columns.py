@@ -24,6 +24,7 @@ from probkit.infer.messages import listed, warn
 
 # Arrays that say how a response was observed. New rows do without them.
 OBSERVED = ("y", "weights", "left", "right", "event", "entry", "strata")
+FLAGS = ("left", "right", "event")
 _ROLES = {"y": "response", "left": "left censored", "right": "censored"}
 _ROLES |= {"precision": "precision_weights"}
 _ROUNDING = 1e-6  # Of a combination of columns that was zero in the fit, beside its terms.
@@ -295,8 +296,7 @@ def _checked(key: str, name: str, values: np.ndarray, rows: Rows) -> np.ndarray:
         raise ValueError(f"the {role(key)} {name!r} must give one real number a row")
     values = values if is_lent(values) else values.astype(float).ravel()
     refuse_infinite(name, values, rows)
-    is_flag = key in ("left", "right", "event")
-    if is_flag:
+    if key in FLAGS:
         # In R's tables of survival, 1 is censored and 2 is an event.
         meaning, option = ("seen", "event") if key == "event" else ("censored", "censored")
         odd = (values != 0) & (values != 1)
@@ -313,7 +313,7 @@ def _checked(key: str, name: str, values: np.ndarray, rows: Rows) -> np.ndarray:
     if odd.any():
         where = f"{values[odd][0]:g} in {rows.name(int(odd.argmax()))}"
         raise ValueError(f"the {role(key)} {name!r} is {where}; it must be {rule}")
-    return values.astype(bool) if is_flag else values
+    return values.astype(bool) if key in FLAGS else values
 
 
 def combined(columns: list[Column]) -> Column:

@@ -131,7 +131,7 @@ class Frame:
     rows: Rows = field(default_factory=Rows)
     length: int = 0
     version1: bool = False
-    _factors: dict[tuple[str, bool], FormulaFactor] = field(default_factory=dict)
+    _factors: dict[tuple[str, str], FormulaFactor] = field(default_factory=dict)
     _checked: set[str] = field(default_factory=set)
 
     def as_version1(self, missing: str) -> Frame:
@@ -143,16 +143,17 @@ class Frame:
     def column(self, name: str, *, as_levels: bool = False) -> FormulaFactor:
         """The factor that is a column. `as_levels` says that any value may label a level."""
         column = self._read(name, as_levels)
-        if (name, True) not in self._factors:
-            self._factors[name, True] = factor = FormulaFactor(name, Read(name))
+        if (name, "column") not in self._factors:
+            self._factors[name, "column"] = factor = FormulaFactor(name, Read(name))
             self.found[factor] = FittedFactor(column)
-        return self._factors[name, True]
+        return self._factors[name, "column"]
 
-    def python(self, code: str) -> FormulaFactor:
-        """The factor that some Python computes."""
-        if (code, False) in self._factors:
-            return self._factors[code, False]
-        reader = Reader(code, self.table, self.scope, self.whole, self.version1)
+    def python(self, code: str, *, flag: bool = False) -> FormulaFactor:
+        """The factor that some Python computes. A `flag` has to be true or false."""
+        key = code, "flag" if flag else "python"
+        if key in self._factors:
+            return self._factors[key]
+        reader = Reader(code, self.table, self.scope, self.whole, self.version1, flag)
         columns = {x: self._read(x, x in reader.wrapped, computed=True) for x in reader.columns}
         self.length = self.length or self.table.length
         readings = []
@@ -169,7 +170,7 @@ class Frame:
             self._read(node.name, as_levels=False)
         elif column.times is not None and not categories:
             check_levels(column.take(None), self.table.row_name)
-        self._factors[code, False] = factor = FormulaFactor(code, node)
+        self._factors[key] = factor = FormulaFactor(code, node)
         if _across_rows(factor, columns, column):
             factor.digest = _digest(column)
         about = getattr(value.data, "__formulaic_metadata__", None)
@@ -179,13 +180,15 @@ class Frame:
         self.found[factor] = FittedFactor(column, fields, categories, spans, floats)
         return factor
 
-    def expression(self, text: str, *, as_levels: bool = False) -> FormulaFactor:
+    def expression(
+        self, text: str, *, as_levels: bool = False, flag: bool = False
+    ) -> FormulaFactor:
         """The factor that an option names: a column, or else Python."""
         name = unquoted(text.strip())
         is_python = re.search(r"[(\[`*/%^+=<>~&|-]|\b(not|and|or|if) |^[\d.]+$", name)
         if name != text.strip() or self.table.find(name) is not None or not is_python:
             return self.column(name, as_levels=as_levels)
-        return self.python(text.strip())
+        return self.python(text.strip(), flag=flag)
 
     def constant(self, code: str) -> Any:
         """The value of some Python that reads no column."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from probkit.infer.data.columns import Rows
 from probkit.infer.data.tall import has_tall_shape
-from probkit.infer.formulas.columns import Covariate, Recipe, combined, role
+from probkit.infer.formulas.columns import FLAGS, Covariate, Recipe, combined, role
 from probkit.infer.formulas.design import Design
 from probkit.infer.formulas.factors import Expected, FormulaFactor, Frame
 from probkit.infer.formulas.families import FAMILIES
@@ -67,7 +67,8 @@ def read_factors(
     for key, given in values.items():
         labels = role(key) == "strata" or (key == "y" and outcome in ("ordered", "levels"))
         if isinstance(given, str):
-            recipe.values[key] = frame.expression(given, as_levels=labels)
+            flag = key in FLAGS or (key == "y" and outcome == "two")
+            recipe.values[key] = frame.expression(given, as_levels=labels, flag=flag)
         else:
             recipe.values[key] = frame.given(f"{role(key)}=", given)
         labelled += [recipe.values[key]] * labels

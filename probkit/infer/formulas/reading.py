@@ -46,7 +46,7 @@ _RESERVED = {
 }
 # fmt: on
 _OFFERED = {"factor", "ns", *SECONDS, *UFUNCS}
-# What arithmetic on booleans was in version 1.
+# What arithmetic on booleans is where only true or false will do, and always was in version 1.
 _LOGICAL = dict.fromkeys(["add", ".add", "np.add"], "or_") | {"mul": "and_", "neg": "invert"}
 _SPELLINGS = {
     "cbind": "make the successes the response, and give family='binomial' and trials=",
@@ -144,6 +144,7 @@ class Reader:
     """Reads one expression. `columns` are those that it names, and `wrapped` those inside `C`.
 
     If the table is only a sample, the `Statistics` of the `whole` give what is learnt from it.
+    A `flag` has to be true or false.
     """
 
     def __init__(
@@ -153,8 +154,9 @@ class Reader:
         scope: Mapping[str, Any],
         whole: Any = None,
         version1: bool = False,
+        flag: bool = False,
     ) -> None:
-        self._version1 = version1
+        self._version1, self._flag = version1, flag
         self._syntax, self._table, self._scope, self._whole = _parse(code), table, scope, whole
         self._columns: dict[ast.AST, str] = {}
         self._find_columns(self._syntax, frozenset())
@@ -216,7 +218,19 @@ class Reader:
     def read(self, columns: Mapping[str, Column], length: int) -> Known:
         """The expression's tree and value, on these columns."""
         self._data, self._length = columns, length
-        return self._read(self._syntax)
+        known = self._read(self._syntax)
+        if self._flag and (logic := self._as_logic(known.node)):
+            return known._replace(node=logic, value=nodes.evaluate(logic, columns, length))
+        return known
+
+    def _as_logic(self, node: Node) -> Node | None:
+        """Sums, products and negations of booleans as OR, AND and NOT. None for anything else."""
+        match node:
+            case Apply(str(name), args) if name in _LOGICAL:
+                parts = tuple(filter(None, map(self._as_logic, args)))
+                return Apply(_LOGICAL[name], parts, {}) if len(parts) == len(args) else None
+        data = nodes.evaluate(node, self._data, self._length).data
+        return node if kind_of(data.values if isinstance(data, Column) else data) == "b" else None
 
     def _read(self, syntax: ast.AST) -> Known:
         if syntax in self._columns:
