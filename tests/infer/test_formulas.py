@@ -373,6 +373,18 @@ def test_a_function_that_spreads_a_gap_over_all_rows_gets_the_other_rows():
         ("pd.Categorical(g, ['r', 'q', 'p'])", lambda t: [t.g == "q", t.g == "p"], True),
         ("I(pd.Series(u) * 2)", lambda t: [t.u * 2], True),
         ("I(g.astype('category').cat.codes)", lambda t: [t.g.map("pqr".index)], True),
+        ("I(g.cat.codes)", lambda t: [t.g.map("pqr".index)], True),
+        ("g.pipe(lambda s: s.cat.codes)", lambda t: [t.g.map("pqr".index)], True),
+        (
+            "g.pipe(lambda s: s.astype('category').cat.codes)",
+            lambda t: [t.g.map("pqr".index)],
+            True,
+        ),
+        ("g.pipe(lambda s: s.replace('q', 'z'))", lambda t: [t.g == "r", t.g == "q"], True),
+        ("g.pipe(lambda s: s.map(ord) - 112)", lambda t: [t.g.map("pqr".index)], True),
+        ("pd.get_dummies(g, drop_first=True)", lambda t: [t.g == "q", t.g == "r"], True),
+        ("I(pd.get_dummies(g)['q'])", lambda t: [t.g == "q"], True),
+        ("pd.get_dummies(k, drop_first=True)", lambda t: [t.k == 2, t.k == 3], False),
         ("I(g.groupby(g > 'p').transform('max'))", lambda t: [t.g > "p"], True),
         (
             "I(u.groupby([g, on]).transform('mean'))",

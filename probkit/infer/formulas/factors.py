@@ -8,6 +8,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from probkit.infer.formulas import nodes
 from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
 from probkit.infer.formulas.operations import ACROSS_ROWS
-from probkit.infer.formulas.reading import Reader
+from probkit.infer.formulas.reading import Reader, is_text
 from probkit.infer.formulas.syntax import unquoted
 from probkit.infer.messages import warn
 
@@ -156,10 +157,41 @@ class Frame:
         reader = Reader(code, self.table, self.scope, self.whole, self.version1, flag)
         columns = {x: self._read(x, x in reader.wrapped, computed=True) for x in reader.columns}
         self.length = self.length or self.table.length
+        self._factors[key] = factor = FormulaFactor(code, Frozen(None))
+        self.found[factor] = self._computed(factor, reader, columns)
+        return factor
+
+    def _computed(
+        self, factor: FormulaFactor, reader: Reader, columns: Mapping[str, Column]
+    ) -> FittedFactor:
+        """Run a factor's Python, and give the factor its node.
+
+        Code that we cannot see into may need a text column's levels, as `pd.get_dummies` does on
+        new rows. So it gets a categorical, unless that fails or changes its values.
+        """
+        read = partial(self._reading, factor.name, reader, columns)
+        own = found = None
+        try:
+            own, found = read(categorical=False)
+        except ValueError as error:
+            failure = error
+        if any(map(is_text, columns.values())) and (own is None or _calls_python(own.node)):
+            with contextlib.suppress(ValueError):
+                other, again = read(categorical=True)
+                if found is None or self.version1 or _same(again.column, found.column):
+                    own, found = other, again
+        if own is None or found is None:
+            raise failure
+        factor.node, factor.digest = own.node, own.digest
+        return found
+
+    def _reading(
+        self, code: str, reader: Reader, columns: Mapping[str, Column], categorical: bool
+    ) -> tuple[FormulaFactor, FittedFactor]:
         readings = []
 
         def run(some: Mapping[str, Column], length: int) -> Column:
-            readings.append(known := reader.read(some, length))
+            readings.append(known := reader.read(some, length, categorical))
             if not some:
                 self._refuse_array_in_parts("it", known.value.data)
             return _as_column(code, known.value, length)
@@ -170,15 +202,14 @@ class Frame:
             self._read(node.name, as_levels=False)
         elif column.times is not None and not categories:
             check_levels(column.take(None), self.table.row_name)
-        self._factors[key] = factor = FormulaFactor(code, node)
+        factor = FormulaFactor(code, node)
         if _across_rows(factor, columns, column):
             factor.digest = _digest(column)
         about = getattr(value.data, "__formulaic_metadata__", None)
         fields = _fields(value.data, about) if column.values.ndim > 1 else None
         spans = bool(about and about.spans_intercept)
         floats = isinstance(node, Apply) and not fields and np.asarray(value.plain).dtype == float
-        self.found[factor] = FittedFactor(column, fields, categories, spans, floats)
-        return factor
+        return factor, FittedFactor(column, fields, categories, spans, floats)
 
     def expression(
         self, text: str, *, as_levels: bool = False, flag: bool = False
@@ -349,6 +380,11 @@ def _digest(column: Column) -> str:
     return hashlib.sha256(repr(column.levels).encode() + values.tobytes()).hexdigest()
 
 
+def _calls_python(node: Node) -> bool:
+    """Whether a tree calls anything but the known operations."""
+    return any(isinstance(x, Apply) and not isinstance(x.function, str) for x in nodes.walk(node))
+
+
 def _across_rows(factor: FormulaFactor, columns: Mapping[str, Column], whole: Column) -> bool:
     """Whether a row's value depends on other rows, or on its place among them.
 
@@ -358,7 +394,7 @@ def _across_rows(factor: FormulaFactor, columns: Mapping[str, Column], whole: Co
     calls = [x.function for x in nodes.walk(factor.node) if isinstance(x, Apply)]
     if isinstance(factor.node, Frozen) or any(function in ACROSS_ROWS for function in calls):
         return bool(calls) or not nodes.is_single(factor.node.value)  # type: ignore[union-attr]
-    if all(isinstance(function, str) for function in calls):
+    if not _calls_python(factor.node):
         return False
     length = len(whole.values)
     present = np.arange(length) if whole.missing is None else np.flatnonzero(~whole.missing)

@@ -215,9 +215,9 @@ class Reader:
             raise ValueError(f"the formula calls {name!r}, which is no known function{cure}")
         return found
 
-    def read(self, columns: Mapping[str, Column], length: int) -> Known:
-        """The expression's tree and value, on these columns."""
-        self._data, self._length = columns, length
+    def read(self, columns: Mapping[str, Column], length: int, categorical: bool = False) -> Known:
+        """The expression's tree and value on these columns, whose text may be `categorical`."""
+        self._data, self._length, self._categorical = columns, length, categorical
         known = self._read(self._syntax)
         if self._flag and (logic := self._as_logic(known.node)):
             return known._replace(node=logic, value=nodes.evaluate(logic, columns, length))
@@ -235,7 +235,10 @@ class Reader:
     def _read(self, syntax: ast.AST) -> Known:
         if syntax in self._columns:
             node = Read(self._columns[syntax])
-            return Known(node, nodes.evaluate(node, self._data, self._length))
+            given = Known(node, nodes.evaluate(node, self._data, self._length))
+            if self._categorical and is_text(column := given.value.data):
+                return self._operate("categories", [given, _constant(list(column.levels))])
+            return given
         read, operate = self._read, self._operate
         match syntax:
             case ast.Constant(value=value):
@@ -300,11 +303,9 @@ class Reader:
         return known, (mark if array and not isinstance(known.node, Frozen) else " ") + path
 
     def _attribute(self, owner: Known, name: str) -> Known:
-        # Text is categorical for whoever asks, with the fitted rows' categories in any others.
-        is_cast = (
-            isinstance(owner.node, Apply) and owner.node.function == "cast" and not self._whole
-        )
-        if name == "@cat" and (is_cast or owner.value.plain.dtype != "category"):
+        # Other rows get the categories that `astype("category")` found in the fitted ones.
+        is_cast = isinstance(owner.node, Apply) and owner.node.function == "cast"
+        if name == "@cat" and is_cast and not self._whole:
             levels = sorted(owner.value.plain.dropna().unique())
             owner = self._operate("categories", [owner, _constant(levels)])
         return self._apply(operator.attrgetter(name[1:]), [owner])
@@ -438,6 +439,11 @@ class Reader:
         modules = {k: x.value.data.__name__ for k, x in names.items() if ismodule(x.value.data)}
         others = {key: x for key, x in names.items() if key not in modules}
         return self._apply(_Code(ast.unparse(syntax), modules), [], others)
+
+
+def is_text(column: Column) -> bool:
+    """Whether Python gets a column's labels as they are, and not as categories or times."""
+    return column.levels is not None and not column.declared and column.times is None
 
 
 def _compares_logic(syntax: ast.AST) -> bool:
