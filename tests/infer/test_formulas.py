@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import math  # noqa: F401 (a formula reads it)
 import pickle
 import warnings
 
@@ -356,6 +357,31 @@ def test_code_that_cannot_take_gaps_gets_the_other_rows(term, expected):
     assert_allclose(model.with_data(table).fit().predict()["y"], line, atol=1e-8)
     with pytest.raises(ValueError, match="'u' has a missing value"):
         pk.regression(f"y ~ {term}", table)
+
+
+@pytest.mark.parametrize(
+    ("term", "bad", "expected"),
+    [
+        ("u.map(math.log)", {"u": -1}, lambda t: np.log(t.u)),
+        ("u.astype(int)", {"u": np.inf}, lambda t: np.floor(t.u)),
+        ("I(log(u) - log(u).mean())", {"u": 0}, lambda t: np.log(t.u) - np.log(t.u).mean()),
+        ("g.map(lambda x: 'pqr'.index(x))", {"g": "z"}, lambda t: t.g.map("pqr".index)),
+    ],
+)
+def test_a_bad_value_does_no_harm_in_a_row_that_is_dropped(term, bad, expected):
+    table = pd.concat([TABLE, TABLE[:1].assign(**bad)], ignore_index=True)
+    with pytest.raises(ValueError, match="cannot compute|is -?inf|is nan"):
+        pk.regression(f"y ~ {term} + v", table, missing="drop")
+    table.loc[len(TABLE), "v"] = np.nan
+    model = pk.regression(f"y ~ {term} + v", table, missing="drop")
+    for rows in (model, model.with_data(table)):
+        assert_allclose(design(rows)[:, 1], expected(TABLE), atol=1e-9)
+
+
+def test_a_lag_never_reaches_past_a_gap():
+    table = TABLE.assign(u=TABLE.u.mask(TABLE.index == 3))
+    with pytest.raises(ValueError, match="which rows are neighbours"):
+        pk.regression("y ~ lag(u.astype(int))", table, missing="drop")
 
 
 def test_a_function_that_spreads_a_gap_over_all_rows_gets_the_other_rows():

@@ -56,6 +56,14 @@ class Column:
         codes = np.append(np.cumsum(used) - 1, -1)[values]
         return replace(column, values=codes, levels=tuple(itertools.compress(self.levels, used)))
 
+    def blanked(self, rows: np.ndarray) -> Column:
+        """The column with gaps in the rows that a mask marks, beside its own."""
+        missing = rows if self.missing is None else rows | self.missing
+        values = self.values if self.levels is None else np.where(rows, -1, self.values)
+        times = self.times
+        times = times if times is None else np.where(rows, np.array("NaT", times.dtype), times)
+        return replace(self, values=values, missing=missing, times=times)
+
     def as_categories(self) -> Column:
         """The column with each distinct value as a level."""
         if self.levels is not None:

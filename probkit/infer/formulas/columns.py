@@ -12,7 +12,13 @@ from probkit.infer.data.columns import Data, Rows, hold, refuse_infinite
 from probkit.infer.data.reading import Column, is_lent
 from probkit.infer.data.tables import Table
 from probkit.infer.formulas.design import Design, is_random
-from probkit.infer.formulas.factors import Expected, FormulaFactor, common_length, complete
+from probkit.infer.formulas.factors import (
+    Expected,
+    FormulaFactor,
+    common_length,
+    complete,
+    on_new_rows,
+)
 from probkit.infer.formulas.families import FAMILIES, LINKS, Link
 from probkit.infer.formulas.indicators import CodedDesign
 from probkit.infer.formulas.loose import LooseDesign
@@ -259,7 +265,7 @@ class Recipe:
             lengths = (common_length(table.read_rows([name])) or 0 for name in table.names)
             length = table.length or max(lengths, default=0)
         conformed = {x: self.expected[x].conform(read[x]) for x in used if x in self.expected}
-        columns = {factor: factor.on_new_rows(read | conformed, length) for factor in factors}
+        columns = on_new_rows(factors, read | conformed, length)
         needed = [*columns.values(), *[read[name] for name in grouping]]
         rows = complete(table, read.values(), needed, missing)
         if rows.dropped:

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -121,7 +121,8 @@ class Frame:
     """Reads factors from the table to be fitted: on all its rows, and then on the complete ones.
 
     `scope` holds the caller's names, for the Python inside a formula. If the table is a sample,
-    `whole` has the `Statistics` of all the rows. `version1` is set by `as_version1`.
+    `whole` has the `Statistics` of all the rows. `version1` is set by `as_version1`. Python that
+    fails raises only in `finish`.
     """
 
     table: Table
@@ -134,6 +135,7 @@ class Frame:
     version1: bool = False
     _factors: dict[tuple[str, str], FormulaFactor] = field(default_factory=dict)
     _checked: set[str] = field(default_factory=set)
+    _again: dict[FormulaFactor, tuple[dict[str, Column], Any]] = field(default_factory=dict)
 
     def as_version1(self, missing: str) -> Frame:
         """A new frame for the same factors, which drops incomplete rows before it computes them."""
@@ -158,8 +160,20 @@ class Frame:
         columns = {x: self._read(x, x in reader.wrapped, computed=True) for x in reader.columns}
         self.length = self.length or self.table.length
         self._factors[key] = factor = FormulaFactor(code, Frozen(None))
-        self.found[factor] = self._computed(factor, reader, columns)
+        self._again[factor] = columns, partial(self._computed, factor, reader)
+        self.found[factor] = FittedFactor(Column(code, np.zeros(0)))  # This keeps its place.
+        with contextlib.suppress(ValueError):
+            self.found[factor] = found = self._computed(factor, reader, columns)
+            if found.column.values.dtype.kind != "f" or np.isfinite(found.column.values).any():
+                del self._again[factor]
         return factor
+
+    def finish(self) -> None:
+        """Compute again what failed or gave no number, without the rows that are dropped anyway."""
+        causes = [found.column for x, found in self.found.items() if x not in self._again]
+        for factor, (columns, compute) in self._again.items():
+            self.found[factor] = compute(_with_gaps_of(causes, columns))
+        self._again.clear()
 
     def _computed(
         self, factor: FormulaFactor, reader: Reader, columns: Mapping[str, Column]
@@ -194,6 +208,11 @@ class Frame:
             readings.append(known := reader.read(some, length, categorical))
             if not some:
                 self._refuse_array_in_parts("it", known.value.data)
+            if length < self.length and _shifts_rows(known.node):
+                raise ValueError(
+                    "part of it cannot take missing values, and leaving those rows out would "
+                    "change which rows are neighbours; make it a column of the table"
+                )
             return _as_column(code, known.value, length)
 
         column = _past_gaps(code, run, columns, self.length)
@@ -305,6 +324,25 @@ def complete(table: Table, read: Iterable[Column], values: list[Column], missing
     return complete_rows(table, causes + [x for x in rest if x.missing is not None], missing)
 
 
+def on_new_rows(
+    factors: Sequence[FormulaFactor], columns: Mapping[str, Column], length: int
+) -> dict[FormulaFactor, Column]:
+    """Each factor's values. One that fails is spared the incomplete rows, as in `Frame.finish`."""
+    found = {}
+    for factor in factors:
+        with contextlib.suppress(ValueError):
+            found[factor] = factor.on_new_rows(columns, length)
+    if len(found) < len(set(factors)):
+        columns = _with_gaps_of(found.values(), columns)
+    return {x: found.get(x) or x.on_new_rows(columns, length) for x in factors}
+
+
+def _with_gaps_of(causes: Iterable[Column], columns: Mapping[str, Column]) -> dict[str, Column]:
+    """The columns, missing also where any of the `causes` is, so no value there can do harm."""
+    gaps = nodes.union([column.missing for column in causes])
+    return {name: x if gaps is None else x.blanked(gaps) for name, x in columns.items()}
+
+
 def _missing_within(column: Column, rows: np.ndarray) -> Column:
     return replace(
         column, missing=nodes.union([None if column.missing is None else column.missing & rows])
@@ -385,15 +423,20 @@ def _calls_python(node: Node) -> bool:
     return any(isinstance(x, Apply) and not isinstance(x.function, str) for x in nodes.walk(node))
 
 
+def _shifts_rows(node: Node) -> bool:
+    return any(isinstance(x, Apply) and x.function in ACROSS_ROWS for x in nodes.walk(node))
+
+
 def _across_rows(factor: FormulaFactor, columns: Mapping[str, Column], whole: Column) -> bool:
     """Whether a row's value depends on other rows, or on its place among them.
 
     The tree settles that, unless it calls Python that is not among the known operations. That is
     run again on every other row in reverse, and alone on the rows at the ends and extremes.
     """
-    calls = [x.function for x in nodes.walk(factor.node) if isinstance(x, Apply)]
-    if isinstance(factor.node, Frozen) or any(function in ACROSS_ROWS for function in calls):
-        return bool(calls) or not nodes.is_single(factor.node.value)  # type: ignore[union-attr]
+    if isinstance(factor.node, Frozen):
+        return not nodes.is_single(factor.node.value)
+    if _shifts_rows(factor.node):
+        return True
     if not _calls_python(factor.node):
         return False
     length = len(whole.values)

@@ -81,6 +81,7 @@ def read_factors(
     texts = {"x": parts.fixed + " + 1" * (outcome in ("ordered", "time"))}
     texts |= {f"z{i}": term.terms for i, term in enumerate(parts.random)} | dict(others)
     terms = {key: read_terms(expand(text, rest), frame) for key, text in texts.items()}
+    frame.finish()
     return Reading(terms, grouping, groups, labelled, smooths, times)
 
 
