@@ -251,6 +251,22 @@ def test_a_date_is_one_level_in_any_form(spell):
         assert_allclose(new.columns[key].numpy()[0], model.data.columns[key].numpy()[4], atol=1e-9)
 
 
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+def test_a_duration_is_one_level_in_any_form(unit):
+    waits = (TABLE.day - START) * 400
+    model = pk.regression("y ~ C(wait) + (1 | wait)", TABLE.assign(wait=waits.dt.as_unit(unit)))
+    for form in (waits.dt.as_unit("us"), [x.to_pytimedelta() for x in waits]):
+        new = model.recipe.apply(Table({"wait": form}), None)
+        for key in ("x", "group0"):
+            assert_allclose(new.columns[key].numpy(), model.data.columns[key].numpy(), atol=1e-9)
+
+
+def test_python_durations_name_coefficients_as_pandas_spells_them():
+    waits = [datetime.timedelta(days=int(k)) for k in TABLE.k]
+    names = pk.regression("y ~ C(wait)", {"y": TABLE.y, "wait": waits}).recipe.designs["x"].names
+    assert names[1:] == ["C(wait)[T.2 days 00:00:00]", "C(wait)[T.3 days 00:00:00]"]
+
+
 def test_a_float_is_one_level_in_any_precision():
     model = pk.regression("y ~ C(dose)", TABLE.assign(dose=TABLE.k / 10))
     new = {"dose": np.float32([0.3, 0.1])}, {"dose": [0.1 + 0.2, 0.1]}

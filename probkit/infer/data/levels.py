@@ -15,7 +15,8 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d+)?)?)?)?")
 _ZONED = re.compile(_DATE.pattern + r"(Z|[-+]\d\d:\d\d)")
 _UNITS = {"weeks": "W", "days": "D", "hours": "h", "minutes": "m", "seconds": "s"}
 _UNITS |= {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
-_DURATION = re.compile(rf"(-?\d{{1,18}}) ({'|'.join(_UNITS)})")  # As NumPy writes one.
+_DURATION = re.compile(r"(-?\d{1,19}) ([a-z]+)")
+_WIDEST = 21  # Characters, at which NumPy cuts the text of a duration short.
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}")  # As `str` writes one, so no two spell the same number.
 
 
@@ -57,9 +58,11 @@ def _parsed_time(text: str) -> np.datetime64 | np.timedelta64 | None:
             return as_time(datetime.datetime.fromisoformat(text))
     except ValueError:  # A thirteenth month, say.
         return None
-    if found := _DURATION.fullmatch(text):
-        return np.timedelta64(int(found[1]), _UNITS[found[2]])  # type: ignore[call-overload]
-    return None
+    if not (found := _DURATION.fullmatch(text)) or abs(count := int(found[1])) >= 2**63:
+        return None
+    units = [x for word, x in _UNITS.items() if text == f"{found[1]} {word}"[:_WIDEST]]
+    units = [_UNITS[found[2]]] if found[2] in _UNITS else units
+    return np.timedelta64(count, units[0]) if len(units) == 1 else None  # type: ignore[call-overload]
 
 
 def _value(label: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +19,7 @@ from probkit.infer.data.reading import is_lent
 from probkit.infer.data.tall import is_plain, over_rows
 from probkit.infer.formulas.contrasts import Categories, Coding
 from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame
+from probkit.infer.formulas.operations import pandas
 from probkit.infer.formulas.splines import row_products
 from probkit.infer.formulas.terms import MOST_COLUMNS, Term, term_name
 from probkit.infer.messages import listed, warn
@@ -214,7 +216,12 @@ def _learn_levels(factor: FormulaFactor, found: FittedFactor, length: int) -> li
         warn(f"column {factor.name!r} has only the level {levels[0]!r}, so no contrasts")
     factor.levels, found.spans_intercept = levels, said is None or said.spans_intercept
     floats = (found.floats and not given) or {type(level) for level in levels} == {int, float}
-    return [str(float(level) if floats else level) for level in levels]
+    return [_label(float(level) if floats else level) for level in levels]
+
+
+def _label(level: Any) -> str:
+    """A level in a coefficient's name. Python's durations are spelt as pandas's are."""
+    return str(pandas().Timedelta(level) if isinstance(level, datetime.timedelta) else level)
 
 
 def _coding(factor: FormulaFactor, found: FittedFactor, labels: list[str], reduced: bool) -> Coding:
