@@ -325,6 +325,15 @@ def test_other_dialects_are_pointed_to_this_one(formula, message):
         pk.regression(formula, TABLE)
 
 
+def test_no_two_coefficients_have_one_name():
+    for terms, name in [("Intercept", "Intercept"), ("`u:v` + u:v", "u:v")]:
+        with pytest.raises(ValueError, match=f"two coefficients would be named '{name}'"):
+            pk.regression(f"y ~ {terms}", TABLE.assign(**{name: TABLE.k}))
+    with pytest.warns(pk.FitWarning, match="aliased"):
+        fit = pk.regression("y ~ Intercept", TABLE.assign(Intercept=1)).fit()
+    assert_allclose(fit.params["Intercept"], TABLE.y.mean())
+
+
 def test_unseen_levels_are_found_whatever_the_warning_filters():
     model = pk.regression("y ~ C(k + 1)", TABLE)
     with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="holds 8"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -107,6 +108,10 @@ def learn(
         found = _compact_design(own, outcome, parts, *table) if compact else None
         recipe.designs[key], held = found or Design.from_table(key, own, *table)
         arrays |= held
+        if twice := [x for x, count in Counter(recipe.designs[key].names).items() if count > 1]:
+            raise ValueError(
+                f"two coefficients would be named {twice[0]!r}; rename the column or the level"
+            )
     arrays |= _learn_groups(recipe, parts, reading.grouping, reading.times, frame)
     _describe_columns(recipe, frame)
     return arrays
