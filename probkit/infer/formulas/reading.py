@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import ismodule
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -219,16 +219,16 @@ class Reader:
         """The expression's tree and value on these columns, whose text may be `categorical`."""
         self._data, self._length, self._categorical = columns, length, categorical
         known = self._read(self._syntax)
-        if self._flag and (logic := self._as_logic(known.node)):
+        if self._flag and _is_arithmetic(known.node) and (logic := self._as_logic(known.node)):
             return known._replace(node=logic, value=nodes.evaluate(logic, columns, length))
         return known
 
     def _as_logic(self, node: Node) -> Node | None:
         """Sums, products and negations of booleans as OR, AND and NOT. None for anything else."""
-        match node:
-            case Apply(str(name), args) if name in _LOGICAL:
-                parts = tuple(filter(None, map(self._as_logic, args)))
-                return Apply(_LOGICAL[name], parts, {}) if len(parts) == len(args) else None
+        if _is_arithmetic(node):
+            parts = tuple(filter(None, map(self._as_logic, node.args)))
+            whole = len(parts) == len(node.args)
+            return Apply(_LOGICAL[str(node.function)], parts, {}) if whole else None
         data = nodes.evaluate(node, self._data, self._length).data
         return node if kind_of(data.values if isinstance(data, Column) else data) == "b" else None
 
@@ -444,6 +444,10 @@ class Reader:
 def is_text(column: Column) -> bool:
     """Whether Python gets a column's labels as they are, and not as categories or times."""
     return column.levels is not None and not column.declared and column.times is None
+
+
+def _is_arithmetic(node: Node) -> TypeGuard[Apply]:
+    return isinstance(node, Apply) and isinstance(node.function, str) and node.function in _LOGICAL
 
 
 def _compares_logic(syntax: ast.AST) -> bool:
