@@ -435,7 +435,13 @@ def test_a_function_that_spreads_a_gap_over_all_rows_gets_the_other_rows():
         ("g.pipe(lambda s: s.map(ord) - 112)", lambda t: [t.g.map("pqr".index)], True),
         ("pd.get_dummies(g, drop_first=True)", lambda t: [t.g == "q", t.g == "r"], True),
         ("I(pd.get_dummies(g)['q'])", lambda t: [t.g == "q"], True),
-        ("pd.get_dummies(k, drop_first=True)", lambda t: [t.k == 2, t.k == 3], False),
+        ("pd.get_dummies(k, drop_first=True)", lambda t: [t.k == 2, t.k == 3], True),
+        (
+            "pd.get_dummies(g.str.upper(), drop_first=True)",
+            lambda t: [t.g == "q", t.g == "r"],
+            True,
+        ),
+        ("I(size.astype('category').cat.codes)", lambda t: [t["size"] == "big"], True),
         ("I(g.groupby(g > 'p').transform('max'))", lambda t: [t.g > "p"], True),
         (
             "I(u.groupby([g, on]).transform('mean'))",
@@ -454,6 +460,12 @@ def test_more_of_pandas(term, expected, by_row):
     else:
         with pytest.raises(ValueError, match="computed across"):
             design(model, TABLE.iloc[rows])
+
+
+@pytest.mark.parametrize("term", ["0 + pd.get_dummies(k)", "I(k.astype('category').cat.codes)"])
+def test_categories_that_python_made_refuse_a_new_level(term):
+    with pytest.raises(ValueError, match="holds 7"):
+        design(pk.regression(f"y ~ {term}", TABLE), {"k": [1, 7]})
 
 
 def test_a_group_with_no_values_has_no_mean():

@@ -189,7 +189,9 @@ class Frame:
             own, found = read(categorical=False)
         except ValueError as error:
             failure = error
-        if any(map(is_text, columns.values())) and (own is None or _calls_python(own.node)):
+        # The first rows of a table in parts may lack some levels.
+        has_text = self.whole is None and any(map(is_text, columns.values()))
+        if has_text and (own is None or _calls_python(own.node)):
             with contextlib.suppress(ValueError):
                 other, again = read(categorical=True)
                 if found is None or self.version1 or _same(again.column, found.column):

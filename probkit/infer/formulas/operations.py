@@ -14,7 +14,7 @@ import numpy as np
 
 from probkit.core.extras import optional
 from probkit.infer.data.levels import as_time
-from probkit.infer.data.reading import read_column
+from probkit.infer.data.reading import Column, read_column
 from probkit.infer.formulas.splines import tensor_spline
 
 
@@ -97,6 +97,14 @@ def _cut(x: Any, edges: Any, labels: Any, right: bool, lowest: bool) -> Any:
         return codes
     table = pandas().Categorical(labels, list(dict.fromkeys(labels)), ordered=True)
     return pandas().Series(table.take(np.nan_to_num(codes, nan=-1).astype(int), allow_fill=True))
+
+
+def _categories(x: Any, levels: Any) -> Any:
+    """`x` with the fitted categories. Any other value raises, where pandas would make it NaN."""
+    pd = pandas()
+    codes, seen = (x := pd.Series(x)).factorize()
+    codes = Column(x.name, codes, levels=tuple(seen.tolist())).recode(levels).values
+    return pd.Series(pd.Categorical.from_codes(codes, levels), x.index, name=x.name)
 
 
 def _by_level(g: Any, levels: Any, values: Any) -> Any:
@@ -198,7 +206,7 @@ OPERATIONS: dict[str, Operation] = {
     **{f"@dt.{p}": Operation(operator.attrgetter(f"dt.{q}")) for p, q in _DATE_PARTS.items()},
     "@values": Operation(operator.attrgetter("values")),
     "cast": Operation(lambda x, kind: x.astype(CASTS[kind]), True),
-    "categories": Operation(lambda x, levels: x.astype(pandas().CategoricalDtype(levels)), True),
+    "categories": Operation(_categories, True),
     "rescale": Operation(_rescale),
     "lag": Operation(lag, True),
     "cut": Operation(_cut, True, "made"),

@@ -25,7 +25,7 @@ from probkit.infer.data.tables import Table
 from probkit.infer.formulas import contrasts, nodes
 from probkit.infer.formulas.contrasts import Categories
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
-from probkit.infer.formulas.operations import CASTS, OPERATIONS, SECONDS, UFUNCS, kind_of
+from probkit.infer.formulas.operations import CASTS, OPERATIONS, SECONDS, UFUNCS, kind_of, pandas
 from probkit.infer.formulas.transforms import GROUP_STATISTICS, TRANSFORMS, group_statistic
 from probkit.infer.messages import counted, warn
 
@@ -303,12 +303,16 @@ class Reader:
         return known, (mark if array and not isinstance(known.node, Frozen) else " ") + path
 
     def _attribute(self, owner: Known, name: str) -> Known:
-        # Other rows get the categories that `astype("category")` found in the fitted ones.
-        is_cast = isinstance(owner.node, Apply) and owner.node.function == "cast"
-        if name == "@cat" and is_cast and not self._whole:
-            levels = sorted(owner.value.plain.dropna().unique())
-            owner = self._operate("categories", [owner, _constant(levels)])
+        if name == "@cat" and isinstance(owner.node, Apply) and owner.node.function == "cast":
+            owner = self._with_levels(owner)
         return self._apply(operator.attrgetter(name[1:]), [owner])
+
+    def _with_levels(self, known: Known) -> Known:
+        """A column as categories, which are those of these rows in any others."""
+        if self._whole or np.ndim(known.value.plain) != 1:  # A sample may lack some.
+            return known
+        levels = pandas().Series(known.value.plain).astype("category").cat.categories
+        return self._operate("categories", [known, _constant(levels.tolist())])
 
     def _call(self, syntax: ast.Call) -> Known:
         args = [self._read(arg) for arg in syntax.args]
@@ -365,6 +369,8 @@ class Reader:
             return self._transform(name, args, settings)
         if name in OPERATIONS and (name != "np.where" or len(args) == 3):
             return self._operate(name, args, options)
+        if args and function is pandas().get_dummies:
+            args = [self._with_levels(args[0]), *args[1:]]
         if getattr(function, "__is_stateful_transform__", False):  # Written for formulaic.
             return self._apply(functools.partial(_stateful, function, {}), args, options)
         return self._apply(operator.call, [callee, *args], options)
