@@ -49,7 +49,10 @@ def test_no_block_repeats_much_work(fn, blocks):
     objective = model.source().objective
     assert len(objective._blocks) == blocks
     if blocks > 1:
-        assert max(x.size for n in objective._small.program.graph.walk() for x in n.inputs) < 5000
+        assert (
+            max(x.size for n in objective._cover.blocks.program.graph.walk() for x in n.inputs)
+            < 5000
+        )
     assert_allclose(model.fit().errors, sm.Logit(table["y"], table["x"]).fit(disp=0).bse, 1e-6)
 
 

@@ -249,7 +249,7 @@ def test_init_chooses_the_optimum():
 def test_many_rows_go_in_blocks(monkeypatch):
     monkeypatch.setattr(objective, "CELLS", 4096)
     monkeypatch.setattr(objective, "_BLOCK_CELLS", 4096)
-    monkeypatch.setattr(objective, "TALL_BLOCK", 4096)
+    monkeypatch.setattr("probkit.infer.fitting.blocks.TALL_BLOCK", 4096)
     x = np.random.default_rng(2).normal(size=5001)
     y = np.random.default_rng(3).random(5001) < stats.logistic.cdf(x)
     fit, expected = (

@@ -25,7 +25,7 @@ from probkit.infer.graph import programs
 @pytest.fixture
 def any_is_tall(monkeypatch):
     monkeypatch.setattr(tall, "_FEWEST_CELLS", 1)
-    for module in ("data.tall", "fitting.objective", "fitting.gram"):
+    for module in ("data.tall", "fitting.blocks"):
         monkeypatch.setattr(f"probkit.infer.{module}.TALL_BLOCK", 2048)
 
 
@@ -75,8 +75,10 @@ def test_a_tall_design_gives_the_same_fit(monkeypatch):
         pk.regression("y ~ x0 + x3", table)
 
 
-@pytest.mark.parametrize("family", ["poisson", "normal"])
-def test_one_program_serves_tall_tables_of_any_length(family, any_is_tall, monkeypatch):
+@pytest.mark.parametrize(("family", "in_place"), [("poisson", True), ("normal", False)])
+def test_one_program_serves_hessians_of_any_length(family, in_place, request, monkeypatch):
+    if in_place:
+        request.getfixturevalue("any_is_tall")
     monkeypatch.setattr("probkit.infer.fitting.objective._BLOCK_CELLS", 1)  # So X'WX serves.
     monkeypatch.setattr(programs, "_forms", OrderedDict())
     formula, forms = "grade ~ x0 + x1 + x2 + x3 + x4 + x5 + x6", []
@@ -192,7 +194,7 @@ def test_ill_conditioned_columns_are_made_orthogonal(any_is_tall):
 def test_starts_are_chosen_on_a_sample_but_must_suit_every_row(monkeypatch):
     monkeypatch.setattr("probkit.infer.fitting.objective._BLOCK_CELLS", 1)
     monkeypatch.setattr("probkit.infer.fitting.objective.CELLS", 1000)
-    monkeypatch.setattr("probkit.infer.fitting.objective.TALL_BLOCK", 1000)
+    monkeypatch.setattr("probkit.infer.fitting.blocks.TALL_BLOCK", 1000)
     y = np.tile([1.0, 3.0], 15_000)
 
     def model(m, y):

@@ -15,12 +15,15 @@ from probkit.core.devices import CPU
 from probkit.core.tensor import Tensor, peek, wrap
 from probkit.core.tracing import Spec
 from probkit.infer.data.columns import taken
-from probkit.infer.data.tall import spans
+from probkit.infer.data.tall import TALL_BLOCK, spans
 from probkit.infer.graph.cuts import RowCut
 from probkit.infer.graph.programs import ModelProgram
 from probkit.infer.graph.sites import by_row, total
 from probkit.infer.graph.trace import ModelGraph
 
+Source = tuple[Tensor, int]  # An array, and its axis of rows.
+Copied = dict[Source, np.ndarray]
+SMALL_BLOCK = 1024  # Rows, whose arithmetic then takes about as long as a call's overhead.
 GOLDEN = (5**0.5 - 1) / 2  # The fractional parts of its multiples are the most evenly spread.
 
 
@@ -82,7 +85,7 @@ class Blocks:
                 ]
             yield [*block, *parts]
 
-    def packed(self, groups: Sequence[np.ndarray]) -> Packed:
+    def packed(self, groups: Sequence[np.ndarray], only: Sequence[Source] | None = None) -> Packed:
         """Groups of rows, each in blocks of its own. Its last is filled up with other rows."""
         length, sizes = self.length, np.array([*map(len, groups)])
         counts = -(-sizes // length)
@@ -91,7 +94,7 @@ class Blocks:
         starts = (ends - sizes)[owners] + skipped
         rows = np.concatenate([*groups, np.full(length, groups[-1][-1])])
         arrays = []
-        for x, axis in self._arrays:
+        for x, axis in self._arrays if only is None else only:
             own = taken(peek(x).swapaxes(axis, -1), rows, x.ndim - 1)
             shape, strides = (ends[-1], *own.shape[:-1], length), (own.itemsize, *own.strides)
             windows = np.ndarray(shape, own.dtype, own, strides=strides)  # One from each row on.
@@ -106,23 +109,45 @@ class Blocks:
         parts = [x[0, ...] for x in self.packed([rows]).arrays]
         return [*map(wrap, [np.full(self.length, self.rows / self.length), np.ones(()), *parts])]
 
-    def copies(self) -> list[list[Tensor]]:
-        """The arguments of every block."""
-        arrays, weights, _ = self.packed([np.arange(self.rows)])
-        columns = [weights, np.eye(1, len(weights))[0], *arrays]
+    def copies(self, known: Copied) -> list[list[Tensor]]:
+        """The arguments of every block. Arrays that are `known` are not copied again."""
+        new = [array for array in self._arrays if array not in known]
+        arrays, weights, _ = self.packed([np.arange(self.rows)], new)
+        known.update(zip(new, arrays))
+        columns = [weights, np.eye(1, len(weights))[0], *map(known.__getitem__, self._arrays)]
         return [[wrap(x[i, ...]) for x in columns] for i in range(len(weights))]
 
 
-def in_place(cut: RowCut, length: int, like: Spec) -> Blocks | None:
-    """Blocks for more than `length` rows, if the code for their `views` serves any number."""
-    if cut.rows <= length or like.device != CPU or not cut.is_separable:
+class Cover(NamedTuple):
+    """The `blocks` of all rows: the arguments of each, and which of its rows are its `own`."""
+
+    blocks: Blocks
+    args: list[list[Tensor]]
+    own: list[slice]
+
+
+def covering(cut: RowCut, like: Spec, copied: Copied | None) -> Cover | None:
+    """Blocks whose code serves any number of rows, if there are such.
+
+    Very many rows are read where they lie, on all cores. Fewer are added to `copied`, if given.
+    """
+    rows, is_tall = cut.rows, cut.rows > TALL_BLOCK
+    length = TALL_BLOCK if is_tall else SMALL_BLOCK
+    if like.device != CPU or not (cut.is_separable and cut.suits(rows / length)):
         return None
-    for source in cut.sources:
-        x, axis = peek(cut.whole(source)), source[1].axis
-        # Code is made for strides, and those of a matrix that lies by columns hold its length.
-        if any(n > 1 and abs(s) > abs(x.strides[axis]) for n, s in zip(x.shape, x.strides)):
-            return None
-    return Blocks(cut, length, like) if cut.suits(cut.rows / length) else None
+    if is_tall and not any(_lies_by_columns(cut.whole(s), s[1].axis) for s in cut.sources):
+        own = [slice(seen, length) for _, seen in spans(rows, length)]
+        return Cover(blocks := Blocks(cut, length, like), [*blocks.views()], own)
+    if not is_tall and copied is not None:
+        own = [slice(0, min(length, rows - start)) for start in range(0, rows, length)]
+        return Cover(blocks := Blocks(cut, length, like), blocks.copies(copied), own)
+    return None
+
+
+def _lies_by_columns(x: Tensor, axis: int) -> bool:
+    """Its strides then hold its length, and code is made for strides."""
+    strides = np.abs(peek(x).strides)
+    return any(n > 1 and stride > strides[axis] for n, stride in zip(x.shape, strides))
 
 
 def fitting_length(size: float, most: int) -> int:

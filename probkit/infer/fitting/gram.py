@@ -12,8 +12,8 @@ from probkit.core.derivatives import grad
 from probkit.core.linalg.tall import Columns
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import Spec
-from probkit.infer.data.tall import TALL_BLOCK, cross_products, spans
-from probkit.infer.fitting.blocks import in_place
+from probkit.infer.data.tall import cross_products
+from probkit.infer.fitting.blocks import Copied, covering
 from probkit.infer.graph.cuts import RowCut
 from probkit.infer.graph.evaluation import along
 from probkit.infer.graph.linear import LinearPredictors, LinearTerm
@@ -27,7 +27,9 @@ _MOST_TERMS = 12  # Each pair of them takes a pass over the rows.
 class Gram:
     """Hessians of minus the sum of a program's results. It `pays` if it saves most products."""
 
-    def __init__(self, program: ModelProgram, patient: bool = True) -> None:
+    def __init__(
+        self, program: ModelProgram, patient: bool = True, copied: Copied | None = None
+    ) -> None:
         self._program, self._predictors = program, LinearPredictors(program)
         sums, direct = self._predictors.sums, self._predictors.direct
         self._terms = [(i, term) for i, terms in enumerate(sums) for term in terms]
@@ -36,7 +38,8 @@ class Gram:
         self.pays = 0 < len(self._terms) <= _MOST_TERMS and 2 * passes < self.size
         self._pairs: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         if self.pays:
-            self._weights = _by_row(self._predictors.weights, program.graph.inputs[0], patient)
+            x = program.graph.inputs[0]
+            self._weights = _by_row(self._predictors.weights, x, patient, copied)
 
     def entries(
         self, x: np.ndarray, products: Callable[[np.ndarray], np.ndarray], stride: int = 1
@@ -87,22 +90,20 @@ class Gram:
         return rows - 1, columns - 1, np.bincount(pairs, weights)
 
 
-def _by_row(function: Function, x: Tensor, patient: bool) -> Callable[[np.ndarray], np.ndarray]:
+def _by_row(
+    function: Function, x: Tensor, patient: bool, copied: Copied | None
+) -> Callable[[np.ndarray], np.ndarray]:
     """Code for a function of `x` whose results all run over the rows. It gives them stacked."""
     program = ModelProgram(lambda at: [ops.stack(function(at), axis=1)], x)
-    (rows, count), like = program.graph.outputs[0].shape, Spec(x.shape, x.dtype, x.device)
-    if rows <= TALL_BLOCK or not (tall := in_place(RowCut(program), TALL_BLOCK, like)):
+    if not (cover := covering(RowCut(program), Spec(x.shape, x.dtype, x.device), copied)):
         whole = program.compiled(called, patient)
         return lambda at: whole(at)[0].T
-    code, blocks = tall.program.compiled(called, patient), [*tall.views()]
+    code = cover.blocks.program.by_block(_first_result, patient)
+    return lambda at: np.hstack([y[:, own] for y, own in zip(code([at], cover.args), cover.own)])
 
-    def gathered(at: np.ndarray) -> np.ndarray:
-        result = np.empty((count, rows))
-        for block, (some, seen) in zip(blocks, spans(rows, TALL_BLOCK)):
-            result[:, some.start + seen : some.stop] = code(at, *block)[0][:, seen:]
-        return result
 
-    return gathered
+def _first_result(program: Function, *args: Tensor) -> Tensor:
+    return program(*args)[0]
 
 
 def _are_same(a: Columns, b: Columns) -> bool:

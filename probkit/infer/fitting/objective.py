@@ -19,8 +19,8 @@ from probkit.core.ops.arithmetic import magnitude
 from probkit.core.ops.logic import select
 from probkit.core.ops.reduction import max_p, min_p
 from probkit.core.tensor import Tensor
-from probkit.infer.data.tall import TALL_BLOCK, cross_products
-from probkit.infer.fitting.blocks import Blocks, in_place, likelihood_program
+from probkit.infer.data.tall import cross_products
+from probkit.infer.fitting.blocks import SMALL_BLOCK, Blocks, Copied, covering, likelihood_program
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.gram import Gram
 from probkit.infer.graph.cuts import RowCut
@@ -31,9 +31,8 @@ from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 
 _BLOCK_CELLS = 2**18  # Rows times directions in one block of a Hessian.
-_SMALL_BLOCK = 1024  # Rows, whose arithmetic then takes about as long as a call's overhead.
 _FEWEST_BLOCK_ROWS = 2048  # In a smaller block, the call costs more than the arithmetic.
-_FEWEST_SAMPLED = 4 * _SMALL_BLOCK  # Rows. With fewer, a sample of one block saves little.
+_FEWEST_SAMPLED = 4 * SMALL_BLOCK  # Rows. With fewer, a sample of one block saves little.
 _ROUGH_BLOCKS = 3  # Enough for a Hessian that only scales a search.
 _ROUGH_ROWS = 4000  # For each parameter, which gives such a Hessian to 3%.
 _MOST_CANCELLED = 1e6  # In turning X'WX to a basis, which leaves ten digits.
@@ -173,8 +172,8 @@ def _hessian_times(terms: Function, x: Tensor, directions: Tensor, *block: Tenso
 class Likelihood(OnePass):
     """The objective of a model without random effects. `priors=False` leaves those out.
 
-    Rows go in blocks of one size, so that one program serves any number. Up to `TALL_BLOCK` are
-    copied to small blocks; more are read where they lie, on all cores. A series is padded.
+    Independent rows go in blocks of one size, so that one program serves any number. Coupled ones
+    are padded.
     """
 
     def __init__(self, model: ModelGraph, *, priors: bool = True, patient: bool = True) -> None:
@@ -183,25 +182,22 @@ class Likelihood(OnePass):
         program = likelihood_program(model, priors=priors)
         self._program = program
         self._cut = RowCut(program) if len(program.graph.outputs[0]) > 1 else None
-        self._blocks: list[Any] = [[]]
-        self._length = self.rows  # Of each.
-        small = model.device == CPU and self.size <= _MANY_PARAMETERS
-        cut = self._cut if small and self._cut and self._cut.rows <= TALL_BLOCK else None
-        if series := program.as_series():
-            program = series
-        elif cut and cut.is_separable and cut.suits(cut.rows / _SMALL_BLOCK):
-            program, self._blocks = self._small.program, self._small.copies()
-            self._length = _SMALL_BLOCK
-        elif tall := self._cut and in_place(self._cut, TALL_BLOCK, model.vector):
-            program, self._blocks, self._length = tall.program, [*tall.views()], tall.length
+        self._copied: Copied | None = {} if self.size <= _MANY_PARAMETERS else None
+        series = program.as_series()
+        self._cover = (
+            None if series else self._cut and covering(self._cut, model.vector, self._copied)
+        )
+        if cover := self._cover:
+            program, self._blocks, self._length = (
+                cover.blocks.program,
+                cover.args,
+                cover.blocks.length,
+            )
+        else:
+            program, self._blocks, self._length = series or program, [[]], self.rows
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)
         )
-
-    @cached_property
-    def _small(self) -> Blocks:
-        assert self._cut
-        return Blocks(self._cut, _SMALL_BLOCK, self.model.vector)
 
     @cached_property
     def _large(self) -> Blocks | None:
@@ -239,8 +235,9 @@ class Likelihood(OnePass):
         cut = self._cut if large and self.model.device == CPU else None
         if not (cut and cut.local and cut.rows >= _FEWEST_SAMPLED):
             return None
-        first = self._small.program.summed(_first_order, self._patient)
-        blocks = [self._small.sample()]
+        small = self._cover and self._length == SMALL_BLOCK and self._cover.blocks
+        small = small or Blocks(cut, SMALL_BLOCK, self.model.vector)
+        first, blocks = small.program.summed(_first_order, self._patient), [small.sample()]
         return lambda x: float(first([x], blocks)[0])
 
     def kinked(self) -> Objective | None:
@@ -254,8 +251,10 @@ class Likelihood(OnePass):
     @cached_property
     def _gram(self) -> Gram | None:
         large = self.rows * self.size > _BLOCK_CELLS or self.size > _MANY_PARAMETERS
-        gram = Gram(self._program, self._patient) if large and self.model.device == CPU else None
-        return gram if gram and gram.pays else None
+        if not large or self.model.device != CPU:
+            return None
+        gram = Gram(self._program, self._patient, self._copied if self._cover else None)
+        return gram if gram.pays else None
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]

@@ -103,18 +103,25 @@ class ModelProgram:
         call = lambda *args: code(self.arrays, *args)
         return on_arrays(call, device=self._device, tolerant=True, copy=False)
 
+    def by_block(
+        self, transform: Callable[..., Tensor], patient: bool = True
+    ) -> Callable[[Any, Any], list[np.ndarray]]:
+        """As `compiled`, but `transform(program, *args, *block)` for each of some `blocks`."""
+        code = self._code(transform, patient)
+
+        def each(args: Sequence[np.ndarray], blocks: Sequence[Sequence[Tensor]]) -> Any:
+            with searching():
+                given = [self.arrays, *[ops.asarray(x, device=self._device) for x in args]]
+                return [code(*given, *block).numpy() for block in blocks]
+
+        return each
+
     def summed(
         self, transform: Callable[..., Tensor], patient: bool = True
     ) -> Callable[[Any, Any], np.ndarray]:
-        """As `compiled`, but the sum over `blocks` of `transform(program, *args, *block)`."""
-        code = self._code(transform, patient)
-
-        def total(args: Sequence[np.ndarray], blocks: Sequence[Sequence[Tensor]]) -> Any:
-            with searching():
-                given = [self.arrays, *[ops.asarray(x, device=self._device) for x in args]]
-                return reduce(np.add, [code(*given, *block).numpy() for block in blocks])
-
-        return total
+        """The sum of what `by_block` gives."""
+        each = self.by_block(transform, patient)
+        return lambda args, blocks: reduce(np.add, each(args, blocks))
 
     def _code(self, transform: Callable[..., Any], patient: bool) -> Jit:
         name = getattr(transform, "__qualname__", "<unnamed>")
