@@ -22,6 +22,7 @@ from probkit.core.fingerprint import fingerprint
 from probkit.core.graph import Graph
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Node
+from probkit.core.structure.folding import folded
 from probkit.core.structure.lifting import lifted
 from probkit.core.structure.packing import packed
 from probkit.core.structure.padding import series_lengths
@@ -47,7 +48,7 @@ class ModelProgram:
     def __init__(self, function: Function, *like: Any) -> None:
         with searching():
             staged = stage(function, like, "the model")
-            graph = _with_counters(staged.graph.pruned(staged.results))
+            graph = _with_counters(folded(staged.graph.pruned(staged.results)))
             self.graph, self._constants = lifted(packed(graph))
         self._variables, self._device = staged.variables, self.graph.inputs[0].device
 
