@@ -82,7 +82,7 @@ def test_one_program_serves_hessians_of_any_length(family, in_place, request, mo
     monkeypatch.setattr("probkit.infer.fitting.objective._BLOCK_CELLS", 1)  # So X'WX serves.
     monkeypatch.setattr(programs, "_forms", OrderedDict())
     formula, forms = "grade ~ x0 + x1 + x2 + x3 + x4 + x5 + x6", []
-    for table in map(frame, [4097, 6144, 7777]):
+    for table in map(frame, [2049, 3072, 7777]):
         fit = pk.regression(formula, table, family=family).fit()
         rival = smf.ols(formula, table) if family == "normal" else smf.poisson(formula, table)
         expected = rival.fit() if family == "normal" else rival.fit(disp=0)

@@ -24,6 +24,7 @@ from probkit.infer.graph.trace import ModelGraph
 Source = tuple[Tensor, int]  # An array, and its axis of rows.
 Copied = dict[Source, np.ndarray]
 SMALL_BLOCK = 1024  # Rows, whose arithmetic then takes about as long as a call's overhead.
+_FEWEST_BLOCKS = 4  # Of those read in place, so the last one's overlap adds under a quarter.
 GOLDEN = (5**0.5 - 1) / 2  # The fractional parts of its multiples are the most evenly spread.
 
 
@@ -132,7 +133,8 @@ def covering(cut: RowCut, like: Spec, copied: Copied | None) -> Cover | None:
     Very many rows are read where they lie, on all cores. Fewer are added to `copied`, if given.
     """
     rows, is_tall = cut.rows, cut.rows > TALL_BLOCK
-    length = TALL_BLOCK if is_tall else SMALL_BLOCK
+    tall = TALL_BLOCK if rows >= _FEWEST_BLOCKS * TALL_BLOCK else TALL_BLOCK // _FEWEST_BLOCKS
+    length = tall if is_tall else SMALL_BLOCK
     if like.device != CPU or not (cut.is_separable and cut.suits(rows / length)):
         return None
     if is_tall and not any(_lies_by_columns(cut.whole(s), s[1].axis) for s in cut.sources):
