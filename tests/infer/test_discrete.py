@@ -364,6 +364,22 @@ def test_a_gap_does_not_pass_for_data():
     assert_allclose(model(lambda y: y[~pk.isnan(y)]).fit().params["a"], 2)
 
 
+@pytest.mark.parametrize("missed", [pk.isnan, lambda y: ~pk.isfinite(y)])
+def test_a_model_that_asks_where_the_gaps_are_is_told_or_refused(missed):
+    def selection(m, y, slope=0):
+        m.observe("y", dist.Normal(m.param("a")), y)
+        odds = m.param("odds")
+        m.observe("missed", dist.Bernoulli(logits=odds + slope * y if slope else odds), missed(y))
+
+    data = {"y": [-1.0, np.nan, 1.0, 6.0]}
+    fit = pk.Model(lambda m, y: selection(m, y), data, missing="impute").fit()
+    assert_allclose([fit.params["a"], fit.params["odds"]], [2, np.log(1 / 3)], 1e-6)
+    alone = lambda m, y: m.observe("missed", dist.Bernoulli(logits=m.param("odds")), missed(y))
+    assert_allclose(pk.Model(alone, data, missing="impute").fit().params["odds"], -np.log(3), 1e-6)
+    with pytest.raises(ValueError, match="asks which values of column 'y' are missing"):
+        pk.Model(lambda m, y: selection(m, y, 1), data, missing="impute")
+
+
 def test_a_gap_with_no_distribution_is_refused():
     with pytest.raises(ValueError, match="column 'x' has missing values.*m.observe"):
         pk.Model(counts, {"x": [1.0, np.nan], "y": [1, 2]}, missing="impute")

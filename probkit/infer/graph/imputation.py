@@ -10,7 +10,7 @@ import numpy as np
 
 from probkit import distributions as dist
 from probkit.core import ops
-from probkit.core.ops.logic import not_equal
+from probkit.core.ops.logic import less, not_equal
 from probkit.core.tensor import Tensor, is_concrete, peek
 from probkit.distributions.supports import Integers, RealInterval
 from probkit.infer.graph.recorder import Recorder
@@ -70,20 +70,18 @@ class _Counting:
 
 def imputing(model: ModelGraph, function: Callable[..., Any], gappy: list[str]) -> Imputing:
     """The function for a model that was traced with the gaps of these columns filled in."""
-    run, slicer, unknowns = model.sites, model.slicer, {}
+    run, tests, unknowns = model.sites, _tests_for_gaps(model), {}
+    read = lambda part: model.slicer.upstream(model.substitute.tensors(part), tests.__contains__)
     parts = [[o.distribution, o.weights] for o in run.observations.values()]
-    used = slicer.upstream(
-        model.substitute.tensors([parts, run.sites, run.factors, run.prior_factors])
-    )
+    used = read([parts, run.sites, run.factors, run.prior_factors])
+    tested = model.slicer.upstream(tests & read(run))
     for column in gappy:
         x = model.columns[column]
-        own = [
-            o
-            for o in run.observations.values()
-            if o.value is not None and x in slicer.upstream([o.value])
-        ]
+        if x in tested and x not in read(run) and column not in model.released:
+            continue
+        own = [o for o in run.observations.values() if x in read(o.value)]
         if len(own) == 1 and x not in used and not own[0].distribution.event_shape:
-            if _hides_gaps(model, x, own[0].value):
+            if _hides_gaps(model, x, own[0].value, tests):
                 raise ValueError(
                     f"site {own[0].name!r} compares or rounds column {column!r}, so its missing "
                     "values would pass for data; make that a column with NaN in those rows, or use "
@@ -98,6 +96,12 @@ def imputing(model: ModelGraph, function: Callable[..., Any], gappy: list[str]) 
                 f"dist.Normal(mean, scale), {column}), or use missing='drop'"
             )
         if (support := _support_of_gaps(model, site.distribution)) is not None:
+            if x in tested:
+                raise ValueError(
+                    f"the model asks which values of column {column!r} are missing, but it also "
+                    "computes with them, so it is given them filled in, and none would be; make "
+                    "a column that marks those rows, and read that"
+                )
             unknowns[column] = site.name, support
         elif x in used or not site.distribution.support.allows_missing:
             raise ValueError(
@@ -109,15 +113,25 @@ def imputing(model: ModelGraph, function: Callable[..., Any], gappy: list[str]) 
     return Imputing(function, unknowns)
 
 
-def _hides_gaps(model: ModelGraph, column: Tensor, value: Tensor) -> bool:
+def _tests_for_gaps(model: ModelGraph) -> set[Tensor]:
+    """The results of `isnan` and `isfinite` on data."""
+    infinite = lambda x: is_concrete(x) and bool((peek(x) == np.inf).all())
+    return {
+        y
+        for y, (primitive, inputs, *_) in model.slicer.nodes.items()
+        if (primitive is not_equal and inputs[0] is inputs[1])
+        or (primitive is less and infinite(inputs[1]))
+    } - model.moving
+
+
+def _hides_gaps(model: ModelGraph, column: Tensor, value: Tensor, tests: set[Tensor]) -> bool:
     """Whether NaNs are lost on the way from a column to a value, as they are in `y > 0`."""
     (shown,), slicer = model.settled([value]), model.slicer
     if shown is not None and np.isnan(shown).any():
         return False
     gappy = {x for x in slicer.downstream([column]) if x.dtype.kind == "f"}
-    nodes = [slicer.nodes.get(x) for x in slicer.upstream([value]) if x.dtype.kind != "f"]
-    looks = lambda node: node.primitive is not_equal and node.inputs[0] is node.inputs[1]  # isnan
-    return any(node and not gappy.isdisjoint(node.inputs) and not looks(node) for node in nodes)
+    nodes = [slicer.nodes.get(x) for x in slicer.upstream([value]) - tests if x.dtype.kind != "f"]
+    return any(node and not gappy.isdisjoint(node.inputs) for node in nodes)
 
 
 def _support_of_gaps(model: ModelGraph, law: Any) -> Any:
