@@ -200,14 +200,18 @@ def _imputed(definition: Definition, table: Table, coding: dict[str, Any]) -> Mo
 
     def filled(m: Any, **columns: Any) -> None:
         trace: Any = current().trace
+        originals = {}
         for name, x in columns.items():
             if isinstance(x, Tensor) and (gaps := np.isnan(peek(x))).any():
                 gappy.add(name)
                 known = np.where(gaps, np.nanmin(peek(x)), peek(x))
                 columns[name] = trace.follow(hold(known, definition.device), trace.local(x))
+                originals[columns[name]] = x
         function(m, **columns)
+        for site in m.run.observations.values():  # A filler need not be possible in its row.
+            site.value = originals.get(site.value, site.value)
 
-    first = _traced(replace(definition, function=filled), table, coding)
+    first = _traced(replace(definition, function=filled, missing="keep"), table, coding)
     return trace_model(
         replace(definition, function=imputing(first, function, sorted(gappy))), first.data
     )

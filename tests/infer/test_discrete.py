@@ -517,9 +517,11 @@ def test_slips_with_discrete_values_are_named():
         pk.Model(lambda m, y: m.observe("y", dist.Normal(m.param("a")), y), {"y": list("abca")})
 
 
-def test_a_gap_among_counts_with_their_own_trials():
+@pytest.mark.parametrize("trials", [2, 0])
+def test_a_gap_among_counts_with_their_own_trials(trials):
     def share(m, n, y):
         m.observe("y", dist.Binomial(n, probs=m.param("p", support=dist.unit_interval)), y)
 
-    fit = pk.Model(share, {"n": [9, 2, 3], "y": [7, np.nan, 1]}, missing="impute").fit()
+    fit = pk.Model(share, {"n": [9, trials, 3], "y": [7, np.nan, 1]}, missing="impute").fit()
     assert_allclose(fit.params["p"], 8 / 12)
+    assert np.isnan(fit.residuals()["y"]).tolist() == [False, True, False]

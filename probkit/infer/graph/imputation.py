@@ -49,9 +49,8 @@ class Imputing:
                     raise ValueError(f"site {name!r} has no observations: all its values are NaN")
                 m.derived(name + SUFFIX, site.draw(None)[np.nonzero(gaps)])
                 seen = ~ops.isnan(site.value)
-                value = ops.where(seen, site.value, float(peek(site.value)[~gaps].min()))
                 weights = ops.where(seen, 1.0 if site.weights is None else site.weights, 0.0)
-                m.run.observations[name] = replace(site, value=value, weights=weights)
+                m.run.observations[name] = replace(site, weights=weights)
 
 
 def gap_sites(model: ModelGraph) -> set[str]:

@@ -293,7 +293,8 @@ def trace_here(definition: Definition, data: Data, fitted: Layout | None = None)
         definition.function(m, **{n: data.argument(n, columns[n]) for n in definition.arguments})
         released = set(trace.released)
         for site in m.run.observations.values() if fitted is None else ():
-            gaps.append(check_observation(site, data, definition.missing == "keep"))
+            unweighted = definition.missing == "impute" and not site.distribution.event_shape
+            gaps.append(check_observation(site, data, unweighted or definition.missing == "keep"))
         trace.released = released  # The checks read the data too.
         return m.run, {name: site.stacked() for name, site in m.run.sites.items()}
 
