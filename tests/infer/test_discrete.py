@@ -162,6 +162,20 @@ def test_labels_by_row_are_a_mixture(tmp_path):
     )
 
 
+def test_visits_that_a_mask_leaves_out_keep_rows_independent():
+    def occupancy(m, y, visited):
+        z = m.latent("z", FAIR, shape=len(y))
+        seen = z[:, None] * m.param("p", support=dist.unit_interval)
+        m.observe("y", dist.Bernoulli(probs=seen), y, weights=visited)
+
+    y, visited = np.array([[1, 0], [0, 0], [1, 1], [0, 0]]), np.array([[1, 1], [1, 0]] * 2)
+    fit = pk.Model(occupancy, {"y": y, "visited": visited}).fit()
+    y, visited, p = y[1:], visited[:3], fit.params["p"]
+    present = (stats.bernoulli.pmf(y, p) ** visited).prod(axis=1)
+    expected = np.log(0.4 * present + 0.6 * ~(y * visited).any(axis=1))
+    assert_allclose(fit.log_likelihood_of({"y": y, "visited": visited}), expected)
+
+
 def test_new_rows_draw_the_fitted_unknowns_only_if_they_read_them(monkeypatch):
     def fn(m, x, y):
         z = m.latent("z", FAIR, shape=len(y))

@@ -74,7 +74,9 @@ class Enumeration:
         owners = Packing(p.which.shape for p in touched.values() if p).split(self.plan.owners)
         self._owners = dict(zip(touched, owners))
         rows = np.arange(self.plan.groups)
-        in_order = lambda x: x.shape[:1] == rows.shape and (rows == x.reshape(len(x), -1).T).all()
+        # A term with no weight touches nothing, and so is in the last slot.
+        own = lambda x: ((x == rows) | (x == len(rows))).all()
+        in_order = lambda x: x.shape[:1] == rows.shape and own(x.reshape(len(x), -1).T)
         self.by_row = self.plan.shape[0] == 1 and not self.plan.links and all(map(in_order, owners))
 
     def _range(self, name: str) -> tuple[np.ndarray, np.ndarray]:

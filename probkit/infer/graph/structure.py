@@ -76,6 +76,7 @@ class Structure:
     """The analysis of one model. `model` is its graph `with_densities`."""
 
     def __init__(self, model: ModelGraph) -> None:
+        self._shares_discrete = model.enumeration and not model.enumeration.by_row
         self.model = model = with_densities(model)
         self.slicer, run = model.slicer, model.sites
         names = [name for name in (*run.observations, *run.factors) if name in model.extras]
@@ -302,6 +303,8 @@ class Structure:
     @cached_property
     def coupling(self) -> str | None:
         """Why a row's density depends on the data of others; None if the graph shows no way."""
+        if self._shares_discrete:
+            return "its discrete unknowns are not one group a row, so their sum is one density"
         for name, term in self.terms.items():
             if not term.ndim:
                 return f"site {name!r} has one joint density, and none for each row"
