@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit import distributions as dist
+from probkit.core.ops.lookup import gather_p
 from probkit.distributions.cox import RelativeHazard
 from probkit.infer.data.tall import sum_of
 from probkit.infer.graph.sites import Observation
@@ -26,6 +27,24 @@ def is_cox(model: ModelGraph) -> bool:
     """Whether the model leaves its baseline hazard open."""
     sites = model.sites.observations.values()
     return any(isinstance(site.uncensored, RelativeHazard) for site in sites)
+
+
+def observed_unknowns(model: ModelGraph) -> list[str]:
+    """The sites whose values are made of unknowns alone, as Stan's `u ~ ...` is: no data."""
+    slicer, sites = model.slicer, model.sites.observations
+    unknowns = {site.value for site in model.sites.sites.values()}
+
+    def is_one(value: Any) -> bool:
+        made = slicer.upstream([value], lambda x: x in unknowns or x not in model.moving)
+        nodes = [slicer.nodes[x] for x in (made & model.moving) - unknowns]
+        return all(
+            model.moving.issuperset(inputs[:1] if primitive is gather_p else inputs)
+            for primitive, inputs, *_ in nodes
+        )
+
+    return [
+        name for name, site in sites.items() if site.value in model.moving and is_one(site.value)
+    ]
 
 
 class Tally(NamedTuple):

@@ -149,7 +149,7 @@ class Run:
         """The log likelihood by row. The sites in each set share rows, and sets follow on."""
         terms = self.terms()
         return ops.concat(
-            [reduce(ops.add, [by_row(terms[n]) for n in names]) for names in row_sets]
+            [reduce(ops.add, [by_row(terms[n]) for n in names]).ravel() for names in row_sets]
         )
 
     def prior_terms(self, *, fitting: bool = False) -> dict[str, Tensor]:

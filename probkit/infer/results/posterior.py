@@ -15,8 +15,10 @@ from probkit.core.random import Seed
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph.bases import poor_bases
 from probkit.infer.graph.evaluation import over_draws
+from probkit.infer.graph.observed import observed_unknowns
 from probkit.infer.graph.prediction import Fitted
 from probkit.infer.graph.structure import structure_of
+from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import counted, listed
 from probkit.infer.results.base import Interval, Modelled, Names, check_level
 from probkit.infer.results.draws import Draws
@@ -164,9 +166,7 @@ class Posterior(Draws):
         Warns with SamplingWarning of rows so influential that their estimates are unreliable.
         """
         model = self.fitted("loo()")
-        structure, (chains, draws, size) = structure_of(model), self.vectors.shape
-        structure.require_independent("loo()")
-        sets = [rows.sites for rows in structure.row_sets]
+        sets, (chains, draws, size) = _left_out_together(model), self.vectors.shape
         sizes = effective_size(self.series())
         usable = chains > 1 and np.isfinite(sizes).any()
         efficiency = float(np.nanmean(sizes)) / (chains * draws) if usable else 1.0
@@ -178,10 +178,12 @@ class Posterior(Draws):
         result = leave_one_out(values, efficiency)
         if (doubtful := result.pareto_k > result.good_k).any():
             worst = int(result.pareto_k.argmax())
+            one_table = len(sets) == 1 and len(doubtful) == model.data.length
+            where = model.data.rows.name(worst) if one_table else f"entry {worst} of pointwise"
             message = (
                 f"Leave-one-out is unreliable for {counted(int(doubtful.sum()), 'row')}, whose "
                 f"Pareto k is above {result.good_k:.2f} (at worst {result.pareto_k[worst]:.2f}, "
-                f"in {model.data.rows.name(worst)}). Refit without those rows to score them, or "
+                f"in {where}). Refit without those rows to score them, or "
                 "use a likelihood with heavier tails."
             )
             findings.warn([message])
@@ -222,3 +224,36 @@ class Posterior(Draws):
         from probkit.infer.results.export import to_arviz
 
         return to_arviz(self, log_likelihood, predictive, seed)
+
+
+def _left_out_together(model: ModelGraph) -> list[tuple[str, ...]]:
+    """The sites of data, in sets that share rows. A site of one number is a row by itself."""
+    structure, priors = structure_of(model), observed_unknowns(model)
+    run, names = model.sites, [name for name in structure.terms if name not in priors]
+    if not names:
+        raise ValueError("loo() needs data to leave out, and the model observes none")
+
+    def columns(part: Any) -> set[str]:
+        found = model.slicer.upstream(model.substitute.tensors(part))
+        return {name for name, x in model.columns.items() if x in found}
+
+    # Predictors stay when a row is left out, so they may pass between rows, as times do in an ODE.
+    sites = [run.observations[name] for name in names if name in run.observations]
+    responses = [columns(site.value) for site in sites]
+    laws = [(site.distribution, site.weights) for site in run.observations.values()]
+    read = columns([run.sites, run.prior_factors, laws]) | model.released
+    apart = all(own and own.isdisjoint(read) for own in responses)
+    joint = any(site.shape and not site.batch_shape for site in sites)
+    residual = any(site.value in model.moving for site in sites)
+    if run.factors or joint or residual or not apart:
+        structure.require_independent("loo()")
+    blind = [name for name, x in run.factors.items() if not columns(x)]
+    if blind and any(responses) and not model.released and not model.enumeration:
+        findings.warn(
+            [
+                f"Leave-one-out takes the terms of the factor {listed(blind)} for data, though it "
+                "reads no column. If it is a prior, such as a random walk's, give it prior=True."
+            ]
+        )
+    sets = [structure.rows[name].sites if name in structure.rows else (name,) for name in names]
+    return [tuple(name for name in own if name in names) for own in dict.fromkeys(sets)]

@@ -197,6 +197,58 @@ def test_loo_warns_of_an_influential_row_and_refuses_coupled_ones():
         pk.Posterior.from_vectors(pk.Model(walk, {"y": Y}), draws[..., :1], method="hand").loo()
 
 
+def carried_over(m, x, y):
+    stock = pk.scan(lambda last, new: (last / 2 + new,) * 2, 0.0, x)[1]
+    m.observe("y", dist.Normal(m.param("a") * stock), y)
+
+
+def one_by_one(m, stock, y):
+    a = m.param("a")
+    for i in range(len(y)):
+        m.observe(f"y{i}", dist.Normal(a * stock[i]), y[i])
+
+
+def ragged(m, stock, late, y):
+    a = m.param("a")
+    for part in (False, True):
+        m.observe(f"y{part}", dist.Normal(a * stock[late == part]), y[late == part])
+
+
+def with_an_observed_prior(m, stock, y):
+    a = m.param("a", shape=1)
+    m.observe("prior", dist.Normal(0, 1e3), a)
+    m.observe("y", dist.Normal(a * stock), y)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fn", [carried_over, one_by_one, ragged, with_an_observed_prior])
+def test_loo_scores_the_data_however_they_are_written(fn):
+    stock, y = 2 - 0.5 ** np.arange(8), Y[10:18]
+    model = pk.Model(fn, {"x": np.ones(8), "stock": stock, "late": np.arange(8) > 2, "y": y})
+    xx, xy = stock @ stock, stock @ y
+    draws = stats.norm(xy / xx, xx**-0.5).ppf((np.arange(2000) + 0.5) / 2000)
+    found = pk.Posterior.from_vectors(model, draws[None, :, None], method="exact").loo()
+    xx, xy = xx - stock**2, xy - stock * y
+    expected = stats.norm.logpdf(y, stock * xy / xx, np.sqrt(1 + stock**2 / xx))
+    np.testing.assert_allclose(found.pointwise, expected, atol=0.01)
+
+
+def test_loo_refuses_lags_in_a_residual_and_doubts_a_factor_without_data():
+    def residual(m, y):
+        m.observe("y", dist.Normal(), y[1:] - m.param("a") * y[:-1])
+
+    def penalised(m, y):
+        m.observe("y", dist.Normal(a := m.param("a", shape=1)), y)
+        m.factor("pull", -(a**2))
+
+    draws = np.random.default_rng(0).normal(0.5, 0.1, size=(1, 500, 1))
+    loo = lambda fn: pk.Posterior.from_vectors(pk.Model(fn, {"y": Y}), draws, method="hand").loo()
+    with pytest.raises(ValueError, match="coupled"):
+        loo(residual)
+    with pytest.warns(pk.SamplingWarning, match="factor 'pull' for data"):
+        loo(penalised)
+
+
 def test_plots(posterior):
     pyplot = pytest.importorskip("matplotlib.pyplot")
     trace, pairs, predictive = map(posterior.plot, ["trace", "pairs", "predictive"])
