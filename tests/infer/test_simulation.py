@@ -1,5 +1,7 @@
 """Model.simulate: truncated priors, sites in order, and what it cannot draw."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -44,8 +46,49 @@ def test_a_support_may_depend_on_an_earlier_unknown():
     def fn(m):
         m.param("b", dist.Normal(), support=dist.interval(m.param("a", dist.Normal()), None))
 
-    found = pk.Model(fn, {}).simulate(draws=500, seed=0)
+    with pytest.warns(pk.FitWarning, match="prior of 'b' lies in its support"):
+        found = pk.Model(fn, {}).simulate(draws=500, seed=0)
     assert (found["b"] > found["a"]).all()
+
+
+@pytest.mark.parametrize(
+    ("prior", "support", "even"),
+    [
+        (lambda a: dist.Normal(a, 1), dist.positive, False),
+        (lambda a: dist.Normal(0, a), dist.interval(0, 2), False),
+        (lambda a: dist.Normal(0, a), dist.sum_to_zero, False),
+        (lambda a: dist.Normal(a * np.arange(2), 1), dist.ordered, False),
+        (lambda a: dist.Normal(a, 1), dist.ordered, True),
+        (lambda a: dist.StudentT(a, 0, a), dist.positive_ordered, True),
+        (lambda a: dist.ICAR(1 - np.eye(2), scale=a), dist.sum_to_zero, True),
+        (lambda a: dist.Uniform(0, a), dist.positive, True),
+        (lambda a: dist.Truncated(dist.Normal(a, 1), low=0), dist.positive, True),
+    ],
+)
+def test_a_support_that_reweights_other_unknowns_warns(prior, support, even):
+    fn = lambda m: m.param("b", prior(m.param("a", dist.LogNormal())), support=support, shape=2)
+    model = pk.Model(fn, {})
+    with contextlib.nullcontext() if even else pytest.warns(pk.FitWarning, match="dist.Truncated"):
+        model.simulate(seed=0)
+    model.simulate({"a": 1.0}, seed=0)
+
+
+def test_normals_that_differ_are_drawn_given_their_sum():
+    found = drawn(dist.Normal([1.0, 0.0], [1.0, 2.0]), support=dist.sum_to_zero)
+    assert_allclose(found.sum(axis=1), 0, atol=1e-12)
+    assert stats.kstest(found[:, 0], stats.norm(0.8, 0.8**0.5).cdf).pvalue > 0.01
+
+
+def test_a_site_that_observes_an_unknown_does_not_replace_it():
+    def fn(m, y):
+        m.observe("expert", dist.Normal(3, 0.1), u := m.param("u", dist.Normal(0, 10)))
+        m.observe("y", dist.Normal(u, 1e-6), y)
+
+    model = pk.Model(fn, {"y": Y})
+    assert_allclose(model.simulate({"u": -5.0}, seed=0)["y"], -5, atol=1e-4)
+    with pytest.warns(pk.FitWarning, match="site 'expert' observes unknowns"):
+        found = model.simulate(seed=0)
+    assert_allclose(found["y"], found["u"], atol=1e-4)
 
 
 def test_draws_have_a_leading_axis_and_unknowns_of_their_own():

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from probkit import distributions as dist
 from probkit.core import ops, random
@@ -11,8 +14,10 @@ from probkit.core.control import while_loop
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.graph.sites import Site, draw
+from probkit.infer.graph.trace import ModelGraph
 
 _MOST_REJECTIONS = 10_000  # Enough for a support that holds a thousandth of the prior.
+_SYMMETRIC = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic)  # About `loc`.
 
 
 def restricted_prior(site: Site) -> Any:
@@ -38,20 +43,51 @@ def _covers(site: Site) -> bool:
     return bool(support.ends[0] <= own.ends[0] and own.ends[1] <= support.ends[1])
 
 
+def _is_exchangeable(prior: Any) -> bool:
+    return not prior.event_shape and prior.batch_shape[-1:] < (2,)
+
+
+def cut_unevenly(model: ModelGraph, site: Site, moves: Callable[[Any], bool]) -> bool:
+    """Whether the share of a prior that lies in its site's support changes with what `moves`."""
+    prior, support = site.sampling_prior or site.prior, site.support
+    if prior is None or _covers(site) or not moves([prior, support]):
+        return False
+    if _is_exchangeable(prior) and support in (dist.ordered, dist.positive_ordered):
+        support = dist.real if support is dist.ordered else dist.positive  # All orders are alike.
+    if support.event_ndims:  # A prior that ties its own entries, as an ICAR does, is not cut.
+        return not prior.support.elements.event_ndims
+
+    def holds(compare: np.ufunc, a: Any, b: Any) -> bool:
+        first, second = model.settled([a, b])
+        return a is b or (first is not None and second is not None and compare(first, second).all())
+
+    sides = zip(
+        (support.low, support.high), prior.support.elements.ends, (np.less_equal, np.greater_equal)
+    )
+    cuts = [x for x, own, beyond in sides if x is not None and not holds(beyond, x, own)]
+    halved = (
+        len(cuts) == 1 and isinstance(prior, _SYMMETRIC) and holds(np.equal, cuts[0], prior.loc)
+    )
+    return bool(cuts) and not halved
+
+
 def draw_unknown(site: Site, seed: Seed) -> Tensor:
     """A value from the site's prior, given that it lies in the site's support."""
     prior, generator = restricted_prior(site), random.as_generator(seed)
     value = draw(prior, site.shape, generator)
     if _covers(site) or prior is not (site.sampling_prior or site.prior):
         return value
-    if not prior.event_shape and prior.batch_shape[-1:] < (2,):  # The entries are exchangeable.
+    if site.support is dist.sum_to_zero and isinstance(prior, dist.Normal):
+        shares = ops.broadcast_to(prior.variance(), value.shape)
+        return value - shares * ops.sum(value, axis=-1, keepdims=True) / ops.sum(
+            shares, axis=-1, keepdims=True
+        )
+    if _is_exchangeable(prior):
         if site.support is dist.ordered:
             return ops.sort(value)
         if site.support is dist.positive_ordered:
             above = replace(site, support=dist.positive)
             return ops.sort(draw_unknown(above, generator))
-        if site.support is dist.sum_to_zero and isinstance(prior, dist.Normal):
-            return value - ops.mean(value, axis=-1, keepdims=True)
 
     def inside(x: Tensor) -> Tensor:
         ok = site.support.contains(x)

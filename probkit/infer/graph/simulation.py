@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,8 @@ from probkit.distributions import positive
 from probkit.infer.data.columns import hold
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.imputation import gap_sites
-from probkit.infer.graph.priors import draw_unknown
+from probkit.infer.graph.observed import observed_unknowns
+from probkit.infer.graph.priors import cut_unevenly, draw_unknown
 from probkit.infer.graph.sites import Site
 from probkit.infer.graph.structure import agree, constants_of
 from probkit.infer.graph.trace import ModelGraph, trace_model
@@ -45,9 +46,9 @@ def simulate(
     params, run = checked_names(model, params, "params"), model.sites
     given = {name for name, site in run.sites.items() if not params.keys().isdisjoint(site.names)}
     order, statistics, stale = drawing_order(model, given)
-    gaps = gap_sites(model)  # Their columns are drawn whole.
+    gaps, priors = gap_sites(model), observed_unknowns(model)  # Gaps' columns are drawn whole.
     order = [name for name in order if name not in gaps]
-    doubts = () if quiet else (_lags(model, stale), _ignored_factors(model, given))
+    doubts = () if quiet else (_lags(model, stale), *left_out(model, given))
     for doubt in filter(None, doubts):
         warn(doubt)
 
@@ -75,7 +76,7 @@ def simulate(
             traced = run.observations[name]
             site = model.substitute(replace(traced, value=None, weights=None), replay)
             outcomes[name] = site.draw(generator)
-            if (x := traced.value) is not None and x._data is None:
+            if (x := traced.value) is not None and x._data is None and name not in priors:
                 replay.known[x, None] = ops.asarray(outcomes[name], x.dtype, x.device)
         replay.run_effects()
         outcomes = {name: outcomes[name] for name in run.observations}
@@ -176,19 +177,28 @@ def _observed_and_read(model: ModelGraph, column: str) -> set[str]:
     return {name for name, x, y in pairs if x is not None and not agree(x, y)}
 
 
-def _ignored_factors(model: ModelGraph, given: set[str]) -> str:
-    """A factor reweights whatever it reads, and draws in order cannot allow for that."""
+def left_out(model: ModelGraph, given: set[str]) -> Iterator[str]:
+    """Doubts about terms that reweight what they read, which draws in order cannot allow for."""
     run = model.sites
     fixed = {run.sites[name].value for name in given}
-    drawn = {site.value for site in run.sites.values()} - fixed | {*model.columns.values()}
-    ignored = [
-        name
-        for name, x in (run.factors | run.prior_factors).items()
-        if name in run.factors or drawn & model.slicer.upstream([x], fixed.__contains__)
-    ]
-    if not ignored:
-        return ""
-    return (
-        f"the factor {listed(ignored)} has no distribution to draw from, so these draws leave it "
-        "out. State it with m.observe or as a prior, or draw with sample()"
-    )
+    drawn = {site.value for site in run.sites.values()} - fixed
+    read = lambda part: model.slicer.upstream(model.substitute.tensors(part), fixed.__contains__)
+    changing = drawn | {*model.columns.values()}
+    factors = [*run.factors, *[n for n, x in run.prior_factors.items() if changing & read(x)]]
+    if factors:
+        yield (
+            f"the factor {listed(factors)} has no distribution to draw from, so these draws leave "
+            "it out. State it with m.observe or as a prior, or draw with sample()"
+        )
+    if sites := [n for n in observed_unknowns(model) if drawn & read(run.observations[n].value)]:
+        yield (
+            f"site {listed(sites)} observes unknowns, which are drawn from their own priors "
+            "without it. State it as their prior, give them in params, or draw with sample()"
+        )
+    moves = lambda part: not drawn.isdisjoint(read(part))
+    if cut := [n for n, s in run.sites.items() if n not in given and cut_unevenly(model, s, moves)]:
+        yield (
+            f"how much of the prior of {listed(cut)} lies in its support depends on other "
+            "unknowns. fit and sample weigh those by that share, and these draws do not; for a "
+            "prior that is normalised within its bounds, use dist.Truncated"
+        )

@@ -11,7 +11,7 @@ from probkit.core import random
 from probkit.core.extras import optional
 from probkit.core.random import Seed
 from probkit.infer.graph.evaluation import evaluate
-from probkit.infer.graph.simulation import simulate
+from probkit.infer.graph.simulation import left_out, simulate
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.results.draws import Draws
 
@@ -31,7 +31,7 @@ def _predictive(posterior: Draws, model: ModelGraph, seed: Seed) -> dict[str, An
     run, stream, groups = model.sites, random.as_generator(seed), {}
     with suppress(*_CANNOT_DRAW):
         groups["posterior_predictive"] = posterior.predict(seed=stream) if run.observations else {}
-    if not run.factors and not run.prior_factors:
+    if not run.prior_factors and not any(left_out(model, set())):
         with suppress(*_CANNOT_DRAW):
             drawn = simulate(model, None, posterior.vectors.shape[1], stream, quiet=True)
             groups["prior_predictive"] = {name: drawn.pop(name)[None] for name in run.observations}

@@ -219,7 +219,7 @@ class Posterior(Draws):
 
         With its model it also holds the observed data and, unless declined, the log likelihood and
         the `predictive` groups, drawn from `seed`: "posterior_predictive", and "prior" and
-        "prior_predictive" if every unknown has a prior to draw from and there is no factor.
+        "prior_predictive" if every unknown has a prior to draw from and nothing reweights those.
         """
         from probkit.infer.results.export import to_arviz
 
