@@ -122,6 +122,11 @@ def in_numpy(m, y):
     m.observe("y", dist.Normal(m.param("phi") * y[:-1]), y[1:])
 
 
+def through_a_prior(m, y):
+    state = m.latent("state", dist.Normal(m.param("phi") * np.roll(np.asarray(y), 1)))
+    m.observe("y", dist.Normal(state), y)
+
+
 @pytest.mark.parametrize(
     "fn",
     [
@@ -129,6 +134,7 @@ def in_numpy(m, y):
         lambda m, y: m.observe("y", dist.Normal(m.param("phi") * pk.roll(y, 1)), y),
         stepwise,
         in_numpy,
+        through_a_prior,
     ],
 )
 def test_an_observed_lag_warns(fn):
@@ -154,3 +160,11 @@ def test_priors_that_overflow_a_count_are_named(family, draws):
     assert_allclose(model.simulate(given, draws=draws, seed=0)["y"], np.exp(10), 0.05)
     with pytest.raises(ValueError, match=r"^rate must lie"):
         model.simulate(given | {"Intercept": 80.0}, draws=draws, seed=0)
+
+
+def test_a_multinomial_may_take_its_totals_from_its_counts():
+    def fn(m, y):
+        m.observe("y", dist.Multinomial(y.sum(axis=1), logits=m.param("a", shape=2)), y)
+
+    found = pk.Model(fn, {"y": np.array([[1, 2], [7, 3]])}).simulate({"a": [0, -50.0]}, seed=0)
+    assert_allclose(found["y"], [[3, 0], [10, 0]])

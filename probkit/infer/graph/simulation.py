@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from probkit.core import ops, random
+from probkit.core.ops.reduction import sum_p
 from probkit.core.options import as_count
 from probkit.core.random import Seed
 from probkit.core.random.discrete import RateError
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor, peek
-from probkit.distributions import positive
+from probkit.distributions import Multinomial, positive
 from probkit.infer.data.columns import hold
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.imputation import gap_sites
 from probkit.infer.graph.observed import observed_unknowns
 from probkit.infer.graph.priors import cut_unevenly, draw_unknown
-from probkit.infer.graph.sites import Site
+from probkit.infer.graph.sites import Observation, Site
 from probkit.infer.graph.structure import agree, constants_of
 from probkit.infer.graph.trace import ModelGraph, trace_model
 from probkit.infer.graph.values import assign, checked_names, given_value
@@ -124,7 +125,8 @@ def drawing_order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[T
             parts = (site.support, site.view, None if name in given else site.prior)
             stop = lambda x: x in owners or summary(x)
         else:
-            parts, stop = site.uncensored, owners.__contains__
+            totals = _totals(model, site)
+            parts, stop = site.uncensored, ({*owners, *totals} if totals else owners).__contains__
         found = slicer.upstream(model.substitute.tensors(parts), stop)
         statistics += filter(summary, found) if name in run.sites else ()
         needs[name] = {owners[x] for x in found if x in owners}
@@ -135,6 +137,13 @@ def drawing_order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[T
         stale[name] |= needs.pop(name) - order.keys()
         order[name] = None
     return list(order), statistics, stale
+
+
+def _totals(model: ModelGraph, site: Observation) -> list[Tensor]:
+    """The sums of a multinomial's counts, which its draws leave as they were."""
+    nodes = model.graph.nodes if isinstance(site.uncensored, Multinomial) else ()
+    sums = [node for node in nodes if node.primitive is sum_p and node.inputs[0] is site.value]
+    return [node.outputs[0] for node in sums if node.params["axes"] == (len(site.shape) - 1,)]
 
 
 def _lags(model: ModelGraph, stale: Stale) -> str:
@@ -160,8 +169,10 @@ def _observed_and_read(model: ModelGraph, column: str) -> set[str]:
     """The sites that observe a column, if the distributions' constants change with its order."""
 
     def parts(model: ModelGraph) -> tuple[list[Any], list[Any]]:
-        sites = model.sites.observations.values()
-        laws = model.substitute.tensors([site.uncensored for site in sites])
+        sites, priors = model.sites.observations.values(), model.sites.sites.values()
+        laws = model.substitute.tensors(
+            [*[o.uncensored for o in sites], *[s.prior for s in priors]]
+        )
         constants = constants_of(model.graph.pruned(laws, effects=False))
         return model.settled(site.value for site in sites), [*map(peek, constants)]
 
