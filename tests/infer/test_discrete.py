@@ -539,3 +539,14 @@ def test_a_gap_among_counts_with_their_own_trials(trials):
     fit = pk.Model(share, {"n": [9, trials, 3], "y": [7, np.nan, 1]}, missing="impute").fit()
     assert_allclose(fit.params["p"], 8 / 12)
     assert np.isnan(fit.residuals()["y"]).tolist() == [False, True, False]
+
+
+def test_a_discrete_prior_on_a_continuous_support_is_refused():
+    def fn(m, y):
+        count = m.param("count", dist.Poisson(3), support=dist.interval(0, 9))
+        m.observe("y", dist.Normal(count), y)
+
+    model = pk.Model(fn, {"y": Y})
+    for method in (model.fit, model.sample):
+        with pytest.raises(ValueError, match="'count' is on whole numbers.*dist.Truncated"):
+            method()

@@ -72,6 +72,11 @@ class Site:
         if self.is_white:
             return dist.Normal().log_prob(self.free)
         prior = self.prior if fitting else self.sampling_prior or self.prior
+        if not self.support.is_discrete and getattr(prior, "support", dist.real).is_discrete:
+            raise ValueError(
+                f"the {type(prior).__name__} prior of {self.name!r} is on whole numbers, but its "
+                "support= is continuous; leave that out, and bound the prior by dist.Truncated"
+            )
         masses: Any = [] if self.support.is_discrete else getattr(prior, "_masses", list)()
         inside = [self.support.elements.contains(x) for x in masses]
         if any(not is_concrete(x) or peek(x).any() for x in inside):
