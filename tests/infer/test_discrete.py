@@ -307,6 +307,17 @@ def test_a_missing_predictor_is_integrated_out():
     assert_allclose(fit.predict({"x": [1.0]})["y"], best.x[1:].sum(), 1e-5)
 
 
+def test_other_rows_are_scored_after_gaps_of_both_kinds():
+    def fn(m, x, y):
+        m.observe("x", dist.Normal(), x)
+        m.observe("y", dist.Normal(m.param("b") * x), y)
+
+    data = {"x": [np.nan, 1, 2, 3], "y": [1, np.nan, 2, 4]}
+    fit = pk.Model(fn, data, missing="impute").fit()
+    expected = stats.norm.logpdf([2, 1], [0, 2 * fit.params["b"]]).sum()
+    assert_allclose(fit.log_likelihood_of({"x": [2.0], "y": [1.0]}), [expected])
+
+
 def test_a_missing_flag_is_summed_out():
     def fn(m, x, y):
         m.observe("x", dist.Bernoulli(probs=0.5), x)

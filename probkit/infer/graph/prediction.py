@@ -225,7 +225,8 @@ class Retraced(Predictor):
         own = self._fitted.data.columns
         with contextlib.suppress(ValueError, TypeError, IndexError):
             joined = {n: ops.concat([own[n], columns[n]], axis=a) for n, a in self._axes.items()}
-            models = self._traced(columns | joined), self._fitted, self.model
+            # Traced alike, since only the fitted graph gives missing responses no weight.
+            models = self._traced(columns | joined), self._traced({}), self.model
             for both, old, new in zip(*[self._arrays(x, vector) for x in models], strict=True):
                 grown = np.flatnonzero(np.not_equal(both.shape, old.shape))
                 parts = [np.concatenate([old, new], grown[0])] if grown.size else [old, new]
