@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -78,10 +79,9 @@ def draw_unknown(site: Site, seed: Seed) -> Tensor:
     if _covers(site) or prior is not (site.sampling_prior or site.prior):
         return value
     if site.support is dist.sum_to_zero and isinstance(prior, dist.Normal):
-        shares = ops.broadcast_to(prior.variance(), value.shape)
-        return value - shares * ops.sum(value, axis=-1, keepdims=True) / ops.sum(
-            shares, axis=-1, keepdims=True
-        )
+        variances = ops.broadcast_to(prior.variance(), value.shape)
+        excess, spread = (ops.sum(x, axis=-1, keepdims=True) for x in (value, variances))
+        return value - excess * variances / spread
     if _is_exchangeable(prior):
         if site.support is dist.ordered:
             return ops.sort(value)
@@ -98,7 +98,11 @@ def draw_unknown(site: Site, seed: Seed) -> Tensor:
         count, x = state
         return count + 1, ops.where(inside(x), x, draw(prior, site.shape, generator))
 
-    unfinished = lambda state: (state[0] < _MOST_REJECTIONS) & ~ops.all(inside(state[1]))
+    # Independent entries never meet a tie, such as a fixed sum, however often they are drawn.
+    loose = site.support.event_ndims and not prior.event_shape
+    tied = loose and math.prod(site.support.bijector.inverse_shape(site.shape)) < value.size
+    tries = 0 if tied else _MOST_REJECTIONS
+    unfinished = lambda state: (state[0] < tries) & ~ops.all(inside(state[1]))
     value = while_loop(unfinished, again, (0, value))[1]
     name = site.name.replace("{", "{{").replace("}", "}}")
     message = f"draws from the prior of {name!r} hardly ever lie in its support; give it a value"
