@@ -1,4 +1,4 @@
-"""Turning many like operations into one on vectors, as a Python loop over scalars calls for.
+"""Turning many like operations into one on vectors, as a loop over scalars or groups calls for.
 
 A graph's cost to differentiate, compile and run goes with its nodes, and so falls to that of the
 vectorised program that the loop stands for.
@@ -6,62 +6,99 @@ vectorised program that the loop stands for.
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import numpy as np
-
 from probkit.core import ops
-from probkit.core.batching import run_batched
 from probkit.core.graph import Graph
 from probkit.core.ops.arithmetic import add, multiply
-from probkit.core.ops.lookup import gather_p
-from probkit.core.ops.shaping import concat_p, slice_p
 from probkit.core.primitive import Kind, Node
+from probkit.core.structure.packs import Packs, may_flatten, only_moves
 from probkit.core.tensor import Tensor, peek, placeholder
 from probkit.core.tracing import trace_graph
 
-FEWEST = 24  # Like nodes. Fewer compile quickly as they are, and fuse better than a stack of them.
+Step = tuple[Callable[[Packs, list[Node]], None], list[Node]]
+_FEWEST = 24  # Like nodes. Fewer compile quickly as they are, and fuse better than a stack of them,
+_LONG_GRAPH, _FEWEST_IF_LONG = 200, 4  # unless they halve a graph that would take half a second.
+_OPAQUE_COST = 10  # Nodes that compile in the time of a factorisation and its derivatives.
+_FEWEST_SHAPES = 3  # Two may be a table's columns and some numbers, which should keep their rows.
 _LONGEST = 2**12  # Rows. A sum of longer columns times numbers soon repays compiling it as it is.
 
 
 def packed(graph: Graph) -> Graph:
     """The same function, in which like nodes at one depth are a single node. Sums may reorder."""
-    if max(Counter(node.primitive for node in graph.nodes).values(), default=0) < FEWEST:
+    if max(Counter(node.primitive for node in graph.nodes).values(), default=0) < _FEWEST:
         return graph
     graph, apart = _with_long_sums(_without_repeats(graph))
     depths: dict[Tensor, int] = {}
-    groups: dict[tuple[int, Hashable], list[Node]] = defaultdict(list)
+    levels: dict[int, list[Node]] = defaultdict(list)
     last_effect = 0
-    for i, node in enumerate(graph.nodes):
+    for node in graph.nodes:
         depth = 1 + max((depths.get(x, 0) for x in node.inputs), default=0)
         if node.primitive.effect == "calls" or node.primitive.kind is Kind.CONTROL:
             depth = last_effect = max(depth, last_effect)  # Callbacks keep their order.
         depths.update(dict.fromkeys(node.outputs, depth))
-        groups[depth, (apart.isdisjoint(node.outputs) and _likeness(node)) or i].append(node)
-    if all(len(nodes) < FEWEST for nodes in groups.values()):
+        levels[depth].append(node)
+    plan = lambda n: [step for depth in sorted(levels) for step in _steps(levels[depth], apart, n)]
+    steps = plan(_FEWEST)
+    if (cost := _cost(steps)) > _LONG_GRAPH and 2 * _cost(closer := plan(_FEWEST_IF_LONG)) < cost:
+        steps = closer
+    if len(steps) == len(graph.nodes):
         return graph
 
     def run(*args: Tensor) -> list[Tensor]:
-        packs = _Packs(dict(zip(graph.inputs, args)))
-        for key in sorted(groups, key=lambda key: key[0]):
-            packs.bind(groups[key])
+        packs = Packs(dict(zip(graph.inputs, args)))
+        for bind, nodes in steps:
+            bind(packs, nodes)
         return [packs.alone(x) for x in graph.outputs]
 
     return trace_graph(run, graph.inputs).pruned()
 
 
-def _likeness(node: Node) -> Hashable:
-    """What nodes must share to go together; None for one that stays by itself."""
-    primitive, inputs, outputs, params = node
-    if primitive.multiple or not inputs or len(inputs) >= FEWEST:
+def _cost(steps: list[Step]) -> int:
+    return sum(_OPAQUE_COST if nodes[0].primitive.kind is Kind.OPAQUE else 1 for _, nodes in steps)
+
+
+def _steps(nodes: list[Node], apart: set[Tensor], fewest: int) -> Iterator[Step]:
+    """How to bind the nodes at one depth. Stacks keep the axis of rows, so they come first."""
+    left = {id(node): node for node in nodes}
+
+    def groups(likeness: Callable[[Node], Hashable], least: int) -> Iterator[list[Node]]:
+        found = defaultdict(list)
+        for node in left.values():
+            primitive, inputs, outputs, _ = node
+            if 0 < len(inputs) < _FEWEST and not primitive.multiple and outputs[0] not in apart:
+                found[likeness(node)].append(node)
+        return (own for key, own in found.items() if key and len(own) >= least)
+
+    def taken(own: list[Node]) -> list[Node]:
+        return [left.pop(id(node)) for node in own]
+
+    yield from ((Packs.bind_stacked, taken(own)) for own in groups(_stacks_with, _FEWEST))
+    for own in groups(_flattens_with, fewest):
+        if only_moves(own[0]) or len({*map(_stacks_with, own)}) >= _FEWEST_SHAPES:
+            yield Packs.bind_flat, taken(own)
+    yield from ((Packs.bind_stacked, taken(own)) for own in groups(_stacks_with, fewest))
+    yield from ((Packs.bind, [node]) for node in left.values())
+
+
+def _stacks_with(node: Node) -> Hashable:
+    operands = [(x.shape, x.dtype, x.device, x._data is None) for x in node.inputs]
+    return node.primitive, tuple(node.params.items()), *operands
+
+
+def _flattens_with(node: Node) -> Hashable:
+    """What nodes of different shapes must share to go together; None for one that cannot."""
+    primitive, inputs, (y,), params = node
+    if not (may_flatten(node) and 0 < y.size <= _LONGEST and inputs[0].size):
         return None
-    if primitive is slice_p:  # Slices of one value are a lookup, wherever each starts.
-        return primitive, id(inputs[0]), outputs[0].shape
-    operands = [(x.shape, x.dtype, x.device, x._data is None) for x in inputs]
-    return primitive, tuple(params.items()), *operands
+    if only_moves(node):
+        return "moves", y.dtype, y.device
+    if inputs[0].size > _LONGEST:
+        return None
+    own = tuple(params.items()) if primitive.kind is Kind.ELEMENTWISE else ()
+    return primitive, own, *[(x.dtype, x.device, x._data is None) for x in inputs]
 
 
 def _without_repeats(graph: Graph) -> Graph:
@@ -109,7 +146,7 @@ def _with_long_sums(graph: Graph) -> tuple[Graph, set[Tensor]]:
             terms[outputs[0]] = longer
     scaled = {node.outputs[0] for node in graph.nodes if _scales_a_column(node)}
     linear = {y for y, parts in terms.items() if len(scaled.intersection(parts)) > len(parts) / 2}
-    long = {y for y, parts in terms.items() if len(parts) >= FEWEST}
+    long = {y for y, parts in terms.items() if len(parts) >= _FEWEST}
     stacked, nodes = long - linear, []
     for node in graph.nodes:
         if stacked.isdisjoint(node.outputs):
@@ -127,80 +164,3 @@ def _with_long_sums(graph: Graph) -> tuple[Graph, set[Tensor]]:
         nodes += [Node(p, rename(xs), rename(ys), params) for p, xs, ys, params in inner.nodes]
     apart = {x for y in long & linear for x in terms[y]}
     return Graph(graph.inputs, nodes, graph.outputs).pruned(), apart
-
-
-class _Packs:
-    """The values of a graph that is being bound: each by itself, or as a row of a pack."""
-
-    def __init__(self, values: dict[Tensor, Tensor]) -> None:
-        self._values = values
-        self._rows: dict[Tensor, tuple[Tensor, int]] = {}
-
-    def alone(self, x: Tensor) -> Tensor:
-        if x in self._rows and x not in self._values:
-            pack, row = self._rows[x]
-            self._values[x] = pack[row]
-        return self._values.get(x, x)
-
-    def stacked(self, xs: Sequence[Tensor]) -> Tensor:
-        """Values of one shape along a new first axis, taken from as few packs as hold them."""
-        sources: dict[Tensor | bool, list[int]] = defaultdict(list)
-        for i, x in enumerate(xs):  # Constants go together, so that they fold into one.
-            sources[self._rows[x][0] if x in self._rows else x._data is None].append(i)
-        parts = []
-        for pack, places in sources.items():
-            if isinstance(pack, bool):
-                distinct = {x: row for row, x in enumerate(dict.fromkeys(xs[i] for i in places))}
-                loose = ops.stack([self.alone(x) for x in distinct])
-                parts.append(_take(loose, [distinct[xs[i]] for i in places]))
-            else:
-                parts.append(_take(pack, [self._rows[xs[i]][1] for i in places]))
-        return _take(ops.concat(parts), np.argsort(np.concatenate([*sources.values()])))
-
-    def bind(self, nodes: Sequence[Node]) -> None:
-        if len(nodes) < FEWEST:
-            for node in nodes:
-                self._bind_one(node)
-            return
-        primitive, inputs, (out,), params = nodes[0]
-        if primitive is slice_p:
-            places = np.arange(inputs[0].size).reshape(inputs[0].shape)
-            index = np.stack([slice_p.evaluate(places, **node.params) for node in nodes])
-            pack = _take(self.alone(inputs[0]).ravel(), index)
-        else:
-            columns = list(zip(*[node.inputs for node in nodes]))
-            mapped = [any(x is not column[0] for x in column) for column in columns]
-            args = [
-                self.stacked(c) if flag else self.alone(c[0]) for c, flag in zip(columns, mapped)
-            ]
-            stand_ins = tuple(placeholder(x.shape, x.dtype, x.device, None) for x in inputs)
-            one = Graph(stand_ins, [Node(primitive, stand_ins, (out,), params)], [out])
-            (pack,), (varies,) = run_batched(one, len(nodes), args, mapped)
-            if not varies:
-                self._values.update((node.outputs[0], pack) for node in nodes)
-                return
-        self._rows.update((node.outputs[0], (pack, row)) for row, node in enumerate(nodes))
-
-    def _joined(self, xs: Sequence[Tensor], axis: int) -> list[Tensor]:
-        """Values of one shape, end to end along an axis: as one part, if they are many."""
-        if len(xs) < FEWEST:
-            return [*map(self.alone, xs)]
-        shape = tuple(n * len(xs) if a == axis else n for a, n in enumerate(xs[0].shape))
-        return [ops.reshape(ops.moveaxis(self.stacked(xs), 0, axis), shape)]
-
-    def _bind_one(self, node: Node) -> None:
-        primitive, inputs, outputs, params = node
-        if primitive is concat_p and len(inputs) >= FEWEST:
-            runs = [list(run) for _, run in itertools.groupby(inputs, lambda x: x.shape)]
-            parts = [part for run in runs for part in self._joined(run, params["axis"])]
-            self._values[outputs[0]] = ops.concat(parts, axis=params["axis"])
-            return
-        out = primitive.bind(*map(self.alone, inputs), **params)
-        self._values.update(zip(outputs, out if primitive.multiple else [out]))
-
-
-def _take(x: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
-    index = np.asarray(rows, np.int64)
-    if np.array_equal(index.ravel(), np.arange(len(x))):
-        return ops.reshape(x, index.shape + x.shape[1:])
-    return gather_p(x, ops.asarray(index, device=x.device))

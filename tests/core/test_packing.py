@@ -1,0 +1,87 @@
+"""Loops over groups of unequal size become a few vectors, with the same values and gradients."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+import probkit as pk
+from probkit.core.structure.packing import packed
+from probkit.core.tracing import trace_graph
+
+POINT = np.random.default_rng(0).normal(size=40).round(1)  # It has ties.
+CUT = 0.1234  # No value is within rounding of it, where the order of a sum would matter.
+
+
+def square(x, v):
+    return v[:, None] * v + x[0] * np.tri(len(v))
+
+
+# Each takes all the unknowns and one group's vector, and gives another vector.
+STEPS = {
+    "data": lambda x, v: pk.sin(v * np.arange(len(v)) + x[1]),
+    "centred": lambda x, v: v - pk.mean(v),
+    "softmax": lambda x, v: v - pk.special.logsumexp(v),
+    "extremes": lambda x, v: v * pk.max(v) - pk.min(v),
+    "reversed": lambda x, v: v[::-1] * v[0],
+    "joined": lambda x, v: pk.concat([v, x[2:4]]),
+    "repeated": lambda x, v: v[np.arange(len(v) + 1) // 2],
+    "columns": lambda x, v: pk.sum(pk.cos(square(x, v)), axis=0) + pk.max(square(x, v).T, axis=1),
+    "masked": lambda x, v: pk.where(v > CUT, pk.log(v), pk.any(v > 9 * CUT) * v) + pk.sum(v < CUT),
+    "emptied": lambda x, v: v + pk.sum(v[2:]),
+    "narrow": lambda x, v: v + pk.astype(pk.astype(v, np.float32) > CUT, float),
+    "moving index": lambda x, v: v - v[pk.argmax(v)],
+    "running": lambda x, v: pk.cumulative_sum(v),
+    "solved": lambda x, v: pk.linalg.solve(np.eye(len(v)) + v[:, None] * v, v),
+}
+
+
+def graphs(names, sizes):
+    def function(x):
+        rng, results = np.random.default_rng(0), []
+        for size in sizes:
+            v = x[rng.permutation(40)[:size]]
+            for name in names:
+                v = STEPS[name](x, v)
+            results.append(v)
+        return [sum(pk.sum(pk.tanh(v)) for v in results), results[1], pk.concat(results)]
+
+    graph = trace_graph(function, [pk.asarray(POINT)]).pruned()
+    return graph, packed(graph)
+
+
+def check(names, sizes):
+    found = []
+    for graph in (both := graphs(names, sizes)):
+        value, *rest = graph(pk.asarray(POINT))
+        found.append([value, *rest, pk.grad(lambda x, graph=graph: graph(x)[0])(POINT)])
+    for a, b in zip(*found, strict=True):
+        assert_allclose(a, b, 1e-9, 1e-9)
+    return both
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_groups_of_unequal_size_go_together(name):
+    graph, shorter = check([name], [2, 3, 4, 5] * 12)
+    assert len(shorter.nodes) < 0.6 * len(graph.nodes)
+
+
+@pytest.mark.slow
+@settings(max_examples=30)
+@given(
+    st.lists(st.sampled_from([*STEPS]), min_size=1, max_size=4),
+    st.lists(st.integers(1, 9), min_size=8, max_size=30),
+    st.sampled_from([0, 25]),
+)
+def test_operations_compose(names, sizes, alike):
+    check(names, sizes + [3] * alike)
+
+
+def test_a_few_long_columns_and_numbers_stay_apart():
+    columns = np.random.default_rng(0).normal(size=(30, 100))
+    function = lambda x: [pk.exp(c * x[0]) for c in columns] + [pk.exp(x[1] * 2)]
+    shapes = {
+        node.outputs[0].shape for node in packed(trace_graph(function, [pk.asarray(POINT)])).nodes
+    }
+    assert (30, 100) in shapes and max(map(np.prod, shapes)) == 3000
