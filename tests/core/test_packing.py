@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import probkit as pk
+from probkit.core.primitive import Kind
 from probkit.core.structure.packing import packed
 from probkit.core.tracing import trace_graph
 
@@ -16,6 +17,17 @@ CUT = 0.1234  # No value is within rounding of it, where the order of a sum woul
 
 def square(x, v):
     return v[:, None] * v + x[0] * np.tri(len(v))
+
+
+def smoothed(x, v, reverse=False):
+    weight = np.float64(len(v) / 7 + 0.05)  # A number of the group's own, inside the loop.
+    step = lambda level, e: (pk.tanh(x[0] * level + weight * e), pk.stack([level, e * x[1]]))
+    last, rows = pk.scan(step, v[0], v, reverse=reverse)
+    return rows[:, 0] * rows[:, 1] + last
+
+
+def halved(x, v):
+    return v * pk.while_loop(lambda z: z > CUT, lambda z: z / 2, pk.sum(v * v))
 
 
 # Each takes all the unknowns and one group's vector, and gives another vector.
@@ -33,6 +45,10 @@ STEPS = {
     "narrow": lambda x, v: v + pk.astype(pk.astype(v, np.float32) > CUT, float),
     "moving index": lambda x, v: v - v[pk.argmax(v)],
     "running": lambda x, v: pk.cumulative_sum(v),
+    "scan": smoothed,
+    "reversed scan": lambda x, v: smoothed(x, v, reverse=True),
+    "while": halved,
+    "branch": lambda x, v: v * pk.cond(v[0] > CUT, pk.log, lambda e: e * x[3], v[0]),
     "solved": lambda x, v: pk.linalg.solve(np.eye(len(v)) + v[:, None] * v, v),
 }
 
@@ -78,10 +94,30 @@ def test_operations_compose(names, sizes, alike):
     check(names, sizes + [3] * alike)
 
 
+@pytest.mark.parametrize("name", ["scan", "reversed scan", "while", "branch"])
+@pytest.mark.parametrize("sizes", [[3] * 12, [5, 1, 2, 9, 2] * 3])
+def test_like_loops_become_the_trips_of_one(name, sizes):
+    controls = [n for n in check([name], sizes)[1].nodes if n.primitive.kind is Kind.CONTROL]
+    assert [node.params["length"] for node in controls] == [len(sizes)]
+
+
+def test_callbacks_keep_their_order():
+    seen = []
+
+    def function(x):
+        record = lambda k: pk.callback(lambda v: seen.append(k) or v, x[k], like=x[k])
+        return [pk.cond(x[0] > -9, lambda k=k: record(k), lambda: x[0]) for k in range(30)]
+
+    assert_allclose(
+        packed(trace_graph(function, [pk.asarray(POINT)]))(pk.asarray(POINT)), POINT[:30]
+    )
+    assert seen == [*range(30)]
+
+
 def test_a_few_long_columns_and_numbers_stay_apart():
     columns = np.random.default_rng(0).normal(size=(30, 100))
-    function = lambda x: [pk.exp(c * x[0]) for c in columns] + [pk.exp(x[1] * 2)]
+    function = lambda x: [sum(pk.exp(c * x[0]) for c in columns), pk.exp(x[1] * 2)]
     shapes = {
         node.outputs[0].shape for node in packed(trace_graph(function, [pk.asarray(POINT)])).nodes
     }
-    assert (30, 100) in shapes and max(map(np.prod, shapes)) == 3000
+    assert (30, 100) in shapes and all(shape[-1] == 100 for shape in shapes if np.prod(shape) > 31)

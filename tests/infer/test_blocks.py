@@ -98,3 +98,25 @@ def test_a_loop_couples_rows_unless_each_stops_by_itself(halved):
     coupled = structure_of(pk.Model(fn, table_of(5)).graph).coupling is not None
     z = pk.asarray([0.5, 3.0, 40.0])
     assert coupled == (halved(z)[:2].tolist() != halved(z[:2]).tolist())
+
+
+@pytest.mark.slow
+def test_an_ode_for_each_subject_compiles_once_and_fits_as_its_closed_form():
+    rng, subject = np.random.default_rng(0), np.repeat(np.arange(5), [4, 7, 5, 9, 6])
+    time = np.concatenate([np.sort(rng.uniform(0, 4, n)) for n in np.bincount(subject)])
+    table = {"subject": subject, "time": time, "y": rng.normal((1 + subject) * 0.6**time, 0.1)}
+
+    def looped(m, subject, time, y):
+        rate = m.param("rate")
+        for k in range(5):
+            own = np.asarray(subject == k)
+            path = pk.odeint(lambda _, z: -rate * z, 1.0 + k, pk.concat([pk.zeros(1), time[own]]))
+            m.observe(f"y{k}", dist.Normal(path[1:], 0.1), y[own])
+
+    def solved(m, subject, time, y):
+        m.observe("y", dist.Normal((1 + subject) * pk.exp(-m.param("rate") * time), 0.1), y)
+
+    found, expected = pk.Model(looped, table).fit(), pk.Model(solved, table).fit()
+    assert_allclose([found.estimates, found.errors], [expected.estimates, expected.errors], 1e-4)
+    nodes = found.model.source().objective._program.graph.nodes
+    assert [node.params["length"] for node in nodes if "length" in node.params] == [5]

@@ -26,7 +26,16 @@ def lifted(graph: Graph, *, literals: bool = False) -> tuple[Graph, list[Tensor]
     """
     if graph.gpus:
         return _lifted(graph, lambda x: True)
-    return _lifted(graph, _is_plain if literals else lambda x: _is_plain(x) or _is_literal(x))
+    return _lifted(graph, _is_plain if literals else _is_of_the_source)
+
+
+def opened(node: Node) -> Node:
+    """A loop or branch with the constants that `lifted` would take from its graphs as operands."""
+    return _opened(node, _is_of_the_source)
+
+
+def _is_of_the_source(x: Tensor) -> bool:
+    return _is_plain(x) or _is_literal(x)
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -47,7 +56,8 @@ def _size(x: Tensor) -> float:
 
 def _lifted(graph: Graph, stays: Callable[[Tensor], bool]) -> tuple[Graph, list[Tensor]]:
     inputs = _Inputs(stays)
-    nodes = [_lift_node(node, inputs) for node in graph.nodes]
+    nodes = [_opened(node, stays) for node in graph.nodes]
+    nodes = [Node(p, tuple(map(inputs.lift, xs)), ys, params) for p, xs, ys, params in nodes]
     outputs = [*map(inputs.lift, graph.outputs)]
     return Graph([*graph.inputs, *inputs.symbols.values()], nodes, outputs), inputs.values
 
@@ -77,10 +87,10 @@ def _like(x: Tensor) -> Tensor:
     return placeholder(x.shape, x.dtype, x.device, None)
 
 
-def _lift_node(node: Node, inputs: _Inputs) -> Node:
+def _opened(node: Node, stays: Callable[[Tensor], bool]) -> Node:
     primitive, operands, outputs, params = node
     if primitive in _OPEN:
-        inner = {key: _lifted(params[key], inputs.stays) for key in primitive.yields}
+        inner = {key: _lifted(params[key], stays) for key in primitive.yields}
         more = [x for _, values in inner.values() for x in values]
         params, before = dict(params), 0
         for key, (graph, values) in inner.items():
@@ -90,7 +100,7 @@ def _lift_node(node: Node, inputs: _Inputs) -> Node:
             params["constants"] += len(more)
         first = int(primitive is cond_p)
         operands = (*operands[:first], *more, *operands[first:])
-    return Node(primitive, tuple(map(inputs.lift, operands)), outputs, params)
+    return Node(primitive, operands, outputs, params)
 
 
 def _taking_first(graph: Graph, more: Sequence[Tensor], start: int, count: int) -> Graph:

@@ -8,27 +8,34 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any
 
 from probkit.core import ops
+from probkit.core.fingerprint import fingerprint
 from probkit.core.graph import Graph
 from probkit.core.ops.arithmetic import add, multiply
 from probkit.core.primitive import Kind, Node
+from probkit.core.structure.lifting import opened
 from probkit.core.structure.packs import Packs, may_flatten, only_moves
 from probkit.core.tensor import Tensor, peek, placeholder
 from probkit.core.tracing import trace_graph
 
 Step = tuple[Callable[[Packs, list[Node]], None], list[Node]]
 _FEWEST = 24  # Like nodes. Fewer compile quickly as they are, and fuse better than a stack of them,
-_LONG_GRAPH, _FEWEST_IF_LONG = 200, 4  # unless they halve a graph that would take half a second.
-_OPAQUE_COST = 10  # Nodes that compile in the time of a factorisation and its derivatives.
+_FEWEST_IF_LONG = 4  # unless that leaves a small share of a graph that would take half a second.
+_SHARE, _LONG_GRAPH = 2 / 3, 200
+_LOOKUP_COST = 10  # Nodes that compile in the time of a lookup or factorisation, as measured.
+_FEWEST_LOOPS = 4  # A loop around them adds a pass to their gradient, which fewer do not repay.
+_FEW_STEPS = 64  # Skipping so many costs little.
 _FEWEST_SHAPES = 3  # Two may be a table's columns and some numbers, which should keep their rows.
 _LONGEST = 2**12  # Rows. A sum of longer columns times numbers soon repays compiling it as it is.
 
 
 def packed(graph: Graph) -> Graph:
     """The same function, in which like nodes at one depth are a single node. Sums may reorder."""
-    if max(Counter(node.primitive for node in graph.nodes).values(), default=0) < _FEWEST:
+    counts = Counter(node.primitive for node in graph.nodes)
+    if all(n < (_FEWEST_LOOPS if p.kind is Kind.CONTROL else _FEWEST) for p, n in counts.items()):
         return graph
     graph, apart = _with_long_sums(_without_repeats(graph))
     depths: dict[Tensor, int] = {}
@@ -36,28 +43,57 @@ def packed(graph: Graph) -> Graph:
     last_effect = 0
     for node in graph.nodes:
         depth = 1 + max((depths.get(x, 0) for x in node.inputs), default=0)
-        if node.primitive.effect == "calls" or node.primitive.kind is Kind.CONTROL:
+        if any(own.primitive.effect == "calls" for own in Graph((), [node], ()).walk()):
             depth = last_effect = max(depth, last_effect)  # Callbacks keep their order.
         depths.update(dict.fromkeys(node.outputs, depth))
         levels[depth].append(node)
-    plan = lambda n: [step for depth in sorted(levels) for step in _steps(levels[depth], apart, n)]
-    steps = plan(_FEWEST)
-    if (cost := _cost(steps)) > _LONG_GRAPH and 2 * _cost(closer := plan(_FEWEST_IF_LONG)) < cost:
-        steps = closer
-    if len(steps) == len(graph.nodes):
-        return graph
+    loops = [_loops(levels[depth]) for depth in sorted(levels)]
 
-    def run(*args: Tensor) -> list[Tensor]:
-        packs = Packs(dict(zip(graph.inputs, args)))
-        for bind, nodes in steps:
-            bind(packs, nodes)
-        return [packs.alone(x) for x in graph.outputs]
+    def with_packs(fewest: int) -> Graph:
+        steps = [step for own, rest in loops for step in (*own, *_steps(rest, apart, fewest))]
+        if len(steps) == len(graph.nodes):
+            return graph
+        return trace_graph(partial(_run, graph, steps), graph.inputs).pruned()
 
-    return trace_graph(run, graph.inputs).pruned()
+    cost = _cost(found := min(with_packs(_FEWEST), graph, key=_cost))
+    if cost > _LONG_GRAPH and _cost(closer := with_packs(_FEWEST_IF_LONG)) < _SHARE * cost:
+        return closer
+    return found
 
 
-def _cost(steps: list[Step]) -> int:
-    return sum(_OPAQUE_COST if nodes[0].primitive.kind is Kind.OPAQUE else 1 for _, nodes in steps)
+def _run(graph: Graph, steps: list[Step], *args: Tensor) -> list[Tensor]:
+    packs = Packs(dict(zip(graph.inputs, args)))
+    for bind, nodes in steps:
+        bind(packs, nodes)
+    return [packs.alone(x) for x in graph.outputs]
+
+
+def _cost(graph: Graph) -> int:
+    """Of compiling it, in elementwise nodes."""
+    costly = Kind.GATHER, Kind.OPAQUE
+    return sum(_LOOKUP_COST if node.primitive.kind in costly else 1 for node in graph.walk())
+
+
+def _loops(nodes: list[Node]) -> tuple[list[Step], list[Node]]:
+    """How to bind the loops and branches at one depth that share a body; and the other nodes."""
+    found: dict[Hashable, dict[int, Node]] = defaultdict(dict)
+    controls = {i: node for i, node in enumerate(nodes) if node.primitive.kind is Kind.CONTROL}
+    for i, node in controls.items() if len(controls) >= _FEWEST_LOOPS else ():
+        own = opened(node)
+        found[_loops_with(own)][i] = own
+    groups = [group for key, group in found.items() if key and len(group) >= _FEWEST_LOOPS]
+    taken = {i for group in groups for i in group}
+    rest = [node for i, node in enumerate(nodes) if i not in taken]
+    return [(Packs.bind_looped, [*group.values()]) for group in groups], rest
+
+
+def _loops_with(node: Node) -> Hashable:
+    """Scans of different lengths go together, as long as few steps are skipped."""
+    params, length = dict(node.params), node.params.get("length", 1)
+    params |= {k: fingerprint(g) for k, g in params.items() if isinstance(g, Graph)}
+    params["length"] = max(length, _FEW_STEPS).bit_length()
+    usable = length and None not in params.values() and all(x.size for x in node.inputs)
+    return usable and (node.primitive, *params.items(), *[x.device for x in node.inputs])
 
 
 def _steps(nodes: list[Node], apart: set[Tensor], fewest: int) -> Iterator[Step]:

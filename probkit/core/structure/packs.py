@@ -8,16 +8,19 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from probkit.core import ops
 from probkit.core.batching import run_batched
+from probkit.core.control import scan
 from probkit.core.graph import Graph
 from probkit.core.ops.lookup import gather_p
 from probkit.core.ops.reduction import max_p, min_p, sum_p
 from probkit.core.ops.shaping import concat_p
 from probkit.core.primitive import Kind, Node
+from probkit.core.structure.stretching import skipping
 from probkit.core.tensor import Tensor, peek, placeholder
 
 _FEWEST_JOINED = 8  # Parts of a concatenation. Fewer take no more nodes than a lookup of them.
@@ -74,7 +77,7 @@ class Packs:
         one = Graph(stand_ins, [Node(primitive, stand_ins, (out,), params)], [out])
         (pack,), (varies,) = run_batched(one, len(nodes), args, mapped)
         if varies:
-            self._keep(pack, nodes)
+            self._keep(pack, [node.outputs[0] for node in nodes])
         else:
             self._values.update((node.outputs[0], pack) for node in nodes)
 
@@ -94,11 +97,34 @@ class Packs:
             ]
             pack = self._picked(columns[0], places)
         if len({y.shape for y in results}) == 1:
-            pack = ops.reshape(pack, (len(nodes), *results[0].shape))
-            self._keep(pack, nodes)
+            self._keep(ops.reshape(pack, (len(nodes), *results[0].shape)), results)
         else:
             starts = itertools.accumulate([y.size for y in results], initial=0)
             self._starts.update((y, (pack, start)) for y, start in zip(results, starts))
+
+    def bind_looped(self, nodes: Sequence[Node]) -> None:
+        """Loops or branches with one body, as the trips of a scan. Shorter scans skip steps."""
+        primitive, _, _, params = nodes[0]
+        columns = list(zip(*[node.inputs for node in nodes]))
+        rows = {i: self._filled(xs) for i, xs in enumerate(columns) if len({*xs}) > 1}
+        shared = {i: self.alone(xs[0]) for i, xs in enumerate(columns) if i not in rows}
+        if len({*(lengths := [node.params.get("length", 1) for node in nodes])}) > 1:
+            rows[len(columns)] = ops.asarray(np.arange(max(lengths)) < np.c_[lengths])
+            params = params | {"body": skipping(params["body"], params), "length": max(lengths)}
+
+        def trip(_: None, own: dict[int, Tensor]) -> tuple[None, Any]:
+            return None, primitive.bind(*[x for _, x in sorted((own | shared).items())], **params)
+
+        for j, pack in enumerate(scan(trip, None, rows, len(nodes))[1]):
+            self._keep(pack, [node.outputs[j] for node in nodes])
+
+    def _filled(self, xs: Sequence[Tensor]) -> Tensor:
+        """As `_stacked`. Values that are shorter than the rest repeat their last rows."""
+        if len({x.shape for x in xs}) == 1:
+            return self._stacked(xs)
+        steps = np.arange(max(map(len, xs)))
+        places = [self._places(x)[steps.clip(max=len(x) - 1)] for x in xs]
+        return ops.reshape(self._picked(xs, places), (len(xs), *places[0].shape))
 
     def _places(self, x: Tensor) -> np.ndarray:
         """The position of each entry. Many small parts may be cut from one large value."""
@@ -106,9 +132,12 @@ class Packs:
             self._counter = np.arange(x.size)
         return self._counter[: x.size].reshape(x.shape)
 
-    def _keep(self, pack: Tensor, nodes: Sequence[Node]) -> None:
-        for row, (y,) in enumerate(node.outputs for node in nodes):
-            self._starts[y], self._rows[y] = (pack, row * y.size), row
+    def _keep(self, pack: Tensor, results: Sequence[Tensor]) -> None:
+        """Each result is a row of the pack, or the start of one."""
+        whole = all(y.shape == pack.shape[1:] for y in results)
+        home, width = pack if whole else pack.ravel(), pack.size // len(pack)
+        self._starts.update((y, (home, row * width)) for row, y in enumerate(results))
+        self._rows.update((y, row) for row, y in enumerate(results if whole else ()))
 
     def _spread(self, xs: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
         """Each operand, broadcast to its result."""

@@ -8,7 +8,7 @@ them. Positions and masks are constants, so the nodes do not depend on the true 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -245,16 +245,21 @@ def _control(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     return _as_it_is(node, to, xs, **graphs)
 
 
+def skipping(body: Graph, params: Mapping[str, Any]) -> Graph:
+    """A scan's body with a last input that says whether to take the step."""
+    results = body.outputs[params["carries"] :]
+    skipped = lambda *own: split(own, **params)[1] + [*map(ops.zeros_like, results)]
+    branches = {"if_true": body, "if_false": trace_graph(skipped, body.inputs)}
+    step = lambda *args: cond_p(args[-1], *args[:-1], **branches)
+    return trace_graph(step, [*body.inputs, Spec((), np.dtype(bool))])
+
+
 def _scan(node: Node, to: Lengths, xs: list[Tensor]) -> list[Tensor]:
     params, steps = node.params, Spec((node.params["length"],), np.dtype(bool))
     length, count = to.of(steps, 0), params["carries"]
     if length is None:
         return _control(node, to, xs)
-    body = _inner(params["body"], to)
-    skipped = lambda *own: split(own, **params)[1] + [*map(ops.zeros_like, body.outputs[count:])]
-    branches = {"if_true": body, "if_false": trace_graph(skipped, body.inputs)}
-    step = lambda *args: cond_p(args[-1], *args[:-1], **branches)
-    guarded = trace_graph(step, [*body.inputs, steps._replace(shape=())])
+    guarded = skipping(_inner(params["body"], to), params)
     real = ops.asarray(np.arange(length) < params["length"])
     results = _as_it_is(node, to, [*xs, real], body=guarded, length=length)
     stacked = zip(results[count:], node.outputs[count:])
