@@ -34,9 +34,15 @@ def with_rule(value: Tensor, inputs: Sequence[Tensor], pull: Callable[..., list[
 
 
 def required(ok: Tensor, x: Tensor, message: str) -> Tensor:
-    """`x`, which means nothing unless `ok`. Where a compiled derivative drops checks, it is NaN."""
-    ops.check(ok, ValueError, message)
-    return x * ops.where(ok, 1.0, np.nan)
+    """`x`, which means nothing unless `ok`, or it is zero, as for a result that is masked out.
+
+    It fails as a factorisation does, so a search around it steps back. Where checks are dropped,
+    it is NaN. Its own derivative is held to the same, for forward mode's sake.
+    """
+    value = ops.stop_gradient(x)
+    ops.check(ok | (value == 0), np.linalg.LinAlgError, message)
+    pull = lambda inputs, g: [None, required(inputs[0], g, message)]
+    return with_rule(ops.chain(value, ops.where(ok, 1.0, np.nan)), [ok, x], pull)
 
 
 def through(function: Callable[..., Tensor], args: Sequence[Tensor], skip: int, g: Tensor) -> Any:
@@ -61,7 +67,8 @@ def solution(
         if symmetric and len(x) > _LARGEST_DENSE:
             u = _solve_by_products(condition, g, [x, *parameters])
         else:
-            u = linalg.solve(derivatives.jacobian(condition)(x, *parameters).mT, g)
+            matrix = derivatives.jacobian(condition)(x, *parameters).mT
+            u = linalg.solve(ops.where(regular, matrix, ops.eye(len(x))), g)
         return [None, None, *through(condition, [x, *parameters], 1, -u)]
 
     return with_rule(x, [x, regular, *parameters], pull)
