@@ -71,6 +71,25 @@ def test_a_root_succeeds_only_at_a_zero(f, found):
     assert root(f, 3.0).success == found
 
 
+@pytest.mark.parametrize(
+    ("solve", "answer"),
+    [
+        (lambda: root(lambda x: x**0.1 - 0.01, 1.0), 1e-20),
+        (lambda: least_squares(lambda x: pk.log(x) + np.array([99, 101]), 1.0), np.exp(-100)),
+        (lambda: minimize(lambda x: x * pk.log(x) + 30 * x, 1.0), np.exp(-31)),
+    ],
+)
+def test_a_tiny_answer_is_not_taken_for_zero(solve, answer):
+    result = solve()
+    assert result.success
+    np.testing.assert_allclose(result.x, answer, rtol=1e-9)
+
+
+def test_a_far_start_makes_no_root_and_rounding_hides_none():
+    assert not root(lambda x: x * x + 1, 1e12).success
+    assert root(lambda x: (x + 1e3) - 1e3 + 1e-14, 1.0).success
+
+
 def test_a_root_needs_a_square_system():
     with pytest.raises(ValueError, match="least_squares"):
         root(pk.sum, np.ones(2))
@@ -176,6 +195,27 @@ def test_what_has_no_derivative_raises():
         pk.grad(lambda a: minimize(lambda x: pk.cosh(x - a), 9.0, maxiter=1).x)(2.0)
     with pytest.raises(TypeError, match="jit=False"):
         pk.grad(lambda a: minimize(lambda x: (x - a) ** 2, 1.0, jit=False).x)(2.0)
+
+
+@pytest.mark.slow
+def test_failures_in_a_batch_can_be_masked_out():
+    def total(a, mask):
+        found = pk.vmap(lambda a: root(lambda x: pk.exp(x) - a, 0.0))(a)
+        return pk.sum(pk.where(found.success | (not mask), found.x, 0.0))
+
+    a = np.array([2.0, -1.0, np.nan, 5.0])
+    np.testing.assert_allclose(pk.grad(total)(a, True), [1 / 2, 0, 0, 1 / 5])
+    with pytest.raises(ValueError, match="no derivative"):
+        pk.grad(total)(a, False)
+    with pytest.raises(ValueError, match="no derivative"):
+        pk.jvp(lambda a: total(a, False), (a,), (np.ones(4),))
+
+
+@pytest.mark.slow
+def test_a_search_steps_back_from_where_an_inner_one_fails():
+    result = root(lambda a: SOLVERS["root"](a) + 3, 1.0)  # The first step is to a negative a.
+    assert result.success
+    assert result.x == pytest.approx(np.exp(-3))
 
 
 def test_a_flat_direction_among_many_unknowns_leaves_no_derivative():

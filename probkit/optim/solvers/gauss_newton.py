@@ -140,7 +140,8 @@ def root(
         search = gauss_newton(problem, search)
         values, jacobian = search.here.extra
         # What an error in the last half of each unknown's digits would leave.
-        zero = (abs(values) <= problem.eps**0.5 * (abs(jacobian) @ search.typical)).all()
+        errors = problem.eps**0.5 * (search.typical + problem.eps**0.25 * search.largest)
+        zero = (abs(values) <= abs(jacobian) @ errors).all()
         zero |= search.here.value <= problem.tol * (1 + problem.eps**0.5)
         short = ~zero & search.ended(*SUCCESSES, Ending.STALLED)
         return search._replace(ending=problem.xp.pick(short, Ending.NO_ROOT.code, search.ending))

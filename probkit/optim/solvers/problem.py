@@ -64,7 +64,8 @@ class Search(NamedTuple):
 
     here: Iterate
     first_value: Array
-    typical: Array  # The largest size that each unknown has had.
+    largest: Array  # The largest size that each unknown has had.
+    typical: Array  # The same, but only since it was last found to matter at a far smaller size.
     runaway: Array  # A mask of the unknowns that are heading for infinity.
     steps: Array = NONE
     evaluations: Array = NONE + 1
@@ -113,7 +114,8 @@ class Problem:
         """A search from the nearest point to `x` that is within bounds."""
         point, xp = self._evaluate(self.clip(x), 1.0), self.xp
         ending = xp.pick(self._is_finite(point), Ending.RUNNING.code, Ending.BAD_START.code)
-        return Search(point, point.value, abs(point.x), np.zeros(x.shape, bool), ending=ending)
+        size = abs(point.x)
+        return Search(point, point.value, size, size, np.zeros(x.shape, bool), ending=ending)
 
     def at(self, search: Search, x: Array) -> tuple[Search, Iterate]:
         """The objective at the nearest point within bounds; and the search, with that counted."""
@@ -168,9 +170,11 @@ class Problem:
     def move(self, search: Search, point: Iterate) -> Search:
         """The search after a step to `point`."""
         xp = self.xp
-        typical = xp.maximum(search.typical, abs(point.x))
+        largest, typical = (xp.maximum(x, abs(point.x)) for x in (search.largest, search.typical))
         overflow = (point.value < -_OVERFLOW) | (typical.max() > _OVERFLOW)
-        search = search._replace(here=point, typical=typical, steps=search.steps + 1)
+        search = search._replace(
+            here=point, largest=largest, typical=typical, steps=search.steps + 1
+        )
         if self.callback is not None:
             search = self.end(search, Ending.STOPPED, self.callback(point.x))
         return self.end(search, Ending.OVERFLOW, overflow, lambda: typical > _OVERFLOW**0.2)

@@ -13,6 +13,9 @@ from probkit.optim.solvers.quadratic import Quadratic
 _DRIFT = 5  # Newton steps that do not shrink, before an unknown counts as running away.
 _MOVING = 1e-4  # A step of this share of an unknown's size is more than a last correction.
 _VANISHED = 1e-80  # An objective this small is on its way to underflow.
+SHORT = 1e-3  # Over this share of each unknown, a smooth objective is close to its model:
+_MISMATCH = 0.05  # within this share of its change, as rounding errors seldom are.
+_SHRUNK = 0.1  # Of a typical size. Below, a step that is short beside that may be long.
 _MOST_FLAT_DIRECTIONS = 10
 _PROBE_LENGTHS = np.array([1e-2, -1e-2, 1.0, -1.0])  # As shares of the unknowns.
 
@@ -80,7 +83,28 @@ def converged(
 def nearly_converged(problem: Problem, search: Search, model: Quadratic) -> Array:
     """Whether what the model still promises can be put down to rounding."""
     little = problem.negligible(search, model.newton_gain, 0.65)
-    return model.convex & (little | problem.small(search, model.newton_step, 0.5))
+    rounded = (abs(model.newton_step) <= problem.eps**0.5 * search.largest).all()
+    return model.convex & (little | rounded)
+
+
+def remeasured(problem: Problem, search: Search, model: Quadratic) -> tuple[Search, Array]:
+    """The search, with any unknown that has outlived its typical size given a new one; and if so.
+
+    An unknown that has shrunk far may be the rounding error of a zero, or on its way to a tiny
+    answer. Only in the second case does the objective follow the model over a part of its size.
+    """
+    xp, eps, (x, value, *_) = problem.xp, problem.eps, search.here
+    size, step, gain = abs(x), model.newton_step, model.newton_gain
+    shrunk = (size > 0) & (size < _SHRUNK * search.typical) & (abs(step) > eps**0.5 * size)
+    matters = ~problem.negligible(search, gain, 0.65) & (gain > max(problem.tol, _VANISHED))
+
+    def probe() -> tuple[Search, Array]:
+        counted, trial = problem.at(search, x + SHORT * shrunk * xp.copysign(size, step))
+        expected = model.gain(trial.x - x)
+        follows = abs(value - trial.value - expected) < _MISMATCH * abs(expected)
+        return counted._replace(typical=xp.where(shrunk & follows, size, search.typical)), follows
+
+    return xp.cond((search.ending == 0) & matters & shrunk.any(), probe, lambda: (search, NO))
 
 
 def conclude(problem: Problem, search: Search, history: History, model: Quadratic) -> Search:

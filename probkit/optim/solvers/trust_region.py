@@ -18,7 +18,6 @@ from probkit.optim.solvers.quadratic import Quadratic
 Direction = DenseNewton | GaussNewton | KrylovNewton
 _MISSES = 3  # Steps that rounding spoils, before no more precision is to be had.
 _MOST_TRIALS = 200  # Each at least halves the radius.
-_SHORT = 1e-3  # Over this share of each unknown, a smooth objective is close to its model.
 _STALE = 100  # A remembered scale this many times too large can hide its unknown.
 
 
@@ -70,8 +69,9 @@ def _round(direction: Direction, search: Search, radius: Array, scale: Array) ->
     cut_short = ~problem.may_step(search) & (not direction.exact)
     search = problem.end(search, Ending.MAXITER, cut_short | (~near & ~converged(region)))
     stale = model.null.any() & (curvature.scale > _STALE * curvature.own_scale).any()
+    search, shrunk = termination.remeasured(problem, search, model)
     conclude = lambda: termination.conclude(problem, search, history, model)
-    return xp.cond((search.ending == 0) & ~stale, conclude, lambda: search)
+    return xp.cond((search.ending == 0) & ~stale & ~shrunk, conclude, lambda: search)
 
 
 class _Attempts(NamedTuple):
@@ -110,8 +110,9 @@ def _advance(direction: Direction, region: _Region) -> _Region:
         smaller = xp.minimum(t.radius, length) * xp.pick(ratio > -1, 0.5, 0.25)
         larger = xp.maximum(t.radius, length * xp.pick(abs(ratio - 1) < 0.05, 4.0, 2.0))
         radius = xp.pick(moved & (ratio >= 0.25), xp.pick(ratio > 0.75, larger, t.radius), smaller)
-        misses = t.misses + (near & ~((ratio > 0.25) & (ratio < 2)))
-        short = (abs(x - here.x) <= _SHORT * search.typical).all() | model.null.any()
+        short = (abs(x - here.x) <= termination.SHORT * search.typical).all() | model.null.any()
+        rounded = short | problem.negligible(search, model.newton_gain, 0.65)
+        misses = t.misses + (near & rounded & ~((ratio > 0.25) & (ratio < 2)))
         setbacks = t.setbacks + (~near & short & (ratio < 0.25))
         taken = lambda: (problem.move(search, trial), curvature)
         search, curvature = xp.cond(moved, taken, lambda: (search, t.curvature))
