@@ -243,6 +243,23 @@ def test_an_ar1_correlation_that_runs_to_its_bound_says_so(sign, seed):
     assert np.isnan(fit.stderr["(rho ar1 | g)"])
 
 
+@pytest.mark.slow
+def test_an_ar1_correlation_is_held_before_rounding_swamps_it(monkeypatch):
+    from probkit.infer.fitting.laplace import Marginal
+
+    rng, (g, t) = np.random.default_rng(0), np.divmod(np.arange(240), 8)
+    x = rng.normal(size=240)
+    counts = rng.poisson(np.exp(0.5 + 0.3 * x + rng.normal(0, 0.5, 30)[g]))
+    table, points, found = {"y": counts, "x": x, "g": g, "t": t}, [], Marginal._found
+    simpler = pk.regression("y ~ x + (1 | g)", table, family="poisson").fit()
+    monkeypatch.setattr(Marginal, "_found", lambda self, x: points.append(x) or found(self, x))
+    with pytest.warns(pk.FitWarning, match=r"has run to \+1"):
+        fit = pk.regression("y ~ x + ar1(t | g)", table, family="poisson").fit()
+    assert len(points) < 200  # In the noise, it took over 800.
+    assert_allclose(fit.estimates[:3], simpler.estimates[:3], 1e-5)
+    assert_allclose(fit.errors[:3], simpler.errors[:3], 1e-3)
+
+
 def test_ar1_simulates_its_correlation():
     table = {"g": np.arange(9000) // 3, "t": np.tile([0, 1, 3], 3000), "y": np.zeros(9000)}
     params = {"Intercept": 0, "(scale)": 1e-9, "(sd ar1 | g)": 2, "(rho ar1 | g)": 0.6}

@@ -144,7 +144,9 @@ class _OverFactors(Differenced):
 
     def descend(self, t: np.ndarray) -> tuple[Optimum, np.ndarray]:
         """As `descend_holding`, and an optimum may lie on a kink."""
-        found, held = descend_holding(self, t)
+        sites = self.marginal.model.sites.sites.values()
+        bounded = per_entry(sites, lambda site: site.support != dist.real)[self.marginal.outer]
+        found, held = descend_holding(self, t, bounded & ~self.own)
         if not found.proper and may_peak_at_kink(self.marginal):
             found = judged_at_kink(self, found)
         return found, held
