@@ -751,6 +751,13 @@ def test_the_search_of_a_group_that_is_fitted_exactly_ends_early(family, monkeyp
     assert_allclose(fits["b"].estimates[:2], np.polyfit([0.3, 1.1], linked, 1)[::-1])
 
 
+def test_an_exact_fit_is_named_where_a_response_is_zero():
+    table = {"x": [0.0, 1, 2, 3, 0.3, 1.1], "y": [1.0, 3, 2, 5, 0, 2.9], "g": list("aaaabb")}
+    with pytest.warns(pk.FitWarning, match="For 'b': .* it is an exact fit"):
+        fit = pk.regression("y ~ x", table).fit_by("g")["b"]
+    assert_allclose(fit.estimates[:2], np.polyfit([0.3, 1.1], [0, 2.9], 1)[::-1])
+
+
 def stacked_lags(m, y):
     b = m.param("b")
     m.observe("y", dist.Normal(pk.stack([b * last for last in [0.0, *y.tolist()[:-1]]])), y)

@@ -223,9 +223,11 @@ class Likelihood(OnePass):
         run, most = self.model.sites, 0.0
         for site in run.observations.values():
             values, weights = self.model.settled([site.value, site.weights])
-            if values is None or not values.all() or (weights is None) != (site.weights is None):
+            if values is None or not values.any() or (weights is None) != (site.weights is None):
                 return np.inf
-            logs = np.maximum(-np.log(_SPIKE * abs(1.0 * values)), 0)
+            sizes = abs(1.0 * values)  # A zero is rounded no more finely than the least other.
+            least = np.min(sizes, where=sizes > 0, initial=np.inf)
+            logs = np.maximum(-np.log(_SPIKE * np.maximum(sizes, least)), 0)
             logs = logs.sum(axis=tuple(range(len(site.batch_shape), logs.ndim)))
             most += np.sum(logs * (1 if weights is None else weights))
         return np.inf if run.factors else most
