@@ -249,6 +249,16 @@ def test_the_bootstrap_of_a_mixed_model(options):
     )
 
 
+@pytest.mark.slow
+def test_a_parametric_bootstrap_refits_by_quadrature():
+    model = pk.regression("hit ~ x + (1 | g)", TABLE, family="bernoulli")
+    exact, rough = (
+        model.fit(quadrature=points).bootstrap(3, kind="parametric", seed=0) for points in (7, None)
+    )
+    assert not exact.failed
+    assert_allclose(exact.draws["x"], rough.draws["x"], 0.01)  # Groups of 30 are nearly normal.
+
+
 def test_refits_under_separation_are_counted_and_left_out():
     table = {"x": np.arange(8.0), "y": [0, 0, 0, 1, 0, 1, 1, 1]}
     with pytest.warns(pk.FitWarning, match="refits of 30 found no strict maximum"):

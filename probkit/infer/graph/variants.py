@@ -37,7 +37,8 @@ def _replayed(model: ModelGraph, sites: Callable[[Replay], Run]) -> ModelGraph:
     def body(trace: Follower, columns: Any, unknown: Any) -> tuple[Run, dict[str, Tensor]]:
         given = model.inputs(columns=columns)
         given |= {(s.free, None): unknown(s.free.shape) for s in model.sites.sites.values()}
-        return sites(Replay(model.slicer, given)), {}
+        run = sites(Replay(model.slicer, given))
+        return run, {name: site.stacked() for name, site in run.sites.items()}
 
     with searching():
         found = record(replace(model.definition, no_maximum=""), model.data, body)
