@@ -259,6 +259,48 @@ def test_a_parametric_bootstrap_refits_by_quadrature():
     assert_allclose(exact.draws["x"], rough.draws["x"], 0.01)  # Groups of 30 are nearly normal.
 
 
+def with_a_gappy_predictor(m, x, y):
+    m.observe("x", dist.Normal(m.param("centre")), x)
+    m.observe("y", dist.Normal(m.param("b") * x), y)
+
+
+def with_a_gappy_flag(m, hit, y):
+    m.observe("hit", dist.Bernoulli(logits=m.param("odds")), hit)
+    m.observe("y", dist.Normal(m.param("b") * hit), y)
+
+
+def with_an_effect_by_row(m, x, y):
+    own = m.latent("own", dist.Normal(0, 0.5), shape=len(y))
+    m.observe("y", dist.Normal(m.param("b") * x + own), y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [with_a_gappy_predictor, with_a_gappy_flag, with_an_effect_by_row])
+def test_rows_are_resampled_with_their_own_unknowns(fn):
+    table = {name: TABLE[name].to_numpy(float)[:60] for name in ("x", "hit", "y")}
+    if imputes := fn is not with_an_effect_by_row:
+        table |= {name: np.where(np.arange(60) % 7, table[name], np.nan) for name in ("x", "hit")}
+    model = pk.Model(fn, table, missing="impute")
+    found = model.fit().bootstrap(3, seed=4)
+    every = resampling._counts(split(next_key(4), 3).numpy(), 60).astype(int)
+    for counts, slope in zip(every, found.draws["b"], strict=True):
+        resample = {name: x.repeat(counts) for name, x in table.items()}
+        assert_allclose(slope, pk.Model(fn, resample, missing="impute").fit().params["b"], 1e-5)
+    if imputes:
+        with pytest.raises(ValueError, match="cannot score a row with a gap"):
+            model.cross_validate()
+
+
+@pytest.mark.parametrize("options", [{}, {"kind": "cluster", "groups": "g"}])
+def test_rows_whose_effects_form_a_series_are_not_resampled(options):
+    def drifting(m, y):
+        level = m.latent("level", dist.RandomWalk(0.2, len(y)))
+        m.observe("y", dist.Normal(m.param("a") + level), y)
+
+    with pytest.raises(ValueError, match="use kind='parametric'"):
+        pk.Model(drifting, TABLE[:30]).fit().bootstrap(2, **options)
+
+
 def test_refits_under_separation_are_counted_and_left_out():
     table = {"x": np.arange(8.0), "y": [0, 0, 0, 1, 0, 1, 1, 1]}
     with pytest.warns(pk.FitWarning, match="refits of 30 found no strict maximum"):

@@ -23,6 +23,7 @@ from probkit.core.tracing import Follower, Spec, stage
 from probkit.infer.data.columns import Data, hold, taken
 from probkit.infer.graph.building import build, continuous
 from probkit.infer.graph.by_row import ByRow, NotByRow
+from probkit.infer.graph.imputation import Imputing
 from probkit.infer.graph.links import sharing
 from probkit.infer.graph.new_rows import open_ended
 from probkit.infer.graph.simulation import drawing_order
@@ -136,6 +137,23 @@ def rows_of(
     kept = rows if data.rows.kept is None else data.rows.kept[rows]
     place = replace(data.rows, kept=kept, total=data.rows.total or data.length, gaps={})
     return replace(data, columns=columns, levels=coding, rows=place, length=len(rows))
+
+
+def imputed_columns(model: ModelGraph) -> list[str]:
+    """The columns whose gaps are unknowns."""
+    function = model.definition.function
+    names = function.unknowns if isinstance(function, Imputing) else ()
+    return [name for name in names if np.isnan(peek(model.data.columns[name])).any()]
+
+
+def without_gaps(model: ModelGraph) -> ModelGraph:
+    """The model with any value in those gaps, whose graph then shows what each row depends on."""
+    filled = {}
+    for name in imputed_columns(model):
+        values = peek(model.data.columns[name])
+        filled[name] = hold(np.nan_to_num(values, nan=np.nanmin(values)), model.definition.device)
+    data = replace(model.data, columns={**model.data.columns, **filled})
+    return on_data(model, data) if filled else model
 
 
 def is_exchangeable(model: ModelGraph, name: str) -> bool:

@@ -73,7 +73,7 @@ class Bootstrap(Result):
         rows, tails = self.entries(names), interval_tails(level)
         flat, estimates = self._flat[:, rows], self.estimates[rows]
         columns = {"estimate": estimates, "bias": flat.mean(axis=0) - estimates}
-        columns["stderr"] = flat.std(axis=0, ddof=int(len(flat) > 1))
+        columns["stderr"] = flat.std(axis=0, ddof=1) if len(flat) > 1 else estimates * np.nan
         columns |= {f"{100 * p:.4g}%": np.quantile(flat, p, axis=0) for p in tails}
         facts = {"Refits": f"{len(flat):,}", "Failed": f"{self.failed:,}"}
         return Summary(self.title, [self.labels[i] for i in rows], columns, facts=facts)
@@ -107,7 +107,7 @@ def bootstrap(
     with progress_bar(draws, "bootstrap", progress) as bar:
         if kind == "parametric":
             make = _drawing(fit, model)
-        elif latent.any():
+        elif latent.any() or variants.imputed_columns(model):
             make = _regrouping(model, groups)
         elif is_cox(model):  # Risk sets couple its rows' terms, but the rows can be drawn.
             make = partial(_repeated, model, _weighting(model, groups))
@@ -244,8 +244,8 @@ def _drawing(fit: PointEstimate, model: ModelGraph) -> Callable[[Any], ModelGrap
             )
         if site.value in written.moving:
             raise ValueError(
-                f"site {name!r} observes a value made from unknowns, such as a residual, so its "
-                "draws are not new data; use kind='rows'"
+                f"site {name!r} observes a value made from unknowns, as a residual or an imputed "
+                "column is, so its draws are not new data; use kind='rows'"
             )
     params = {q.name: fit.params[q.name] for q in fit.quantities if q.kind == "param"}
     simulate(model, params, None, 0)  # It warns, once, of what draws cannot allow for.
@@ -257,16 +257,20 @@ def _drawn(model: ModelGraph, params: dict[str, Any], key: Any) -> ModelGraph:
     return variants.with_responses(model, drawn)
 
 
-def _regrouping(model: ModelGraph, groups: Any) -> Callable[[Any], ModelGraph]:
-    """A function from a key to the model on resampled clusters, each copy with its own effects."""
-    if groups is None:
+def _regrouping(fitted: ModelGraph, groups: Any) -> Callable[[Any], ModelGraph]:
+    """A function from a key to the model on resampled clusters, each copy with its own effects.
+
+    Without `groups`, each row is a cluster.
+    """
+    model, by_row = variants.without_gaps(fitted), groups is None
+    if by_row and _has_shared_effects(model):
         raise ValueError(
-            "random effects tie a group's rows together, so rows cannot be resampled one by one; "
-            "use kind='parametric', or kind='cluster' with groups="
+            "rows share the random effects of a group, a smooth or a process, so they cannot be "
+            "resampled one by one; use kind='parametric', or kind='cluster' with groups="
         )
-    length = variants.require_one_table(model, "a cluster bootstrap")
-    warn_if_changed(model.written)  # Each refit traces it again.
-    codes = read_groups(groups, model.data.rows, length).values
+    length = variants.require_one_table(model, "bootstrap" if by_row else "a cluster bootstrap")
+    warn_if_changed(fitted.written)  # Each refit traces it again.
+    codes = np.arange(length) if by_row else read_groups(groups, model.data.rows, length).values
     members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
 
     def is_nested(own: np.ndarray | None) -> bool:
@@ -277,13 +281,35 @@ def _regrouping(model: ModelGraph, groups: Any) -> Callable[[Any], ModelGraph]:
     grouping = {u.by for u in model.layout.unknowns.values() if u.latent and u.by}
     nested = [name for name in grouping if is_nested(model.data.columns[name].numpy())]
     free = [x for x in nested if x in open_ended(model) and variants.is_exchangeable(model, x)]
-    if free != nested or any(map(is_nested, _other_lookups(model, nested))):
+    linked = not all(_effects_by_row(model).values())
+    if linked or free != nested or any(map(is_nested, _other_lookups(model, nested))):
         raise ValueError(
             "each copy of a cluster needs random effects of its own, so they must be independent, "
             "and declared with by= a column that does nothing but look them up (unlike ar1, or a "
             "table with an entry for each group); use kind='parametric'"
         )
-    return partial(_regrouped, model, members, nested)
+    return partial(_regrouped, fitted, members, nested)
+
+
+def _effects_by_row(model: ModelGraph) -> dict[str, bool]:
+    """The random effects that have an entry for each row, and whether those are independent."""
+    structure, unknowns = structure_of(model), model.layout.unknowns
+    return {
+        name: structure.arrays_by_position(name, along) is not None
+        for x, along in structure.reach.leaves
+        if (name := structure.unknowns.get(x)) and unknowns[name].latent
+    }
+
+
+def _has_shared_effects(model: ModelGraph) -> bool:
+    """Whether any random effect is neither a row's own, nor that of a level with one row."""
+    own = _effects_by_row(model)
+    repeats = lambda by: np.bincount(model.data.columns[by].numpy().ravel()).max() > 1
+    return any(
+        repeats(u.by) if u.by in model.data.columns else not own.get(name)
+        for name, u in model.layout.unknowns.items()
+        if u.latent
+    )
 
 
 def _other_lookups(model: ModelGraph, columns: list[str]) -> list[np.ndarray | None]:

@@ -17,7 +17,7 @@ from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph import pairing, variants
 from probkit.infer.graph.observed import Digest, is_cox, require_same
 from probkit.infer.graph.structure import structure_of
-from probkit.infer.messages import counted, warn
+from probkit.infer.messages import counted, listed, warn
 from probkit.infer.results.approximation import Approximation
 from probkit.infer.results.estimates import estimate
 from probkit.infer.results.jobs import each
@@ -73,6 +73,11 @@ def cross_validate(
         raise ValueError(
             "a Cox regression gives no row a density of its own, since risk sets couple the rows; "
             "cross-validate a family such as 'weibull', or sum fit.log_likelihood_of(held_out)"
+        )
+    if imputed := variants.imputed_columns(model):
+        raise ValueError(
+            f"cross_validate cannot score a row with a gap in {listed(imputed)}, which the model "
+            "computes with; use missing='drop'"
         )
     structure = structure_of(model.written)
     length = variants.require_one_table(model, "cross_validate", structure.entries_a_row)
