@@ -53,6 +53,21 @@ def test_a_pole_a_jump_or_a_wall_is_no_kink(f):
     assert not minimize(f, 1.0).success
 
 
+@pytest.mark.parametrize(("first", "degree"), [(1950, 2), (1e6, 1)])
+def test_a_long_valley_of_kinks_is_followed_to_its_end(first, degree):
+    t = np.arange(70.0)
+    y = np.random.default_rng(1).standard_cauchy(70) + t / 10
+    design, signs = np.vander(first + t, degree + 1), np.eye(70)
+    exact = scipy.optimize.linprog(
+        np.repeat([0, 1], [degree + 1, 140]),
+        A_eq=np.hstack([np.vander(t, degree + 1), signs, -signs]),
+        b_eq=y,
+        bounds=[(None, None)] * (degree + 1) + [(0, None)] * 140,
+    )
+    result = minimize(lambda b: pk.sum(abs(y - design @ b)), np.zeros(degree + 1))
+    assert result.success and result.fun == pytest.approx(exact.fun, rel=1e-9)
+
+
 def test_a_root_in_trees():
     def f(p):
         return {"circle": p["x"] ** 2 + p["y"] ** 2 - 25, "line": p["x"] - p["y"] - 1}

@@ -45,7 +45,7 @@ def minimum(
     def past_stall(number: Array, stalled: Search) -> Search:
         search = stalled._replace(ending=Ending.RUNNING.code)
         rise = 10.0 ** (number - 1) * _resolution(problem, search)
-        check = lambda: _end_if_balanced(problem, *_level_set(problem, search, rise))
+        check = lambda: _end_if_balanced(problem, search, rise)
         search = xp.cond(number > 0, check, lambda: search)
         search = search._replace(
             ending=xp.pick(
@@ -96,8 +96,11 @@ def _level_set(problem: Problem, search: Search, rise: Array) -> tuple[Search, A
         # The power that would be exact is 1 across a kink, and 1/2 along a parabola.
         stretch = xp.maximum(xp.minimum(gains ** (-2 / 3), _MOST_STRETCH), 1 / _MOST_STRETCH)
         # Along a flat ridge an axis would grow until its rounding stepped off the ridge.
-        axes = axes @ turn.T
-        stretch = xp.minimum(stretch, 1 / (abs(axes) / (abs(x) + units)[:, None]).max(axis=0))
+        # That bounds an unknown by its slopes. Its size so far may be far below its answer.
+        axes, steepest = axes @ turn.T, abs(rows).max(axis=0)
+        reach = rise / xp.where(steepest > 0, problem.eps**0.85 * steepest, np.inf)
+        reach = xp.maximum(reach, abs(x) + units)
+        stretch = xp.minimum(stretch, 1 / (abs(axes) / reach[:, None]).max(axis=0))
         return count + 1, search, axes * stretch, ((stretch < 0.5) | (stretch > 2)).any()
 
     units = xp.where(search.typical > 0, search.typical, 1.0)
@@ -115,12 +118,13 @@ class _Hull(NamedTuple):
     balanced: Array = NO
 
 
-def _end_if_balanced(problem: Problem, search: Search, axes: Array) -> Search:
-    """End at a kink if zero is an average of gradients within the `axes` (Goldstein, 1977).
+def _end_if_balanced(problem: Problem, search: Search, rise: Array) -> Search:
+    """End at a kink if zero is an average of gradients within about `rise` (Goldstein, 1977).
 
     This is Wolfe's (1976) search for the shortest vector in a convex hull. Each new gradient is
     taken downhill of the shortest average so far. If it agrees with that, the slope is real.
     """
+    search, axes = _level_set(problem, search, rise)
     xp, here, size = problem.xp, search.here, len(axes)
     slots, noise = np.arange(size + 2), problem.eps**0.7 * abs(here.value)
 
@@ -132,7 +136,8 @@ def _end_if_balanced(problem: Problem, search: Search, axes: Array) -> Search:
         gradients = xp.where(vacant[:, None], new, h.gradients)
         weights = _shortest(xp, gradients / xp.pick(largest > 0, largest, 1.0), h.weights, vacant)
         average, first = weights @ gradients, ~h.weights.any()
-        sound = trial.value - here.value <= steep
+        # An axis that has not settled may reach far, where any slope balances the ones here.
+        sound = trial.value - here.value <= xp.minimum(steep, _MOST_STRETCH * rise)
         balanced = sound & (norm(average) <= problem.eps ** (1 / 3) * largest)
         onward = sound & ~balanced & (first | (norm(average) < norm(h.direction)))
         return _Hull(search, gradients, weights, -average, largest, (h.left - 1) * onward, balanced)
