@@ -60,6 +60,24 @@ def test_laplace_errors_with_a_coefficient_for_each_of_many_levels():
     np.testing.assert_allclose(np.median(fit.stderr["e"]), 50**-0.5, rtol=0.2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("levels", "rows", "q"), [(25, 600, 0.1), (80, 1200, 0.5)])
+def test_quantiles_of_many_small_groups_with_ties(levels, rows, q):
+    rng = np.random.default_rng(0)
+    g = rng.integers(0, levels, rows)
+    y = np.round(rng.normal(g / 5, 3))
+    design = np.column_stack([np.ones(rows), np.eye(levels)[g][:, 1:], rng.normal(size=rows)])
+
+    def quantile(m, design, y):
+        r, s = y - design @ m.param("b", shape=levels + 1), m.param("s", support=dist.positive)
+        m.factor("check", -pk.maximum(q * r, (q - 1) * r) / s - pk.log(s))
+
+    fit = pk.Model(quantile, {"design": design, "y": y}).fit()
+    # For normal errors, the best scale over their density at the quantile is their variance.
+    expected = 3 * np.sqrt(np.diag(np.linalg.inv(design.T @ design)))
+    assert fit.converged and 0.6 < np.median(fit.stderr["b"] / expected) < 1.5
+
+
 def test_a_kink_is_found_where_hessians_are_costly(monkeypatch):
     def model(m, x, y):
         m.observe("y", dist.Laplace(x @ m.param("b", shape=3), 1.0), y)

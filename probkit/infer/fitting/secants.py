@@ -12,8 +12,10 @@ from probkit.infer.fitting.objective import Objective
 
 _WIDTH = 2.0  # In standard errors, each way. Wider averages more kinks, but meets more skew.
 _ASIDE = 0.5  # In standard errors, along every axis.
+_FEW = 16  # Unknowns, whose kinks rise by up to four parabolas' worth over that width.
 _ROUNDS = 24  # Each at least halves the logarithm of a width's error,
 _MOST_STRETCH = 30.0  # but changes no width by more than this.
+_AVERAGED = 12  # Rounds, where few kinks lie in each width, so that the widths never settle.
 _LONGEST = 1e7  # An axis this many times its coordinates' own errors is flat, up to rounding.
 
 
@@ -22,17 +24,18 @@ def across_kinks(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `basis`, `doubtful` and `scale` of an `Optimum` at `x`, from a rough `scale`."""
     basis = np.diag(np.minimum(1 / scale, 1e-3 * np.where(x, abs(x), 1.0)))
-    for _ in range(_ROUNDS):
+    for earlier in [0] * _ROUNDS + [*range(1, _AVERAGED)]:
         # The minimum lies on a kink for each unknown, which the least move along any axis would
         # cross. So the differences are taken about points on either side of it.
         aside = _ASIDE * basis @ (-1.0) ** np.arange(len(x))
         matrix = (_secants(objective, x + aside, basis) + _secants(objective, x - aside, basis)) / 2
-        values, vectors = np.linalg.eigh(matrix)
+        # The basis whitens the mean of the `earlier` rounds' matrices.
+        values, vectors = np.linalg.eigh((matrix + earlier * np.eye(len(x))) / (1 + earlier))
         stretch = np.clip(abs(values) ** -0.5, 1 / _MOST_STRETCH, _MOST_STRETCH)
         basis = basis @ (vectors * stretch) @ vectors.T
         scale = np.linalg.norm(np.linalg.inv(basis), axis=0)
         _, lengths, turn = np.linalg.svd(scale[:, None] * basis)
-        if lengths[0] > _LONGEST or abs(np.log(stretch)).max() < 0.1:
+        if lengths[0] > _LONGEST or (not earlier and abs(np.log(stretch)).max() < 0.1):
             break
     axes = basis @ turn.T
     good = (lengths <= _LONGEST) & np.array([_is_parabola(objective, x, axis) for axis in axes.T])
@@ -49,9 +52,13 @@ def _secants(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.ndarr
 
 
 def rises_along(objective: Objective, x: np.ndarray, axes: np.ndarray) -> bool:
-    """Whether it rises both ways along each column, roughly as a unit parabola does."""
+    """Whether it rises both ways along each column, roughly as a unit parabola does.
+
+    The kinks at `x` itself, one for each unknown, add a rise that grows as their square root.
+    """
     height, ends = objective.value(x), x + _WIDTH * np.vstack([axes.T, -axes.T])
-    return all(_WIDTH**2 / 20 < objective.value(end) - height < 5 * _WIDTH**2 for end in ends)
+    most = 5 * _WIDTH**2 * max(len(x) / _FEW, 1) ** 0.5
+    return all(_WIDTH**2 / 20 < objective.value(end) - height < most for end in ends)
 
 
 def _is_parabola(objective: Objective, x: np.ndarray, axis: np.ndarray) -> bool:
