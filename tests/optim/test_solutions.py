@@ -68,6 +68,21 @@ def test_a_long_valley_of_kinks_is_followed_to_its_end(first, degree):
     assert result.success and result.fun == pytest.approx(exact.fun, rel=1e-9)
 
 
+@pytest.mark.parametrize("seed", [1, 4])
+def test_kinks_among_bounds_match_the_linear_programme(seed):
+    rng = np.random.default_rng(seed)
+    x, signs = rng.normal(size=(50, 6)), np.eye(50)
+    y = x @ rng.normal(0, 0.5, 6) + rng.standard_t(2, 50)
+    exact = scipy.optimize.linprog(
+        np.repeat([0, 1], [6, 100]),
+        A_eq=np.hstack([x, signs, -signs]),
+        b_eq=y,
+        bounds=[(-0.3, 0.3)] * 6 + [(0, None)] * 100,
+    )
+    result = minimize(lambda b: pk.sum(abs(y - x @ b)), np.zeros(6), bounds=(-0.3, 0.3))
+    assert result.success and result.fun == pytest.approx(exact.fun, rel=1e-9)
+
+
 def test_a_root_in_trees():
     def f(p):
         return {"circle": p["x"] ** 2 + p["y"] ** 2 - 25, "line": p["x"] - p["y"] - 1}

@@ -127,7 +127,10 @@ def descend(
 
         def taken() -> _Descent:
             step, moved = trial.x - here.x, problem.move(search, trial)
-            memory = d.memory.with_pair(xp, step * scale, (trial.gradient - here.gradient) / scale)
+            change = (trial.gradient - here.gradient) / scale
+            if free is not None and inverse is not None:  # BFGS among those that no bound holds.
+                change = change * (problem.inside(here.x) | (step != 0))
+            memory = d.memory.with_pair(xp, step * scale, change)
             slight = (gain <= enough * moved.gained) | (gain <= problem.tol)
             slight |= problem.negligible(moved, gain, 1.3) | problem.small(moved, step, 0.9)
             idle = (d.idle + 1) * slight
