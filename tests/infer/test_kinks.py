@@ -47,6 +47,38 @@ def test_kinks_do_not_hide_a_ridge(mean, first):
     assert np.isnan([fit.stderr["a"], fit.stderr["b"]]).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_a_ridge_is_seen_among_few_rows_with_ties(seed):
+    def model(m, x, y):
+        slope = m.param("a", init=1.0) * pk.exp(m.param("b", init=0.2))
+        scale = m.param("s", support=dist.positive)
+        m.observe("y", dist.Laplace(m.param("c") + slope * x, scale), y)
+
+    x, noise = np.random.default_rng(seed).normal(size=(2, 40))
+    with pytest.warns(pk.FitWarning):
+        fit = pk.Model(model, {"x": x, "y": np.round(1 + 2 * x.clip(0) + noise)}).fit(init={"a": 1})
+    assert not fit.converged and np.isnan([fit.stderr["a"], fit.stderr["b"]]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [10, 12, 20])
+def test_a_short_broken_stick_that_peaks_at_a_row_is_no_ridge(seed):
+    def model(m, x, y):
+        mean = m.param("a") + m.param("b") * pk.maximum(x - m.param("k"), 0)
+        m.observe("y", dist.Normal(mean, m.param("s", support=dist.positive)), y)
+
+    x, noise = np.random.default_rng(seed).normal(size=(2, 80))
+    y = 1 + 2 * x.clip(0) + noise
+    fit = pk.Model(model, {"x": x, "y": y}).fit()
+    knot, (a, b) = fit.params["k"], fit.estimates[:2]
+    assert fit.converged and abs(x - knot).min() < 1e-9
+    slopes = np.column_stack([np.ones(80), (x - knot).clip(0), -b * (x > knot)])
+    np.testing.assert_allclose([a, b], np.linalg.lstsq(slopes[:, :2], y)[0], 1e-6)
+    smooth = fit.params["s"] * np.sqrt(np.diag(np.linalg.inv(slopes.T @ slopes)))
+    np.testing.assert_allclose(fit.errors[:3], smooth, 0.5)  # Gauss-Newton's, which miss the kink.
+
+
 def test_laplace_errors_with_a_coefficient_for_each_of_many_levels():
     def model(m, x, g, y):
         mean = m.param("b") * x + m.param("e", by="g")[g]

@@ -6,11 +6,21 @@ gradient over that width estimate the information (Pakes and Pollard, 1989).
 
 from __future__ import annotations
 
+from itertools import islice
+
 import numpy as np
 
 from probkit.infer.fitting.objective import Objective
+from probkit.optim.solvers.quasi_newton import descend
+from probkit.optim.solvers.running import on_numpy
 
 _WIDTH = 2.0  # In standard errors, each way. Wider averages more kinks, but meets more skew.
+_LEAST_RISE = _WIDTH**2 / 20  # Over that width: a tenth of the parabola's.
+_CURVED = (
+    0.1  # Of the secant. Where rows are linear in the unknowns, only kinks bend the objective.
+)
+_PROFILED = 4  # Axes. Each takes a search, and a ridge shows on any that has a part along it.
+_ROUGH, _STEPS = 1e-4, 400  # That search ends at such gains, far below `_LEAST_RISE`, or steps.
 _ASIDE = 0.5  # In standard errors, along every axis.
 _FEW = 16  # Unknowns, whose kinks rise by up to four parabolas' worth over that width.
 _ROUNDS = 24  # Each at least halves the logarithm of a width's error,
@@ -38,7 +48,13 @@ def across_kinks(
         if lengths[0] > _LONGEST or (not earlier and abs(np.log(stretch)).max() < 0.1):
             break
     axes = basis @ turn.T
-    good = (lengths <= _LONGEST) & np.array([_is_parabola(objective, x, axis) for axis in axes.T])
+    good = (lengths <= _LONGEST) & [rises_along(objective, x, axis[:, None]) for axis in axes.T]
+    # A straight line also rises where it leaves a curved ridge. That is among the longest axes.
+    curved = (i for i in np.flatnonzero(good) if _is_curved(objective, x, axes[:, i]))
+    for i in islice(curved, _PROFILED):
+        others = axes[:, good & (np.arange(len(x)) != i)]
+        ends = (_least(objective, x + step * axes[:, i], others) for step in (_WIDTH, -_WIDTH))
+        good[i] = min(ends) - objective.value(x) > _LEAST_RISE
     return axes[:, good], axes[:, ~good] / lengths[~good], scale
 
 
@@ -58,17 +74,24 @@ def rises_along(objective: Objective, x: np.ndarray, axes: np.ndarray) -> bool:
     """
     height, ends = objective.value(x), x + _WIDTH * np.vstack([axes.T, -axes.T])
     most = 5 * _WIDTH**2 * max(len(x) / _FEW, 1) ** 0.5
-    return all(_WIDTH**2 / 20 < objective.value(end) - height < most for end in ends)
+    return all(_LEAST_RISE < objective.value(end) - height < most for end in ends)
 
 
-def _is_parabola(objective: Objective, x: np.ndarray, axis: np.ndarray) -> bool:
-    """Whether the objective rises both ways, and not just because a straight line leaves a ridge.
+def _is_curved(objective: Objective, x: np.ndarray, axis: np.ndarray) -> bool:
+    """Whether second derivatives explain much of its rise, as they do off a curved ridge."""
+    bends = [objective.hessian(x + step * axis, axis[:, None]).item() for step in (_WIDTH, -_WIDTH)]
+    return not np.mean(bends) < _CURVED * _secants(objective, x, axis[:, None]).item()
 
-    Off a curved ridge, the exact second derivative grows to the size of the secant's.
-    """
-    if not rises_along(objective, x, axis[:, None]):
-        return False
-    ends = x + _WIDTH * axis, x - _WIDTH * axis
-    bend = lambda at: objective.hessian(at, axis[:, None]).item()
-    secant = _secants(objective, x, axis[:, None]).item()  # With few kinks it can be far from 1.
-    return abs(np.mean([bend(end) for end in ends]) - bend(x)) < 0.5 * secant
+
+def _least(objective: Objective, x: np.ndarray, basis: np.ndarray) -> float:
+    """About the least value over `x + basis @ z`, by BFGS, which kinks do not hold up."""
+    if not (size := basis.shape[1]):
+        return objective.value(x)
+
+    def along(z: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = objective.value_and_grad(x + basis @ z)
+        return value, gradient @ basis
+
+    problem = on_numpy(along, tol=_ROUGH)
+    start = problem.start(np.zeros(size))
+    return descend(problem, start, np.ones(size), _STEPS, inverse=np.eye(size))[0].here.value
