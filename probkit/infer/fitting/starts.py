@@ -206,7 +206,8 @@ def _look_further(starts: Starts, first: np.ndarray, best: Optimum, descend: Des
             return best, False  # It is lower than any minimum, and leads to none.
         gain = best.value - objective.value(end)
         several = (minimum and mixture and gain < -1e-4) or (best.settled and gain > 1e-4)
-        if gain > 1e-6 if best.settled else minimum:
+        # A scout seldom confirms a minimum at a kink, but it may still have gone lower.
+        if gain > 1e-6 or (minimum and not best.settled):
             best = _better(best, descend(objective, end, smooth=mixture))
         return best, several
 
