@@ -97,7 +97,7 @@ def cross_validate(
     for fold, (values, _, _) in enumerate(found):
         pointwise[numbers == fold] = values
     if doubts := [doubt for _, _, doubt in found if doubt]:
-        warn(f"the fits without {counted(len(doubts), 'fold')} are in doubt. {doubts[0]}")
+        warn(f"for {counted(len(doubts), 'fold')} of {folds:,}, the fit is in doubt. {doubts[0]}")
     warn_if_rough(sum(rough for _, rough, _ in found))
     if len(lost := np.flatnonzero(~np.isfinite(pointwise))):
         warn(
