@@ -16,9 +16,7 @@ from probkit.optim.solvers.running import on_numpy
 
 _WIDTH = 2.0  # In standard errors, each way. Wider averages more kinks, but meets more skew.
 _LEAST_RISE = _WIDTH**2 / 20  # Over that width: a tenth of the parabola's.
-_CURVED = (
-    0.1  # Of the secant. Where rows are linear in the unknowns, only kinks bend the objective.
-)
+_CURVED = 0.1  # Of the secant. Where rows are linear in the unknowns, mostly kinks make that.
 _PROFILED = 4  # Axes. Each takes a search, and a ridge shows on any that has a part along it.
 _ROUGH, _STEPS = 1e-4, 400  # That search ends at such gains, far below `_LEAST_RISE`, or steps.
 _ASIDE = 0.5  # In standard errors, along every axis.

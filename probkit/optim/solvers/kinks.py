@@ -101,11 +101,13 @@ def _level_set(problem: Problem, search: Search, rise: Array) -> tuple[Search, A
         reach = rise / xp.where(steepest > 0, problem.eps**0.85 * steepest, np.inf)
         reach = xp.maximum(reach, abs(x) + units)
         stretch = xp.minimum(stretch, 1 / (abs(axes) / reach[:, None]).max(axis=0))
+        # Along a level stretch an axis keeps overshooting its end, so the last ones only shorten.
+        stretch = xp.pick(count < _RESHAPINGS, stretch, xp.minimum(stretch, 1.0))
         return count + 1, search, axes * stretch, ((stretch < 0.5) | (stretch > 2)).any()
 
     units = xp.where(search.typical > 0, search.typical, 1.0)
     start = NONE, search, np.eye(size) * units * problem.eps**0.5, YES
-    return xp.while_loop(lambda state: state[3] & (state[0] < _RESHAPINGS), reshape, start)[1:3]
+    return xp.while_loop(lambda state: state[3] & (state[0] < 2 * _RESHAPINGS), reshape, start)[1:3]
 
 
 class _Hull(NamedTuple):
