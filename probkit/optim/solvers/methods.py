@@ -27,6 +27,7 @@ from probkit.optim.solvers.trust_region import Direction, trust_region
 
 NEWTON_STEPS = 1000  # More than this many show that Newton's method is not converging.
 _FIRST_RESTART = 200  # Steps of L-BFGS before the unknowns are first rescaled.
+_LAST_GAIN = 2e-11  # Left to Newton's step, which is then too short to change the Hessian.
 _MOST_SADDLES = 10  # A step off one disturbs all its falling directions, so few follow.
 
 
@@ -63,8 +64,8 @@ def lbfgs(
     """L-BFGS, finished and checked by Newton's method.
 
     That uses `hessian(x)` for up to `steps` steps, or else `product(x, v)`, or else differences of
-    gradients. If a rough Hessian has `whitened` the unknowns, L-BFGS goes as far as it can, so that
-    one more may do.
+    gradients. If a rough Hessian has `whitened` the unknowns, L-BFGS goes so far that one more
+    may do.
     """
     size, eps = len(search.typical), problem.eps if hessian or product else problem.eps**0.8
     times: Product = directions.by_differences(problem)
@@ -73,7 +74,8 @@ def lbfgs(
     if hessian is None and size > DENSE_LIMIT:
         return _by_products(problem, search, times, eps)
     enough, turns = problem.eps ** (1 if whitened else 0.5), 100 + 10 * size
-    search, _ = descend(problem, search, np.ones(size), turns, enough=enough, whitened=whitened)
+    rough = dataclasses.replace(problem, tol=max(problem.tol, _LAST_GAIN)) if whitened else problem
+    search, _ = descend(rough, search, np.ones(size), turns, enough=enough, whitened=whitened)
     if hessian is not None:
         return newton(problem, search, hessian, steps)
     whole = directions.by_columns(problem, times)
