@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,11 +21,24 @@ class _Foreign(Exception):
     """The graph holds Python code, whose behaviour no digest can vouch for."""
 
 
+class Vouched:
+    """A hand-written `rule` of probkit's own, which is settled by its `content`.
+
+    That is called when it is first needed. It gives plain data and graphs, in a tuple.
+    """
+
+    def __init__(self, rule: Callable[..., Any], content: Callable[[], tuple[Any, ...]]) -> None:
+        self._rule, self.content = rule, functools.cache(content)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._rule(*args)
+
+
 def fingerprint(graph: Graph, *, strict: bool = True) -> str | None:
     """Equal for two graphs that compute alike, in this process or another.
 
-    It is None for a graph with a callback, a hand-written rule or a user's primitive. Unless
-    `strict`, those count as equal wherever they stand.
+    It is None for a graph with a callback, a user's primitive or a rule that is not `Vouched` for.
+    Unless `strict`, those count as equal wherever they stand.
     """
     try:
         return graph.remember(("fingerprint", strict), lambda: _digest(graph, strict))
@@ -66,6 +81,8 @@ def _spelt(value: Any, strict: bool) -> Any:
         return value
     if isinstance(value, Primitive) and (value.is_own or not strict):
         return value.name
+    if strict and isinstance(value, Vouched):
+        return _spelt(value.content(), strict)
     if strict:
         raise _Foreign
     return None

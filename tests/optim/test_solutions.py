@@ -5,7 +5,10 @@ import pytest
 import scipy.optimize
 
 import probkit as pk
+from probkit.core.fingerprint import fingerprint
+from probkit.core.tracing import trace_graph
 from probkit.optim import least_squares, minimize, root
+from probkit.optim.solvers import implicit
 
 RANDOM = np.random.default_rng(0)
 T = np.linspace(0, 3, 12)
@@ -260,3 +263,16 @@ def test_a_large_search_that_runs_out_of_steps_says_so():
     turn, weights = np.linalg.qr(RANDOM.normal(size=(201, 201)))[0], np.logspace(0, -12, 201)
     loss = lambda x: 1e6 + pk.sum(weights * (turn @ (x - 1)) ** 2)
     assert minimize(loss, np.zeros(201), maxiter=150).status == "maxiter"
+
+
+def test_a_solutions_rule_is_known_by_its_condition_unless_a_user_wrote_part_of_that():
+    clipped = pk.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (pk.clip(g, -1, 1),))
+
+    def digest(condition):
+        solved = lambda a: implicit.solution(condition, pk.ones(1), pk.asarray(True), [a], False)
+        return fingerprint(trace_graph(lambda a: [pk.vmap(solved)(a)], [pk.ones(3)]))
+
+    assert digest(lambda x, a: x**3 - a) == digest(lambda y, b: y**3 - b) is not None
+    assert digest(lambda x, a: x**3 - a) != digest(lambda x, a: x**5 - a)
+    assert digest(lambda x, a: clipped(x) - a) is None

@@ -18,6 +18,7 @@ from probkit.core.control.scans import one_at_a_time
 from probkit.core.derivatives import matching
 from probkit.core.devices import Array, on_host
 from probkit.core.dtypes import as_dtype
+from probkit.core.fingerprint import Vouched
 from probkit.core.ops.shaping import with_batch
 from probkit.core.primitive import Node, Primitive, Rule
 from probkit.core.tensor import Tensor, as_tensor, is_differentiated
@@ -240,7 +241,8 @@ def _batch_attach(size: int, args: Sequence[Tensor], batched: Sequence[bool], **
         ]
 
     results = [with_batch(x, flag, size) for x, flag in zip(args[:count], batched)]
-    return attach_p(*results, *args[count:], count=count, pull=pull, rule=params["rule"])
+    mapped = Vouched(pull, lambda: ("mapped", params["pull"], *batched[count:]))
+    return attach_p(*results, *args[count:], count=count, pull=mapped, rule=params["rule"])
 
 
 # The identity on its first `count` inputs, whose derivative in the other inputs is `pull`.

@@ -12,7 +12,9 @@ from probkit.core.autodiff import Maybe, dense, pullback
 from probkit.core.conjugate import Conjugate
 from probkit.core.control import while_loop
 from probkit.core.control.custom import attach_p
+from probkit.core.fingerprint import Vouched
 from probkit.core.tensor import Tensor
+from probkit.core.tracing import Spec, trace_graph
 from probkit.optim.solvers.backends import TRACED
 from probkit.optim.solvers.products import equilibrated
 
@@ -27,10 +29,24 @@ _NO_DERIVATIVE = (
 )
 
 
-def with_rule(value: Tensor, inputs: Sequence[Tensor], pull: Callable[..., list[Maybe]]) -> Tensor:
-    """The constant `value`, whose derivative in `inputs` is `pull(inputs, cotangent)`."""
-    rule = lambda tensors, cotangents: pull(list(tensors), cotangents[0])
+def with_rule(
+    value: Tensor,
+    inputs: Sequence[Tensor],
+    pull: Callable[..., list[Maybe]],
+    content: Callable[[], tuple[Any, ...]],
+) -> Tensor:
+    """The constant `value`, whose derivative in `inputs` is `pull(inputs, cotangent)`.
+
+    `content` settles what `pull` computes, so that code with this rule can be found again.
+    """
+    rule = Vouched(lambda tensors, cotangents: pull(list(tensors), cotangents[0]), content)
     return attach_p(value, *inputs, count=1, pull=rule, rule=f"{__name__}.with_rule")[0]
+
+
+def traced(function: Condition, like: Sequence[Tensor], *more: Any) -> Callable[[], Any]:
+    """The content of a rule that is made from a function of such arguments."""
+    specs = [Spec(x.shape, x.dtype, x.device) for x in like]
+    return lambda: (*more, trace_graph(lambda *args: [function(*args)], specs))
 
 
 def required(ok: Tensor, x: Tensor, message: str) -> Tensor:
@@ -42,7 +58,8 @@ def required(ok: Tensor, x: Tensor, message: str) -> Tensor:
     value = ops.stop_gradient(x)
     ops.check(ok | (value == 0), np.linalg.LinAlgError, message)
     pull = lambda inputs, g: [None, required(inputs[0], g, message)]
-    return with_rule(ops.chain(value, ops.where(ok, 1.0, np.nan)), [ok, x], pull)
+    marked = ops.chain(value, ops.where(ok, 1.0, np.nan))
+    return with_rule(marked, [ok, x], pull, lambda: ("required", message))
 
 
 def through(function: Callable[..., Tensor], args: Sequence[Tensor], skip: int, g: Tensor) -> Any:
@@ -71,7 +88,8 @@ def solution(
             u = linalg.solve(ops.where(regular, matrix, ops.eye(len(x))), g)
         return [None, None, *through(condition, [x, *parameters], 1, -u)]
 
-    return with_rule(x, [x, regular, *parameters], pull)
+    content = traced(condition, [x, *parameters], "solution", symmetric)
+    return with_rule(x, [x, regular, *parameters], pull, content)
 
 
 def _solve_by_products(condition: Condition, g: Tensor, at: list[Tensor]) -> Tensor:

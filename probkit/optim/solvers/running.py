@@ -151,7 +151,8 @@ class SolverCall:
         x, least = as_tensor(search.here.x), as_tensor(search.here.value)
         regular = as_tensor(search.ended(Ending.MINIMUM))
         smooth = as_tensor(search.ended(Ending.MINIMUM, Ending.FLAT_MINIMUM))
-        least = implicit.with_rule(least, [x, regular, smooth, *parameters], envelope)
+        content = implicit.traced(value, [x, *parameters], "envelope", self.bounds is None)
+        least = implicit.with_rule(least, [x, regular, smooth, *parameters], envelope, content)
         return located(x, regular, parameters), least
 
     def _held(self, x: Tensor, given: Sequence[Tensor]) -> Tensor:
