@@ -144,6 +144,7 @@ def test_singular_noise_against_an_arma_model():
     assert_allclose(d.smooth(y).mean, theirs.smoothed_state.T, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_derivatives():
     y = np.array([1.0, np.nan, 2.5, 2.0, 4.0])
 
@@ -301,6 +302,7 @@ def test_the_gradient_where_the_first_errors_have_no_variance_of_their_own():
     assert_allclose(pk.grad(f)(variances), differences, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_states_that_the_series_cannot_tell_apart():
     y = with_gaps(30)
     model = np.diag([1, 1, 0.5]), np.array([0.1, 0.2, 1]), np.array([1, 3.0, 1])
@@ -649,6 +651,7 @@ def test_wide_starts_and_breaks_keep_their_digits(name):
         assert_precise(everything(d, y * unit), precisely(*model, y * unit, prior, jump * breaks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", [None, 1.0])
 def test_huge_noise_at_every_step_beside_tiny_observation_noise(prior):
     model = TREND, [1e9, 2e9], [[1, 0.3], [1, 0.3], [0.2, 1]], 1e-6
@@ -663,6 +666,7 @@ def test_huge_noise_at_every_step_beside_tiny_observation_noise(prior):
         assert_allclose(ours.stddev**2, theirs[:, 1], rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_wide_break_before_a_diffuse_start_is_revealed():
     model, y = (TREND, [0, 0], [1, 0], 0.7), with_gaps(12)
     jumps = np.outer(np.arange(12) == 1, [1e14, 1e14])
@@ -692,6 +696,7 @@ def test_forecasts_of_wide_states_that_are_never_told_apart():
     assert_allclose([two.mean[0], two.covariance[0]], [mean, variance + 0.7], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_every_input_with_a_wide_start_in_a_batch(maybe_jit):
     g, y = general(3)
     first = g["initial_covariance"]

@@ -80,6 +80,7 @@ def test_a_precision_is_not_taken_for_the_scale_of_an_effect():
     assert effect_scales(model.graph, past_links=False) == {"(sd Intercept | g)"}
 
 
+@pytest.mark.slow
 def test_a_power_that_rounds_to_its_bound_is_on_the_boundary():
     table = table_for("poisson", 0.5)
     table["y"] = table.y * np.random.default_rng(1).lognormal(0, 0.5, 200)
@@ -120,6 +121,7 @@ def test_a_search_stops_where_it_meets_a_spike(seed, monkeypatch):
     assert 0 < curvatures.min() < 0.01 * np.median(curvatures)
 
 
+@pytest.mark.slow
 def test_a_further_start_that_meets_a_spike_is_dropped(monkeypatch):
     def gappy(m, x, g, y):
         scales, b = m.param("scales", shape=2, support=dist.positive), m.param("b", shape=4)

@@ -11,6 +11,7 @@ from probkit.infer.fitting import kinked, steps
 TIMES = np.arange(20.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["param", "latent"])
 @pytest.mark.parametrize(
     "after", [lambda t, c: t > c, lambda t, c: pk.clip(pk.ceil(t - c), 0, 1)], ids=["<", "ceil"]

@@ -110,6 +110,7 @@ def model_of(steps):
     return pk.Model(fn, {"x": X, "w": WIDE, "g": G, "y": Y})
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from([*BY_ROW, *STEPS]), min_size=1, max_size=4))
 def test_the_analysis_agrees_with_dense_jacobians(steps):
