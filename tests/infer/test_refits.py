@@ -93,6 +93,14 @@ def test_one_program_serves_quadrature_of_near_sizes(effects, monkeypatch):
     assert len(programs._forms) == 2  # The mode's, and the integral's.
 
 
+def test_groups_by_date_are_looked_up_by_date():
+    days = pd.to_datetime(["2020-01-02", "2020-01-01"])
+    fits = pk.regression("y ~ x", TABLE[:40].assign(day=np.tile(days, 20))).fit_by("day")
+    assert fits[days[0]] is fits[days[0].date()] is fits["2020-01-02"]
+    assert_allclose(fits[days[0]].params["x"], smf.ols("y ~ x", TABLE[:40:2]).fit().params["x"])
+    assert fits.to_frame().index.equals(days[::-1]) and "2020-01-03" not in fits
+
+
 def test_with_data_keeps_the_coding():
     some = TABLE[TABLE.kind != "a"][:100]
     fn = lambda m, kind, y: m.observe(

@@ -15,6 +15,7 @@ from probkit.core.derivatives import jacobian
 from probkit.core.extras import optional
 from probkit.core.progress import progress_bar
 from probkit.infer.data.columns import read_groups
+from probkit.infer.data.levels import as_time, find_levels
 from probkit.infer.data.reading import Column
 from probkit.infer.fitting import many, steps
 from probkit.infer.fitting.guesses import has_components
@@ -59,7 +60,7 @@ class _Stack(NamedTuple):
 class GroupFits(Mapping[Any, Fit]):
     """The result of `Model.fit_by`: a mapping from each level to its `Fit`.
 
-    It prints as a table, in a notebook too.
+    It prints as a table, in a notebook too. A date may be looked up in any of its types.
     """
 
     def __init__(
@@ -70,11 +71,16 @@ class GroupFits(Mapping[Any, Fit]):
         model_of: Callable[[int], Modelled],
     ) -> None:
         self._column, self._codes = column.name, {x: i for i, x in enumerate(column.levels or ())}
+        self._has_times = column.times is not None and column.zone is None
         self._alone, self._stack, self._model_of = alone, stack, model_of
         self._given: dict[int, Fit] = {}
 
     def __getitem__(self, level: Any) -> Fit:
-        if (i := self._codes[level]) not in self._given:
+        if (i := self._codes.get(level)) is None and as_time(level) is not None:
+            (i,) = find_levels([level], [*self])
+        if i is None:
+            raise KeyError(level)
+        if i not in self._given:
             fit = self._alone[i] if i in self._alone or not self._stack else self._stack.fit(i)
             fit.model = self._model_of(i)
             self._given[i] = fit
@@ -136,7 +142,8 @@ class GroupFits(Mapping[Any, Fit]):
         estimates, errors, facts = self._columns()
         columns = estimates | {f"stderr {label}": x for label, x in errors.items()}
         others = {name: x for name, x in facts.items() if name not in columns}
-        return pandas.DataFrame({**columns, **others}, pandas.Index([*self], name=self._column))
+        levels = [*map(as_time, self)] if self._has_times else [*self]
+        return pandas.DataFrame({**columns, **others}, pandas.Index(levels, name=self._column))
 
 
 def fit_by(
