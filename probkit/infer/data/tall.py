@@ -40,7 +40,7 @@ def _dots(first: Tensor, *columns: Tensor) -> Tensor:
 
 
 def has_tall_shape(rows: int, width: int) -> bool:
-    """Whether a matrix of this shape is one."""
+    """Whether a matrix of this shape is one, and so best kept as its columns."""
     return width <= _WIDEST and (rows > TALL_BLOCK or rows * width >= _FEWEST_CELLS)
 
 

@@ -55,7 +55,8 @@ class Blocks:
     """A local cut, `length` rows at a time.
 
     `program` takes the unknowns, each row's weight, the weight of the terms that are not by row,
-    and the block's part of each array. It gives what `likelihood_program` does, weighted.
+    and the block's part of each array. It gives what the cut's program does, weighted, with the
+    rows along the last axis.
     """
 
     def __init__(self, cut: RowCut, length: int, like: Spec) -> None:

@@ -20,7 +20,14 @@ from probkit.core.ops.logic import select
 from probkit.core.ops.reduction import max_p, min_p
 from probkit.core.tensor import Tensor
 from probkit.infer.data.tall import cross_products
-from probkit.infer.fitting.blocks import SMALL_BLOCK, Blocks, Copied, covering, likelihood_program
+from probkit.infer.fitting.blocks import (
+    SMALL_BLOCK,
+    Blocks,
+    Copied,
+    Cover,
+    covering,
+    likelihood_program,
+)
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.gram import Gram
 from probkit.infer.graph.cuts import RowCut
@@ -172,8 +179,8 @@ def _hessian_times(terms: Function, x: Tensor, directions: Tensor, *block: Tenso
 class Likelihood(OnePass):
     """The objective of a model without random effects. `priors=False` leaves those out.
 
-    Independent rows go in blocks of one size, so that one program serves any number. Coupled ones
-    are padded.
+    Independent rows go in blocks of one size, so that one program serves any number. A series is
+    padded.
     """
 
     def __init__(self, model: ModelGraph, *, priors: bool = True, patient: bool = True) -> None:
@@ -183,18 +190,14 @@ class Likelihood(OnePass):
         self._program = program
         self._cut = RowCut(program) if len(program.graph.outputs[0]) > 1 else None
         self._copied: Copied | None = {} if self.size <= _MANY_PARAMETERS else None
-        series = program.as_series()
-        self._cover = (
-            None if series else self._cut and covering(self._cut, model.vector, self._copied)
-        )
-        if cover := self._cover:
-            program, self._blocks, self._length = (
-                cover.blocks.program,
-                cover.args,
-                cover.blocks.length,
-            )
-        else:
-            program, self._blocks, self._length = series or program, [[]], self.rows
+        self._cover: Cover | None = None
+        self._blocks: list[Any] = [[]]
+        self._length = self.rows  # Of each block.
+        if series := program.as_series():
+            program = series
+        elif cover := self._cut and covering(self._cut, model.vector, self._copied):
+            self._cover, self._blocks, self._length = cover, cover.args, cover.blocks.length
+            program = cover.blocks.program
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)
         )

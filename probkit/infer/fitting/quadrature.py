@@ -25,7 +25,7 @@ from probkit.core.structure.dependence import dependence
 from probkit.core.structure.padding import padded
 from probkit.core.structure.patterns import Pattern
 from probkit.core.tensor import Tensor
-from probkit.core.tracing import stage, trace_graph
+from probkit.core.tracing import Spec, stage, trace_graph
 from probkit.infer.fitting.laplace import Marginal
 from probkit.infer.graph.programs import Function, ModelProgram
 from probkit.infer.graph.sites import total
@@ -47,7 +47,9 @@ def _unsummed(model: ModelGraph) -> ModelGraph:
     return replace(model, sites=replace(model.sites, factors=factors), _memo={})
 
 
-def _by_group(model: ModelGraph, group: np.ndarray, rank: np.ndarray, nodes: int) -> Any:
+def _by_group(
+    model: ModelGraph, group: np.ndarray, rank: np.ndarray, nodes: int
+) -> tuple[Function, Spec]:
     """The sum of the groups' log densities times weights, and the log prior; and a table's spec.
 
     It takes the parameters, and tables of effects and of weights, which are in the first column. A
@@ -71,10 +73,8 @@ def _by_group(model: ModelGraph, group: np.ndarray, rank: np.ndarray, nodes: int
 
     with searching():
         staged = stage(terms, like, "the model")
-        others, seed = (
-            staged.graph.inputs[2:],
-            Pattern.seed(np.indices(like[1].shape)[0], groups + 1),
-        )
+        others = staged.graph.inputs[2:]
+        seed = Pattern.seed(np.indices(like[1].shape)[0], groups + 1)
         patterns = dependence(staged.graph, [None, seed] + [None] * len(others))
         exact = trace_graph(weighted, [*like, like[1], *others])
         graph = padded(exact, {*exact.inputs[1:3]}, passes=nodes)
