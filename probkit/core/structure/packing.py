@@ -13,7 +13,7 @@ from typing import Any
 
 from probkit.core import ops
 from probkit.core.fingerprint import fingerprint
-from probkit.core.graph import Graph
+from probkit.core.graph import Graph, subgraphs
 from probkit.core.ops.arithmetic import add, multiply
 from probkit.core.primitive import Kind, Node
 from probkit.core.structure.lifting import opened
@@ -43,22 +43,27 @@ def packed(graph: Graph) -> Graph:
     last_effect = 0
     for node in graph.nodes:
         depth = 1 + max((depths.get(x, 0) for x in node.inputs), default=0)
-        if any(own.primitive.effect == "calls" for own in Graph((), [node], ()).walk()):
+        if (node.primitive.effect or node.primitive.kind is Kind.CONTROL) and _calls_python(node):
             depth = last_effect = max(depth, last_effect)  # Callbacks keep their order.
         depths.update(dict.fromkeys(node.outputs, depth))
         levels[depth].append(node)
     loops = [_loops(levels[depth]) for depth in sorted(levels)]
 
-    def with_packs(fewest: int) -> Graph:
+    def with_packs(fewest: int, share: float) -> Graph:
         steps = [step for own, rest in loops for step in (*own, *_steps(rest, apart, fewest))]
-        if len(steps) == len(graph.nodes):
+        if len(steps) >= share * len(graph.nodes):
             return graph
         return trace_graph(partial(_run, graph, steps), graph.inputs).pruned()
 
-    cost = _cost(found := min(with_packs(_FEWEST), graph, key=_cost))
-    if cost > _LONG_GRAPH and _cost(closer := with_packs(_FEWEST_IF_LONG)) < _SHARE * cost:
+    cost = _cost(found := min(with_packs(_FEWEST, 1), graph, key=_cost))
+    if cost > _LONG_GRAPH and _cost(closer := with_packs(_FEWEST_IF_LONG, _SHARE)) < _SHARE * cost:
         return closer
     return found
+
+
+def _calls_python(node: Node) -> bool:
+    inside = [own for graph in subgraphs(node) for own in graph.walk()]
+    return any(own.primitive.effect == "calls" for own in (node, *inside))
 
 
 def _run(graph: Graph, steps: list[Step], *args: Tensor) -> list[Tensor]:
@@ -71,7 +76,8 @@ def _run(graph: Graph, steps: list[Step], *args: Tensor) -> list[Tensor]:
 def _cost(graph: Graph) -> int:
     """Of compiling it, in elementwise nodes."""
     costly = Kind.GATHER, Kind.OPAQUE
-    return sum(_LOOKUP_COST if node.primitive.kind in costly else 1 for node in graph.walk())
+    each = (_LOOKUP_COST if node.primitive.kind in costly else 1 for node in graph.walk())
+    return graph.remember("cost of compiling", lambda: sum(each))
 
 
 def _loops(nodes: list[Node]) -> tuple[list[Step], list[Node]]:
@@ -98,11 +104,14 @@ def _loops_with(node: Node) -> Hashable:
 
 def _steps(nodes: list[Node], apart: set[Tensor], fewest: int) -> Iterator[Step]:
     """How to bind the nodes at one depth. Stacks keep the axis of rows, so they come first."""
+    if len(nodes) < fewest:
+        yield from ((Packs.bind, [node]) for node in nodes)
+        return
     left = {id(node): node for node in nodes}
 
     def groups(likeness: Callable[[Node], Hashable], least: int) -> Iterator[list[Node]]:
         found = defaultdict(list)
-        for node in left.values():
+        for node in left.values() if len(left) >= least else ():
             primitive, inputs, outputs, _ = node
             if 0 < len(inputs) < _FEWEST and not primitive.multiple and outputs[0] not in apart:
                 found[likeness(node)].append(node)
