@@ -60,6 +60,9 @@ def run():
         theirs, errors = timed(function)
         np.testing.assert_allclose(fit.errors, errors, 1e-5)
         yield Comparison(name, rival, ours, theirs, target)
+    further = min(once(lambda n=n: logistic(table[:n])) for n in (999_001, 999_002))
+    again = "the same table again"
+    yield Comparison(f"{name}, on a new number of rows", again, further, ours, 0.67, internal=True)
     size = table.memory_usage().sum()
     peak = peak_bytes(lambda: logistic(table))
     yield Comparison(f"{name}: memory", "the table", peak, size, 0.5, "B", internal=True)
