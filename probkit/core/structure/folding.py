@@ -19,7 +19,7 @@ _GROWTH = 2  # Beside the data. It allows for a running sum's first zero, or two
 def folded(graph: Graph) -> Graph:
     """The same function, with constants for such values."""
     ripe = _ripe(graph)
-    if not ripe:
+    if len(ripe) < 2:  # One operation costs less in a fused loop than its value does to store.
         return graph
     makers = Makers(graph)
 

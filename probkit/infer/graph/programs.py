@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -113,7 +113,7 @@ class ModelProgram:
         def each(args: Sequence[np.ndarray], blocks: Sequence[Sequence[Tensor]]) -> Any:
             with searching():
                 given = [self.arrays, *[ops.asarray(x, device=self._device) for x in args]]
-                return [code(*given, *block).numpy() for block in blocks]
+                return [peek(code(*given, *block)) for block in blocks]
 
         return each
 
@@ -122,7 +122,7 @@ class ModelProgram:
     ) -> Callable[[Any, Any], np.ndarray]:
         """The sum of what `by_block` gives."""
         each = self.by_block(transform, patient)
-        return lambda args, blocks: reduce(np.add, each(args, blocks))
+        return lambda args, blocks: sum(each(args, blocks), np.zeros(()))
 
     def _code(self, transform: Callable[..., Any], patient: bool) -> Jit:
         name = getattr(transform, "__qualname__", "<unnamed>")
