@@ -1,9 +1,10 @@
 """Regressions from a DataFrame to standard errors, beside statsmodels and scikit-learn.
 
 Each time covers building the model from its formula, compiling and fitting, and is the shorter of
-two runs, so the compile cache is warm. Imports are not timed. The rivals are given a ready-made
-matrix. scikit-learn takes Newton's steps, and its errors are worked out in NumPy. Memory is the
-peak that Python and NumPy allocate beyond the table itself. The answers are checked to agree.
+two runs, so the compile cache is warm: a new number of rows follows another new one, which compiles
+the code for all later ones. Imports are not timed. The rivals are given a ready-made matrix.
+scikit-learn takes Newton's steps, and its errors are worked out in NumPy. Memory is the peak that
+Python and NumPy allocate beyond the table itself. The answers are checked to agree.
 """
 
 import tracemalloc

@@ -82,7 +82,7 @@ def test_one_program_serves_hessians_of_any_length(family, in_place, request, mo
     monkeypatch.setattr("probkit.infer.fitting.objective._BLOCK_CELLS", 1)  # So X'WX serves.
     monkeypatch.setattr(programs, "_forms", OrderedDict())
     formula, forms = "grade ~ x0 + x1 + x2 + x3 + x4 + x5 + x6", []
-    for table in map(frame, [2049, 3072, 7777]):
+    for table in map(frame, [3000, 2049, 3072, 7777]):
         fit = pk.regression(formula, table, family=family).fit()
         rival = smf.ols(formula, table) if family == "normal" else smf.poisson(formula, table)
         expected = rival.fit() if family == "normal" else rival.fit(disp=0)
@@ -90,7 +90,18 @@ def test_one_program_serves_hessians_of_any_length(family, in_place, request, mo
         assert_allclose(fit.log_likelihood, expected.llf)
         assert_allclose(fit.errors[:8], expected.bse * unbiased, 1e-6)
         forms.append(len(programs._forms))
-    assert forms == forms[:1] * 3
+    assert forms[1:] == forms[1:2] * 3
+
+
+def test_only_the_first_tall_length_gets_its_own_code(any_is_tall, monkeypatch, tmp_path):
+    def blocks(rows):
+        monkeypatch.setattr(programs, "_forms", OrderedDict())  # As in a new process.
+        objective = pk.Model(plane, frame(rows)).source().objective
+        assert_allclose(objective.value(np.zeros(3)), -stats.norm.logpdf(frame(rows).y).sum())
+        return len(objective._blocks)
+
+    monkeypatch.setenv("PROBKIT_CACHE_DIR", str(tmp_path))
+    assert [*map(blocks, [3000, 4000, 3000, 5000])] == [1, 8, 1, 10]
 
 
 def test_a_matrix_that_lies_by_columns_is_read_whole(any_is_tall):

@@ -25,7 +25,10 @@ _MOST_TERMS = 12  # Each pair of them takes a pass over the rows.
 
 
 class Gram:
-    """Hessians of minus the sum of a program's results. It `pays` if it saves most products."""
+    """Hessians of minus the sum of a program's results. It `pays` if it saves most products.
+
+    If the program goes in blocks, it is given the arrays that were `copied` for those.
+    """
 
     def __init__(
         self, program: ModelProgram, patient: bool = True, copied: Copied | None = None
@@ -95,7 +98,8 @@ def _by_row(
 ) -> Callable[[np.ndarray], np.ndarray]:
     """Code for a function of `x` whose results all run over the rows. It gives them stacked."""
     program = ModelProgram(lambda at: [ops.stack(function(at), axis=1)], x)
-    if not (cover := covering(RowCut(program), Spec(x.shape, x.dtype, x.device), copied)):
+    like = Spec(x.shape, x.dtype, x.device)
+    if copied is None or not (cover := covering(RowCut(program), like, copied)):
         whole = program.compiled(called, patient)
         return lambda at: whole(at)[0].T
     code = cover.blocks.program.by_block(_first_result, patient)

@@ -195,12 +195,23 @@ class Likelihood(OnePass):
         self._length = self.rows  # Of each block.
         if series := program.as_series():
             program = series
-        elif cover := self._cut and covering(self._cut, model.vector, self._copied):
+        elif cover := self._chosen_cover():
             self._cover, self._blocks, self._length = cover, cover.args, cover.blocks.length
             program = cover.blocks.program
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)
         )
+
+    def _chosen_cover(self) -> Cover | None:
+        """Most users have one tall table, so the first length gets its own code, which is quicker.
+
+        That can move the last digits, and so is only for a `patient` objective.
+        """
+        cover = covering(self._cut, self.model.vector, self._copied) if self._cut else None
+        if not (cover and self._patient and cover.blocks.length != SMALL_BLOCK):
+            return cover
+        rows = cover.blocks.rows
+        return None if cover.blocks.program.first_met(rows) == rows else cover
 
     @cached_property
     def _large(self) -> Blocks | None:
@@ -258,7 +269,7 @@ class Likelihood(OnePass):
         large = self.rows * self.size > _BLOCK_CELLS or self.size > _MANY_PARAMETERS
         if not large or self.model.device != CPU:
             return None
-        gram = Gram(self._program, self._patient, self._copied if self._cover else None)
+        gram = Gram(self._program, self._patient, (self._copied or {}) if self._cover else None)
         return gram if gram.pays else None
 
     @property

@@ -90,6 +90,18 @@ class ModelProgram:
             self._shared[key] = make(self.graph)
         return self._shared[key]
 
+    def first_met(self, rows: int) -> int:
+        """The `rows` that came with the first program of this form, as far as the cache recalls."""
+        from probkit.compiler import cache
+
+        def recalled(_: Graph) -> int:
+            key = self.key("first rows")
+            if key and cache.load(key) is None:
+                cache.store(key, rows)
+            return (key and cache.load(key)) or rows
+
+        return self.shared("first rows", recalled)
+
     def key(self, *purpose: Hashable) -> Hashable | None:
         """What code made from this program goes by on disk, if its content can be vouched for."""
         return self._content and (self._content, *purpose)
