@@ -85,6 +85,7 @@ def test_a_sharded_fit_equals_the_local_one(client, tmp_path):
             unavailable()
 
 
+@pytest.mark.slow
 def test_many_rows_on_workers_need_one_exact_hessian(client, monkeypatch):
     def wide(m, x, y):
         beta, scale = m.param("beta", shape=8), m.param("scale", support=dist.positive)
@@ -274,6 +275,7 @@ def test_a_shard_that_kills_every_worker_is_named(client):
         ShardedModel(line, [lambda: os._exit(1)], client)
 
 
+@pytest.mark.slow
 def test_a_worker_paused_for_memory_is_named(other_client, monkeypatch):
     model = ShardedModel(line, split(TABLE), other_client)
     monkeypatch.setattr(shards, "_PATIENCE", 0.1)

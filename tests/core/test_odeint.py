@@ -51,6 +51,7 @@ def test_lotka_volterra(method):
     assert_allclose(found, by_scipy(predation, [33, 6], times, RATES), rtol=5e-7)
 
 
+@pytest.mark.slow
 def test_robertson_and_its_sensitivities():
     times, k = np.r_[0, np.logspace(-3, 9, 7)], np.array([0.04, 1e4, 3e7])
     solve = lambda s: pk.odeint(robertson, [1, 0, 0], times, k * s, method="stiff", atol=1e-16)
@@ -132,6 +133,7 @@ def test_a_forcing_of_no_amplitude_has_the_right_derivative(slope):
     assert_allclose(slope(), np.sin(20), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "y0", "exact"),
     [

@@ -85,6 +85,7 @@ def test_against_a_dense_normal(maybe_jit):
                 assert_allclose(ours[t], theirs, rtol=1e-9, atol=1e-11)
 
 
+@pytest.mark.slow
 def test_draws_moments_and_forecasts():
     g, y = general(1)
     d = build(g)
@@ -191,6 +192,7 @@ def local_level(m, flow):
     m.observe("flow", StateSpace(len(flow), 1, level, 1, observation), flow)
 
 
+@pytest.mark.slow
 def test_the_nile(reference):
     flow = np.loadtxt(reference / "classic" / "Nile.csv", delimiter=",", skiprows=1)[:, 1]
     fit = pk.Model(local_level, {"flow": flow}).fit()

@@ -76,6 +76,7 @@ def test_the_slope_of_the_mean_in_a_bound():
     assert_allclose(slope, heavy(3) / total * (3 - moments(heavy, [-INF, 0, 3])[0]))
 
 
+@pytest.mark.slow
 def test_masses_that_repeat_or_lie_on_both_sides_of_a_density():
     inner = dist.Hurdle(dist.Hurdle(dist.Uniform(), probs=0.1), probs=0.2)
     falling = dist.Transformed(inner, dist.bijectors.Affine(3, -2))

@@ -458,6 +458,7 @@ def test_effects_with_a_mode_for_each_class_are_warned_of():
         pk.Model(growth, {"g": g, "t": t, "y": y}).fit()
 
 
+@pytest.mark.slow
 def test_quadrature_of_an_occupancy_model_with_uneven_detection():
     def occupancy(m, site, y):
         ease = m.latent("ease", dist.Normal(m.param("a")), by="site")

@@ -125,6 +125,7 @@ def test_a_band_for_an_observed_process_includes_the_doubt_about_its_function():
             assert_allclose((ends - mean) / own, [[-1.96] * 5, [1.96] * 5], atol=0.3)
 
 
+@pytest.mark.slow
 def test_intervals_stay_narrow_where_data_are_precise():
     x = np.linspace(0, 10, 40)
     fit = pk.Model(curve(), {"x": x, "y": np.sin(x) + np.resize(Y - np.sin(X), 40) / 30}).fit()

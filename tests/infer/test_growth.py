@@ -83,6 +83,7 @@ def drawn(model, draws):
     return pk.Posterior.from_vectors(model, vectors, method="noise")
 
 
+@pytest.mark.slow
 def test_loo_goes_in_blocks_of_rows(monkeypatch):
     monkeypatch.setattr("probkit.infer.results.posterior._LOO_CELLS", 2**17)
     posterior = drawn(pk.Model(with_a_statistic, grouped(3, 200)), 4000)

@@ -86,6 +86,7 @@ def test_observed_series_take_their_length_from_the_data():
     assert_allclose(list(pk.Model(series, {"y": y}).fit().params.values()), best.x, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_hidden_chain_with_gaps_is_recovered():
     moves = np.array([[0.9, 0.1], [0.3, 0.7]])
     y = (

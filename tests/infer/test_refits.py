@@ -193,6 +193,7 @@ def test_groups_fitted_together_have_the_notes_of_single_fits():
     assert fits[3].notes == alone.notes and len(alone.notes) == 2
 
 
+@pytest.mark.slow
 def test_no_group_is_left_at_a_lesser_maximum():
     def wave(m, x, y):
         mean = m.param("a") * pk.sin(m.param("rate") * x + m.param("phase"))
@@ -228,6 +229,7 @@ def test_a_bootstrap_refit_is_the_fit_to_its_resample():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "groups", "cov", "draws"),
     [
@@ -414,6 +416,7 @@ def test_a_cox_regression_scores_other_rows_only_together():
         model.cross_validate()
 
 
+@pytest.mark.slow
 def test_a_cox_regression_is_resampled_by_rows():
     fit = pk.regression("np.exp(y) ~ x", TABLE[:200], family="cox").fit()
     draws = fit.bootstrap(60, seed=0).draws["x"]
@@ -465,6 +468,7 @@ def test_an_effect_that_no_fitted_row_reads_is_averaged_over(tmp_path):
     assert_allclose(pk.load(tmp_path / "fit").log_likelihood_of(late), found)
 
 
+@pytest.mark.slow
 def test_a_held_out_series_is_averaged_over():
     table = panel()
     found = pk.regression("y ~ ar1(t | g)", table).cross_validate(2, groups="g", seed=0)
