@@ -251,8 +251,10 @@ class Likelihood(OnePass):
         cut = self._cut if large and self.model.device == CPU else None
         if not (cut and cut.local and cut.rows >= _FEWEST_SAMPLED):
             return None
-        small = self._cover and self._length == SMALL_BLOCK and self._cover.blocks
-        small = small or Blocks(cut, SMALL_BLOCK, self.model.vector)
+        if self._cover and self._length == SMALL_BLOCK:
+            small = self._cover.blocks
+        else:
+            small = Blocks(cut, SMALL_BLOCK, self.model.vector)
         first, blocks = small.program.summed(_first_order, self._patient), [small.sample()]
         return lambda x: float(first([x], blocks)[0])
 

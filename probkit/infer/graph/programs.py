@@ -95,10 +95,11 @@ class ModelProgram:
         from probkit.compiler import cache
 
         def recalled(_: Graph) -> int:
-            key = self.key("first rows")
-            if key and cache.load(key) is None:
-                cache.store(key, rows)
-            return (key and cache.load(key)) or rows
+            if not (key := self.key("first rows")):
+                return rows
+            if (found := cache.load(key)) is None:
+                cache.store(key, found := rows)
+            return found
 
         return self.shared("first rows", recalled)
 
