@@ -191,13 +191,12 @@ class Likelihood(OnePass):
         self._cut = RowCut(program) if len(program.graph.outputs[0]) > 1 else None
         self._copied: Copied | None = {} if self.size <= _MANY_PARAMETERS else None
         self._cover: Cover | None = None
-        self._blocks: list[Any] = [[]]
-        self._length = self.rows  # Of each block.
         if series := program.as_series():
             program = series
         elif cover := self._chosen_cover():
-            self._cover, self._blocks, self._length = cover, cover.args, cover.blocks.length
-            program = cover.blocks.program
+            self._cover, program = cover, cover.blocks.program
+        self._blocks = self._cover.args if self._cover else [[]]
+        self._length = self._cover.blocks.length if self._cover else self.rows  # Of each block.
         self._first, self._second = (
             program.summed(f, patient) for f in (_first_order, _hessian_times)
         )

@@ -28,7 +28,6 @@ from probkit.infer.graph.evaluation import along, evaluate
 from probkit.infer.graph.sites import Observation
 from probkit.infer.graph.trace import ModelGraph
 
-_LEAST_WORK = 2048  # Entries read for the mean. Fewer take no longer than the rest of a step.
 _SAVING = 4  # Times fewer entries in the triangle, for it to be worth making.
 _MOST_FEATURES = 1024  # Finding X costs a gradient for each.
 _MOST_SPREAD = 2**24  # Entries of X, which take 128 MB, unless the model holds as many already.
@@ -84,7 +83,7 @@ def _squares(model: ModelGraph, site: Observation) -> _Squares | None:
     rows, (features, work) = math.prod(site.shape), linear_features(model, loc)
     packing, work = Packing(x.shape for x in features), work + rows
     size = packing.size
-    if work < max(_LEAST_WORK, _SAVING * size) or not 0 < size <= _MOST_FEATURES:
+    if work < _SAVING * size or not 0 < size <= _MOST_FEATURES:
         return None
     if rows * size > max(_MOST_SPREAD, 2 * work):
         return None

@@ -81,3 +81,13 @@ def test_levels_need_only_a_diagonal(slopes):
     at = np.random.default_rng(1).normal(size=204)
     law = stats.norm(mean(at[:201], at[201:], X, level), 2)
     assert_allclose(program(pk.asarray(at))[0], DATA["w"] @ law.logpdf(DATA["y"]), 1e-9)
+
+
+def test_small_tables_of_any_length_share_a_program():
+    def model(m, x, y):
+        b, scale = m.param("b", shape=3), m.param("scale", support=dist.positive)
+        m.observe("y", dist.Normal(1e6 + x @ b, scale), y)
+
+    tables = [{"x": X[:rows], "y": DATA["y"][:rows]} for rows in (20, 47, 400, ROWS)]
+    (key,) = {density_program(pk.Model(model, table).source().graph).key() for table in tables}
+    assert key
