@@ -20,6 +20,7 @@ from probkit.infer.data.slips import check_levels
 from probkit.infer.data.tables import Table
 from probkit.infer.formulas import nodes
 from probkit.infer.formulas.contrasts import Categories
+from probkit.infer.formulas.expressions import Expression
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
 from probkit.infer.formulas.operations import ACROSS_ROWS
 from probkit.infer.formulas.reading import Reader, is_text
@@ -156,8 +157,9 @@ class Frame:
         key = code, "flag" if flag else "python"
         if key in self._factors:
             return self._factors[key]
-        reader = Reader(code, self.table, self.scope, self.whole, self.version1, flag)
-        columns = {x: self._read(x, x in reader.wrapped, computed=True) for x in reader.columns}
+        own = Expression(code, self.table, self.scope)
+        reader = Reader(own, self.whole, self.version1, flag)
+        columns = {x: self._read(x, x in own.wrapped, computed=True) for x in own.columns}
         self.length = self.length or self.table.length
         self._factors[key] = factor = FormulaFactor(code, Frozen(None))
         self._again[factor] = columns, partial(self._computed, factor, reader)
@@ -244,11 +246,11 @@ class Frame:
 
     def constant(self, code: str) -> Any:
         """The value of some Python that reads no column."""
-        reader = Reader(code, self.table, self.scope)
-        if reader.columns:
-            raise ValueError(f"{code!r} must be a constant, but {reader.columns[0]!r} is not one")
+        own = Expression(code, self.table, self.scope)
+        if own.columns:
+            raise ValueError(f"{code!r} must be a constant, but {own.columns[0]!r} is not one")
         with _computing(code):
-            return reader.read({}, self.length).value.data
+            return Reader(own).read({}, self.length).value.data
 
     def given(self, name: str, values: Any) -> FormulaFactor:
         """The factor for one number, or for an array with a value for each of the table's rows."""

@@ -6,12 +6,10 @@ What does not vary by row becomes a constant: `x.mean()`, say, and all that a tr
 from __future__ import annotations
 
 import ast
-import builtins
 import copy
 import functools
 import importlib
 import operator
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,16 +19,14 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from probkit.infer.data.reading import Column
-from probkit.infer.data.tables import Table
 from probkit.infer.formulas import contrasts, nodes
 from probkit.infer.formulas.contrasts import Categories
+from probkit.infer.formulas.expressions import Expression, name_of
 from probkit.infer.formulas.nodes import Apply, Frozen, Node, Read, Value
-from probkit.infer.formulas.operations import CASTS, OPERATIONS, SECONDS, UFUNCS, kind_of, pandas
+from probkit.infer.formulas.operations import CASTS, OPERATIONS, kind_of, pandas
 from probkit.infer.formulas.transforms import GROUP_STATISTICS, TRANSFORMS, group_statistic
-from probkit.infer.messages import counted, warn
+from probkit.infer.messages import counted
 
-_QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
-_ALIAS = re.compile(r"_quoted_([0-9a-f]*)_")
 # fmt: off
 _OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
@@ -39,54 +35,9 @@ _OPERATORS = {
     ast.BitXor: "xor", ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt",
     ast.GtE: "ge", ast.In: ".isin",
 }
-# These functions hide the caller's of the same name, and the caller's hide the later ones.
-_RESERVED = {
-    "C", "I", "Q", "lag", "hashed", "center", "scale", "standardize", "bs", "cr", "cs", "cc",
-    "poly", "log", "log2", "log10", "exp", "exp2", "exp10",
-}
 # fmt: on
-_OFFERED = {"factor", "ns", *SECONDS, *UFUNCS}
 # What arithmetic on booleans is where only true or false will do, and always was in version 1.
 _LOGICAL = dict.fromkeys(["add", ".add", "np.add"], "or_") | {"mul": "and_", "neg": "invert"}
-_SPELLINGS = {
-    "cbind": "make the successes the response, and give family='binomial' and trials=",
-    "Surv": "make the time the response, and give event=",
-    "offset": "add an offset on its own, as in y ~ x + offset(z)",
-    "relevel": "write C(g, contr.treatment('level'))",
-    "ordered": "write C(g, contr.poly)",
-    "ifelse": "write np.where(test, a, b)",
-    "pmax": "write np.maximum(a, b)",
-    "pmin": "write np.minimum(a, b)",
-    "interaction": "write a:b",
-    "c": "write a list, such as [1, 2]",
-    "s": "add a smooth on its own, as in y ~ s(x) or y ~ g + s(x, by=g)",
-    "te": "add a smooth on its own, as in y ~ te(x, z)",
-    "strata": "give strata= to the regression",
-    "ln": "write log",
-    "mean": "write x.mean()",
-    "median": "write x.median()",
-    "sd": "write x.std()",
-    "cut": "import pandas as pd, and write pd.cut(x, bins)",
-}
-
-
-def _parse(code: str) -> ast.expr:
-    """The syntax of an expression, in which a name in backticks is an identifier that spells it."""
-    alias = lambda found: found[1] or f" _quoted_{found[2].encode().hex()}_ "
-    try:
-        return ast.parse(f"({_QUOTED.sub(alias, code)}\n)", mode="eval").body
-    except SyntaxError as error:
-        hint = "; write C(...) for as.factor(...), ~ for !, and `a b` for a name with spaces"
-        raise ValueError(f"cannot read {code!r} as Python ({error.msg}){hint}") from None
-
-
-def _unquoted(name: str, quote: str = "") -> str:
-    return _ALIAS.sub(lambda found: quote + bytes.fromhex(found[1]).decode() + quote, name)
-
-
-def normalised(code: str) -> str:
-    """Python in a standard spelling, by which terms are compared and named."""
-    return _unquoted(ast.unparse(_parse(code)), "`")
 
 
 class Known(NamedTuple):
@@ -99,21 +50,6 @@ class Known(NamedTuple):
 
 def _constant(data: Any) -> Known:
     return Known(Frozen(data), Value(data))
-
-
-@dataclass(frozen=True)
-class _Function:
-    """One of the formula language's own, which can also be called from a lambda."""
-
-    name: str
-
-    def __call__(self, x: Any, *args: Any, **options: Any) -> Any:
-        name = self.name
-        if name == "I":
-            return x
-        if name in TRANSFORMS:
-            name, args, options = TRANSFORMS[name](x, *args, **options)
-        return OPERATIONS[name].function(x, *args, **options)
 
 
 @dataclass(frozen=True)
@@ -141,84 +77,21 @@ def _operation(name: str, *args: Any, **options: Any) -> Any:
 
 
 class Reader:
-    """Reads one expression. `columns` are those that it names, and `wrapped` those inside `C`.
+    """Reads one expression. A `flag` has to be true or false.
 
     If the table is only a sample, the `Statistics` of the `whole` give what is learnt from it.
-    A `flag` has to be true or false.
     """
 
     def __init__(
-        self,
-        code: str,
-        table: Table,
-        scope: Mapping[str, Any],
-        whole: Any = None,
-        version1: bool = False,
-        flag: bool = False,
+        self, expression: Expression, whole: Any = None, version1: bool = False, flag: bool = False
     ) -> None:
-        self._version1, self._flag = version1, flag
-        self._syntax, self._table, self._scope, self._whole = _parse(code), table, scope, whole
-        self._columns: dict[ast.AST, str] = {}
-        self._find_columns(self._syntax, frozenset())
-        if any(map(_compares_logic, ast.walk(self._syntax))):
-            warn(
-                f"in {code!r}, & and | bind tighter than a comparison, unlike R's; write `and` or "
-                "`or`, or put each comparison in parentheses"
-            )
-        self.columns = list(dict.fromkeys(self._columns.values()))
-        calls = [x for x in ast.walk(self._syntax) if isinstance(x, ast.Call) and x.args]
-        inner = [c.args[0] for c in calls if getattr(c.func, "id", "") in ("C", "factor", "hashed")]
-        self.wrapped = {self._columns[x] for c in inner for x in ast.walk(c) if x in self._columns}
-
-    def _find_columns(self, syntax: ast.AST, bound: frozenset[str]) -> None:
-        table, children = self._table, list(ast.iter_child_nodes(syntax))
-        match syntax:
-            case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=str(name))]):
-                self._columns[syntax] = name
-                return
-            case ast.Attribute() if (dotted := ast.unparse(syntax)) in table.names:
-                self._columns[syntax] = dotted
-                return
-            case ast.Call(func=ast.Name(id=name)) if name not in bound:
-                self._outside(name, called=True)
-                children.remove(syntax.func)
-            case ast.Name(id=name) if name not in bound:
-                named = _unquoted(name)
-                if named in table.names or self._outside(named, called=False) is NotImplemented:
-                    self._columns[syntax] = named
-            case (
-                ast.Lambda() | ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp()
-            ):
-                inside = list(ast.walk(syntax))
-                bound |= {x.arg for x in inside if isinstance(x, ast.arg)}
-                bound |= {
-                    x.id for x in inside if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)
-                }
-        for child in children:
-            self._find_columns(child, bound)
-
-    def _outside(self, name: str, called: bool) -> Any:
-        """What a name that is no column stands for, or else NotImplemented."""
-        own = self._scope.get(name, NotImplemented)
-        if name in ("np", "contr"):
-            return np if name == "np" else contrasts.CONTR
-        reserved = name in _RESERVED or name in contrasts.NAMED
-        if own is not NotImplemented and callable(own) == called and not (called and reserved):
-            return own
-        if name in contrasts.NAMED:
-            return getattr(contrasts.CONTR, contrasts.NAMED[name])
-        if reserved or (called and name in _OFFERED and not hasattr(builtins, name)):
-            return UFUNCS.get(name) or _Function(name)
-        found = getattr(builtins, name, own) if own is NotImplemented or called else own
-        if called and not callable(found):
-            cure = f"; {_SPELLINGS[name]}" if name in _SPELLINGS else ""
-            raise ValueError(f"the formula calls {name!r}, which is no known function{cure}")
-        return found
+        self._expression, self._columns = expression, expression.reads
+        self._whole, self._version1, self._flag = whole, version1, flag
 
     def read(self, columns: Mapping[str, Column], length: int, categorical: bool = False) -> Known:
         """The expression's tree and value on these columns, whose text may be `categorical`."""
         self._data, self._length, self._categorical = columns, length, categorical
-        known = self._read(self._syntax)
+        known = self._read(self._expression.syntax)
         if self._flag and _is_arithmetic(known.node) and (logic := self._as_logic(known.node)):
             return known._replace(node=logic, value=nodes.evaluate(logic, columns, length))
         return known
@@ -244,7 +117,7 @@ class Reader:
             case ast.Constant(value=value):
                 return _constant(value)
             case ast.Name(id=name):
-                return self._given(self._outside(_unquoted(name), called=False))
+                return self._given(self._expression.outside(name, called=False))
             case ast.UnaryOp(op=op, operand=x):
                 return operate(_OPERATORS[type(op)], [read(x)])
             case ast.BinOp(left=a, op=op, right=b) if type(op) in _OPERATORS:
@@ -319,7 +192,7 @@ class Reader:
         options = {str(x.arg): self._read(x.value) for x in syntax.keywords}
         match syntax.func:
             case ast.Name(id=name):
-                callee = _constant(self._outside(name, called=True))
+                callee = _constant(self._expression.outside(name, called=True))
             case ast.Attribute(ast.Call(ast.Attribute(x, "groupby"), [g], []), "transform") if (
                 len(args) == 1
                 and str(args[0].value.data) in GROUP_STATISTICS
@@ -355,7 +228,7 @@ class Reader:
         if isinstance(function, np.ufunc) and len(args) > function.nin:  # NumPy would write there.
             cure = "; for another base, divide by its log" if function is np.log else ""
             raise ValueError(f"{function.__name__} takes {counted(function.nin, 'argument')}{cure}")
-        name = _name_of(function) if args else None
+        name = name_of(function) if args else None
         settings = {key: x.value.plain for key, x in options.items()}
         if name == "I":
             return self._operate("pos", args) if args[1:] else args[0]
@@ -426,7 +299,7 @@ class Reader:
 
     def _given(self, data: Any) -> Known:
         """A constant, safe from later edits. One that has the table's index goes by position."""
-        if hasattr(type(data), "iloc") and self._table.has_index(data.index):
+        if hasattr(type(data), "iloc") and self._expression.table.has_index(data.index):
             data = data.reset_index(drop=True)
         return _constant(
             copy.copy(data) if isinstance(data, list | dict | set | np.ndarray) else data
@@ -435,13 +308,11 @@ class Reader:
     def _python(self, syntax: ast.AST) -> Known:
         called = {x.func for x in ast.walk(syntax) if isinstance(x, ast.Call)}
         names = {}
-        for x in ast.walk(syntax):
-            if isinstance(x, ast.Name) and x in self._columns:
+        for x in (x for x in ast.walk(syntax) if isinstance(x, ast.Name)):
+            if x in self._columns:
                 names[x.id] = self._read(x)
-            elif isinstance(x, ast.Name) and (x.id in self._scope or not hasattr(builtins, x.id)):
-                offered = x in called and x.id in _RESERVED | _OFFERED
-                if (found := self._outside(x.id, offered)) is not NotImplemented:
-                    names.setdefault(x.id, self._given(found))
+            elif (found := self._expression.borrowed(x.id, x in called)) is not NotImplemented:
+                names.setdefault(x.id, self._given(found))
         modules = {k: x.value.data.__name__ for k, x in names.items() if ismodule(x.value.data)}
         others = {key: x for key, x in names.items() if key not in modules}
         return self._apply(_Code(ast.unparse(syntax), modules), [], others)
@@ -454,12 +325,6 @@ def is_text(column: Column) -> bool:
 
 def _is_arithmetic(node: Node) -> TypeGuard[Apply]:
     return isinstance(node, Apply) and isinstance(node.function, str) and node.function in _LOGICAL
-
-
-def _compares_logic(syntax: ast.AST) -> bool:
-    """Whether it is like `a == 1 & b`, which Python reads as `a == (1 & b)`."""
-    sides = [syntax.left, *syntax.comparators] if isinstance(syntax, ast.Compare) else []
-    return any(isinstance(getattr(x, "op", None), ast.BitAnd | ast.BitOr) for x in sides)
 
 
 def _starred(syntax: ast.AST) -> bool:
@@ -477,15 +342,3 @@ def _is_series(data: Any) -> bool:
 
 def _cast(kind: Any) -> str | None:
     return next((name for name, cls in CASTS.items() if kind is cls or kind == name), None)
-
-
-def _name_of(function: Any) -> str | None:
-    """The name under which a function is among the operations or transforms, if it is."""
-    if isinstance(function, _Function):
-        return function.name
-    name = getattr(function, "__name__", "")
-    homes = {"": builtins, "np.": np, "pd.": sys.modules.get("pandas")}
-    known = [
-        p + name for p, home in homes.items() if getattr(home, "__dict__", {}).get(name) is function
-    ]
-    return next((full for full in known if full in OPERATIONS or full in TRANSFORMS), None)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from probkit.infer.formulas.reading import normalised
+from probkit.infer.formulas.expressions import normalised
 from probkit.infer.formulas.syntax import top_level
 from probkit.infer.messages import warn
 
