@@ -66,6 +66,7 @@ def assert_same(ours, theirs, digits=1e-8):
     ("formula", "options"),
     [
         ("hit ~ scale(x) * kind + size + poly(z, 2)", {"family": "bernoulli"}),
+        ("y ~ I(kind.cat.codes) + pd.get_dummies(firm, drop_first=True)", {}),
         ("y ~ bs(x, df=5) + ns(z, 3) + rare + C(firm // 2)", {}),
         (
             "z ~ I(x - x.mean()) + I(y > y.median()) + pd.qcut(y, 3)",

@@ -403,6 +403,17 @@ def test_a_bad_value_does_no_harm_in_a_row_that_is_dropped(term, bad, expected):
         assert_allclose(design(rows)[:, 1], expected(TABLE), atol=1e-9)
 
 
+def test_a_function_of_text_runs_once_on_the_whole_table():
+    lengths = []
+
+    def initial(words):
+        lengths.append(len(words))
+        return words.str[0] == "q"
+
+    assert_allclose(design(pk.regression("y ~ initial(g)", TABLE))[:, 1], TABLE.g == "q", atol=1e-9)
+    assert lengths.count(len(TABLE)) == 1
+
+
 def test_a_lag_never_reaches_past_a_gap():
     table = TABLE.assign(u=TABLE.u.mask(TABLE.index == 3))
     with pytest.raises(ValueError, match="which rows are neighbours"):
@@ -432,6 +443,7 @@ def test_a_function_that_spreads_a_gap_over_all_rows_gets_the_other_rows():
             True,
         ),
         ("g.pipe(lambda s: s.replace('q', 'z'))", lambda t: [t.g == "r", t.g == "q"], True),
+        ("g.pipe(lambda s: pd.get_dummies(s)['q'])", lambda t: [t.g == "q"], True),
         ("g.pipe(lambda s: s.map(ord) - 112)", lambda t: [t.g.map("pqr".index)], True),
         ("pd.get_dummies(g, drop_first=True)", lambda t: [t.g == "q", t.g == "r"], True),
         ("I(pd.get_dummies(g)['q'])", lambda t: [t.g == "q"], True),

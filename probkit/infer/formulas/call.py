@@ -16,8 +16,8 @@ from probkit.infer.data.tables import Table
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.formulas.columns import Recipe
 from probkit.infer.formulas.effects import GroupEffects
-from probkit.infer.formulas.factors import Frame
 from probkit.infer.formulas.families import FAMILIES, check_options, link_name
+from probkit.infer.formulas.frame import Frame
 from probkit.infer.formulas.learning import Reading, learn, read_factors
 from probkit.infer.formulas.model import Regression
 from probkit.infer.formulas.statement import Statement

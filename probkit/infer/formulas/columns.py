@@ -11,14 +11,9 @@ import numpy as np
 from probkit.infer.data.columns import Data, Rows, hold, refuse_infinite
 from probkit.infer.data.reading import Column, is_lent
 from probkit.infer.data.tables import Table
+from probkit.infer.formulas.computing import complete
 from probkit.infer.formulas.design import Design, is_random
-from probkit.infer.formulas.factors import (
-    Expected,
-    FormulaFactor,
-    common_length,
-    complete,
-    on_new_rows,
-)
+from probkit.infer.formulas.factors import Expected, FormulaFactor, common_length, on_new_rows
 from probkit.infer.formulas.families import FAMILIES, LINKS, Link
 from probkit.infer.formulas.indicators import CodedDesign
 from probkit.infer.formulas.loose import LooseDesign

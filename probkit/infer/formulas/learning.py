@@ -13,8 +13,9 @@ from probkit.infer.data.columns import Rows
 from probkit.infer.data.tall import has_tall_shape
 from probkit.infer.formulas.columns import FLAGS, Covariate, Recipe, combined, role
 from probkit.infer.formulas.design import Design
-from probkit.infer.formulas.factors import Expected, FormulaFactor, Frame
+from probkit.infer.formulas.factors import Expected, FormulaFactor
 from probkit.infer.formulas.families import FAMILIES
+from probkit.infer.formulas.frame import Frame
 from probkit.infer.formulas.indicators import CodedDesign, widest_indicators
 from probkit.infer.formulas.loose import LooseDesign
 from probkit.infer.formulas.matrices import ColumnBlock, code_terms, read_terms

@@ -18,7 +18,8 @@ from probkit.infer.data.levels import find_levels
 from probkit.infer.data.reading import is_lent
 from probkit.infer.data.tall import is_plain, over_rows
 from probkit.infer.formulas.contrasts import Categories, Coding
-from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame
+from probkit.infer.formulas.factors import FittedFactor, FormulaFactor
+from probkit.infer.formulas.frame import Frame
 from probkit.infer.formulas.operations import pandas
 from probkit.infer.formulas.splines import row_products
 from probkit.infer.formulas.terms import MOST_COLUMNS, Term, term_name

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.infer.data.reading import Column
-from probkit.infer.formulas.operations import OPERATIONS, Operation, lag, pandas
+from probkit.infer.formulas.operations import ACROSS_ROWS, OPERATIONS, Operation, lag, pandas
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ def walk(node: Node) -> Iterator[Node]:
     if isinstance(node, Apply):
         for child in (*node.args, *node.options.values()):
             yield from walk(child)
+
+
+def shifts_rows(node: Node) -> bool:
+    """Whether a tree moves values from one row to another, as a lag does."""
+    return any(isinstance(x, Apply) and x.function in ACROSS_ROWS for x in walk(node))
 
 
 def is_single(data: Any) -> bool:

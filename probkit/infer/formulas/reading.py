@@ -109,9 +109,8 @@ class Reader:
         if syntax in self._columns:
             node = Read(self._columns[syntax])
             given = Known(node, nodes.evaluate(node, self._data, self._length))
-            if self._categorical and is_text(column := given.value.data):
-                return self._operate("categories", [given, _constant(list(column.levels))])
-            return given
+            needs_levels = self._categorical and is_text(given.value.data)
+            return self._with_levels(given) if needs_levels else given
         read, operate = self._read, self._operate
         match syntax:
             case ast.Constant(value=value):
@@ -181,10 +180,12 @@ class Reader:
         return self._apply(operator.attrgetter(name[1:]), [owner])
 
     def _with_levels(self, known: Known) -> Known:
-        """A column as categories, which are those of these rows in any others."""
-        if self._whole or np.ndim(known.value.plain) != 1:  # A sample may lack some.
+        """A column as categories, which are those of the fitted rows in any others."""
+        if np.ndim(values := known.value.plain) != 1:
             return known
-        levels = pandas().Series(known.value.plain).astype("category").cat.categories
+        if self._whole and not isinstance(known.node, Frozen):  # A sample may lack some.
+            values = self._whole.distinct(known.node)
+        levels = pandas().Series(values).astype("category").cat.categories
         return self._operate("categories", [known, _constant(levels.tolist())])
 
     def _call(self, syntax: ast.Call) -> Known:

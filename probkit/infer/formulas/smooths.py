@@ -13,7 +13,8 @@ import numpy as np
 from probkit.infer.data.columns import refuse_infinite
 from probkit.infer.data.reading import Column
 from probkit.infer.formulas.contrasts import Coding
-from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, Frame
+from probkit.infer.formulas.factors import FittedFactor, FormulaFactor
+from probkit.infer.formulas.frame import Frame
 from probkit.infer.formulas.matrices import ColumnBlock, limit_width
 from probkit.infer.formulas.nodes import Apply, Frozen
 from probkit.infer.formulas.splines import natural_penalty, tensor_spline, thin_plate

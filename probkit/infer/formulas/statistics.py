@@ -31,11 +31,13 @@ class _Moments(NamedTuple):
     most: Any
 
 
-def _on_values(node: Node, function: Callable[[np.ndarray], Any], data: Any) -> Any:
+def _on_values(
+    node: Node, select: Callable[[Any], Any], function: Callable[[Any], Any], data: Any
+) -> Any:
     table = Table(data)
     read = {x.name: table.read(x.name) for x in nodes.walk(node) if isinstance(x, Read)}
     with np.errstate(all="ignore"):
-        values = finite(nodes.evaluate(node, read, table.length).plain)
+        values = select(nodes.evaluate(node, read, table.length).plain)
     return function(values) if len(values) else None
 
 
@@ -71,12 +73,17 @@ class Statistics:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._known = runner, dict[bytes, list[Any]]()
 
-    def _each(self, node: Node, function: Callable[[np.ndarray], Any]) -> list[Any]:
-        job = partial(_on_values, node, function)
+    def _each(self, node: Node, function: Callable[[Any], Any], select: Any = finite) -> list[Any]:
+        job = partial(_on_values, node, select, function)
         if (key := cloudpickle.dumps(job)) not in self._known:
             names = [x.name for x in nodes.walk(node) if isinstance(x, Read)]
             self._known[key] = [x for _, x in self._runner.map(job, names) if x is not None]
         return self._known[key]
+
+    def distinct(self, node: Node) -> Any:
+        """A Series that has each of a node's values, once for each batch that does."""
+        pd = pandas()
+        return pd.concat(self._each(node, pd.Series.drop_duplicates, pd.Series))
 
     def moments(self, node: Node) -> _Moments:
         """Those of a node's finite values."""

@@ -13,7 +13,9 @@ from probkit.infer.data.columns import Rows
 from probkit.infer.data.partitions import NotInParts
 from probkit.infer.data.tables import Table
 from probkit.infer.formulas.columns import Recipe
-from probkit.infer.formulas.factors import FormulaFactor, Frame, complete
+from probkit.infer.formulas.computing import complete
+from probkit.infer.formulas.factors import FormulaFactor, on_new_rows
+from probkit.infer.formulas.frame import Frame
 from probkit.infer.formulas.learning import Reading
 from probkit.infer.formulas.statistics import Statistics, refuse
 from probkit.infer.graph.trace import ModelGraph
@@ -39,7 +41,7 @@ class _Surveyor:
         """With a recipe, the sample is of rows that are outside the span of its own."""
         table = Table(data)
         read = {name: table.read(name) for name in self.names}
-        values = {factor: factor.compute(read, table.length) for factor in self.factors}
+        values = on_new_rows(self.factors, read, table.length)
 
         def pick(rows: Rows, length: int) -> np.ndarray:
             if recipe is not None:
