@@ -403,6 +403,20 @@ def test_a_bad_value_does_no_harm_in_a_row_that_is_dropped(term, bad, expected):
         assert_allclose(design(rows)[:, 1], expected(TABLE), atol=1e-9)
 
 
+@pytest.mark.parametrize("formula", ["y ~ I(g == 'q') + g:u", "v ~ g.str.upper() + (1 | y)"])
+def test_other_rows_may_have_a_new_level_where_they_are_dropped(formula):
+    model = pk.regression(formula, table := TABLE.assign(y=TABLE.k), missing="drop")
+    more = pd.concat([table, table[:1].assign(g="z", y=np.nan)], ignore_index=True)
+    assert_allclose(design(model.with_data(more)), design(model))
+    with pytest.raises(ValueError, match="'g' holds 'z'"):
+        model.with_data(more.fillna(1))
+
+
+def test_a_gap_among_numbers_that_come_as_categories_is_no_number():
+    with pytest.raises(ValueError, match="'k' has a missing value .* row 1"):
+        design(pk.regression("y ~ log(k)", TABLE), {"k": pd.Categorical([1, None, 3])})
+
+
 def test_a_function_of_text_runs_once_on_the_whole_table():
     lengths = []
 

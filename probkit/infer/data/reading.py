@@ -89,7 +89,7 @@ class Column:
                 f"column {self.name!r} holds {odd!r}, where the fit read a number or a date; "
                 "correct or convert it"
             )
-        return Column(self.name, np.array(self.levels)[self.values])
+        return _read_array(self.name, np.array(self.levels)[self.values], self.missing)
 
     def as_times(self) -> Column | None:
         """The column with its `times`, or None unless each level is or spells one kind of time."""

@@ -259,8 +259,7 @@ class Recipe:
         if length is None:  # No term reads a column, but a mapping's others show how many rows.
             lengths = (common_length(table.read_rows([name])) or 0 for name in table.names)
             length = table.length or max(lengths, default=0)
-        conformed = {x: self.expected[x].conform(read[x]) for x in used if x in self.expected}
-        columns = on_new_rows(factors, read | conformed, length)
+        columns = on_new_rows(factors, read, length, self.expected)
         needed = [*columns.values(), *[read[name] for name in grouping]]
         rows = complete(table, read.values(), needed, missing)
         if rows.dropped:

@@ -37,12 +37,14 @@ class FormulaFactor:
         """The names of the table's columns that it reads."""
         return list(dict.fromkeys(x.name for x in nodes.walk(self.node) if isinstance(x, Read)))
 
-    def task(self, columns: Mapping[str, Column]) -> Task:
-        """That of computing its values from those columns."""
-        return Task(self.name, {name: columns[name] for name in self.columns}, [self._run])
+    def task(self, columns: Mapping[str, Column], expected: Mapping[str, Expected]) -> Task:
+        """That of computing its values from those columns, in the form that is `expected`."""
 
-    def _run(self, columns: Mapping[str, Column], length: int) -> Known:
-        return Known(self.node, nodes.evaluate(self.node, columns, length))
+        def run(some: Mapping[str, Column], length: int) -> Known:
+            some = {k: expected[k].conform(x) if k in expected else x for k, x in some.items()}
+            return Known(self.node, nodes.evaluate(self.node, some, length))
+
+        return Task(self.name, {name: columns[name] for name in self.columns}, [run])
 
     def coded(self, column: Column) -> np.ndarray:
         """Its values as numbers, or as codes into the fitted levels."""
@@ -94,14 +96,20 @@ class FittedFactor:
 
 
 def on_new_rows(
-    factors: Sequence[FormulaFactor], columns: Mapping[str, Column], length: int
+    factors: Sequence[FormulaFactor],
+    columns: Mapping[str, Column],
+    length: int,
+    expected: Mapping[str, Expected],
 ) -> dict[FormulaFactor, Column]:
     """Each factor's values, not yet coded. Refuses what the fit would have computed otherwise."""
-    found = compute({x: x.task(columns) for x in factors if x.digest is None}, length)
+    tasks = {factor: factor.task(columns, expected) for factor in factors}
+    read = {name for task in tasks.values() for name in task.columns}
+    groups = [column for name, column in columns.items() if name not in read]
+    found = compute({x: task for x, task in tasks.items() if x.digest is None}, length, groups)
     for factor in (x for x in factors if x.digest is not None):
         with contextlib.suppress(ValueError):
-            beside = [result.column for result in found.values()]
-            found |= compute({factor: factor.task(columns)}, length, beside)
+            beside = [*groups, *[result.column for result in found.values()]]
+            found |= compute({factor: tasks[factor]}, length, beside)
         if factor not in found or digest_of(found[factor].column) != factor.digest:
             raise ValueError(
                 f"{factor.name!r} is computed across the fitted table's rows, so it has no value "

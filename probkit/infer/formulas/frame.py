@@ -215,7 +215,7 @@ def _across_rows(result: Result) -> bool | None:
     answer: bool | None = False
     for rows in [present[::-2], *np.unique(present[[0, -1, *ends]])[:, None]]:
         try:
-            again = factor.task(at_rows(task.columns, rows)).attempt(len(rows)).column
+            again = factor.task(at_rows(task.columns, rows), {}).attempt(len(rows)).column
         except ValueError:
             if len(rows) > 1:
                 return True

@@ -41,7 +41,7 @@ class _Surveyor:
         """With a recipe, the sample is of rows that are outside the span of its own."""
         table = Table(data)
         read = {name: table.read(name) for name in self.names}
-        values = on_new_rows(self.factors, read, table.length)
+        values = on_new_rows(self.factors, read, table.length, {})
 
         def pick(rows: Rows, length: int) -> np.ndarray:
             if recipe is not None:
