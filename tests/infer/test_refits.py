@@ -658,7 +658,8 @@ def test_labels_for_the_complete_rows_must_be_in_their_order():
     model, labels = pk.regression("y ~ x", table, missing="drop"), table.dropna().kind
     expected = smf.ols("y ~ x", table[table.kind == "a"]).fit().params["x"]
     for given in labels, labels.reset_index(drop=True):
-        assert_allclose(model.fit_by(given)["a"].params["x"], expected)
+        assert_allclose((fits := model.fit_by(given))["a"].params["x"], expected)
+        assert fits.to_frame().index.name == "kind"
     with pytest.raises(ValueError, match="in another order"):
         model.fit_by(labels.sort_values())
 

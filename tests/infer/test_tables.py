@@ -218,3 +218,10 @@ def test_many_numbers_with_a_unit_warn():
     with pytest.warns(pk.FitWarning, match="numbers with a unit, such as '5. kg'"):
         pk.regression("y ~ mass", TABLE.assign(mass=[f"{x} kg" for x in TABLE["body mass"]]))
     pk.regression("y ~ dose", TABLE.assign(dose=["5 mg", "10 mg"] * 20))
+
+
+@pytest.mark.parametrize("missing", ["keep", "impute"])
+def test_a_gap_in_text_can_be_neither_kept_nor_imputed(missing):
+    table = TABLE.assign(région=TABLE.région.mask(TABLE.index == 3))
+    with pytest.raises(ValueError, match="'région' has a missing .* row 3; a level can be neither"):
+        pk.Model(by_region, table, missing=missing)

@@ -84,9 +84,10 @@ def complete_rows(table: Table, columns: Iterable[Column], missing: str) -> Rows
         blank = blank and all(row < len(mask) and mask[row] for mask in masks)
         others = int(masks[0].sum()) - 1
         more = f", and in {counted(others, 'other row')}" if others else ""
+        why = "; a level can be neither NaN nor imputed, so" if missing == "keep" else ";"
         raise (ValueError if missing == "keep" else MissingValue)(
             f"column {gappy[0].name!r} has a missing value (NaN) in {table.row_name(row)}"
-            f"{', which is empty' if blank else ''}{more}; fill in "
+            f"{', which is empty' if blank else ''}{more}{why} fill in "
             "or remove those rows, as missing='drop' does when a model is made"
         )
     if len({len(mask) for mask in masks}) > 1:
@@ -221,6 +222,7 @@ def read_groups(groups: Any, rows: Rows, length: int, each: int = 1) -> Column:
 
     In a long table, `each` rows in turn make one of those.
     """
+    name = str(getattr(groups, "name", None) or "groups")
     if isinstance(groups, str):
         if rows.table is None:
             raise ValueError(
@@ -231,9 +233,9 @@ def read_groups(groups: Any, rows: Rows, length: int, each: int = 1) -> Column:
         kept = rows.kept if is_pandas(groups, "Series") else None
         if kept is not None and rows.table.reorders(groups.index, kept):
             raise ValueError("groups has the rows in use in another order; give a column's name")
-        column = rows.table.read_beside("groups", groups)
+        column = rows.table.read_beside(name, groups)
     else:
-        column = read_column("groups", groups)
+        column = read_column(name, groups)
     shapes = (length,), (length * each,)
     if not isinstance(column, Column) or rows.select(column).values.shape not in shapes:
         raise ValueError(f"groups must name a column, or give one label for each of {length} rows")
