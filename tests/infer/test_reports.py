@@ -285,6 +285,24 @@ def test_cox_as_coxph(r, tmp_path):
     assert_allclose(pk.load(tmp_path / "fit").predict(row)["time"], fit.predict(row)["time"])
 
 
+def test_cox_drops_the_columns_that_its_strata_determine(tmp_path):
+    table = TABLE.assign(dose=0.1 + 0.3 * TABLE.on, twice=2 * TABLE.x + 1)
+    with pytest.warns(pk.FitWarning, match="columns 'dose' and 'twice', which the strata and"):
+        model = pk.regression(
+            "time ~ x * dose + twice", table, family="cox", event="seen", strata="on"
+        )
+    columns = np.c_[table.x, table.x * table.dose]
+    rival = sm.PHReg(table.time, columns, table.seen, strata=table.on.values, ties="efron").fit()
+    fit = model.fit()
+    assert_allclose([fit.estimates, fit.errors], [rival.params, rival.bse], 1e-6)
+    pk.save(tmp_path / "fit", fit)
+    with warnings.catch_warnings(action="error"):
+        assert_allclose(fit.survival(table[:9], [3, 9]), fit.survival(None, [3, 9])[:9])
+        assert_allclose(pk.load(tmp_path / "fit").predict(table)["time"], fit.predict()["time"])
+    with pytest.warns(pk.FitWarning, match="dropped as aliased"):
+        fit.predict(table.assign(twice=0))
+
+
 def test_cox_with_ties_strata_and_late_entry():
     options = {"family": "cox", "event": "seen", "entry": "start", "strata": ["a", "on"]}
     fit = pk.regression("time ~ x + b", TABLE, **options).fit()

@@ -78,15 +78,11 @@ class Recipe:
     @property
     def aliased(self) -> list[str]:
         """A sentence for each design that has lost columns."""
-        lost = [
-            np.delete(x.every_name, x.kept).tolist()
+        return [
+            f"Dropped the aliased columns {listed(np.delete(x.every_name, x.kept).tolist(), 40)}, "
+            f"which {'the strata and ' * bool(x.absorbed)}the columns before them determine."
             for x in self.designs.values()
             if x.aliases.size
-        ]
-        return [
-            f"Dropped the aliased columns {listed(names, 40)}, which the columns before them "
-            "determine."
-            for names in lost
         ]
 
     @property
@@ -150,7 +146,10 @@ class Recipe:
         wanted = lambda key: self._predicts_with(key, table) or (strata and role(key) == "strata")
         keys = [key for key in self.values if observed or wanted(key)]
         arrays, levels, rows = self.arrays(table, keys, effects=effects, missing=missing)
-        if (lost := self.off_design(arrays.pop("aliased"))).any():
+        slack, main = arrays.pop("aliased"), self.designs["x"]
+        count = main.aliases.shape[1]
+        slack[:, count - main.absorbed : count] = 0  # A stratum's baseline makes up for those.
+        if (lost := self.off_design(slack)).any():
             warn(
                 f"{rows.name(int(lost.argmax()))} combines its predictors as no fitted row did, "
                 "and needs a column that was dropped as aliased, so its prediction is arbitrary"
@@ -316,13 +315,18 @@ def _checked(key: str, name: str, values: np.ndarray, rows: Rows) -> np.ndarray:
     return values.astype(bool) if key in FLAGS else values
 
 
+def joint_codes(columns: list[Column]) -> np.ndarray:
+    """A number for each row's combination of levels."""
+    counts = [len(column.levels or ()) for column in columns]
+    return np.ravel_multi_index([column.values for column in columns], counts)
+
+
 def combined(columns: list[Column]) -> Column:
     """A column of the combinations of some columns' levels that occur."""
     if len(columns) == 1:
         return columns[0]
     name, counts = ":".join(x.name for x in columns), [len(x.levels or ()) for x in columns]
-    joint = np.ravel_multi_index([column.values for column in columns], counts)
-    distinct, codes = np.unique(joint, return_inverse=True)
+    distinct, codes = np.unique(joint_codes(columns), return_inverse=True)
     places = np.unravel_index(distinct, counts)
     labels = [np.fromiter(x.levels or (), object)[at] for x, at in zip(columns, places)]
     levels = tuple(":".join(map(str, together)) for together in zip(*labels))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -35,13 +35,15 @@ class Design:
     """The matrix X of some `blocks`, as `X[:, kept] @ rotation`: orthogonal, with mean square 1.
 
     Coefficients on those columns are `triangle @ beta`. `X @ aliases` is zero in the fitted rows,
-    with a column for each that was not kept.
+    with a column for each that was not kept; but the last few, which Cox's strata have `absorbed`,
+    are only constant in each stratum.
     """
 
     blocks: list[ColumnBlock]
     kept: list[int]
     triangle: np.ndarray
     aliases: np.ndarray
+    absorbed: int = field(default=0, kw_only=True)
     holds_no_tensor = True
 
     @cached_property
@@ -102,11 +104,29 @@ class Design:
         values: Mapping[FormulaFactor, np.ndarray],
         length: int,
         rows: Rows,
+        strata: np.ndarray | None = None,
     ) -> tuple[Design, dict[str, np.ndarray]]:
         """The design of the rows to be fitted, and what a model computes with on them."""
         matrix = unchecked_matrix(blocks, values, length)
-        design = Design.of(blocks, matrix.T, mean_products(blocks, matrix.T, length, rows))
+        products = mean_products(blocks, matrix.T, length, rows)
+        design = Design.of(blocks, matrix.T, products)
+        if strata is not None:
+            design = design._within(strata, matrix, products)
         return design, {key: design.shaped(key, matrix)}
+
+    def _within(self, strata: np.ndarray, matrix: np.ndarray, products: np.ndarray) -> Design:
+        """Also without each column that earlier ones and a constant in each stratum determine."""
+        _, firsts, codes = np.unique(strata, return_index=True, return_inverse=True)
+        changes = matrix.T - matrix[firsts].T[:, codes]
+        changes[0] = 1  # The intercept stays.
+        inner = cross_products(changes) / len(matrix)
+        within = Design.of(self.blocks, changes, inner, np.sqrt(products.diagonal()))
+        if (kept := within.kept) == self.kept:
+            return self
+        absorbed = np.isin(np.delete(np.arange(len(products)), kept), self.kept)
+        own = Design.of(self.blocks, matrix.T[kept], products[np.ix_(kept, kept)])
+        aliases = np.c_[self.aliases, within.aliases[:, absorbed]]
+        return Design(self.blocks, kept, own.triangle, aliases, absorbed=int(absorbed.sum()))
 
     @classmethod
     def of(

@@ -11,7 +11,7 @@ import numpy as np
 
 from probkit.infer.data.columns import Rows
 from probkit.infer.data.tall import has_tall_shape
-from probkit.infer.formulas.columns import FLAGS, Covariate, Recipe, combined, role
+from probkit.infer.formulas.columns import FLAGS, Covariate, Recipe, combined, joint_codes, role
 from probkit.infer.formulas.design import Design
 from probkit.infer.formulas.factors import Expected, FormulaFactor
 from probkit.infer.formulas.families import FAMILIES
@@ -104,10 +104,17 @@ def learn(
     if outcome == "time":
         _check_times(arrays, frame)
     table = coded, frame.length, frame.rows
+    layers = [
+        frame.found[x].column.as_categories()
+        for k, x in recipe.values.items()
+        if role(k) == "strata"
+    ]
     for key, own in blocks.items():
-        compact = key == "x" and not frame.version1  # Another form has other coordinates.
+        strata = joint_codes(layers) if layers and key == "x" else None
+        # In version 1, another form would have other coordinates.
+        compact = key == "x" and strata is None and not frame.version1
         found = _compact_design(own, outcome, parts, *table) if compact else None
-        recipe.designs[key], held = found or Design.from_table(key, own, *table)
+        recipe.designs[key], held = found or Design.from_table(key, own, *table, strata)
         arrays |= held
         if twice := [x for x, count in Counter(recipe.designs[key].names).items() if count > 1]:
             raise ValueError(
