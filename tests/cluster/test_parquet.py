@@ -167,6 +167,12 @@ def test_variational_inference_on_files(files):
         posterior.loo()
 
 
+def test_long_ids_stay_distinct_across_files(tmp_path):
+    table = TABLE.assign(id=(TABLE.index // 1500).astype(np.uint64) + np.uint64(2**63 - 2))
+    fit = pk.regression("y ~ 0 + C(id)", scan_parquet(write(tmp_path, table))).fit()
+    assert_allclose(fit.estimates[:-1], table.groupby("id").y.mean(), 1e-6)
+
+
 def test_gaps_are_dropped_or_named(tmp_path):
     table = TABLE.assign(x=TABLE.x.mask((TABLE.index >= 4000) | (TABLE.index == 2500)))
     files = scan_parquet(write(tmp_path, table))

@@ -1,10 +1,12 @@
 """Tables as people really have them."""
 
+import decimal
 import io
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 
@@ -225,3 +227,36 @@ def test_a_gap_in_text_can_be_neither_kept_nor_imputed(missing):
     table = TABLE.assign(région=TABLE.région.mask(TABLE.index == 3))
     with pytest.raises(ValueError, match="'région' has a missing .* row 3; a level can be neither"):
         pk.Model(by_region, table, missing=missing)
+
+
+@pytest.mark.parametrize(
+    ("first", "make"),
+    [
+        (2**70, list),
+        (2**60, lambda ids: [np.nan, *ids[1:]]),
+        (10**18, lambda ids: [x and decimal.Decimal(x) for x in ids]),
+        (2**63 - 2, lambda ids: pd.Series(ids, dtype="uint64[pyarrow]")),
+        (2**60, lambda ids: pd.array(ids, "Int64")),
+        (2**63, lambda ids: pa.array(ids, pa.uint64())),
+        (2**70, lambda ids: pl.Series(ids, dtype=pl.Int128)),
+    ],
+)
+def test_long_ids_stay_distinct(first, make):
+    ids = [None, *[first + i % 4 for i in range(1, 40)]]
+    table, new = {"id": make(ids), "y": TABLE.y}, {"id": [first + 2, first + 1]}
+    means = [TABLE.y[2::4].mean(), TABLE.y[1::4].mean()]
+    assert_allclose(
+        pk.regression("y ~ C(id)", table, missing="drop").fit().predict(new)["y"], means
+    )
+    assert pk.regression("y ~ (1 | id)", table, missing="drop").levels["id"] == tuple(ids[4:8])
+
+
+def test_python_never_rounds_long_ids_silently():
+    table = TABLE.assign(id=2**60 + 100 * (TABLE.index % 4), apart=2**60 + 1001 * (TABLE.index % 4))
+    for term in ("id.astype(str)", "y.groupby(id).transform('mean')"):
+        with pytest.raises(ValueError, match="would merge, since .* 'id' rounded"):
+            pk.regression(f"y ~ {term}", table)
+    with pytest.warns(pk.FitWarning, match="'apart' rounded to 16 digits"):
+        pk.regression("y ~ C(apart % 3)", table)
+    fit = pk.regression("y ~ id.astype(str)", table.astype({"id": "category"})).fit()
+    assert_allclose(fit.params["Intercept"], TABLE.y[::4].mean())

@@ -43,13 +43,22 @@ class Column:
     times: np.ndarray | None = None  # Each row's date or duration, if the levels label those.
     zone: Any = None  # The dates' time zone, if they have one; `times` are then in UTC.
     width: int | None = None  # How many columns a sparse matrix has, if `values` packs one.
+    exact: np.ndarray | None = None  # Each row's number, if `values` has rounded whole ones.
+
+    @property
+    def unrounded(self) -> np.ndarray:
+        """The values, with all the digits that tell one long ID from another."""
+        return self.values if self.exact is None else self.exact
 
     def take(self, rows: np.ndarray | None) -> Column:
         """The column at those rows (all, if None), with only the levels that occur there."""
-        values = self.values if rows is None else self.values[rows]
-        missing = self.missing if rows is None or self.missing is None else self.missing[rows]
-        times = self.times if rows is None or self.times is None else self.times[rows]
-        column = replace(self, values=values, missing=_unless_empty(missing), times=times)
+        values, missing, times, exact = (
+            x if rows is None or x is None else x[rows]
+            for x in (self.values, self.missing, self.times, self.exact)
+        )
+        assert values is not None
+        missing = _unless_empty(missing)
+        column = replace(self, values=values, missing=missing, times=times, exact=exact)
         if self.levels is None:
             return column
         used = np.bincount(values[values >= 0], minlength=len(self.levels)) > 0
@@ -68,9 +77,9 @@ class Column:
         """The column with each distinct value as a level."""
         if self.levels is not None:
             return replace(self, declared=True)
-        distinct, codes = factorised(self.values)
-        levels = tuple(map(_tidy, distinct.tolist()))
-        return replace(self, values=codes.reshape(self.values.shape), levels=levels, declared=True)
+        distinct, codes = factorised(self.unrounded)
+        levels, codes = tuple(map(_tidy, distinct.tolist())), codes.reshape(self.values.shape)
+        return replace(self, values=codes, levels=levels, declared=True, exact=None)
 
     def with_nans(self) -> Column:
         """The column with NaN at its gaps, which whole numbers and booleans only mark."""
@@ -89,7 +98,7 @@ class Column:
                 f"column {self.name!r} holds {odd!r}, where the fit read a number or a date; "
                 "correct or convert it"
             )
-        return _read_array(self.name, np.array(self.levels)[self.values], self.missing)
+        return _read_numbers(self.name, self.levels or (), self.values, self.missing)
 
     def as_times(self) -> Column | None:
         """The column with its `times`, or None unless each level is or spells one kind of time."""
@@ -156,8 +165,11 @@ def read_column(name: str, value: Any) -> Any:
         array = np.asarray(value)
     except ValueError:
         raise ValueError(f"the rows of column {name!r} differ in length") from None
-    if array.dtype.kind in "US" and not isinstance(value, np.ndarray):
-        array = np.array(value, object)  # Or a NaN among words would become the word "nan".
+    # A gap among words would become the word "nan", and one among long IDs would round them.
+    if not isinstance(value, np.ndarray) and (
+        array.dtype.kind in "US" or (array.dtype == float and beyond_floats(array).any())
+    ):
+        array = np.array(value.to_pylist() if hasattr(value, "to_pylist") else value, object)
     mask = np.ma.getmaskarray(value) if hasattr(value, "_mask") else None
     return _read_array(name, array, mask)
 
@@ -216,7 +228,8 @@ def _read_series(name: str, series: Any) -> Column:
     mask = None if dtype.is_float() else _unless_empty(series.is_null().to_numpy())
     if mask is not None and (dtype.is_integer() or dtype == narwhals.Boolean):
         series = series.fill_null(0 if dtype.is_integer() else False)
-    array = series.to_numpy()
+    too_wide = dtype in (narwhals.Int128, narwhals.UInt128)  # For NumPy.
+    array = np.array(series.to_list(), object) if too_wide else series.to_numpy()
     if dtype == narwhals.Boolean:
         array = array.astype(bool, copy=False)
     column = _read_array(name, array, mask)
@@ -231,6 +244,8 @@ def _read_array(name: str, array: np.ndarray, mask: np.ndarray | None) -> Column
         return Column(name, array)
     if array.dtype.kind not in "biuf":
         return _read_objects(name, array, mask)
+    if array.dtype == np.uint64 and array.max(initial=0) > np.iinfo(np.int64).max:
+        return Column(name, array.astype(np.float64), _by_row(mask), exact=array)
     # Narrow types would overflow or round in the model's own arithmetic.
     array = array.astype({"b": bool, "f": np.float64}.get(array.dtype.kind, np.int64), copy=False)
     if array.dtype.kind == "f" and (not array.flags.forc or quietly(may_hold_nan, array)):
@@ -260,10 +275,8 @@ def _read_objects(name: str, array: np.ndarray, mask: np.ndarray | None) -> Colu
     present = [x for x, gone in zip(distinct, absent) if not gone]
     mask = absent[codes] if mask is None else mask | absent[codes]
     if all(map(_is_number, present)):
-        table = np.array([False if gone else x for x, gone in zip(distinct, absent)])
-        return _read_array(
-            name, (table.astype(float) if table.dtype == object else table)[codes], mask
-        )
+        filled = [False if gone else x for x, gone in zip(distinct, absent)]
+        return _read_numbers(name, filled, codes, mask)
     levels = sorted(present, key=str)
     rank = {level: i for i, level in enumerate(levels)}
     codes = np.array([rank.get(x, -1) for x in distinct], np.int64)[codes]
@@ -271,6 +284,25 @@ def _read_objects(name: str, array: np.ndarray, mask: np.ndarray | None) -> Colu
     if all(isinstance(x, _TIMES) for x in present):
         return column.as_times() or column
     return column
+
+
+def _read_numbers(
+    name: str, distinct: Sequence[Any], codes: np.ndarray, mask: np.ndarray | None
+) -> Column:
+    table = np.array(distinct)
+    table = table.astype(float) if table.dtype == object else table
+    column = _read_array(name, table[codes], mask)
+    if table.dtype != float or not (long := beyond_floats(table)).any():
+        return column
+    exact = [int(x) if whole else y for x, y, whole in zip(distinct, table.tolist(), long)]
+    return (
+        column if exact == table.tolist() else replace(column, exact=np.array(exact, object)[codes])
+    )
+
+
+def beyond_floats(values: np.ndarray) -> np.ndarray:
+    """Which finite numbers are so large that floats skip whole numbers there."""
+    return np.asarray(np.isfinite(values) & (abs(values) >= 2**53))
 
 
 def factorised(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from probkit.infer.data.columns import Rows
+from probkit.infer.data.reading import Column, beyond_floats
 from probkit.infer.data.tall import has_tall_shape
 from probkit.infer.formulas.columns import FLAGS, Covariate, Recipe, combined, joint_codes, role
 from probkit.infer.formulas.design import Design
@@ -225,6 +226,7 @@ def _describe_columns(recipe: Recipe, frame: Frame) -> None:
     computed = [x for x in frame.found if isinstance(x.node, Apply)]
     for name in {name: None for factor in computed for name in factor.columns}:
         recipe.expected[name] = Expected.of(frame.columns[name])
+        _check_digits(frame.columns[name], [x for x in computed if name in x.columns], frame)
     as_levels = {x.node.name for x in frame.found if isinstance(x.node, Read)}
     for name, column in frame.columns.items():
         if column.levels and (name in as_levels or frame.version1 or not column.as_times()):
@@ -235,6 +237,25 @@ def _describe_columns(recipe: Recipe, frame: Frame) -> None:
             new, old = _variable(recipe, name, factor, frame), recipe.variables.get(name)
             recipe.variables[name] = new if old is None or (new.levels and not old.levels) else old
             recipe.variables[name].stepped |= new.stepped
+
+
+def _check_digits(column: Column, factors: list[FormulaFactor], frame: Frame) -> None:
+    """Python gets numbers as floats, which will do for a long amount but not for a long ID."""
+    if column.exact is None and column.values.dtype.kind != "i":
+        return
+    long = set(column.unrounded[beyond_floats(column.values)].tolist())
+    if (rounded := set(map(float, long))) == long:
+        return
+    merging = [
+        x for x in factors if len(rounded) < len(long) and _labels_rows(column.name, x, frame)
+    ]
+    fault = (
+        f"{(merging or factors)[0].name!r} gets the column {column.name!r} rounded to 16 digits; "
+        "give the column a categorical dtype if it holds IDs, and a float one if it holds amounts"
+    )
+    if merging:
+        raise ValueError(f"distinct values would merge, since {fault}")
+    warn(fault)
 
 
 def _variable(recipe: Recipe, name: str, factor: FormulaFactor, frame: Frame) -> Covariate:
@@ -268,7 +289,7 @@ def _labels_rows(name: str, factor: FormulaFactor, frame: Frame) -> bool:
     for node in walk(factor.node):
         match node:
             case Apply(function, (Read(read), Frozen(setting), *_)) if read == name:
-                if function == "by_level" or (function == ".map" and not callable(setting)):
+                if function in ("by_level", "categories", ".map") and not callable(setting):
                     return True
                 if function == "cast" and node is factor.node and factor.levels is not None:
                     merges = setting == "int" and np.any(frame.columns[name].values % 1 > 0)

@@ -50,7 +50,7 @@ class _Surveyor:
                 return worst[recipe.off_design(slack[worst])]
             own = {factor: rows.select(column) for factor, column in values.items()}
             keys = [rows.select(column).values for column in read.values() if column.levels]
-            keys += [_combined([own[x].values for x in crossing]) for crossing in self.crossings]
+            keys += [_combined([own[x].unrounded for x in crossing]) for crossing in self.crossings]
             return covering(length, self.quota(length), keys)
 
         return Survey.of(

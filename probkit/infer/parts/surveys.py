@@ -125,6 +125,8 @@ def _joined(columns: Sequence[Column]) -> Column:
         )
     times = None if joint.times is None else np.concatenate([x.times for x in columns])
     values = np.concatenate([x.values for x in columns])
+    if any(x.exact is not None for x in columns):
+        joint = replace(joint, exact=np.concatenate([x.unrounded for x in columns], dtype=object))
     return replace(joint, values=values, missing=missing if missing.any() else None, times=times)
 
 
