@@ -417,6 +417,21 @@ def test_a_gap_among_numbers_that_come_as_categories_is_no_number():
         design(pk.regression("y ~ log(k)", TABLE), {"k": pd.Categorical([1, None, 3])})
 
 
+@pytest.mark.parametrize(
+    "term", ["C(pd.cut(u, [0, 3, 9], labels=False))", "C(g.str.len() // 1)", "C(u // 4)"]
+)
+def test_gaps_do_not_change_the_names_of_levels(term):
+    table = TABLE.assign(g=TABLE.g.replace("q", "qq"))
+    gappy = table.assign(u=table.u.mask(table.index == 3), g=table.g.mask(table.index == 3))
+    whole, less = (pk.regression(f"y ~ {term}", x, missing="drop") for x in (table, gappy))
+    assert less.recipe.designs["x"].names == whole.recipe.designs["x"].names
+
+
+def test_a_part_of_a_date_is_python():
+    with pytest.raises(ValueError, match=r"write I\(day.dt.year\)"):
+        pk.regression("y ~ day.dt.year", TABLE)
+
+
 def test_a_function_of_text_runs_once_on_the_whole_table():
     lengths = []
 

@@ -55,6 +55,8 @@ class Frame:
 
     def column(self, name: str, *, as_levels: bool = False) -> FormulaFactor:
         """The factor that is a column. `as_levels` says that any value may label a level."""
+        if self.table.find(name) is None and re.search(r"\.(dt|str|cat)\.", name):
+            raise ValueError(f"the data have no column {name!r}; for Python, write I({name})")
         column = self._read(name, as_levels)
         if (name, "column") not in self._factors:
             self._factors[name, "column"] = factor = FormulaFactor(name, Read(name))
@@ -108,6 +110,10 @@ class Frame:
         fields = _fields(value.data, about) if column.values.ndim > 1 else None
         spans = bool(about and about.spans_intercept)
         floats = isinstance(node, Apply) and not fields and np.asarray(value.plain).dtype == float
+        if floats and categories and column.missing is not None and not across:
+            rows = np.flatnonzero(~column.missing)  # Gaps alone make pandas's whole numbers floats.
+            again = factor.task(at_rows(task.columns, rows), {}).attempt(len(rows))
+            floats = np.asarray(again.known.value.plain).dtype == float
         self.found[factor] = FittedFactor(column, fields, categories, spans, floats)
 
     def expression(
