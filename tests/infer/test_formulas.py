@@ -427,6 +427,19 @@ def test_gaps_do_not_change_the_names_of_levels(term):
     assert less.recipe.designs["x"].names == whole.recipe.designs["x"].names
 
 
+@pytest.mark.parametrize("flag", ["g == 'Q'", "g in ['p', 'q ']", "size != 1"])
+def test_a_label_that_no_row_has_warns(flag):
+    with pytest.warns(pk.FitWarning, match="looks for .* never holds; .*'(q|big)'"):
+        pk.regression("y ~ u", TABLE, censored=flag)
+
+
+def test_python_that_fails_names_a_column_of_text_or_of_nothing():
+    with pytest.raises(ValueError, match="cannot compute .*; 'g' is text, such as 'p'"):
+        pk.regression("y ~ log(g)", TABLE)
+    with pytest.raises(ValueError, match="column 'day' has no values"):
+        pk.regression("y ~ days(day)", TABLE.assign(day=np.nan), missing="drop")
+
+
 def test_a_part_of_a_date_is_python():
     with pytest.raises(ValueError, match=r"write I\(day.dt.year\)"):
         pk.regression("y ~ day.dt.year", TABLE)

@@ -16,7 +16,7 @@ from probkit.infer.data.reading import Column, read_column
 from probkit.infer.data.tables import Table
 from probkit.infer.formulas import nodes
 from probkit.infer.formulas.nodes import Value
-from probkit.infer.formulas.reading import Known
+from probkit.infer.formulas.reading import Known, is_text
 
 Key = TypeVar("Key")
 Way = Callable[[Mapping[str, Column], int], Known]  # Runs some Python on so many rows.
@@ -54,8 +54,17 @@ class Task(NamedTuple):
             except ValueError as error:
                 outcomes.append(error)
         if isinstance(best := outcomes[len(skips) - 1], ValueError):
-            raise best
+            raise self._explained(best)
         return best
+
+    def _explained(self, error: ValueError) -> ValueError:
+        """With the column that is the likely cause, which the libraries' errors do not name."""
+        for name, column in self.columns.items():
+            if column.missing is not None and column.missing.all():
+                return ValueError(f"cannot compute {self.name!r}: column {name!r} has no values")
+            if column.levels and is_text(column) and isinstance(error.__cause__, TypeError):
+                error.args = (f"{error}; {name!r} is text, such as {column.levels[0]!r}",)
+        return error
 
     def _run(self, way: Way, skip: np.ndarray | None, length: int) -> Result:
         if skip is None:

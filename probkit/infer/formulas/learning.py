@@ -20,13 +20,13 @@ from probkit.infer.formulas.frame import Frame
 from probkit.infer.formulas.indicators import CodedDesign, widest_indicators
 from probkit.infer.formulas.loose import LooseDesign
 from probkit.infer.formulas.matrices import ColumnBlock, code_terms, read_terms
-from probkit.infer.formulas.nodes import Apply, Frozen, Read, walk
+from probkit.infer.formulas.nodes import Apply, Frozen, Read, is_single, walk
 from probkit.infer.formulas.operations import GAP_TESTS
 from probkit.infer.formulas.series import NEVER, TimeIndex, cell_keys
 from probkit.infer.formulas.smooths import learn_smooths, read_smooth
 from probkit.infer.formulas.syntax import Parts
 from probkit.infer.formulas.terms import Term, expand
-from probkit.infer.messages import listed, warn
+from probkit.infer.messages import listed, suggestion, warn
 
 # Each level of a response adds a cut, or a whole predictor. One with more is a measurement.
 _MOST_OUTCOMES = 500
@@ -227,6 +227,8 @@ def _describe_columns(recipe: Recipe, frame: Frame) -> None:
     for name in {name: None for factor in computed for name in factor.columns}:
         recipe.expected[name] = Expected.of(frame.columns[name])
         _check_digits(frame.columns[name], [x for x in computed if name in x.columns], frame)
+    for factor in computed:
+        _warn_of_absent_labels(factor, frame)
     as_levels = {x.node.name for x in frame.found if isinstance(x.node, Read)}
     for name, column in frame.columns.items():
         if column.levels and (name in as_levels or frame.version1 or not column.as_times()):
@@ -237,6 +239,22 @@ def _describe_columns(recipe: Recipe, frame: Frame) -> None:
             new, old = _variable(recipe, name, factor, frame), recipe.variables.get(name)
             recipe.variables[name] = new if old is None or (new.levels and not old.levels) else old
             recipe.variables[name].stepped |= new.stepped
+
+
+def _warn_of_absent_labels(factor: FormulaFactor, frame: Frame) -> None:
+    """A slip in `status == 'dead'` would make it false in every row, without a word."""
+    for node in walk(factor.node):
+        match node:
+            case Apply("eq" | "ne" | ".isin", (Read(name), Frozen(given))):
+                column = frame.columns[name]
+                labels = given if isinstance(given, list | tuple | set) else [given]
+                if column.levels is None or column.times is not None:
+                    continue
+                if absent := [x for x in labels if is_single(x) and x not in column.levels]:
+                    warn(
+                        f"{factor.name!r} looks for {absent[0]!r}, which the column {name!r} "
+                        f"never holds; {suggestion(absent[0], column.levels)}"
+                    )
 
 
 def _check_digits(column: Column, factors: list[FormulaFactor], frame: Frame) -> None:
