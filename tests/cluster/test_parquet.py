@@ -167,6 +167,15 @@ def test_variational_inference_on_files(files):
         posterior.loo()
 
 
+def test_dates_have_extremes_and_lists_of_columns_go_by_row(tmp_path):
+    table = TABLE.assign(day=pd.Timestamp("2024-01-01") - pd.to_timedelta(TABLE.index // 9, "D"))
+    files = scan_parquet(write(tmp_path, table))
+    formula = "y ~ days(day - day.min()) + np.select([x < 0, z < 1], [1, 2])"
+    assert_same(*[pk.regression(formula, rows).fit() for rows in (files, table)])
+    with pytest.raises(ValueError, match="median is not of numbers.* read in parts"):
+        pk.regression("y ~ I(day > day.median())", files)
+
+
 def test_long_ids_stay_distinct_across_files(tmp_path):
     table = TABLE.assign(id=(TABLE.index // 1500).astype(np.uint64) + np.uint64(2**63 - 2))
     fit = pk.regression("y ~ 0 + C(id)", scan_parquet(write(tmp_path, table))).fit()

@@ -282,9 +282,9 @@ class Reader:
         value = nodes.call(function, [x.value for x in args], values, self._length)
         fixed = all(isinstance(x.node, Frozen) for x in (*args, *options.values()))
         is_lambda = isinstance(function, _Code) and callable(value.data)  # It would not pickle.
-        if self._whole and not fixed and self._summarises(value.data):
+        if self._whole and not fixed and function is not _collect and self._summarises(value.data):
             given = [x.node for x in args], {key: x.node for key, x in options.items()}
-            return self._given(self._whole.statistic(function, *given))
+            return self._given(self._whole.statistic(function, *given, value.data))
         if value.gaps is not None and self._summarises(value.data) and _has_nan(value.data):
             raise ValueError("missing values make one of its statistics NaN")
         if nodes.is_single(value.data) or (fixed and not is_lambda):

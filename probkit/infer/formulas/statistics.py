@@ -112,8 +112,10 @@ class Statistics:
             found.append(a + (b - a) * (rank % 1))
         return np.reshape(found, np.shape(chances))
 
-    def statistic(self, function: Any, args: Sequence[Node], options: Mapping[str, Node]) -> Any:
-        """The value of a call that summarises rows, such as `x.mean()` or `np.median(x)`."""
+    def statistic(
+        self, function: Any, args: Sequence[Node], options: Mapping[str, Node], like: Any
+    ) -> Any:
+        """The value of a call that summarises rows, such as `x.mean()`. Some rows gave `like`."""
         name, ddof = None, 0
         match function is operator.call and list(args):
             case [Apply(operator.attrgetter() as getter, (node,)), *rest]:
@@ -129,6 +131,11 @@ class Statistics:
             ddof = values.pop()
         if len(values) != (name == "quantile") or options.keys() - {"ddof", "q"}:
             refuse(f"its {name} has options that take all the rows at once")
+        if np.asarray(like).dtype.kind not in "biuf":  # Dates, durations or text.
+            if name not in ("min", "max"):
+                refuse(f"its {name} is not of numbers, so it takes all the rows at once")
+            series, extreme = pandas().Series, operator.methodcaller(name)
+            return extreme(series(self._each(node, extreme, series.dropna)))
         if name in ("median", "quantile"):
             return self.quantiles(node, values[0] if values else 0.5)[()]
         rows, mean, squares, least, most = self.moments(node)
