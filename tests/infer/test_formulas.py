@@ -475,6 +475,7 @@ def test_a_function_that_spreads_a_gap_over_all_rows_gets_the_other_rows():
     ("term", "expected", "by_row"),
     [
         ("pd.Categorical(g, ['r', 'q', 'p'])", lambda t: [t.g == "q", t.g == "p"], True),
+        ("np.vectorize(math.exp)(u)", lambda t: [np.exp(t.u)], True),
         ("I(pd.Series(u) * 2)", lambda t: [t.u * 2], True),
         ("I(g.astype('category').cat.codes)", lambda t: [t.g.map("pqr".index)], True),
         ("I(g.cat.codes)", lambda t: [t.g.map("pqr".index)], True),

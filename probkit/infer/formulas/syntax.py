@@ -103,6 +103,8 @@ def parse(formula: str, *, response: bool = True, own: Collection[str] = ()) -> 
         negated = signs.count("-") % 2
         name, _, inside = term.removesuffix(")").partition("(")
         enclosed = term.endswith(")") and "".join(c for _, c in top_level(term)) == name
+        # In f(a)(x), the first bracket closes before the end.
+        enclosed = enclosed and max(top_level(f"{inside})", nested=True))[0] == len(inside)
         name, sides = name.strip(), _split(inside, "|") if enclosed else []
         is_smooth = enclosed and name in ("s", "te") and name not in own
         if enclosed and name == "offset":
