@@ -176,6 +176,15 @@ def test_dates_have_extremes_and_lists_of_columns_go_by_row(tmp_path):
         pk.regression("y ~ I(day > day.median())", files)
 
 
+@pytest.mark.parametrize(
+    "term", ["kind.pipe(lambda s: [x.upper() for x in s])", "kind.fillna('e')"]
+)
+def test_a_column_may_be_empty_in_the_first_file(tmp_path, term):
+    table = TABLE.assign(kind=TABLE.kind.mask(TABLE.index < ROWS // FILES))
+    both = scan_parquet(write(tmp_path, table)), table
+    assert_same(*[pk.regression(f"y ~ {term}", rows, missing="drop").fit() for rows in both])
+
+
 def test_long_ids_stay_distinct_across_files(tmp_path):
     table = TABLE.assign(id=(TABLE.index // 1500).astype(np.uint64) + np.uint64(2**63 - 2))
     fit = pk.regression("y ~ 0 + C(id)", scan_parquet(write(tmp_path, table))).fit()

@@ -440,6 +440,12 @@ def test_python_that_fails_names_a_column_of_text_or_of_nothing():
         pk.regression("y ~ days(day)", TABLE.assign(day=np.nan), missing="drop")
 
 
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_a_new_row_may_lack_the_text_that_a_term_fills_in(gap):
+    model = pk.regression("y ~ g.fillna('r')", TABLE)
+    assert_allclose(design(model, {"g": [gap]}), [[1, 0, 1]], atol=1e-9)
+
+
 def test_a_part_of_a_date_is_python():
     with pytest.raises(ValueError, match=r"write I\(day.dt.year\)"):
         pk.regression("y ~ day.dt.year", TABLE)

@@ -50,6 +50,11 @@ class Column:
         """The values, with all the digits that tell one long ID from another."""
         return self.values if self.exact is None else self.exact
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether every row is missing. Such a column is read as numbers, whatever was meant."""
+        return self.missing is not None and bool(self.missing.all())
+
     def take(self, rows: np.ndarray | None) -> Column:
         """The column at those rows (all, if None), with only the levels that occur there."""
         values, missing, times, exact = (
@@ -79,7 +84,10 @@ class Column:
             return replace(self, declared=True)
         distinct, codes = factorised(self.unrounded)
         levels, codes = tuple(map(_tidy, distinct.tolist())), codes.reshape(self.values.shape)
-        return replace(self, values=codes, levels=levels, declared=True, exact=None)
+        column = replace(self, values=codes, levels=levels, declared=True, exact=None)
+        if self.missing is None or codes.ndim > 1:
+            return column
+        return column.blanked(self.missing).take(None)  # A gap is no level.
 
     def with_nans(self) -> Column:
         """The column with NaN at its gaps, which whole numbers and booleans only mark."""

@@ -60,7 +60,7 @@ class Task(NamedTuple):
     def _explained(self, error: ValueError) -> ValueError:
         """With the column that is the likely cause, which the libraries' errors do not name."""
         for name, column in self.columns.items():
-            if column.missing is not None and column.missing.all():
+            if column.is_empty:
                 return ValueError(f"cannot compute {self.name!r}: column {name!r} has no values")
             if column.levels and is_text(column) and isinstance(error.__cause__, TypeError):
                 error.args = (f"{error}; {name!r} is text, such as {column.levels[0]!r}",)
@@ -107,9 +107,8 @@ def compute(
 
 def _has_value(column: Column) -> bool:
     """Whether some row is present and finite. A bad value in a statistic spoils them all."""
-    if column.missing is not None and column.missing.all():
-        return False
-    return column.values.dtype.kind != "f" or bool(np.isfinite(column.values).any())
+    finite = column.values.dtype.kind != "f" or np.isfinite(column.values).any()
+    return bool(finite) and not column.is_empty
 
 
 @contextlib.contextmanager

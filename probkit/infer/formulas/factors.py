@@ -14,7 +14,7 @@ from probkit.infer.data.reading import Column
 from probkit.infer.formulas import nodes
 from probkit.infer.formulas.computing import Task, compute
 from probkit.infer.formulas.contrasts import Categories
-from probkit.infer.formulas.nodes import Node, Read
+from probkit.infer.formulas.nodes import Node, Read, Value
 from probkit.infer.formulas.reading import Known
 from probkit.infer.messages import warn
 
@@ -41,6 +41,8 @@ class FormulaFactor:
         """That of computing its values from those columns, in the form that is `expected`."""
 
         def run(some: Mapping[str, Column], length: int) -> Known:
+            if any(x.is_empty for x in some.values()) and nodes.keeps_gaps(self.node):
+                return Known(self.node, Value(np.zeros(length), np.ones(length, bool)))
             some = {k: expected[k].conform(x) if k in expected else x for k, x in some.items()}
             return Known(self.node, nodes.evaluate(self.node, some, length))
 

@@ -292,8 +292,7 @@ def _variable(recipe: Recipe, name: str, factor: FormulaFactor, frame: Frame) ->
     elif frame.columns[name].values.dtype == bool:
         return Covariate(name, (False, True), 0, {1: name})
     elif frame.columns[name].levels is None and _labels_rows(name, factor, frame):
-        column = frame.rows.select(frame.columns[name]).as_categories()
-        levels = tuple(x for x in column.levels or () if x == x)
+        levels = frame.rows.select(frame.columns[name]).as_categories().levels or ()
     elif (levels := recipe.levels.get(name)) is None:  # type: ignore[assignment]
         marks_gaps = getattr(factor.node, "function", None) in GAP_TESTS
         return Covariate(

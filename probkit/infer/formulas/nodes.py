@@ -64,6 +64,12 @@ def shifts_rows(node: Node) -> bool:
     return any(isinstance(x, Apply) and x.function in ACROSS_ROWS for x in walk(node))
 
 
+def keeps_gaps(node: Node) -> bool:
+    """Whether a tree gives a gap in each row where one of its columns has one."""
+    names = [x.function for x in walk(node) if isinstance(x, Apply) and isinstance(x.function, str)]
+    return all(OPERATIONS[x].gaps in ("inherited", "made") and x != "lag" for x in names)
+
+
 def is_single(data: Any) -> bool:
     """Whether this is one value, and so has no rows."""
     if isinstance(data, np.ndarray):

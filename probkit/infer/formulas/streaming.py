@@ -11,12 +11,14 @@ import numpy as np
 
 from probkit.infer.data.columns import Rows
 from probkit.infer.data.partitions import NotInParts
+from probkit.infer.data.reading import Column
 from probkit.infer.data.tables import Table
 from probkit.infer.formulas.columns import Recipe
-from probkit.infer.formulas.computing import complete
+from probkit.infer.formulas.computing import at_rows, complete
 from probkit.infer.formulas.factors import FormulaFactor, on_new_rows
 from probkit.infer.formulas.frame import Frame
 from probkit.infer.formulas.learning import Reading
+from probkit.infer.formulas.operations import pandas
 from probkit.infer.formulas.statistics import Statistics, refuse
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.loading import apply_recipe
@@ -29,9 +31,12 @@ _HEAD_ROWS = 1000  # Enough to show whether the user's own Python works row by r
 
 @dataclass
 class _Surveyor:
-    """Samples the columns `names`, with every combination of levels in each of `crossings`."""
+    """Samples some columns, with every combination of levels in each of `crossings`.
 
-    names: list[str]
+    `types` has a row of each, for a batch in which it is empty.
+    """
+
+    types: dict[str, Column]
     factors: list[FormulaFactor]
     crossings: list[list[FormulaFactor]]
     missing: str
@@ -40,7 +45,10 @@ class _Surveyor:
     def __call__(self, data: Any, recipe: Recipe | None = None) -> Survey:
         """With a recipe, the sample is of rows that are outside the span of its own."""
         table = Table(data)
-        read = {name: table.read(name) for name in self.names}
+        read = {name: table.read(name) for name in self.types}
+        for name in [name for name, column in read.items() if column.is_empty]:
+            like = at_rows(self.types, np.zeros(table.length, int))[name]
+            read[name] = like.blanked(read[name].missing)
         values = on_new_rows(self.factors, read, table.length, {})
 
         def pick(rows: Rows, length: int) -> np.ndarray:
@@ -75,8 +83,16 @@ def regress_in_parts(
     state: Callable[[Frame], ModelGraph],
 ) -> PartsSource:
     """`read` evaluates a formula's factors on a frame, and `state` makes its whole graph."""
-    statistics, head = Statistics(runner), Table(runner.head(_HEAD_ROWS))
-    reading = read(frame := Frame(head, scope, statistics))
+    statistics, first = Statistics(runner), runner.head(_HEAD_ROWS)
+    frame = Frame(head := Table(first), scope, statistics)
+    empty = lambda: [column.name for column in frame.columns.values() if column.is_empty]
+    try:
+        reading = read(frame)
+    except ValueError:
+        if not empty():
+            raise
+    if later := [runner.head(_HEAD_ROWS, [name]) for name in empty()]:  # These show their types.
+        reading = read(frame := Frame(Table(pandas().concat([first, *later])), scope, statistics))
     if reading.smooths or reading.times:
         raise NotInParts(
             "a smooth or ar1 couples rows that are in different parts; use bs() or ns()"
@@ -87,7 +103,8 @@ def regress_in_parts(
     names.sort(key=lambda name: head.names.index(head.find(name)))
     unused = [name for name in head.names if name not in {*map(head.find, names)}]  # For `. - x`.
     quota = quota_for(runner, len(names))
-    surveyor = _Surveyor(names, [*frame.found], reading.crossings(frame), missing, quota)
+    types = at_rows({name: frame.columns[name] for name in names}, np.zeros(1, int))
+    surveyor = _Surveyor(types, [*frame.found], reading.crossings(frame), missing, quota)
     surveys = list(runner.map(surveyor, names))
     used = occupied(runner, surveys)
     while True:

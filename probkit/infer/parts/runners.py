@@ -9,6 +9,7 @@ from typing import Any
 from probkit.infer.data.partitions import NotInParts, Part, Partitioned, as_partitioned, naming
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph.trace import ModelGraph
+from probkit.infer.messages import listed
 
 # `call(method, *args)` gives each part's number and answer, in their order.
 Call = Callable[..., Iterator[tuple[int, Any]]]
@@ -33,7 +34,7 @@ class _Mapper:
         return list(self._answers())
 
     def first(self) -> Any:
-        return next(self._answers(), None)
+        return next(filter(len, self._answers()), None)
 
 
 class Runner:
@@ -75,13 +76,14 @@ class Runner:
         call = self.start(partial(_Mapper, (columns, whole, function)))
         return ((index, answer) for index, answers in call("every") for answer in answers)
 
-    def head(self, rows: int) -> Any:
-        """A DataFrame of the first rows, with all the columns."""
-        call = self.start(partial(_Mapper, (None, False, lambda table: table.head(rows).copy())))
-        for _, table in call("first"):
-            if table is not None and len(table):
+    def head(self, rows: int, having: Sequence[str] = ()) -> Any:
+        """A DataFrame of the first rows that have values in some columns, with all the columns."""
+        first = lambda table: table.dropna(subset=having).head(rows).copy()
+        for _, table in self.start(partial(_Mapper, (None, False, first)))("first"):
+            if table is not None:
                 return table
-        raise ValueError("the table has no rows")
+        which = f" with values in {listed(having)}" if having else ""
+        raise ValueError(f"the table has no rows{which}")
 
 
 def source_for(

@@ -51,10 +51,13 @@ class Survey:
 
 
 def _at(column: Column, rows: np.ndarray) -> Column:
-    """Declared categories all stay, since their order may be that of other parts."""
+    """Declared categories all stay, since their order may be that of other parts.
+
+    So do the levels of an empty column, which show its type.
+    """
     taken = column.take(rows)
     kept = replace(taken, values=column.values[rows], levels=column.levels)
-    return kept if column.declared else taken
+    return kept if column.declared or taken.is_empty else taken
 
 
 def covering(length: int, quota: int, keys: Iterable[np.ndarray]) -> np.ndarray:
