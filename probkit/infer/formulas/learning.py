@@ -248,7 +248,7 @@ def _warn_of_absent_labels(factor: FormulaFactor, frame: Frame) -> None:
             case Apply("eq" | "ne" | ".isin", (Read(name), Frozen(given))):
                 column = frame.columns[name]
                 labels = given if isinstance(given, list | tuple | set) else [given]
-                if column.levels is None or column.times is not None:
+                if not column.levels or not isinstance(column.levels[0], str) or column.as_times():
                     continue
                 if absent := [x for x in labels if is_single(x) and x not in column.levels]:
                     warn(
