@@ -86,18 +86,22 @@ class _File(Part):
         )
 
     def batches(self, columns: Sequence[str] | None, whole: bool) -> Iterator[Any]:
-        from pyarrow import parquet
+        import pandas as pd
+        from pyarrow import int64, parquet, uint64
 
         if _stamp(self.name) != self.stamp:
             raise ValueError(f"{self.name} has changed since it was scanned; scan it again")
         wanted, threads, start = present(columns, self.columns), thread_count() > 1, 0
         options = {"buffer_size": _BUFFER, "pre_buffer": False, "page_checksum_verification": True}
+        # Without these, a gap would turn long IDs into floats, in which they merge.
+        nullable = {int64(): pd.Int64Dtype(), uint64(): pd.UInt64Dtype()}
         with parquet.ParquetFile(self.name, **options) as file:
             stored = [name for name in wanted if name in file.schema_arrow.names]
             rows = max(self.rows, 1)
             count = 1 if whole else -(-rows * max(len(stored), 4) // _BATCH_CELLS)
             for batch in file.iter_batches(-(-rows // count), columns=stored, use_threads=threads):
-                frame = batch.to_pandas(split_blocks=True, ignore_metadata=True)
+                types = nullable.get if any(x.null_count for x in batch.columns) else None
+                frame = batch.to_pandas(split_blocks=True, ignore_metadata=True, types_mapper=types)
                 frame.index, start = range(start, start + len(batch)), start + len(batch)
                 yield frame.assign(**{x: self.keys[x] for x in wanted if x not in stored})
 

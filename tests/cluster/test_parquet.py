@@ -185,9 +185,11 @@ def test_a_column_may_be_empty_in_the_first_file(tmp_path, term):
     assert_same(*[pk.regression(f"y ~ {term}", rows, missing="drop").fit() for rows in both])
 
 
-def test_long_ids_stay_distinct_across_files(tmp_path):
-    table = TABLE.assign(id=(TABLE.index // 1500).astype(np.uint64) + np.uint64(2**63 - 2))
-    fit = pk.regression("y ~ 0 + C(id)", scan_parquet(write(tmp_path, table))).fit()
+@pytest.mark.parametrize(("first", "dtype"), [(2**63 - 2, "UInt64"), (2**60, "Int64")])
+def test_long_ids_stay_distinct_across_files(tmp_path, first, dtype):
+    table = TABLE.assign(id=pd.array([None, *[first + i // 1500 for i in range(1, ROWS)]], dtype))
+    files = scan_parquet(write(tmp_path, table))
+    fit = pk.regression("y ~ 0 + C(id)", files, missing="drop").fit()
     assert_allclose(fit.estimates[:-1], table.groupby("id").y.mean(), 1e-6)
 
 
