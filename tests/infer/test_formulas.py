@@ -555,3 +555,12 @@ def test_booleans_add_up_to_their_or_where_only_a_flag_will_do(code, expected):
 def test_a_sum_of_booleans_still_counts_beside_the_same_flag():
     model = pk.regression("y ~ I(on + (k > 1))", TABLE, censored="I(on + (k > 1))")
     assert_allclose(design(model)[:, 1], 1 * TABLE.on + (TABLE.k > 1), atol=1e-9)
+
+
+def test_a_recipe_from_before_a_field_was_added_opens():
+    fields = recipe_fields(pk.regression("y ~ u", TABLE).recipe)
+    del fields["designs"]["x"]["absorbed"]
+    assert build_recipe(fields).designs["x"].names == ["Intercept", "u"]
+    del fields["designs"]["x"]["kept"]
+    with pytest.raises(ValueError, match="a design has other fields"):
+        build_recipe(fields)

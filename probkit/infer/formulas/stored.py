@@ -31,7 +31,8 @@ from probkit.infer.formulas.smooths import Smooth
 from probkit.infer.formulas.terms import MOST_COLUMNS
 from probkit.storage.graphs import NeedsPython
 
-# These tags, their classes' fields and the names of the operations belong to the file format.
+# These tags, their classes' fields and the names of the operations belong to the file format. A
+# field that older files lack is keyword-only, with a default.
 _PARTS = (
     Covariate,
     Design,
@@ -132,6 +133,7 @@ def _read(kind: Any, value: Any) -> Any:
     if kind not in _CLASSES.values():
         return value
     hints = typing.get_type_hints(kind)
+    value = {x.name: x.default for x in dataclasses.fields(kind) if x.kw_only} | value
     _require(value.keys() == {"is", *hints}, f"a {value['is']} has other fields")
     built = kind(**{name: _read(hint, value[name]) for name, hint in hints.items()})
     _verify(built)
