@@ -91,7 +91,11 @@ def dosed_exactly(theta):
 
 @pytest.mark.parametrize(
     ("method", "count"),
-    [("explicit", 2), ("stiff", 2), pytest.param("explicit", 3, marks=pytest.mark.slow)],
+    [
+        ("explicit", 2),
+        pytest.param("stiff", 2, marks=pytest.mark.slow),
+        pytest.param("explicit", 3, marks=pytest.mark.slow),
+    ],
 )
 def test_derivatives_in_everything(method, count):
     theta = np.array([1.3, 0.4, 0.2, 2.0, 1.7, 5.0])
@@ -144,6 +148,25 @@ def test_a_forcing_of_no_amplitude_has_the_right_derivative(slope):
 def test_a_second_derivative_behind_two_zeros(f, y0, exact):
     end = lambda p: pk.odeint(f, y0(p), [0, 20.0], p)[-1]
     assert_allclose(pk.jit(pk.hessian(end))(np.zeros(2)), [[0, exact], [exact, 0]], atol=1e-5)
+
+
+def clocked(p):
+    """Its `f` ignores the time, which an entry of the state keeps."""
+    f = lambda t, y: [1.0, pk.prod(p) * pk.cos(y[0])]
+    return pk.odeint(f, [0, 0], [0, 20.0])[-1, 1]
+
+
+@pytest.mark.slow
+def test_a_second_derivative_of_a_solve_that_was_compiled_first():
+    found = pk.hessian(pk.jit(clocked))(np.zeros(2))
+    assert_allclose(found, np.sin(20) * (1 - np.eye(2)), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_third_derivative_behind_three_zeros():
+    along = lambda f: lambda x: pk.jvp(f, (x,), (1.0,))[1]
+    third = along(along(along(lambda x: clocked(x * np.ones(3)))))
+    assert_allclose(pk.jit(third)(0.0), 6 * np.sin(20), rtol=1e-5)
 
 
 def test_oscillators_that_are_not_yet_coupled():

@@ -15,6 +15,7 @@ import numpy as np
 from probkit.core import ops
 from probkit.core.autodiff import or_zeros, pullback, pushforward
 from probkit.core.batching import vmap
+from probkit.core.context import current
 from probkit.core.ode.steppers import Field, Step
 from probkit.core.tensor import Tensor, is_concrete, is_differentiated
 from probkit.core.tracing import stage
@@ -39,11 +40,17 @@ def _weights(x: Tensor, skipped: int = 0) -> Tensor:
     return ops.asarray(1 + np.sin(count * count) / 2, x.dtype, x.device)
 
 
+def _order_wanted() -> int:
+    """One for each open tape. A graph or a tape may yet be asked for a Hessian."""
+    trace, tapes, _ = current()
+    return max(len(tapes + (trace.outer_tapes if trace else ())), 2 if trace or tapes else 1)
+
+
 class ProbedField:
     """A field, traced to find its parameters: all that it reads which may be differentiated.
 
-    A probe has a row for each order of derivative. The second nearly doubles a step's cost, and
-    only a field that reads the time has it, whose forcing may lie behind two factors of zero.
+    A probe has a row for each order of derivative, since a term may lie behind as many factors of
+    zero. Ignoring the time is no proof that none does: an entry of the state can be a clock.
     """
 
     def __init__(self, field: Field, first: Tensor, last: Tensor, y: Tensor) -> None:
@@ -52,15 +59,16 @@ class ProbedField:
         free = [is_differentiated(x) or not is_concrete(x) for x in staged.captured]
         free += [v not in written for v in staged.variables]
         moved = [i for i, x in enumerate(self._inputs) if free[i] and x.dtype.kind in "fc"]
-        self._order = 2 if staged.graph.flow(False)[0] & 1 else 1
+        self._order = _order_wanted()
         if not self._can_move(moved, self._order, first, y):  # A callback may stand in the way.
             moved = [i for i in moved if self._can_move([i], 1, first, y)]
-            self._order = self._order if self._can_move(moved, self._order, first, y) else 1
+            while self._order > 1 and not self._can_move(moved, self._order, first, y):
+                self._order -= 1
         self._shifts = self._measure(moved, first, last, ops.stop_gradient(y))
 
     def disturbance(self, y: Tensor) -> Tensor:
         """The probe that starts from a state."""
-        return ops.stack([unit(y) * _weights(y), ops.zeros_like(y)][: self._order])
+        return ops.stack([unit(y) * _weights(y), *[ops.zeros_like(y)] * (self._order - 1)])
 
     def apply(self, step: Step, y: Tensor, probe: Tensor, shifts: Shifts | None = None) -> Any:
         """The two results of `step(field, y)`, and a probe of each."""
@@ -70,16 +78,17 @@ class ProbedField:
             inputs = dict(enumerate(self._staged.surroundings())) | values
             return self._staged.finish(self._staged.graph(t, y, *inputs.values()))
 
-        def once(slope: Tensor, *args: Tensor) -> list[Tensor]:
-            run = lambda y, *values: step(partial(field, dict(zip(shifts, values))), y)
-            results, slopes = pushforward(run, args, [slope, *shifts.values()])
-            return [*results, *map(or_zeros, slopes, results)]
+        def series(order: int, *args: Tensor) -> list[Tensor]:
+            """Both results for each order in turn, from the state's rows and the parameters."""
+            rows, values = args[: order + 1], args[order + 1 :]
+            if not order:
+                return [*step(partial(field, dict(zip(shifts, values))), rows[0])]
+            lower, moves = partial(series, order - 1), [*rows[1:], *shifts.values()]
+            found, slopes = pushforward(lower, [*rows[:-1], *values], moves)
+            return [*found, *map(or_zeros, slopes[-2:], found)]
 
-        args = [probe[0], y, *[self._inputs[i] for i in shifts]]
-        bend = [probe[1], probe[0], *shifts.values()] if len(probe) > 1 else [None] * len(args)
-        found, bends = pushforward(once, args, bend)
-        rows = [[x, or_zeros(b, x)][: len(probe)] for x, b in zip(found[2:], bends[2:])]
-        return found[:2], ops.stop_gradient([*map(ops.stack, rows)])
+        found = series(len(probe), y, *probe, *[self._inputs[i] for i in shifts])
+        return found[:2], ops.stop_gradient([ops.stack(found[2::2]), ops.stack(found[3::2])])
 
     def _can_move(self, moved: list[int], order: int, t: Tensor, y: Tensor) -> bool:
         shifts = {i: self._inputs[i] for i in moved}

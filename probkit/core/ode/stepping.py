@@ -6,7 +6,7 @@ Derivatives are those of the steps taken, whose shares of their interval are hel
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,8 +55,10 @@ class Integrator:
         span = end - start
         length = abs(ops.stop_gradient(span))
 
-        def attempt(state: tuple[Tensor, Progress]) -> tuple[Tensor, Progress]:
-            done, now = state
+        def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            # A step is accepted a trip late, so reverse mode has its verdict without the probe.
+            done, now, good, tried = state
+            now = now._replace(y=ops.where(good, tried, now.y))
             wanted = ops.minimum(now.step, self.max_step)
             last = wanted >= (1 - done) * length
             share = ops.stop_gradient(ops.where(last, 1 - done, wanted / length))
@@ -73,13 +75,15 @@ class Integrator:
             stuck = ~(good & last) & ~room
             done = ops.where(good, ops.where(last, 1.0, done + share), done)
             failed = stuck | ((now.attempts + 1 >= self.max_steps) & (done < 1))
-            y, probe = ops.where(good, y, now.y), ops.where(good, probe, now.probe)
-            return done, Progress(y, probe, step, now.attempts + 1, now.reached, failed)
+            probe = ops.where(good, probe, now.probe)
+            new = Progress(now.y, probe, step, now.attempts + 1, now.reached, failed)
+            return done, new, good, y
 
         unfinished = lambda state: (state[0] < 1) & ~state[1].failed
-        done, new = while_loop(unfinished, attempt, (ops.zeros_like(length), progress))
+        begun = ops.zeros_like(length), progress, ops.zeros_like(progress.failed), progress.y
+        done, new, _, y = while_loop(unfinished, attempt, begun)  # The last is good, or has failed.
         reached = ops.stop_gradient(start + done * span)
-        return new._replace(reached=ops.where(progress.failed, progress.reached, reached))
+        return new._replace(y=y, reached=ops.where(progress.failed, progress.reached, reached))
 
     def _step(self, t: Tensor, h: Tensor, y: Tensor, probe: Tensor) -> tuple[Tensor, ...]:
         """The new state and probe, and the error of each as a share of what is allowed."""
