@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import probkit as pk
+from probkit.core import ops
 from probkit.core.primitive import Kind
 from probkit.core.structure.packing import packed
 from probkit.core.tracing import trace_graph
@@ -30,6 +31,15 @@ def halved(x, v):
     return v * pk.while_loop(lambda z: z > CUT, lambda z: z / 2, pk.sum(v * v))
 
 
+def learnt(x, v):
+    """A recurrence in Python, whose updates land where the data say."""
+    values, chances = pk.zeros(2), []
+    for t, reward in enumerate(v):
+        chances.append(pk.special.log_softmax(x[0] * values)[choice := (t * t + len(v)) // 3 % 2])
+        values = values.at[choice].add(x[1] * (reward - values[choice]))
+    return pk.stack(chances)
+
+
 # Each takes all the unknowns and one group's vector, and gives another vector.
 STEPS = {
     "data": lambda x, v: pk.sin(v * np.arange(len(v)) + x[1]),
@@ -50,6 +60,12 @@ STEPS = {
     "while": halved,
     "branch": lambda x, v: v * pk.cond(v[0] > CUT, pk.log, lambda e: e * x[3], v[0]),
     "solved": lambda x, v: pk.linalg.solve(np.eye(len(v)) + v[:, None] * v, v),
+    "products": lambda x, v: pk.tanh(square(x, v) @ square(x, v)[::-1] @ v + v @ square(x, v)),
+    "batched": lambda x, v: pk.sum(pk.stack([square(x, v)] * 2) @ v[:, None], axis=(0, 2)) / 9,
+    "updated": lambda x, v: v.at[::-2].set(x[2] * v[::2]).at[1:].add(v[:-1]),
+    "two results": lambda x, v: v * pk.linalg.qr(square(x, v[np.array([0, -1])]) + 9)[1][0, 0],
+    "checked": lambda x, v: ops.check(pk.sum(v) < 1e300, ValueError, "too large") or 2 * v,
+    "recurrence": learnt,
 }
 
 
@@ -99,6 +115,19 @@ def test_operations_compose(names, sizes, alike):
 def test_like_loops_become_the_trips_of_one(name, sizes):
     controls = [n for n in check([name], sizes)[1].nodes if n.primitive.kind is Kind.CONTROL]
     assert [node.params["length"] for node in controls] == [len(sizes)]
+
+
+def test_what_a_recurrence_gives_at_each_step_is_used_all_at_once():
+    names = [node.primitive.name for node in check(["recurrence"], range(24, 30))[1].nodes]
+    assert names.count("exp") <= 6  # For each group, and not for each step.
+
+
+def test_one_failing_check_among_many_raises():
+    function = lambda x: [ops.check(e < 9, ValueError, "{} is large", e) or e for e in x]
+    graph = packed(trace_graph(function, [pk.asarray(POINT)]))
+    assert sum(node.primitive.name == "check" for node in graph.nodes) == 1
+    with pytest.raises(ValueError, match=r"11\.0 is large"):
+        graph(pk.asarray(POINT).at[7].set(11))
 
 
 def test_callbacks_keep_their_order():

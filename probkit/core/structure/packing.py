@@ -38,16 +38,7 @@ def packed(graph: Graph) -> Graph:
     if all(n < (_FEWEST_LOOPS if p.kind is Kind.CONTROL else _FEWEST) for p, n in counts.items()):
         return graph
     graph, apart = _with_long_sums(_without_repeats(graph))
-    depths: dict[Tensor, int] = {}
-    levels: dict[int, list[Node]] = defaultdict(list)
-    last_effect = 0
-    for node in graph.nodes:
-        depth = 1 + max((depths.get(x, 0) for x in node.inputs), default=0)
-        if (node.primitive.effect or node.primitive.kind is Kind.CONTROL) and _calls_python(node):
-            depth = last_effect = max(depth, last_effect)  # Callbacks keep their order.
-        depths.update(dict.fromkeys(node.outputs, depth))
-        levels[depth].append(node)
-    loops = [_loops(levels[depth]) for depth in sorted(levels)]
+    loops = [*map(_loops, _levels(graph))]
 
     def with_packs(fewest: int, share: float) -> Graph:
         steps = [step for own, rest in loops for step in (*own, *_steps(rest, apart, fewest))]
@@ -61,7 +52,42 @@ def packed(graph: Graph) -> Graph:
     return found
 
 
+def _levels(graph: Graph) -> list[list[Node]]:
+    """The nodes in rounds, each of which needs only those before.
+
+    A node comes as late as it can, unless it has more of its like if it comes as early as it can.
+    So what is made from each step of a recurrence waits for the last, and is done at once.
+    """
+    nodes, made, early, last_call = graph.nodes, dict[Tensor, int](), [], 0
+    for node in nodes:
+        depth = 1 + max([made.get(x, 0) for x in node.inputs], default=0)
+        if _calls_python(node):
+            depth = last_call = max(depth, last_call)  # Callbacks keep their order.
+        made.update(dict.fromkeys(node.outputs, depth))
+        early.append(depth)
+    end = max(early, default=0) + 1
+
+    def put_off(may_wait: Callable[[Node, int, int], bool]) -> list[int]:
+        needed, found = dict[Tensor, int](), []
+        for node, first in zip(nodes[::-1], early[::-1]):
+            last = min([needed.get(y, end) for y in node.outputs], default=end) - 1
+            found.append(last if may_wait(node, first, last) and not _calls_python(node) else first)
+            needed.update((x, min(found[-1], needed.get(x, end))) for x in node.inputs)
+        return found[::-1]
+
+    primitives = [node.primitive for node in nodes]
+    if_early = Counter(zip(primitives, early))
+    if_late = Counter(zip(primitives, put_off(lambda *_: True)))
+    gains = lambda n, first, last: if_late[n.primitive, last] >= if_early[n.primitive, first]
+    levels: list[list[Node]] = [[] for _ in range(end)]
+    for node, depth in zip(nodes, put_off(gains)):
+        levels[depth].append(node)
+    return levels
+
+
 def _calls_python(node: Node) -> bool:
+    if not node.primitive.effect and node.primitive.kind is not Kind.CONTROL:
+        return False
     inside = [own for graph in subgraphs(node) for own in graph.walk()]
     return any(own.primitive.effect == "calls" for own in (node, *inside))
 
@@ -113,7 +139,8 @@ def _steps(nodes: list[Node], apart: set[Tensor], fewest: int) -> Iterator[Step]
         found = defaultdict(list)
         for node in left.values() if len(left) >= least else ():
             primitive, inputs, outputs, _ = node
-            if 0 < len(inputs) < _FEWEST and not primitive.multiple and outputs[0] not in apart:
+            plain = primitive.effect != "calls" and primitive.kind is not Kind.CONTROL
+            if plain and 0 < len(inputs) < _FEWEST and apart.isdisjoint(outputs):
                 found[likeness(node)].append(node)
         return (own for key, own in found.items() if key and len(own) >= least)
 
@@ -122,7 +149,8 @@ def _steps(nodes: list[Node], apart: set[Tensor], fewest: int) -> Iterator[Step]
 
     yield from ((Packs.bind_stacked, taken(own)) for own in groups(_stacks_with, _FEWEST))
     for own in groups(_flattens_with, fewest):
-        if only_moves(own[0]) or len({*map(_stacks_with, own)}) >= _FEWEST_SHAPES:
+        by_place = own[0].primitive.kind in (Kind.VIEW, Kind.GATHER)
+        if by_place or len({*map(_stacks_with, own)}) >= _FEWEST_SHAPES:
             yield Packs.bind_flat, taken(own)
     yield from ((Packs.bind_stacked, taken(own)) for own in groups(_stacks_with, fewest))
     yield from ((Packs.bind, [node]) for node in left.values())
@@ -135,14 +163,17 @@ def _stacks_with(node: Node) -> Hashable:
 
 def _flattens_with(node: Node) -> Hashable:
     """What nodes of different shapes must share to go together; None for one that cannot."""
-    primitive, inputs, (y,), params = node
-    if not (may_flatten(node) and 0 < y.size <= _LONGEST and inputs[0].size):
+    primitive, inputs, outputs, params = node
+    if not (may_flatten(node) and 0 < (y := outputs[0]).size <= _LONGEST):
+        return None
+    if not all(x.size for x in inputs):
         return None
     if only_moves(node):
         return "moves", y.dtype, y.device
-    if inputs[0].size > _LONGEST:
+    terms = y.size * inputs[0].shape[-1] if primitive.kind is Kind.PRODUCT else inputs[0].size
+    if terms > _LONGEST:
         return None
-    own = tuple(params.items()) if primitive.kind is Kind.ELEMENTWISE else ()
+    own = tuple(params.items()) if primitive.kind is Kind.ELEMENTWISE else params.get("combine")
     return primitive, own, *[(x.dtype, x.device, x._data is None) for x in inputs]
 
 

@@ -1,6 +1,7 @@
 """Binding many like nodes as one, whose result is a pack of all of theirs.
 
-Results of one shape are a pack's rows. Those of many shapes are flattened, and lie end to end.
+Results of one shape are a pack's rows. Those of many shapes are flattened, and each is then known
+by the addresses of its entries. To move entries about is to move their addresses, at no cost.
 """
 
 from __future__ import annotations
@@ -16,91 +17,96 @@ from probkit.core import ops
 from probkit.core.batching import run_batched
 from probkit.core.control import scan
 from probkit.core.graph import Graph
-from probkit.core.ops.lookup import gather_p
+from probkit.core.ops.lookup import gather_p, scatter_p
 from probkit.core.ops.reduction import max_p, min_p, sum_p
-from probkit.core.ops.shaping import concat_p
+from probkit.core.ops.shaping import concat_p, slice_p, slice_update_p
 from probkit.core.primitive import Kind, Node
 from probkit.core.structure.stretching import skipping
 from probkit.core.tensor import Tensor, peek, placeholder
 
 _FEWEST_JOINED = 8  # Parts of a concatenation. Fewer take no more nodes than a lookup of them.
+_PAGE = 2**40  # An address is a tensor's number times this, plus a position in that tensor.
 
 
 def only_moves(node: Node) -> bool:
-    """Whether its result is entries of its first operand, from places that are known."""
+    """Whether its result is entries of its operands, from places that are known."""
     primitive, inputs, *_ = node
-    moves = primitive.kind is Kind.VIEW or primitive is gather_p
-    return moves and bool(inputs) and all(x._data is not None for x in inputs[1:])
+    if primitive is gather_p:
+        return all(x._data is not None for x in inputs[1:])
+    return bool(inputs) and (primitive.kind is Kind.VIEW or primitive is concat_p)
 
 
 def may_flatten(node: Node) -> bool:
     """Whether it can go with nodes of other shapes."""
-    kind = node.primitive.kind
-    return kind is Kind.ELEMENTWISE or node.primitive in (sum_p, max_p, min_p) or only_moves(node)
+    primitive = node.primitive
+    if primitive.kind is Kind.PRODUCT:
+        return node.params["masked"] is None
+    if primitive.kind is Kind.ELEMENTWISE:
+        return not primitive.multiple
+    return primitive in (sum_p, max_p, min_p, slice_update_p) or only_moves(node)
 
 
 class Packs:
-    """The values of a graph that is being bound: each by itself, or from some start in a pack."""
+    """The values of a graph that is being bound: by themselves, as rows, or by their addresses."""
 
     def __init__(self, values: dict[Tensor, Tensor]) -> None:
         self._values = values
-        self._starts: dict[Tensor, tuple[Tensor, int]] = {}
-        self._rows: dict[Tensor, int] = {}
-        self._counter = np.arange(0)
+        self._rows: dict[Tensor, tuple[Tensor, int]] = {}
+        self._flat: dict[Tensor, np.ndarray] = {}
+        self._pages: list[Tensor] = []
+        self._addresses: dict[Tensor, np.ndarray] = {}  # Those of the pages.
 
     def alone(self, x: Tensor) -> Tensor:
         """One value."""
-        if x in self._starts and x not in self._values:
-            pack, start = self._starts[x]
-            own = pack[self._rows[x]] if x in self._rows else pack[start : start + x.size]
-            self._values[x] = ops.reshape(own, x.shape)
+        if x not in self._values and x in self._rows:
+            self._values[x] = self._rows[x][0][self._rows[x][1]]
+        elif x not in self._values and x in self._flat:
+            self._values[x] = self._fetch(self._flat[x]) if x.size else ops.zeros_like(x)
         return self._values.get(x, x)
 
     def bind(self, nodes: Sequence[Node]) -> None:
         """A single node."""
         ((primitive, inputs, outputs, params),) = nodes
-        if primitive is concat_p and len(inputs) >= _FEWEST_JOINED:
+        flat = only_moves(nodes[0]) and all(x in self._flat for x in inputs)
+        if flat and outputs[0].size <= sum(x.size for x in inputs):  # A broadcast beats a lookup.
+            self.bind_flat(nodes)
+        elif primitive is concat_p and len(inputs) >= _FEWEST_JOINED:
             runs = [list(run) for _, run in itertools.groupby(inputs, lambda x: x.shape)]
             parts = [part for run in runs for part in self._joined(run, params["axis"])]
             self._values[outputs[0]] = ops.concat(parts, axis=params["axis"])
-            return
-        out = primitive.bind(*map(self.alone, inputs), **params)
-        self._values.update(zip(outputs, out if primitive.multiple else [out]))
+        else:
+            out = primitive.bind(*map(self.alone, inputs), **params)
+            self._values.update(zip(outputs, out if primitive.multiple else [out]))
 
     def bind_stacked(self, nodes: Sequence[Node]) -> None:
         """Nodes that are alike in their operands' shapes and their parameters."""
-        primitive, inputs, (out,), params = nodes[0]
+        primitive, inputs, outputs, params = nodes[0]
         columns = list(zip(*[node.inputs for node in nodes]))
         mapped = [any(x is not column[0] for x in column) for column in columns]
         args = [self._stacked(c) if flag else self.alone(c[0]) for c, flag in zip(columns, mapped)]
         stand_ins = tuple(placeholder(x.shape, x.dtype, x.device, None) for x in inputs)
-        one = Graph(stand_ins, [Node(primitive, stand_ins, (out,), params)], [out])
-        (pack,), (varies,) = run_batched(one, len(nodes), args, mapped)
-        if varies:
-            self._keep(pack, [node.outputs[0] for node in nodes])
-        else:
-            self._values.update((node.outputs[0], pack) for node in nodes)
+        one = Graph(stand_ins, [Node(primitive, stand_ins, outputs, params)], outputs)
+        for j, (pack, varies) in enumerate(zip(*run_batched(one, len(nodes), args, mapped))):
+            if varies:
+                self._keep(pack, [node.outputs[j] for node in nodes])
+            else:
+                self._values.update((node.outputs[j], pack) for node in nodes)
 
     def bind_flat(self, nodes: Sequence[Node]) -> None:
         """Nodes that `may_flatten`, and are alike but for shapes and places."""
         primitive, _, _, params = nodes[0]
         columns, results = [*zip(*[n.inputs for n in nodes])], [n.outputs[0] for n in nodes]
+        if only_moves(nodes[0]):
+            for p, xs, (y,), own in nodes:
+                rest = map(self._find if p is concat_p else peek, xs[1:])
+                self._flat[y] = np.asarray(p.evaluate(self._find(xs[0]), *rest, **own))
+            return
         if primitive.kind is Kind.ELEMENTWISE:
             pack = primitive.bind(*[self._spread(xs, results) for xs in columns], **params)
             pack = ops.broadcast_to(pack, (sum(y.size for y in results),))
-        elif primitive.kind is Kind.REDUCTION:
-            pack = self._reduced(nodes)
         else:
-            places = [
-                p.evaluate(self._places(xs[0]), *map(peek, xs[1:]), **own)
-                for p, xs, _, own in nodes
-            ]
-            pack = self._picked(columns[0], places)
-        if len({y.shape for y in results}) == 1:
-            self._keep(ops.reshape(pack, (len(nodes), *results[0].shape)), results)
-        else:
-            starts = itertools.accumulate([y.size for y in results], initial=0)
-            self._starts.update((y, (pack, start)) for y, start in zip(results, starts))
+            pack = self._updated(nodes) if primitive is slice_update_p else self._reduced(nodes)
+        self._flat.update(zip(results, _cut(self._page(pack), results)))
 
     def bind_looped(self, nodes: Sequence[Node]) -> None:
         """Loops or branches with one body, as the trips of a scan. Shorter scans skip steps."""
@@ -118,71 +124,101 @@ class Packs:
         for j, pack in enumerate(scan(trip, None, rows, len(nodes))[1]):
             self._keep(pack, [node.outputs[j] for node in nodes])
 
+    def _keep(self, pack: Tensor, results: Sequence[Tensor]) -> None:
+        """Each result is a row of the pack, or the start of one."""
+        if all(y.shape == pack.shape[1:] for y in results):
+            self._rows.update((y, (pack, row)) for row, y in enumerate(results))
+        else:
+            self._flat.update((y, row[: len(y)]) for y, row in zip(results, self._page(pack)))
+
+    def _page(self, value: Tensor) -> np.ndarray:
+        """The address of each entry of a tensor that has been bound."""
+        if value not in self._addresses:
+            first = len(self._pages) * _PAGE
+            self._addresses[value] = np.arange(first, first + value.size).reshape(value.shape)
+            self._pages.append(value)
+        return self._addresses[value]
+
+    def _find(self, x: Tensor) -> np.ndarray:
+        """The address of each entry of one of the graph's values."""
+        if x in self._rows:
+            return self._page(self._rows[x][0])[self._rows[x][1], ...]
+        return self._flat[x] if x in self._flat else self._page(self.alone(x))
+
+    def _fetch(self, addresses: np.ndarray) -> Tensor:
+        """What lies at some addresses, in their shape."""
+        pages, positions = np.divmod(addresses.ravel(), _PAGE)
+        pages, owners = np.unique(pages, return_inverse=True)
+        used = [self._pages[i] for i in pages]
+        # Constants go together, so that they fold into one.
+        sources = sorted(used, key=lambda x: x._data is None)
+        starts = dict(zip(sources, itertools.accumulate([x.size for x in sources], initial=0)))
+        parts = itertools.groupby([x.ravel() for x in sources], lambda x: x._data is None)
+        whole = ops.concat([ops.concat([*own]) for _, own in parts])
+        index = np.array([starts[x] for x in used])[owners] + positions
+        return ops.reshape(_take(whole, index), addresses.shape)
+
+    def _end_to_end(self, addresses: Sequence[np.ndarray]) -> Tensor:
+        return self._fetch(np.concatenate(addresses, axis=None))
+
     def _filled(self, xs: Sequence[Tensor]) -> Tensor:
         """As `_stacked`. Values that are shorter than the rest repeat their last rows."""
         if len({x.shape for x in xs}) == 1:
             return self._stacked(xs)
         steps = np.arange(max(map(len, xs)))
-        places = [self._places(x)[steps.clip(max=len(x) - 1)] for x in xs]
-        return ops.reshape(self._picked(xs, places), (len(xs), *places[0].shape))
-
-    def _places(self, x: Tensor) -> np.ndarray:
-        """The position of each entry. Many small parts may be cut from one large value."""
-        if x.size > len(self._counter):
-            self._counter = np.arange(x.size)
-        return self._counter[: x.size].reshape(x.shape)
-
-    def _keep(self, pack: Tensor, results: Sequence[Tensor]) -> None:
-        """Each result is a row of the pack, or the start of one."""
-        whole = all(y.shape == pack.shape[1:] for y in results)
-        home, width = pack if whole else pack.ravel(), pack.size // len(pack)
-        self._starts.update((y, (home, row * width)) for row, y in enumerate(results))
-        self._rows.update((y, row) for row, y in enumerate(results if whole else ()))
+        return self._fetch(np.stack([self._find(x)[steps.clip(max=len(x) - 1)] for x in xs]))
 
     def _spread(self, xs: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
         """Each operand, broadcast to its result."""
         if xs[0].size == 1 and all(x is xs[0] for x in xs):
             return ops.reshape(self.alone(xs[0]), ())
-        return self._picked(
-            xs, [np.broadcast_to(self._places(x), y.shape) for x, y in zip(xs, results)]
-        )
+        pairs = zip(xs, results)
+        return self._end_to_end([np.broadcast_to(self._find(x), y.shape) for x, y in pairs])
+
+    def _updated(self, nodes: Sequence[Node]) -> Tensor:
+        """Updates of slices, as one scatter."""
+        bases, values = zip(*[node.inputs for node in nodes])
+        base, new = (self._end_to_end([*map(self._find, xs)]) for xs in (bases, values))
+        places = [
+            slice_p.evaluate(at, params["start"], params["step"], xs[1].shape)
+            for at, (_, xs, _, params) in zip(_cut(np.arange(base.size), bases), nodes)
+        ]
+        index = ops.asarray(np.concatenate(places, axis=None), device=base.device)
+        return scatter_p(base, new, index, combine=nodes[0].params["combine"])
 
     def _reduced(self, nodes: Sequence[Node]) -> Tensor:
-        """A sum adds each entry to its place. An extreme is that of a row, filled up by repeats."""
-        primitive, xs = nodes[0].primitive, [node.inputs[0] for node in nodes]
-        tables = []  # With a row for each entry of a result.
-        for _, (x,), (y,), params in nodes:
-            last = range(x.ndim - len(params["axes"]), x.ndim)
-            tables.append(np.moveaxis(self._places(x), params["axes"], last).reshape(y.size, -1))
+        """A sum adds each term to its place. An extreme is that of a row, filled up by repeats."""
+        primitive, (tables, *others) = nodes[0].primitive, zip(*map(self._terms, nodes))
         lengths = np.concatenate([np.full(*table.shape) for table in tables])
-        if primitive is sum_p:
-            owners = np.repeat(np.arange(len(lengths)), lengths)
-            zeros = ops.zeros(len(lengths), dtype=xs[0].dtype, device=xs[0].device)
-            return zeros.at[owners].add(self._picked(xs, tables))
+        if primitive not in (min_p, max_p):
+            terms, owners = self._end_to_end(tables), np.repeat(np.arange(len(lengths)), lengths)
+            terms = terms * self._end_to_end(*others) if others else terms
+            zeros = ops.zeros(len(lengths), dtype=terms.dtype, device=terms.device)
+            return zeros.at[owners].add(terms)
         columns = np.arange(lengths.max())
-        rows = self._picked(xs, [t[:, columns % t.shape[1]] for t in tables])
-        rows = ops.reshape(rows, (len(lengths), -1))
+        rows = self._fetch(np.concatenate([t[:, columns % t.shape[1]] for t in tables]))
         if rows.dtype.kind == "f":  # Repeats would take a share of the derivative.
             real = ops.asarray(columns < lengths[:, None], device=rows.device)
             rows = ops.where(real, rows, np.inf if primitive is min_p else -np.inf)
         return primitive.bind(rows, axes=(1,))
 
-    def _picked(self, xs: Sequence[Tensor], places: Sequence[np.ndarray]) -> Tensor:
-        """Some entries of each value, end to end, from as few packs as hold them."""
-        homes = [self._starts.get(x) or (self.alone(x), 0) for x in xs]
-        # Constants go together, so that they fold into one.
-        sources = sorted(dict.fromkeys(home for home, _ in homes), key=lambda x: x._data is None)
-        offsets = dict(zip(sources, itertools.accumulate([x.size for x in sources], initial=0)))
-        parts = itertools.groupby([x.ravel() for x in sources], lambda x: x._data is None)
-        whole = ops.concat([ops.concat([*own]) for _, own in parts])
-        index = [offsets[home] + start + np.ravel(at) for (home, start), at in zip(homes, places)]
-        return _take(whole, np.concatenate(index))
+    def _terms(self, node: Node) -> list[np.ndarray]:
+        """The addresses in each operand of a reduction or a product, in a row for each result."""
+        a, *rest = map(self._find, node.inputs)
+        if rest:
+            b = rest[0][None] if rest[0].ndim == 1 else rest[0].swapaxes(-1, -2)
+            tables = [*np.broadcast_arrays(a[..., None, :], b[..., None, :, :])]
+        else:
+            tables = [np.moveaxis(a, axes := node.params["axes"], range(-len(axes), 0))]
+        return [table.reshape(node.outputs[0].size, -1) for table in tables]
 
     def _stacked(self, xs: Sequence[Tensor]) -> Tensor:
         """Values of one shape along a new first axis, taken from as few packs as hold them."""
+        if xs[0].size and any(x in self._flat for x in xs):
+            return self._fetch(np.stack([*map(self._find, xs)]))
         sources: dict[Tensor | bool, list[int]] = defaultdict(list)
         for i, x in enumerate(xs):  # Constants go together, so that they fold into one.
-            sources[self._starts[x][0] if x in self._starts else x._data is None].append(i)
+            sources[self._rows[x][0] if x in self._rows else x._data is None].append(i)
         parts = []
         for pack, places in sources.items():
             own = [xs[i] for i in places]
@@ -190,23 +226,26 @@ class Packs:
                 distinct = {x: row for row, x in enumerate(dict.fromkeys(own))}
                 loose = ops.stack([self.alone(x) for x in distinct])
                 parts.append(_take(loose, [distinct[x] for x in own]))
-            elif own[0] in self._rows:
-                parts.append(_take(pack, [self._rows[x] for x in own]))
             else:
-                flat = self._picked(own, [*map(self._places, own)])
-                parts.append(ops.reshape(flat, (len(own), *own[0].shape)))
+                parts.append(_take(pack, [self._rows[x][1] for x in own]))
         return _take(ops.concat(parts), np.argsort(np.concatenate([*sources.values()])))
 
     def _joined(self, xs: Sequence[Tensor], axis: int) -> list[Tensor]:
         """Values of one shape, end to end along an axis: as one part, if they are many."""
-        if len(xs) < _FEWEST_JOINED or self._starts.keys().isdisjoint(xs):
+        if len(xs) < _FEWEST_JOINED or not any(x in self._rows or x in self._flat for x in xs):
             return [*map(self.alone, xs)]
         shape = tuple(n * len(xs) if a == axis else n for a, n in enumerate(xs[0].shape))
         return [ops.reshape(ops.moveaxis(self._stacked(xs), 0, axis), shape)]
 
 
+def _cut(vector: np.ndarray, like: Sequence[Tensor]) -> list[np.ndarray]:
+    """Its parts in turn, in the shapes of some values."""
+    ends = itertools.accumulate(x.size for x in like)
+    return [vector[end - x.size : end].reshape(x.shape) for x, end in zip(like, ends)]
+
+
 def _take(x: Tensor, rows: Sequence[int] | np.ndarray) -> Tensor:
     index = np.asarray(rows, np.int64)
-    if np.array_equal(index, np.arange(len(x))):
-        return x
+    if np.array_equal(index, np.arange(index[0], index[0] + len(index))):
+        return x[int(index[0]) : int(index[-1]) + 1]
     return gather_p(x, ops.asarray(index, device=x.device))
