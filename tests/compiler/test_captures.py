@@ -429,6 +429,91 @@ def test_a_cache_that_tracing_fills(before, body, change):
     imports = "import numpy as np\nfrom functools import cached_property as cached"
     module, traces = module_of(f"{imports}\n{before}\ndef read():\n {body}"), []
     f = pk.jit(lambda x: traces.append(None) or x * module.read())
-    assert f(1.0) == f(1.0) == (first := module.read()) and len(traces) == 1
+    assert f(1.0) == f(1.0) == f(1.0) == (first := module.read()) and len(traces) == 2
     exec(change, vars(module))
-    assert f(1.0) == f(1.0) == module.read() != first and len(traces) == 2
+    assert f(1.0) == f(1.0) == module.read() != first and len(traces) == 3
+
+
+def twins(before, body):
+    """One function twice, with globals of its own: as it is, and compiled."""
+    start = "import numpy as np, types\ns = types.SimpleNamespace(k=2.0)"
+    source = f"{start}\n{before}\ndef f(x):\n global k\n {body}"
+    plain, other = module_of(source), module_of(source)
+    other.f = pk.jit(other.f)
+    return plain, other
+
+
+SETTLING = {
+    "clipped": ("k = 7.0", "k = min(k, 5.0)\n return x * k", "k = 3.0"),
+    "flag": ("k = True", "y = x * (2 if k else 3)\n k = False\n return y", "k = True"),
+    "first call": ("k = None", "y = x if k is None else x * k\n k = 4\n return y", "k = 6"),
+    "used up": ("k = [2, 3]", "return x * (k.pop() if k[1:] else k[0])", "k[0] = 9"),
+    "attribute": ("", "y = x * s.k\n s.k = 1.0\n return y", "s.k = 8.0"),
+    "array": ("k = np.arange(3.0)", "y = x * k.sum()\n k[1] = 7\n return y", "k[1] = 2"),
+    "large array": ("k = np.ones(9999)", "y = x * k.sum()\n k[1] = 7\n return y", "k[1] = 2"),
+    "in turn": ("k = 0", "if k: s.k = 5\n k = 1\n return x * s.k", "k = 0; s.k = 1"),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("before", "body", "change"), SETTLING.values(), ids=SETTLING)
+def test_a_place_that_is_read_and_overwritten_gives_what_python_does(before, body, change):
+    def results(module):
+        first = [float(module.f(1.0)) for _ in range(4)]
+        exec(change, vars(module))
+        return first + [float(module.f(1.0)) for _ in range(4)]
+
+    plain, compiled = twins(before, body)
+    assert results(compiled) == results(plain)
+
+
+ADVANCING = {
+    "k": ("k = 1", "k += 1\n return x * k"),
+    "s.k": ("", "s.k *= 2\n return x * s.k"),
+    "the length of k": ("k = []", "k.append(1)\n return x * len(k)"),
+    "the contents of k": ("k = np.ones(9999)", "k[0] += 1\n return x * k[0]"),
+    "self.n": (
+        "class C:\n n = 0\n def update(self): self.n += 1; return self.n\nu = C().update",
+        "return x * u()",
+    ),
+    "k.n": (
+        "class C:\n def update(self): self.n += 1; return self.n\nk = C()\nk.n = 0",
+        "return x * k.update()",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ADVANCING)
+def test_a_state_that_each_call_advances_warns(name):
+    plain, compiled = twins(*ADVANCING[name])
+    assert compiled.f(1.0) == plain.f(1.0)
+    with pytest.warns(RuntimeWarning, match=f"reads {name} and changes it each time"):
+        assert compiled.f(1.0) == plain.f(1.0)
+
+
+def test_a_traced_state_that_is_kept_outside_raises():
+    _, compiled = twins("", "s.k = s.k * x\n return s.k")
+    assert compiled.f(3.0) == 6
+    with pytest.raises(TypeError, match="escaped"):
+        compiled.f(3.0)
+
+
+WRITTEN = {
+    "count": ("k = 0", "k += 1"),
+    "attribute": ("", "s.k += 1; s.k = s.k + 1"),
+    "entry": ("k = {'n': 0}", "k['n'] += 1"),
+    "log": ("k = []", "k.append(x)"),
+    "large log": ("k = np.zeros(9999)", "k[0] += 1"),
+    "temporary": ("", "s.k = np.ones(1)\n if x.ndim: x = x * s.k"),
+    "side result": ("def g(x): s.k = x / 2", "g(x)\n x = s.k * 2"),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_place_that_is_only_written_is_not_watched(name):
+    before, body = WRITTEN[name]
+    _, module = twins(f"traces = []\n{before}", f"traces.append(0)\n {body}\n return x")
+    for x in [np.ones(1), np.ones(2)] * 3:
+        assert_allclose(module.f(x), x)
+    assert len(module.traces) == 2 + (name == "side result")

@@ -135,8 +135,8 @@ def test_a_variable_made_inside_lasts_for_one_call():
 
     @pk.jit
     def f(x):
-        kept.append(pk.Variable(x))
-        return kept[-1].assign_add(1) * 2
+        kept.append(v := pk.Variable(x))
+        return v.assign_add(1) * 2
 
     assert [f(1.0), f(1.0), f(2.0)] == [4, 4, 6]
     with pytest.raises(TypeError, match="made inside jit"):

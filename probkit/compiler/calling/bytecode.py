@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from types import CodeType
 from typing import Any
 
@@ -12,6 +12,13 @@ _OF_LAYOUT = ("shape", "ndim", "size", "dtype")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 # A call of getattr on a chain of attributes, a literal name and perhaps a default.
 _LITERAL_GETATTR = re.compile(r"getattr LOAD\w+( LOAD_ATTR)* text( LOAD\w+)? (PRE)?CALL\b")
+# Loads that serve only to change what they load, as `_spelt` has them.
+_UPDATES = re.compile(
+    r"\w+(?=\.(?:append|appendleft|extend|insert|add|update|clear)\b)"
+    r"|\w+(?= @\S* (?:STORE_SUBSCR|COPY COPY))"  # a[i] = x, and a[i] += x
+    r"|(?<=COPY\.)\w+"  # a.n += x
+    r"|@(\S+) (?=@\S* BINARY_OP =\1 )(@\S*) \S+ \S+"  # n += x
+)
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -129,3 +136,58 @@ def _consumer(ops: list[dis.Instruction], above: int) -> dis.Positions | None:
         if above <= 0:
             return op.positions if op.positions and op.positions.col_offset is not None else None
     return None
+
+
+def only_written(codes: Iterable[CodeType]) -> set[str]:
+    """The names whose earlier values have no say in anything else: counts, logs and temporaries.
+
+    A use in any form that is not known here counts as reading.
+    """
+    mentioned: set[str] = set()
+    read: set[str] = set()
+    for code in codes:
+        read |= texts(code)  # They may be given to getattr.
+        for inner in nested(code):
+            mentioned.update(inner.co_names, inner.co_freevars)
+            read |= _read(_UPDATES.sub(r"\2", _spelt(inner)))
+    return mentioned - read
+
+
+def _spelt(code: CodeType) -> str:
+    """Its instructions as words: `@a.b` loads, `=a.b` stores, and `>n` jumps to `<n`."""
+    words = [""]
+    for op in dis.get_instructions(code):
+        words += [f"<{op.offset}"] * op.is_jump_target
+        if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            words += ["RESULT"] * words[-1].startswith(("<", ">", "="))
+            words[-1] += f".{op.argval}"
+        elif op.opname == "STORE_ATTR" and words[-1].startswith("@"):
+            words[-1] = f"={words[-1][1:]}.{op.argval}"
+        elif op.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            words.append(f"={op.argval}")
+        elif op.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            words.append("@")
+        elif loaded := (op.argval,) if op.opname == "IMPORT_FROM" else _loaded(op):
+            words += [f"@{name}" for name in loaded]
+        elif op.opname != "EXTENDED_ARG":
+            words.append(f">{op.argval}" if op.opcode in dis.hasjrel else op.opname)
+    return " ".join(words)
+
+
+def _read(text: str) -> set[str]:
+    """What is loaded where some path has not yet stored it."""
+    found: set[str] = set()
+    stored: set[str] = set()
+    on_jumping: dict[str, set[str]] = {}
+    for kind, rest in ((word[0], word[1:]) for word in text.split()):
+        if kind == "=":
+            stored = stored | {rest}
+        elif kind == ">":
+            on_jumping[rest] = stored & on_jumping.get(rest, stored)
+        elif kind == "<":
+            stored = stored & on_jumping.get(rest, stored)
+        else:  # An operation's own name is no variable, but attributes of its result follow it.
+            chain = rest.split(".")
+            fresh = [n + 1 for n in range(len(chain)) if ".".join(chain[: n + 1]) in stored]
+            found.update(chain[max(fresh, default=0) if kind == "@" else 1 :])
+    return found

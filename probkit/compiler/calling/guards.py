@@ -14,7 +14,7 @@ import sys
 import sysconfig
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, KeysView, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from contextvars import ContextVar
 from pathlib import Path
 from types import (
@@ -32,8 +32,10 @@ import numpy as np
 from probkit.compiler.calling import bytecode, snapshots
 from probkit.compiler.calling.snapshots import COLLECTIONS, MAPPINGS, PLAIN, UNREADABLE, Guard
 from probkit.compiler.calling.snapshots import changed as changed
+from probkit.core import tree
 from probkit.core.context import user_frame
 from probkit.core.operand import Operand
+from probkit.core.tensor import Tensor
 
 _MISSING = object()
 _MOST_FUNCTIONS = 1000  # Following more would take seconds, and checking them slow each call.
@@ -73,11 +75,10 @@ def _has_keys(holder: Any, keys: list[Any]) -> bool:
     return [*holder] == keys
 
 
-def _was_empty(guard: Guard) -> bool:
-    """Whether it is on a place that held nothing, or on which keys there are."""
-    read, holder, _, value, _ = guard
-    on_keys = read not in (dict.get, getattr) and isinstance(holder, (KeysView, set, *MAPPINGS))
-    return value is None or value is _MISSING or on_keys
+def _is_spent(value: Any) -> bool:
+    """Whether it is what an earlier trace left, which this one could not have used."""
+    leaves = tree.leaves(value)
+    return bool(leaves) and all(type(x) is Tensor and x._data is None for x in leaves)
 
 
 def _own(holder: Any) -> Any:
@@ -124,9 +125,12 @@ class Captures:
 
     `guards` cover it, but for the large arrays and the tables in `bulky`. Those are by id, with a
     label and with the names that they go by; None is among these if code can reach one unnamed.
+    The variables and attributes that are `unread` have no guards, nor have their data.
     """
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], unread: Set[str] = frozenset()) -> None:
+        self._unread = unread
+        self._skipped: set[tuple[Any, int, Any]] = set()
         self.bulky: dict[int, tuple[Any, str, set[str | None]]] = {}
         self.code: set[CodeType] = set()
         self.reflects = False
@@ -155,21 +159,27 @@ class Captures:
                 stacklevel=user_frame()[1],
             )
 
-    @functools.cached_property
+    @property
     def guards(self) -> list[Guard]:
-        """Those made at the start. If asked after a call, also guards on the caches that it filled.
+        """On each place, as it was when it was found."""
+        return [*self._guards.values()]
 
-        A place that held something else before is left out: it may be a count of the calls.
+    def after_writing(self, more: Iterable[Guard]) -> tuple[list[Guard], Captures]:
+        """The `guards` and some `more`, but for those on what the code only writes to.
+
+        The second result is what the code reads, as it is now.
         """
-        guards = [*self._guards.values()]
-        if moved := {place: old for place, old in self._guards.items() if changed([old])}:
-            later = Captures(self._roots)
-            for place, guard in later._guards.items():
-                if place not in self._guards or (place in moved and _was_empty(moved[place])):
-                    guards.append(guard)
-            new = later.bulky.keys() - self.bulky.keys()
-            guards += [snapshots.on_contents(*later.bulky[i][:2]) for i in new]
-        return guards
+        unread = bytecode.only_written(self.code)
+        if self.reflects:  # Only a closure's variables are then out of its reach.
+            unread &= {name for code in self.code for name in code.co_freevars}
+        now = Captures(self._roots, unread)
+        gone = self._seen.keys() - now._seen.keys()
+        own = [guard for place, guard in self._guards.items() if place not in now._skipped]
+        return [g for g in (*own, *more) if id(g[1]) not in gone and not _is_spent(g[3])], now
+
+    def checksums(self) -> list[Guard]:
+        """Guards that tell whether a call edits what is `bulky`, and copy no array."""
+        return [snapshots.on_checksum(*x[:2]) for x in self.bulky.values()]
 
     def random_states(self) -> bytes:
         """The states of NumPy's generators within reach, which differ once one has been used."""
@@ -193,7 +203,12 @@ class Captures:
         place = (read, id(holder), key)
         if place in self._guards:
             return
-        if (value := _read(read, holder, key)) is _MISSING:  # It may be filled later.
+        value = _read(read, holder, key)
+        if (key if read is getattr and not name else name) in self._unread:
+            self._skipped.add(place)
+            if not (isinstance(value, MAPPINGS + COLLECTIONS) or snapshots.is_data(value)):
+                self._follow(value, label, name)  # An `update` of the user's own may read it.
+        elif value is _MISSING:  # It may be filled later.
             self._guards[place] = (functools.partial(_read, read), holder, key, value, label)
         else:
             self._guards[place] = (read, holder, key, value, label)

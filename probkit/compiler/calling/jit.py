@@ -24,6 +24,7 @@ from probkit.core.tracing import Staged, describe_function, stage
 from probkit.core.variable import Variable
 
 if TYPE_CHECKING:
+    from probkit.compiler.calling.guards import Captures
     from probkit.compiler.llvm.runtime import LinkedCode
 
 _TRACES_BEFORE_WARNING = 10
@@ -55,6 +56,7 @@ class Jit:
         self._function = function
         self._guarded, self._key, self._patient = guarded and key is None, key, patient
         self._cache: dict[Any, Entry] = {}
+        self._overwritten: dict[Any, tuple[set[str], list[Guard]]] = {}  # See `_settled`.
         self._shortcuts: dict[Any, Shortcut | None] = {}
         self._recent: list[tuple[Shortcut, ...]] = [(), ()]  # By whether failures are tolerated.
         self._lock = threading.RLock()
@@ -185,7 +187,9 @@ class Jit:
         roots = [function, *static.values(), *tree.statics(arguments)] if self._guarded else []
         captures = Captures(roots)
         trace = functools.partial(stage, flat, specs, self._name)
-        states = captures.random_states()
+        states, checksums = captures.random_states(), captures.checksums()
+        moved, left = self._overwritten.pop(signature, (set(), []))
+        moved = set() if changed(left) else moved  # Only if nothing else has touched them since.
         staged, on_bulk, lasting = stage_with_references(trace, captures)
         if states and states != captures.random_states():
             warnings.warn(
@@ -194,18 +198,39 @@ class Jit:
                 RuntimeWarning,
                 stacklevel=user_frame()[1],
             )
-        # What the function changes itself, such as a count of its calls, is not an input.
-        moved = [g for g in captures.guards if changed([g])]
-        dropped = {*map(id, moved)}
-        lists = {id(g[1]) for g in moved if g[0] is list.__getitem__}
-        guards = [g for g in captures.guards if id(g) not in dropped and id(g[1]) not in lists]
-        guards += on_bulk
+        edited = [guard for guard in checksums if changed([guard])]
+        guards = captures.guards + on_bulk
+        if lasting and changed(captures.guards + edited):
+            guards = self._settled(signature, *captures.after_writing(on_bulk + edited), moved)
+        self._traces -= bool(moved)
         for variable in staged.variables:
             guards.append((getattr, variable, "device", variable.device, "a variable's device"))
             if staged.written and self._guarded:  # An optimiser's step skips what is frozen.
                 guards.append((getattr, variable, "trainable", variable.trainable, ".trainable"))
         entry = (Traced(lambda: staged, None, self._patient, refers=lasting), guards)
         return self._keep(signature, entry, stale) if lasting else entry
+
+    def _settled(
+        self, signature: Any, guards: list[Guard], now: Captures, before: set[str]
+    ) -> list[Guard]:
+        """The guards of a trace that has changed what it reads, as the last did those `before`.
+
+        Its graph may hold a value that is gone, so the next call must trace again. That soon ends
+        for a cache or a flag, and never would for a state that each call advances.
+        """
+        moved = {guard[4] for guard in guards if changed([guard])}
+        if not (endless := moved & before):
+            if moved:
+                self._overwritten[signature] = moved, now.guards + now.checksums()
+            return guards
+        warnings.warn(
+            f"{self._name} reads {min(endless)} and changes it each time, but runs only to be "
+            "traced, so later calls will use what it read just now; pass that as an argument and "
+            "return the new value, or hold it in a Variable",
+            RuntimeWarning,
+            stacklevel=user_frame()[1],
+        )
+        return [guard for guard in guards if not changed([guard])]
 
     def _keep(self, signature: tuple[Any, ...], entry: Entry, stale: Any) -> Entry:
         self._warn_if_retracing(signature, stale)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import copy
 import operator
+import zlib
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, ItemsView, Iterable, MappingView
 from types import MappingProxyType
@@ -69,6 +70,14 @@ def on_contents(value: Any, label: str) -> Guard:
     else:
         same, then = lambda x, before: bytes(x) == before, bytes(value)
     return same, value, then, True, f"the contents of {label}"
+
+
+def on_checksum(value: Any, label: str) -> Guard:
+    """As `on_contents`, for an array that may be too large to copy."""
+    if not isinstance(value, np.ndarray) or _is_frozen(value):
+        return on_contents(value, label)
+    same = lambda x, then: zlib.crc32(_memory(x)) == then
+    return same, value, zlib.crc32(_memory(value)), True, f"the contents of {label}"
 
 
 def on_layout(value: Any, label: str) -> Guard:
