@@ -18,7 +18,7 @@ from probkit import distributions as dist
 from probkit.core.random import next_key, split
 from probkit.infer.fitting import joint
 from probkit.infer.fitting.objective import Likelihood
-from probkit.infer.graph import programs
+from probkit.infer.graph import pairing, programs
 from probkit.infer.results import resampling
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -843,16 +843,38 @@ def test_lags_from_a_list_are_noticed(fn):
         fit.bootstrap(1, kind="parametric", seed=0)
 
 
-def test_a_loop_over_lists_warns_only_if_it_reads_the_response():
+def test_a_loop_over_lists_warns_only_if_the_response_is_one():
     def looped(m, x, y, lag=False):
         b, before = m.param("b"), (y if lag else x).tolist()
-        for i, value in enumerate(y.tolist()[1:]):
+        for i, value in enumerate(y.tolist()[1:] if lag else y[1:]):
             m.observe(f"y{i}", dist.Normal(b * before[i], 1e-9), value)
 
     drawn = pk.Model(looped, TABLE[:4]).simulate({"b": 2.0}, seed=0)
     assert_allclose([*drawn.values()], 2 * TABLE.x[:3], atol=1e-7)
     with pytest.warns(pk.FitWarning, match="observed values of 'y0', 'y1'"):
         pk.Model(lambda m, y: looped(m, y, y, True), TABLE[:4]).simulate({"b": 2.0}, seed=0)
+
+
+def test_a_lag_warns_though_the_function_takes_its_rows_in_no_other_order():
+    def growing(m, y):
+        steps = np.diff(np.asarray(y), prepend=0)
+        if (steps < 0).any():
+            raise ValueError("not a running total")
+        line(m, np.asarray(y) - steps, y)
+
+    with pytest.warns(pk.FitWarning, match="may read the observed values of 'y'"):
+        pk.Model(growing, {"y": [1.0, 2.0, 4.0, 9.0]}).simulate({"b": 2.0}, seed=0)
+
+
+def test_a_loop_over_groups_is_not_taken_for_a_lag():
+    def grouped(m, g, x, y):
+        b = m.param("b")
+        for k in np.unique(g):
+            m.observe(f"y{k}", dist.Normal(b * x[g == k], 1e-9), y[g == k])
+
+    table = TABLE[:6].assign(g=[0, 0, 1, 1, 1, 0])
+    drawn = pk.Model(grouped, table).simulate({"b": 2.0}, seed=0)
+    assert_allclose(drawn["y1"], 2 * table.x[2:5], atol=1e-7)
 
 
 def test_a_lookup_table_that_passes_through_numpy_warns_if_it_is_cut():
@@ -931,6 +953,32 @@ def test_an_array_from_outside_that_is_read_by_position_is_named(name, fn):
         model.fit_by(HALVES)
     with pytest.warns(pk.FitWarning, match=f"reads '{name}' from outside.*with_data"):
         model.with_data(FEW[4:])
+
+
+@pytest.mark.parametrize("how", ["long", "loop", "callback", "level", "variable", "prior"])
+def test_a_part_of_any_array_from_outside_warns(how, monkeypatch):
+    monkeypatch.setattr(pairing, "_MOST_ENTRIES", 2**17)
+    x = np.arange(10.0**6) // (8 if how == "level" else 1) + 1
+    held = pk.Variable(ALL_X)
+
+    def under_a_prior(m, y):
+        m.observe("y", dist.Normal(m.latent("u", dist.Normal(m.param("b") * x[: len(y)]))), y)
+
+    fn = {
+        "loop": lambda m, y: row_by_row(m, zip(x, y)),
+        "callback": lambda m, y: line(m, pk.callback(lambda v: ALL_X[: len(v)], y, like=y), y),
+        "variable": lambda m, y: line(m, held[: len(y)], y),
+        "prior": under_a_prior,
+    }.get(how, lambda m, y: line(m, x[: len(y)], y))
+    with pytest.warns(pk.FitWarning, match="from outside, perhaps by each row's position"):
+        pk.Model(fn, FEW).with_data(TABLE[8:20])
+
+
+def test_a_long_table_that_the_graph_looks_up_is_sound():
+    x = np.arange(10.0**6)
+    model, late = pk.Model(lambda m, g, y: line(m, pk.asarray(x)[g], y), FEW), FEW[4:]
+    expected = sm.OLS(late.y.values, late.g.values).fit().params[0]
+    assert_allclose(model.with_data(late).fit().params["b"], expected)
 
 
 def test_a_sliced_array_may_be_replaced_along_with_the_rows():

@@ -60,40 +60,44 @@ def keeps_old_rows(old: ModelGraph, new: ModelGraph) -> bool:
 
 
 def warn_of_slicing(model: ModelGraph, purpose: str) -> None:
-    """Warn if the function reads an array from outside as `x[:len(y)]`, or row by row as `x[i]`."""
-    model = model.written
+    """Warn unless it is known that no array from outside is read as `x[:len(y)]`, or as `x[i]`."""
+    if (model := model.written).definition.recipe:
+        return
+    own = structure_of(model)
+    unclear = model.released or own.coupling or own.reach.blocked
+    if not (unclear or own.constants(own.reach, by_value=False) or row_constants(model)):
+        return  # The graph shows that all of a row's values come from its columns.
+    reach = {name: 2 * n * own.entries_a_row for name, n in _outside_lengths(model).items()}
+    names = [name for name, rows in reach.items() if rows > own.table_length]
     # Whoever has replaced the array since has seen to it that the other rows get their own.
-    if not model.definition.recipe and (names := _outgrown(model)) and not has_changed(model):
+    if names and not _takes(model, max(reach.values())) and not has_changed(model):
         warn(
-            f"{model.definition.name} reads {listed(names)} from outside, by each row's position. "
-            f"Under {purpose} that stays as it was, so rows meet the entries of others; make it a "
-            "column, and an argument"
+            f"{model.definition.name} reads {listed(names)} from outside, perhaps by each row's "
+            f"position. Under {purpose} that stays as it was, so rows would meet the entries of "
+            "others; make it a column, and an argument"
         )
 
 
-def _outgrown(model: ModelGraph) -> list[str]:
-    """The arrays from outside that run out as the rows are repeated.
+def _takes(model: ModelGraph, rows: int) -> bool:
+    """Whether the function is seen to take so many rows, with no loop over them that ends early.
 
-    That tells them from `np.arange(len(y))` and from lookup tables: the function takes fewer rows,
-    and repeated ones, but on more than the array has it fails, or its loop over them ends early.
+    It then reads no shorter array by position, though it may use one as a lookup table. Tracing
+    runs no callback, and so shows nothing of one.
     """
-    count, each = structure_of(model).table_length, structure_of(model).entries_a_row
-    lengths = {name: n for name, n in _outside_lengths(model).items() if 2 * n * each > count}
-    if not lengths or (some := count - each) < 1:
-        return []
-    repeated = lambda count: _traced_on(model, np.arange(count) % some)
-    if not ((fewer := repeated(some)) and (last := repeated(count))):
-        return []
-    loops = len(fewer.graph.nodes) < len(last.graph.nodes)
-    while count < 2 * each * max(lengths.values()):
-        more = repeated(count := 2 * count)
-        if not more or (loops and len(more.graph.nodes) == len(last.graph.nodes)):
-            return [name for name, n in lengths.items() if n < count]
-        sizes = (x.size + _NODE_ENTRIES for node in more.graph.nodes for x in node.outputs)
-        if sum(sizes) + sum(x.size for x in constants_of(more.graph)) > _MOST_ENTRIES:
+    if any(map(is_foreign, model.graph.walk())):
+        return False
+    count = structure_of(model).table_length
+    some, sizes = count - structure_of(model).entries_a_row, []
+    for n in [some, *[count << k for k in range(rows.bit_length())]] if some > 0 else ():
+        if not (more := _traced_on(model, np.arange(n) % some)):
             break
-        last = more
-    return []
+        sizes.append(len(more.graph.nodes))
+        if n >= rows:
+            return sizes[0] == sizes[1] or sizes[-2] < sizes[-1]
+        made = sum(x.size + _NODE_ENTRIES for node in more.graph.nodes for x in node.outputs)
+        if n > count and made + sum(x.size for x in constants_of(more.graph)) > _MOST_ENTRIES:
+            break
+    return False
 
 
 def _outside_lengths(model: ModelGraph) -> dict[str, int]:

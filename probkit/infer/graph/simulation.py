@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,14 +16,13 @@ from probkit.core.random.discrete import RateError
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor, peek
 from probkit.distributions import Multinomial, positive
-from probkit.infer.data.columns import hold
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.imputation import gap_sites
 from probkit.infer.graph.observed import observed_unknowns
 from probkit.infer.graph.priors import cut_unevenly, draw_unknown
 from probkit.infer.graph.sites import Observation, Site
-from probkit.infer.graph.structure import agree, constants_of
-from probkit.infer.graph.trace import ModelGraph, trace_model
+from probkit.infer.graph.structure import constants_of, structure_of
+from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.values import assign, checked_names, given_value
 from probkit.infer.messages import listed, warn
 
@@ -149,43 +147,39 @@ def _totals(model: ModelGraph, site: Observation) -> list[Tensor]:
 def _lags(model: ModelGraph, stale: Stale) -> str:
     """A doubt about the sites that read observed values, in the graph or out of its sight."""
     recipe, sites = model.definition.recipe, model.sites.observations
-    terms = recipe.factors([]) if recipe else ()
-    across = {x for term in terms if term.digest for x in term.columns}
-    hidden = {*sites} if across and across & {*recipe.values["y"].columns} else set()
-    for column in model.released:  # A lag comes back from NumPy or Python as constants.
-        with contextlib.suppress(ValueError, IndexError, TypeError):
-            hidden |= _observed_and_read(model, column)
+    if recipe:
+        across = {x for term in recipe.factors([]) if term.digest for x in term.columns}
+        hidden = {*sites} if across and across & {*recipe.values["y"].columns} else set()
+    else:
+        hidden = _out_of_sight(model) if model.released else set()
     if not (lagged := [name for name in stale if stale[name] or name in hidden]):
         return ""
-    sources = sorted(hidden.union(*stale.values()))
+    sure = recipe or any(stale.values())
     return (
-        f"the distribution of {listed(lagged)} reads the observed values of {listed(sources)} "
-        "(a lag, say), so each draw is given the observed ones, and they are no new series. To "
-        "simulate one, observe it whole, as by dist.Autoregressive, or draw it with pk.scan"
+        f"the distribution of {listed(lagged)} {'reads' if sure else 'may read'} the observed "
+        f"values of {listed(sorted(hidden.union(*stale.values())))} (a lag, say)"
+        f"{', so' if sure else ', since the data pass through NumPy or Python. If it does,'} each "
+        "draw is given the observed ones, and they are no new series. To simulate one, observe it "
+        "whole, as by dist.Autoregressive, or draw it with pk.scan"
     )
 
 
-def _observed_and_read(model: ModelGraph, column: str) -> set[str]:
-    """The sites that observe a column, if the distributions' constants change with its order."""
-
-    def parts(model: ModelGraph) -> tuple[list[Any], list[Any]]:
-        sites, priors = model.sites.observations.values(), model.sites.sites.values()
-        laws = model.substitute.tensors(
-            [*[o.uncensored for o in sites], *[s.prior for s in priors]]
-        )
-        constants = constants_of(model.graph.pruned(laws, effects=False))
-        return model.settled(site.value for site in sites), [*map(peek, constants)]
-
-    data = model.data
-    moved = {column: hold(np.roll(peek(data.columns[column]), 1, 0), model.definition.device)}
-    other = trace_model(
-        model.definition, replace(data, columns={**data.columns, **moved}), model.layout
-    )
-    (values, before), (others, after) = parts(model), parts(other)
-    if len(before) == len(after) and all(map(agree, before, after)):
-        return set()
-    pairs = zip(model.sites.observations, values, others)
-    return {name for name, x, y in pairs if x is not None and not agree(x, y)}
+def _out_of_sight(model: ModelGraph) -> set[str]:
+    """The sites whose values have left for NumPy or Python, if they can have come back by row."""
+    run, found = model.sites, set()
+    for name, site in run.observations.items():
+        made_of = model.slicer.upstream(model.substitute.tensors(site.value))
+        columns = {column for column, x in model.columns.items() if x in made_of}
+        arrays = [x for x in made_of if x._data is not None and x.ndim and x.dtype.kind == "f"]
+        is_data = site.value is not None and site.value not in model.moving
+        if is_data and (arrays or not columns or columns & model.released):
+            found.add(name)
+    laws = [o.uncensored for o in run.observations.values()], [s.prior for s in run.sites.values()]
+    held = constants_of(model.graph.pruned(model.substitute.tensors(laws), effects=False))
+    if not found or any(np.unique(peek(x)).size > 1 for x in held):
+        return found
+    structure = structure_of(model)  # Single numbers are rows only in a loop over them.
+    return found if held and (structure.coupling or structure.order_dependence) else set()
 
 
 def left_out(model: ModelGraph, given: set[str]) -> Iterator[str]:
