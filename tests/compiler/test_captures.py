@@ -7,6 +7,7 @@ import functools
 import importlib
 import operator
 import os
+import random
 import sys
 import types
 import typing
@@ -383,6 +384,41 @@ def test_a_draw_from_numpy_warns_that_it_is_frozen(recwarn):
     for noisy in (lambda x: x + rng.normal(), lambda x: x + np.random.normal()):
         with pytest.warns(RuntimeWarning, match="the same draw"):
             pk.jit(noisy)(1.0)
+
+
+def test_a_draw_from_python_warns_that_it_is_frozen():
+    own = random.Random(0).gauss
+    for noisy in (lambda x: x + own(), lambda x: x + random.random()):
+        with pytest.warns(RuntimeWarning, match="the same draw"):
+            pk.jit(noisy)(1.0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_next_item_of_an_iterator_warns_that_it_is_frozen():
+    batches = (np.float64(i) for i in range(9))
+    f = pk.jit(lambda x: x + pk.callback(lambda: next(batches), like=x))
+    assert [f(0.0), f(0.0)] == [0, 1]
+    with pytest.warns(RuntimeWarning, match="same item of the iterator batches"):
+        pk.jit(lambda x: x + next(batches))(1.0)
+
+
+@pytest.mark.parametrize(
+    "line", ["from .settings import k", "from . import settings as s; k = s.k"]
+)
+def test_a_module_that_a_function_imports_from_its_package(line, tmp_path, monkeypatch):
+    (package := tmp_path / f"package{len(line)}").mkdir()
+    (package / "settings.py").write_text("k = 1")
+    (package / "__init__.py").write_text(f"def read():\n {line}\n return k")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module(package.name)
+    follows(module.read, lambda: setattr(module.settings, "k", 3))
+
+
+def test_an_object_that_is_a_key():
+    weights = {(holder := Forwarding()): 2}
+    follows(
+        lambda: sum(k.rate * w for k, w in weights.items()), lambda: holder._inner.update(rate=3)
+    )
 
 
 def module_of(source):

@@ -67,6 +67,15 @@ def globals_among(code: CodeType, wanted: Set[str]) -> set[str]:
     return {op.argval for op in ops if op.argval in wanted}
 
 
+def relative_imports(code: CodeType, package: str) -> Iterator[str]:
+    """The modules that it imports from by dots, as a function of this package."""
+    for inner in nested(code):
+        ops = _instructions(inner) if dis.opmap["IMPORT_NAME"] in inner.co_code[::2] else []
+        for level, op in zip(ops, ops[2:]):
+            if op.opname == "IMPORT_NAME" and level.argval:
+                yield f"{package.rsplit('.', level.argval - 1)[0]}.{op.argval}".rstrip(".")
+
+
 def computes_attribute_names(code: CodeType) -> bool:
     """Whether it uses `getattr` with anything but a literal, or matches a class's pattern."""
     if any(dis.opmap["MATCH_CLASS"] in inner.co_code[::2] for inner in nested(code)):

@@ -10,6 +10,7 @@ import functools
 import operator
 import os
 import pickle
+import random
 import sys
 import sysconfig
 import warnings
@@ -134,6 +135,7 @@ class Captures:
         self.bulky: dict[int, tuple[Any, str, set[str | None]]] = {}
         self.code: set[CodeType] = set()
         self.reflects = False
+        self._iterator: str | None = None
         self._guards: dict[tuple[Any, int, Any], Guard] = {}
         self._names: set[str] = set()
         self._compared: set[str] = set()
@@ -181,13 +183,21 @@ class Captures:
         """Guards that tell whether a call edits what is `bulky`, and copy no array."""
         return [snapshots.on_checksum(*x[:2]) for x in self.bulky.values()]
 
-    def random_states(self) -> bytes:
-        """The states of NumPy's generators within reach, which differ once one has been used."""
-        if (module := sys.modules.get("numpy.random")) is None:
-            return b""
-        kinds = module.Generator, module.RandomState
-        own = [x for x in self._seen.values() if isinstance(x, kinds)]
-        return pickle.dumps([own, "random" in self._names and module.get_bit_generator()])
+    @property
+    def advanced(self) -> str | None:
+        """An iterator whose place no guard can see, if tracing may take its next item."""
+        return self._iterator if self._names & {"next", "callback"} == {"next"} else None
+
+    def generators(self) -> list[Any]:
+        """Functions that give the states of the random generators within reach."""
+        found, named = [*self._seen.values()], "random" in self._names
+        own: list[Any] = [x.getstate for x in found if type(x) is random.Random]
+        own += [random.getstate] * named
+        if module := sys.modules.get("numpy.random"):
+            kinds = module.Generator, module.RandomState
+            used = [x for x in found if isinstance(x, kinds)]
+            own.append(lambda: pickle.dumps([used, named and module.get_bit_generator()]))
+        return own
 
     def _is_foreign(self, module: str | None) -> bool:
         return _in_library(module) and _package(module) != self._package
@@ -226,6 +236,8 @@ class Captures:
         if isinstance(value, FunctionType | BuiltinFunctionType):  # It may have another name here.
             self.reflects |= value.__name__ in _REFLECTION or value in (getattr, vars)
         self.reflects |= isinstance(value, operator.attrgetter | operator.methodcaller)
+        if hasattr(type(value), "__next__") and self._is_foreign(type(value).__module__):
+            self._iterator = label
 
         if snapshots.is_data(value):
             if hasattr(value, "equals") or (
@@ -288,6 +300,8 @@ class Captures:
                 self._watch(dict.get, scope, name, name, name)
             elif name in sys.modules:  # It may be imported inside the function.
                 self._follow(sys.modules[name], name)
+        for home in bytecode.relative_imports(code, scope.get("__package__") or ""):
+            self._follow(sys.modules.get(home), home)
         for text in sorted(texts) if names & {"environ", "getenv"} else ():
             if text.isidentifier():
                 self._watch(os.environ.get.__func__, os.environ, text, text)  # type: ignore[attr-defined]
@@ -305,6 +319,7 @@ class Captures:
             self._require((_has_keys, value, [*value], True, f"the keys of {label}"))
             for key in value:
                 self._watch(dict.get, value, key, f"{label}[{key!r}]")
+                self._follow(key, label)
         elif isinstance(value, list) and len(value) <= _LARGEST_BY_ENTRY:
             self._require((_has_length, value, len(value), True, f"the length of {label}"))
             for i in range(len(value)):

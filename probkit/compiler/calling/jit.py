@@ -187,16 +187,20 @@ class Jit:
         roots = [function, *static.values(), *tree.statics(arguments)] if self._guarded else []
         captures = Captures(roots)
         trace = functools.partial(stage, flat, specs, self._name)
-        states, checksums = captures.random_states(), captures.checksums()
+        states, checksums = [(get, get()) for get in captures.generators()], captures.checksums()
         moved, left = self._overwritten.pop(signature, (set(), []))
         moved = set() if changed(left) else moved  # Only if nothing else has touched them since.
         staged, on_bulk, lasting = stage_with_references(trace, captures)
-        if states and states != captures.random_states():
-            warnings.warn(
-                f"{self._name} draws from NumPy's random numbers, but runs only to be traced, so "
-                "every call will use the same draw; use pk.random, or pass the draw as an argument",
-                RuntimeWarning,
-                stacklevel=user_frame()[1],
+        if any(get() != state for get, state in states):
+            _warn(
+                f"{self._name} draws from NumPy's or Python's random numbers, but runs only to be "
+                "traced, so every call will use the same draw; use pk.random, or pass the draw as "
+                "an argument"
+            )
+        if captures.advanced:
+            _warn(
+                f"{self._name} runs only to be traced, so every call will use the same item of "
+                f"the iterator {captures.advanced}; pass the item as an argument"
             )
         edited = [guard for guard in checksums if changed([guard])]
         guards = captures.guards + on_bulk
@@ -223,12 +227,10 @@ class Jit:
             if moved:
                 self._overwritten[signature] = moved, now.guards + now.checksums()
             return guards
-        warnings.warn(
+        _warn(
             f"{self._name} reads {min(endless)} and changes it each time, but runs only to be "
             "traced, so later calls will use what it read just now; pass that as an argument and "
-            "return the new value, or hold it in a Variable",
-            RuntimeWarning,
-            stacklevel=user_frame()[1],
+            "return the new value, or hold it in a Variable"
         )
         return [guard for guard in guards if not changed([guard])]
 
@@ -251,11 +253,11 @@ class Jit:
             reason += "argument, or hold it in a Variable"
         else:
             reason = _difference(next(reversed(self._cache)), signature)
-        warnings.warn(
-            f"{self._name} has been traced and compiled {self._traces} times, because {reason}",
-            RuntimeWarning,
-            stacklevel=user_frame()[1],
-        )
+        _warn(f"{self._name} has been traced and compiled {self._traces} times, because {reason}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1])
 
 
 def _from_stand_in(stand_in: Callable[[], Any], *options: Any) -> Jit:
