@@ -130,6 +130,16 @@ def test_one_failing_check_among_many_raises():
         graph(pk.asarray(POINT).at[7].set(11))
 
 
+def test_a_value_with_no_derivative_gains_none_from_its_pack():
+    def function(x):
+        fixed = pk.stack([pk.exp(pk.stop_gradient(e)) for e in x])
+        return [pk.callback(np.sort, fixed, like=fixed) @ pk.stack([pk.exp(2 * e) for e in x])]
+
+    graph = packed(trace_graph(function, [pk.asarray(POINT)]))
+    expected = 2 * np.exp(np.sort(POINT) + 2 * POINT)
+    assert_allclose(pk.grad(lambda x: graph(x)[0])(POINT), expected)
+
+
 def test_callbacks_keep_their_order():
     seen = []
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from probkit.core import ops
 from probkit.core.fingerprint import fingerprint
-from probkit.core.graph import Graph, subgraphs
+from probkit.core.graph import Graph, bits, node_flow, subgraphs
 from probkit.core.ops.arithmetic import add, multiply
 from probkit.core.primitive import Kind, Node
 from probkit.core.structure.lifting import opened
@@ -38,10 +38,10 @@ def packed(graph: Graph) -> Graph:
     if all(n < (_FEWEST_LOOPS if p.kind is Kind.CONTROL else _FEWEST) for p, n in counts.items()):
         return graph
     graph, apart = _with_long_sums(_without_repeats(graph))
-    loops = [*map(_loops, _levels(graph))]
+    loops, live = [*map(_loops, _levels(graph))], _with_derivatives(graph)
 
     def with_packs(fewest: int, share: float) -> Graph:
-        steps = [step for own, rest in loops for step in (*own, *_steps(rest, apart, fewest))]
+        steps = [s for own, rest in loops for s in (*own, *_steps(rest, apart, live, fewest))]
         if len(steps) >= share * len(graph.nodes):
             return graph
         return trace_graph(partial(_run, graph, steps), graph.inputs).pruned()
@@ -83,6 +83,15 @@ def _levels(graph: Graph) -> list[list[Node]]:
     for node, depth in zip(nodes, put_off(gains)):
         levels[depth].append(node)
     return levels
+
+
+def _with_derivatives(graph: Graph) -> set[Tensor]:
+    """The values that have any. In one pack the rest would gain them, and pass them on."""
+    found = {*graph.inputs}
+    for node in graph.nodes:
+        if given := bits([x in found for x in node.inputs]):
+            found.update(y for y, used in zip(node.outputs, node_flow(node, True)) if used & given)
+    return found
 
 
 def _calls_python(node: Node) -> bool:
@@ -128,7 +137,7 @@ def _loops_with(node: Node) -> Hashable:
     return usable and (node.primitive, *params.items(), *[x.device for x in node.inputs])
 
 
-def _steps(nodes: list[Node], apart: set[Tensor], fewest: int) -> Iterator[Step]:
+def _steps(nodes: list[Node], apart: set[Tensor], live: set[Tensor], fewest: int) -> Iterator[Step]:
     """How to bind the nodes at one depth. Stacks keep the axis of rows, so they come first."""
     if len(nodes) < fewest:
         yield from ((Packs.bind, [node]) for node in nodes)
@@ -141,8 +150,8 @@ def _steps(nodes: list[Node], apart: set[Tensor], fewest: int) -> Iterator[Step]
             primitive, inputs, outputs, _ = node
             plain = primitive.effect != "calls" and primitive.kind is not Kind.CONTROL
             if plain and 0 < len(inputs) < _FEWEST and apart.isdisjoint(outputs):
-                found[likeness(node)].append(node)
-        return (own for key, own in found.items() if key and len(own) >= least)
+                found[likeness(node), live.isdisjoint(outputs)].append(node)
+        return (own for (key, _), own in found.items() if key and len(own) >= least)
 
     def taken(own: list[Node]) -> list[Node]:
         return [left.pop(id(node)) for node in own]
