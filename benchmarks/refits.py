@@ -112,6 +112,18 @@ def bootstrap(table, draws=10_000):
     yield Comparison("10,000 bootstrap refits", "a loop over statsmodels", ours, theirs, 20)
 
 
+def parametric_bootstrap(table, draws=10_000):
+    fit, rows, found = model(table).fit(), matrix(table), []
+    fit.bootstrap(draws, kind="parametric", seed=1)
+    ours = once(lambda: found.append(fit.bootstrap(draws, kind="parametric", seed=0).draws["x0"]))
+    rng, x, chances = np.random.default_rng(0), rows[:, 1:], logit(rows).predict()
+    drawn = lambda: 1.0 * (rng.random(len(x)) < chances)
+    refit = lambda: sm.Logit(drawn(), x).fit(fit.estimates, disp=0).params[1]
+    theirs = once(lambda: found.append([refit() for _ in range(draws)]))
+    np.testing.assert_allclose(*map(np.std, found), 0.05)
+    yield Comparison("10,000 refits to simulated data", "a loop over statsmodels", ours, theirs)
+
+
 def groups(count=2000):
     sizes = np.random.default_rng(0).integers(80, 400, count)
     table, found = binary_table(sizes.sum()).assign(g=np.repeat(np.arange(count), sizes)), []
@@ -141,6 +153,7 @@ def run():
     yield from further_mixed_fits(table)
     yield from further_series()
     yield from bootstrap(table[:500])
+    yield from parametric_bootstrap(table[:500])
     yield from groups()
     few, many = (once(lambda count=count: scalar_sites(count)) for count in (200, 1000))
     name = "1,000 scalar parameters and sites"

@@ -145,11 +145,14 @@ def many_columns(m, x, y):
 LONG = {"x": normal(700, 12), "y": normal(700, seed=1)}
 
 
-@pytest.mark.parametrize(("model", "data"), [(line, DATA), (many_columns, LONG)])
-def test_a_bootstrap_is_the_cpus(model, data, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "data", "kind"),
+    [(line, DATA, "rows"), (many_columns, LONG, "rows"), (many_columns, LONG, "parametric")],
+)
+def test_a_bootstrap_is_the_cpus(model, data, kind, device, monkeypatch):
     monkeypatch.setattr(resampling, "_refit", lambda *_: pytest.fail("a refit was made alone"))
     found, expected = (
-        pk.Model(model, data, device=place).fit().bootstrap(12, seed=0, progress=False)
+        pk.Model(model, data, device=place).fit().bootstrap(12, kind=kind, seed=0, progress=False)
         for place in (device, "cpu")
     )
     assert_allclose(found.draws["b"], expected.draws["b"], rtol=1e-5, atol=1e-7)

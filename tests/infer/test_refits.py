@@ -19,7 +19,7 @@ from probkit.core.random import next_key, split
 from probkit.infer.fitting import joint
 from probkit.infer.fitting.objective import Likelihood
 from probkit.infer.graph import pairing, programs
-from probkit.infer.results import resampling
+from probkit.infer.results import resamples
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -219,7 +219,7 @@ def test_a_bootstrap_refit_is_the_fit_to_its_resample():
     fit = pk.regression("hit ~ x", TABLE, family="bernoulli").fit()
     found = fit.bootstrap(3, seed=4)
     keys = split(next_key(4), 3).numpy()
-    for counts, slope in zip(resampling._counts(keys, 600), found.draws["x"]):
+    for counts, slope in zip(resamples._counts(keys, 600), found.draws["x"]):
         assert counts.sum() == 600
         resample = TABLE.loc[TABLE.index.repeat(counts.astype(int))]
         assert_allclose(slope, smf.logit("hit ~ x", resample).fit(disp=0).params["x"], atol=2e-5)
@@ -235,7 +235,7 @@ def test_a_bootstrap_refit_is_the_fit_to_its_resample():
     [
         ("rows", None, "robust", 2000),
         ("cluster", "g", "cluster", 2000),
-        ("parametric", None, "observed", 150),
+        ("parametric", None, "observed", 2000),
     ],
 )
 def test_the_bootstrap_agrees_with_the_covariance_of_its_kind(kind, groups, cov, draws):
@@ -292,7 +292,7 @@ def test_rows_are_resampled_with_their_own_unknowns(fn):
         table |= {name: np.where(np.arange(60) % 7, table[name], np.nan) for name in ("x", "hit")}
     model = pk.Model(fn, table, missing="impute")
     found = model.fit().bootstrap(3, seed=4)
-    every = resampling._counts(split(next_key(4), 3).numpy(), 60).astype(int)
+    every = resamples._counts(split(next_key(4), 3).numpy(), 60).astype(int)
     for counts, slope in zip(every, found.draws["b"], strict=True):
         resample = {name: x.repeat(counts) for name, x in table.items()}
         assert_allclose(slope, pk.Model(fn, resample, missing="impute").fit().params["b"], 1e-5)
@@ -639,7 +639,7 @@ def test_a_parametric_bootstrap_keeps_the_gaps_in_a_series():
         m.observe("y", dist.LinearGaussianStateSpace(len(y), 1, 0, 1, 1, **start), y)
 
     model = pk.Model(steady, {"y": [1.0, np.nan, 3.0]})
-    drawn = resampling._drawn(model.graph, {"mean": 2.0}, 0).run([0.0]).observations["y"]
+    drawn = resamples._drawn(model.graph, {"mean": 2.0}, 0).run([0.0]).observations["y"]
     values = model.simulate({"mean": 2.0}, seed=0)["y"]
     assert_allclose(drawn.log_prob(), stats.norm.logpdf(values[::2]).sum())
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from probkit.core.context import eagerly
 from probkit.core.devices import CPU
 from probkit.core.tensor import Tensor, peek, wrap
 from probkit.core.tracing import Spec
+from probkit.core.variable import Variable
 from probkit.infer.data.columns import taken
 from probkit.infer.data.tall import TALL_BLOCK, spans
 from probkit.infer.graph.cuts import RowCut
@@ -44,7 +45,10 @@ def _terms(model: ModelGraph, priors: bool, x: Tensor) -> list[Tensor]:
 
 
 class Packed(NamedTuple):
-    """Along a first axis of blocks: each array, the rows' weights (0 or 1), and the group."""
+    """Along a first axis of jobs: a block of each array, the rows' weights, and the fit.
+
+    `owners` ascend. An array with fewer blocks than there are jobs is shared, and starts again.
+    """
 
     arrays: list[np.ndarray]
     weights: np.ndarray
@@ -62,6 +66,7 @@ class Blocks:
     def __init__(self, cut: RowCut, length: int, like: Spec) -> None:
         self.rows, self.length, self.device = cut.rows, length, like.device
         self._arrays = [(cut.whole(source), source[1].axis) for source in cut.sources]
+        self.variables = [*map(cut.variable, cut.sources)]
 
         def terms(x: Tensor, weights: Tensor, once: Tensor, *parts: Tensor) -> list[Tensor]:
             given = dict(zip(cut.sources, parts))
@@ -104,6 +109,23 @@ class Blocks:
             arrays.append(np.ascontiguousarray(windows[starts]).swapaxes(-1, axis + 1))
         weights = np.arange(length) < (ends[owners] - starts)[:, None]
         return Packed(arrays, weights.astype(float), owners)
+
+    @cached_property
+    def _whole(self) -> Packed:
+        return self.packed([np.arange(self.rows)])
+
+    def repeated(self, weights: np.ndarray, values: Mapping[Variable, np.ndarray]) -> Packed:
+        """A fit of all the rows for each row of `weights`, and of some `variables`' `values`."""
+        (shared, inside, _), count = self._whole, len(weights)
+        rows = np.minimum(np.arange(inside.size), self.rows - 1)
+        groups, arrays = [rows + i * self.rows for i in range(count if values else 0)], [*shared]
+        for i, (variable, (x, axis)) in enumerate(zip(self.variables, self._arrays)):
+            if variable is not None and variable in values:
+                end_to_end = wrap(np.concatenate(values[variable], axis, dtype=x.dtype))
+                (arrays[i],) = self.packed(groups, [(end_to_end, axis)]).arrays
+        padded = np.zeros((count, inside.size))
+        padded[:, : self.rows] = weights
+        return Packed(arrays, padded.reshape(-1, self.length), np.arange(count).repeat(len(inside)))
 
     def sample(self) -> list[Tensor]:
         """The arguments of one block that stands for all. No period in the rows can match its."""

@@ -21,7 +21,7 @@ from probkit.core.derivatives import Linearization, value_and_grad
 from probkit.core.devices import CPU
 from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor, wrap
-from probkit.infer.fitting.blocks import GOLDEN, Blocks, fitting_length, likelihood_program
+from probkit.infer.fitting.blocks import GOLDEN, Blocks, Packed, fitting_length, likelihood_program
 from probkit.infer.fitting.steps import Evaluate
 from probkit.infer.graph.cuts import RowCut
 from probkit.infer.graph.programs import Function
@@ -41,19 +41,6 @@ _CONDITION = 1e-7  # The least eigenvalue of a Hessian with unit diagonal that c
 _FEWEST_STARTS, _MOST_STARTS = 3, 30  # Further ones, as in a single fit.
 _DISTINCT = 1e-2  # Optima this far apart in log likelihood are not the same one.
 _SCOUTED = _DISTINCT / 10  # A gain that is small enough for such a comparison.
-
-
-class Problems(NamedTuple):
-    """Fits, each a weighted sum over some blocks of `arrays`.
-
-    Job `j` adds block `blocks[j]`, with `weights[j]`, to fit `owners[j]`. `owners` ascend, and
-    the first of a fit's jobs adds the priors too.
-    """
-
-    arrays: list[np.ndarray]
-    blocks: np.ndarray
-    weights: np.ndarray
-    owners: np.ndarray
 
 
 class Solutions(NamedTuple):
@@ -86,18 +73,19 @@ def _second_orders(terms: Function, *jobs: Tensor) -> Tensor:
 
 
 def _second_orders_at_once(
-    terms: Function, arrays: list[Tensor], blocks: Tensor, *jobs: Tensor
+    terms: Function, arrays: list[Tensor], numbers: Tensor, *jobs: Tensor
 ) -> Tensor:
     """All jobs in each operation, so that a GPU's launches do not grow with their number."""
-    return vmap(partial(_second_order, terms))(*jobs, *[x[blocks] for x in arrays])
+    return vmap(partial(_second_order, terms))(*jobs, *[x[numbers % len(x)] for x in arrays])
 
 
-def blocks_for(model: ModelGraph, rows: float) -> Blocks | None:
-    """Blocks that suit fits of about so many rows each, if the model can be fitted in them."""
+def blocks_for(model: ModelGraph, rows: float | None = None) -> Blocks | None:
+    """Blocks that suit fits of all the rows, or of about so many, if the model can go in them."""
     layout = model.layout
     if layout.latent.any() or layout.size > _MOST_PARAMETERS:
         return None
-    cut, length = RowCut(likelihood_program(model)), fitting_length(rows, _LONGEST)
+    cut = RowCut(likelihood_program(model))
+    length = fitting_length(rows := rows or cut.rows, _LONGEST)
     pays = cut.is_separable and cut.suits(rows / length / _BLOCKS_ALONE)
     return Blocks(cut, length, model.vector) if pays else None
 
@@ -110,13 +98,13 @@ def in_batches(work: Callable[[slice], T], count: int, rows: int, device: str) -
         yield from pool.map(work, [slice(first, first + size) for first in range(0, count, size)])
 
 
-def _evaluator(blocks: Blocks, problems: Problems, size: int) -> tuple[int, Callable[..., Any]]:
-    """How many jobs go in a call, and a function of their blocks, points and two weights."""
+def _evaluator(blocks: Blocks, problems: Packed, size: int) -> tuple[int, Callable[..., Any]]:
+    """How many jobs go in a call, and a function of their numbers, points and two weights."""
     if blocks.device == CPU:
         in_turn = blocks.program.compiled(_second_orders, patient=False)
 
         def on_cpu(numbers: np.ndarray, *args: np.ndarray) -> Any:
-            return in_turn(*map(wrap, [*args, *[_at_blocks(x, numbers) for x in problems.arrays]]))
+            return in_turn(*map(wrap, [*args, *[_of_jobs(x, numbers) for x in problems.arrays]]))
 
         return _TOGETHER, on_cpu
     with eagerly():
@@ -127,7 +115,7 @@ def _evaluator(blocks: Blocks, problems: Problems, size: int) -> tuple[int, Call
     return min(jobs, _GPU_CELLS // (blocks.length * size)), partial(at_once, arrays)
 
 
-def _second_order_of(blocks: Blocks, problems: Problems, size: int) -> Callable[..., np.ndarray]:
+def _second_order_of(blocks: Blocks, problems: Packed, size: int) -> Callable[..., np.ndarray]:
     """A function of a point for each fit, which gives `_second_order` for those that are active."""
     once = np.diff(problems.owners, prepend=-1).astype(float)
     together, code = _evaluator(blocks, problems, size)
@@ -139,13 +127,13 @@ def _second_order_of(blocks: Blocks, problems: Problems, size: int) -> Callable[
             own = jobs[first : first + together]
             some = np.resize(own, together)
             args = [points[problems.owners[some]], problems.weights[some], once[some]]
-            parts[first : first + together] = code(problems.blocks[some], *args)[: len(own)]
+            parts[first : first + together] = code(some, *args)[: len(own)]
         return np.add.reduceat(parts, np.flatnonzero(once[jobs]))
 
     return evaluate
 
 
-def first_order_of(blocks: Blocks, problems: Problems, size: int) -> Evaluate:
+def first_order_of(blocks: Blocks, problems: Packed, size: int) -> Evaluate:
     """Their values and gradients, from the code that has solved them."""
     second_order = _second_order_of(blocks, problems, size)
 
@@ -157,7 +145,7 @@ def first_order_of(blocks: Blocks, problems: Problems, size: int) -> Evaluate:
 
 
 def solve(
-    blocks: Blocks, problems: Problems, start: np.ndarray, basis: np.ndarray, tol: float
+    blocks: Blocks, problems: Packed, start: np.ndarray, basis: np.ndarray, tol: float
 ) -> Solutions:
     """Minimise each from one `start`, or from its own, until a step gains under `tol`.
 
@@ -223,11 +211,11 @@ def from_further_starts(
     return found
 
 
-def _at_blocks(array: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    """`array[blocks]` with its order in memory, and with no copy if they are all one, or a run."""
+def _of_jobs(array: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Their blocks, with the array's order in memory, and no copy if they are all one, or a run."""
     if len(array) == 1:
-        return np.broadcast_to(array, (len(blocks), *array.shape[1:]))
-    if (np.diff(blocks) == 1).all():
+        return np.broadcast_to(array, (len(numbers), *array.shape[1:]))
+    if (np.diff(blocks := numbers % len(array)) == 1).all():
         return array[blocks[0] : blocks[-1] + 1]
     order = np.argsort(array.strides[1:], kind="stable")[::-1] + 1
     return array.transpose(0, *order)[blocks].transpose(0, *np.argsort(order) + 1)

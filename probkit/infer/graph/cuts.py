@@ -15,6 +15,7 @@ from probkit.core.structure.makers import inlined
 from probkit.core.structure.replay import Replay
 from probkit.core.structure.slicing import Along, Slicer, Wanted, is_uniform
 from probkit.core.tensor import Tensor
+from probkit.core.variable import Variable
 from probkit.infer.graph.programs import ModelProgram
 
 _LARGEST_SHARED = 2**17  # Entries of an array that each block reads whole: a matrix of 362 by 362.
@@ -56,6 +57,10 @@ class RowCut:
     def whole(self, source: Wanted) -> Tensor:
         """The array behind a source of a local cut."""
         return dict(zip(self._slicer.graph.inputs[1:], self._program.arrays))[source[0]]
+
+    def variable(self, source: Wanted) -> Variable | None:
+        """The Variable that holds that array, if one does."""
+        return dict(zip(self._slicer.graph.inputs[1:], self._program.variables)).get(source[0])
 
     def __call__(
         self, x: Tensor, count: int, take: Callable[[Wanted, Replay], Tensor]

@@ -50,7 +50,7 @@ class ModelProgram:
             staged = stage(function, like, "the model")
             graph = _with_counters(folded(staged.graph.pruned(staged.results)))
             self.graph, self._constants = lifted(packed(graph))
-        self._variables, self._device = staged.variables, self.graph.inputs[0].device
+        self.variables, self._device = staged.variables, self.graph.inputs[0].device
 
     @cached_property
     def _content(self) -> str | None:
@@ -64,7 +64,7 @@ class ModelProgram:
     @property
     def arrays(self) -> list[Tensor]:
         """The present values of its Variables, and its data."""
-        return [variable.value for variable in self._variables] + self._constants
+        return [variable.value for variable in self.variables] + self._constants
 
     def __call__(self, *args: Tensor) -> list[Tensor]:
         return self.graph(*args, *self.arrays)
@@ -77,11 +77,11 @@ class ModelProgram:
         longer = [ops.asarray(pad(peek(x), to.shape(x)), copy=False) for x in self._constants]
 
         def sums(*args: Tensor) -> list[Tensor]:
-            values = [variable.value for variable in self._variables]
+            values = [variable.value for variable in self.variables]
             results = run_stretched(graph, to, *args, *values, *longer)
             return [ops.sum(masked(to, y, old)) for y, old in zip(results, graph.outputs)]
 
-        program = ModelProgram(sums, *graph.inputs[: count - len(self._variables)])
+        program = ModelProgram(sums, *graph.inputs[: count - len(self.variables)])
         return program if program._content else None
 
     def shared(self, key: Hashable, make: Callable[[Graph], T]) -> T:

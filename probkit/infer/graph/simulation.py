@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -38,18 +38,49 @@ def simulate(
     seed: Seed,
     *,
     quiet: bool = False,
-    coded: bool = False,
 ) -> dict[str, np.ndarray]:
-    """See `Model.simulate`. If `coded`, outcomes are as the sites hold them."""
+    """See `Model.simulate`."""
     model = model.written
     params, run = checked_names(model, params, "params"), model.sites
-    given = {name for name, site in run.sites.items() if not params.keys().isdisjoint(site.names)}
-    order, statistics, stale = drawing_order(model, given)
-    gaps, priors = gap_sites(model), observed_unknowns(model)  # Gaps' columns are drawn whole.
-    order = [name for name in order if name not in gaps]
-    doubts = () if quiet else (_lags(model, stale), *left_out(model, given))
+    given = _given(model, params)
+    doubts = (
+        () if quiet else (_lags(model, drawing_order(model, given)[2]), *left_out(model, given))
+    )
     for doubt in filter(None, doubts):
         warn(doubt)
+    one = drawing(model, params)
+    try:
+        if draws is None:
+            drawn = {name: np.array(x.numpy()) for name, x in one(seed).items()}
+        else:
+            keys = random.split(random.next_key(seed), as_count("draws", draws)).numpy()
+            drawn = over_draws(one, keys)
+    except RateError as error:
+        free = [n for name, site in run.sites.items() if name not in given for n in site.names]
+        if not free:
+            raise
+        raise ValueError(
+            f"counts cannot be drawn at some values that the priors give to {listed(free)}: their "
+            f"{error}. Through a log link, a wide prior allows such rates, as a formula's default "
+            "ones can. Give narrower priors (in a formula, by priors=), or values to simulate at, "
+            "such as a fit's, by params="
+        ) from None
+    if not quiet and (spoilt := [name for name, x in drawn.items() if np.isnan(x).any()]):
+        warn(f"some draws of {listed(spoilt)} are NaN, since their parameters are invalid there")
+    return drawn
+
+
+def _given(model: ModelGraph, params: Mapping[str, Any]) -> set[str]:
+    return {name for name, s in model.sites.sites.items() if not params.keys().isdisjoint(s.names)}
+
+
+def drawing(
+    model: ModelGraph, params: Mapping[str, Any], *, coded: bool = False
+) -> Callable[[Seed], dict[str, Tensor]]:
+    """One draw, as a function of its seed. If `coded`, outcomes are as the sites hold them."""
+    run, (order, statistics, _) = model.sites, drawing_order(model, _given(model, params))
+    gaps, priors = gap_sites(model), observed_unknowns(model)  # Gaps' columns are drawn whole.
+    order = [name for name in order if name not in gaps]
 
     def one(seed: Seed) -> dict[str, Tensor]:
         generator, replay = random.as_generator(seed), Replay(model.slicer, model.inputs())
@@ -82,25 +113,7 @@ def simulate(
         outcomes = outcomes if coded else model.decoded(outcomes)
         return outcomes | {name: x for name, x in unknowns.items() if name not in params}
 
-    try:
-        if draws is None:
-            drawn = {name: np.array(x.numpy()) for name, x in one(seed).items()}
-        else:
-            keys = random.split(random.next_key(seed), as_count("draws", draws)).numpy()
-            drawn = over_draws(one, keys)
-    except RateError as error:
-        free = [n for name, site in run.sites.items() if name not in given for n in site.names]
-        if not free:
-            raise
-        raise ValueError(
-            f"counts cannot be drawn at some values that the priors give to {listed(free)}: their "
-            f"{error}. Through a log link, a wide prior allows such rates, as a formula's default "
-            "ones can. Give narrower priors (in a formula, by priors=), or values to simulate at, "
-            "such as a fit's, by params="
-        ) from None
-    if not quiet and (spoilt := [name for name, x in drawn.items() if np.isnan(x).any()]):
-        warn(f"some draws of {listed(spoilt)} are NaN, since their parameters are invalid there")
-    return drawn
+    return one
 
 
 def drawing_order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[Tensor], Stale]:

@@ -18,7 +18,7 @@ from probkit.core.ops.logic import equal, not_equal
 from probkit.core.ops.lookup import gather_p
 from probkit.core.primitive import Kind
 from probkit.core.structure.replay import Replay, Uniformly
-from probkit.core.tensor import Tensor, peek
+from probkit.core.tensor import Tensor, TensorLike, peek
 from probkit.core.tracing import Follower, Spec, stage
 from probkit.infer.data.columns import Data, hold, taken
 from probkit.infer.graph.building import build, continuous
@@ -94,14 +94,13 @@ def started_at(model: ModelGraph, vector: np.ndarray, names: Collection[str]) ->
     return _replayed(model, change)
 
 
-def with_responses(model: ModelGraph, values: Mapping[str, np.ndarray]) -> ModelGraph:
+def with_responses(model: ModelGraph, values: Mapping[str, TensorLike]) -> ModelGraph:
     """Other values at the observed sites, which the sites that read them see too. Gaps stay."""
     if model.enumeration:
         return continuous(with_responses(model.written, values))
     sites = model.sites.observations
     old = dict(zip(sites, model.settled(o.value for o in sites.values())))
-    values = {n: np.where(x != x, np.nan, values[n]) for n, x in old.items()}
-    new = {n: ops.asarray(values[n], float, model.device) for n in sites}
+    gaps = {name: x != x for name, x in old.items()}
     params = {name for name, site in model.sites.sites.items() if not site.latent}
     order, statistics, _ = drawing_order(model, params)
 
@@ -110,9 +109,11 @@ def with_responses(model: ModelGraph, values: Mapping[str, np.ndarray]) -> Model
         model.substitute(statistics, replay)
         changed = {}
         for name in filter(sites.get, order):
-            changed[name] = replace(model.substitute(sites[name], replay), value=new[name])
+            new = ops.asarray(values[name], float, model.device)
+            new = ops.where(gaps[name], np.nan, new) if np.any(gaps[name]) else new
+            changed[name] = replace(model.substitute(sites[name], replay), value=new)
             if (x := sites[name].value)._data is None:
-                replay.known[x, None] = ops.astype(new[name], x.dtype)
+                replay.known[x, None] = ops.astype(new, x.dtype)
         run = model.substitute(model.sites, replay)
         run.observations.update(changed)
         return run

@@ -264,20 +264,16 @@ def _together(source: RowSource, groups: list[np.ndarray], codes: np.ndarray) ->
     if not pooled.proper or largest.layout != model.layout:
         return None
 
-    def problems_of(some: list[np.ndarray]) -> many.Problems:
-        arrays, weights, owners = blocks.packed(some)
-        return many.Problems(arrays, np.arange(len(owners)), weights, owners)
-
     def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
         def batch(some: slice) -> many.Solutions:
-            return many.solve(blocks, problems_of(groups[some]), starts[some], pooled.basis, tol)
+            return many.solve(blocks, blocks.packed(groups[some]), starts[some], pooled.basis, tol)
 
         return many.Solutions(*map(np.concatenate, zip(*in_batches(batch))))
 
     def leave_if_jumping(name: str, some: slice) -> None:
         """Such a group is then fitted alone, which says what is amiss."""
         if len(own := np.arange(len(groups))[some][found.solved[some]]):
-            problems = problems_of([groups[i] for i in own])
+            problems = blocks.packed([groups[i] for i in own])
             evaluate = many.first_order_of(blocks, problems, len(pooled.x))
             bases = _bases(found.hessian[own], pooled)
             found.solved[own] = ~steps.jumps(model, name, evaluate, found.x[own], bases)
