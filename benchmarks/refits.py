@@ -124,6 +124,18 @@ def parametric_bootstrap(table, draws=10_000):
     yield Comparison("10,000 refits to simulated data", "a loop over statsmodels", ours, theirs)
 
 
+def leave_one_out(table):
+    rows, found = matrix(table), []
+    model(table).cross_validate(len(rows), seed=1)
+    ours = once(lambda: found.append(model(table).cross_validate(len(rows), seed=0).total))
+    start = logit(rows).params
+    without = lambda i: logit(np.delete(rows, i, 0), start_params=start).params
+    score = lambda i: -np.logaddexp(0, (1 - 2 * rows[i, 0]) * rows[i, 1:] @ without(i))
+    theirs = once(lambda: found.append(sum(map(score, range(len(rows))))))
+    np.testing.assert_allclose(*found, 1e-6)
+    yield Comparison("Leaving out each of 500 rows", "a loop over statsmodels", ours, theirs)
+
+
 def groups(count=2000):
     sizes = np.random.default_rng(0).integers(80, 400, count)
     table, found = binary_table(sizes.sum()).assign(g=np.repeat(np.arange(count), sizes)), []
@@ -154,6 +166,7 @@ def run():
     yield from further_series()
     yield from bootstrap(table[:500])
     yield from parametric_bootstrap(table[:500])
+    yield from leave_one_out(table[:500])
     yield from groups()
     few, many = (once(lambda count=count: scalar_sites(count)) for count in (200, 1000))
     name = "1,000 scalar parameters and sites"

@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose
 
 import probkit as pk
 from probkit import distributions as dist
-from probkit.infer.results import groups, resampling
+from probkit.infer.fitting import subsets
+from probkit.infer.results import resampling
 from probkit.infer.sampling import chain, together
 from tests.cuda import toolchain
 from tests.cuda.checks import in_both_orders, normal
@@ -179,10 +180,10 @@ def test_a_bootstraps_launches_do_not_grow_with_its_refits(
 
 
 def test_fits_by_group_are_the_cpus(device, monkeypatch):
-    monkeypatch.setattr(groups, "_FEWEST_TOGETHER", 2)
-    further, solved = groups.many.from_further_starts, []
+    monkeypatch.setattr(subsets, "_FEWEST_TOGETHER", 2)
+    further, solved = subsets.many.from_further_starts, []
     noting = lambda *args: solved.append(further(*args)) or solved[-1]
-    monkeypatch.setattr(groups.many, "from_further_starts", noting)
+    monkeypatch.setattr(subsets.many, "from_further_starts", noting)
     found, expected = (
         pk.Model(line, DATA, device=place).fit_by("g", progress=False) for place in (device, "cpu")
     )

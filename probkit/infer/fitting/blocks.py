@@ -65,6 +65,7 @@ class Blocks:
 
     def __init__(self, cut: RowCut, length: int, like: Spec) -> None:
         self.rows, self.length, self.device = cut.rows, length, like.device
+        self._cut, self._like = cut, like
         self._arrays = [(cut.whole(source), source[1].axis) for source in cut.sources]
         self.variables = [*map(cut.variable, cut.sources)]
 
@@ -76,6 +77,10 @@ class Blocks:
         parts = [Spec(a.resized(x.shape, length), x.dtype, x.device) for x, a in cut.sources]
         weights = like._replace(shape=(length,))
         self.program = ModelProgram(terms, like, weights, like._replace(shape=()), *parts)
+
+    def resized(self, length: int) -> Blocks:
+        """The same rows, so many at a time."""
+        return self if length == self.length else Blocks(self._cut, length, self._like)
 
     def views(self, stride: int = 1) -> Iterator[list[Tensor]]:
         """The arguments of every `stride`th block, weighted to stand for all. Nothing is copied."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -209,6 +210,20 @@ def from_further_starts(
         if not found.solved.any():
             break
     return found
+
+
+@np.errstate(all="ignore")
+def reached_from(
+    found: Solutions,
+    solve_from: Callable[[np.ndarray, float], Solutions],
+    starts: Iterator[np.ndarray],
+) -> bool:
+    """Whether the first few of some `starts` all lead each fit to the optimum that was found."""
+    ends = (
+        solve_from(np.tile(x, (len(found.x), 1)), _SCOUTED)
+        for x in islice(starts, 1 + _FEWEST_STARTS)
+    )
+    return all((abs(end.value - found.value)[found.solved] < _DISTINCT).all() for end in ends)
 
 
 def _of_jobs(array: np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -17,11 +16,9 @@ from probkit.core.progress import progress_bar
 from probkit.infer.data.columns import read_groups
 from probkit.infer.data.levels import as_time, find_levels
 from probkit.infer.data.reading import Column
-from probkit.infer.fitting import many, steps
-from probkit.infer.fitting.guesses import has_components
-from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.graph import pairing, variants
+from probkit.infer.fitting.subsets import SubsetFits, fitted_together, of_rows
+from probkit.infer.graph import pairing
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.observed import flag_notes, flags, tallies
 from probkit.infer.graph.prediction import warn_if_changed
@@ -36,9 +33,6 @@ from probkit.infer.results.jobs import each
 from probkit.infer.results.summary import Summary
 
 Owner = Callable[[Callable[[], RowSource]], Modelled]
-_FEWEST_TOGETHER = 16  # Fewer groups are fitted sooner one by one than their kernel compiles.
-_POOLED_ROWS = 512  # For each parameter. More would hardly shorten the way to a group's optimum.
-_TOLERANCE = 1e-15  # As for a single fit.
 _MOST_SHOWN = 5  # Quantities in a printed table, which with their errors fill a wide terminal.
 _FACTS = {"observations": int, "log_likelihood": float, "converged": bool}  # A frame ends in them.
 
@@ -171,14 +165,17 @@ def fit_by(
             f"the model joins every {joined} rows into one, but {found.name!r} changes within "
             "them, so each group joins other rows than the whole table does"
         )
-    ends = np.cumsum(np.bincount(found.values))
+    ends = np.cumsum(sizes := np.bincount(found.values))
     order = np.argsort(found.values.astype(np.min_scalar_type(len(ends))), kind="stable")  # Radix.
     groups = [order[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])]
     pairing.warn_of_cutting(model, "fit_by", groups)
     if len(groups) > 1:
         pairing.warn_of_slicing(model, "fit_by")
     with progress_bar(len(groups), "fitting groups", progress) as bar:
-        stack = None if executor else _together(source, groups, found.values)
+        together = (
+            None if executor else fitted_together(source, len(order), sizes, groups.__getitem__)
+        )
+        stack = together and _stacked(model, together, found.values)
         rest = np.delete(np.arange(len(groups)), stack.groups if stack else []).tolist()
         bar.update(len(groups) - len(rest))
         fits = each(partial(_alone, source), [groups[i] for i in rest], executor, bar)
@@ -196,19 +193,15 @@ def _model_of(owner: Owner, source: RowSource, groups: list[np.ndarray], i: int)
     return owner(partial(_later, source, groups[i]))
 
 
-def _of_rows(source: RowSource, rows: np.ndarray) -> RowSource:
-    return source.on(variants.on_data(source.graph, variants.rows_of(source.graph, rows)))
-
-
 def _later(source: RowSource, rows: np.ndarray) -> RowSource:
     """A group's source, when its fit first needs it. What the function reads may have changed."""
     warn_if_changed(source.graph.written)
-    return _of_rows(source, rows)
+    return of_rows(source, rows)
 
 
 def _alone(source: RowSource, rows: np.ndarray) -> Fit:
     try:
-        own, whole = _of_rows(source, rows), source.graph.written
+        own, whole = of_rows(source, rows), source.graph.written
         is_part = len(rows) < structure_of(whole).table_length
         if is_part and pairing.stays_whole(whole, own.graph.written):
             raise ValueError("the model reads an array by row that is not one of its columns")
@@ -217,91 +210,12 @@ def _alone(source: RowSource, rows: np.ndarray) -> Fit:
         return failure(source.graph, len(rows), f"It could not be fitted: {error}.")
 
 
-def _pooled(source: RowSource, rows: int) -> Optimum:
-    """A start for every group, for which evenly spaced rows will do if they determine it."""
-    if (stride := rows // (_POOLED_ROWS * max(source.graph.layout.size, 1))) > 1:
-        some = _of_rows(source, np.arange(0, rows, stride))
-        if some.graph.layout == source.graph.layout and (found := some.find_optimum(None)).proper:
-            return found
-    return source.find_optimum(None)
-
-
-def _is_sum_of_rows(model: ModelGraph, length: int) -> bool:
-    """Whether each of the table's rows bears on one term of the likelihood, and on nothing else."""
-    structure = structure_of(model)
-    if structure.coupling or structure.order_dependence or structure.statistic_sources:
-        return False
-    run = structure.model.sites
-    others = [(site.prior, site.value) for site in run.sites.values()], run.prior_factors
-    reported = run.deriveds, run.derived_supports
-    return (
-        not model.released
-        and structure.cut_columns == structure.row_columns
-        and {rows.length for rows in structure.row_sets} == {length}
-        and structure.from_rows.isdisjoint(structure.model.substitute.tensors([others, reported]))
-    )
-
-
-def _together(source: RowSource, groups: list[np.ndarray], codes: np.ndarray) -> _Stack | None:
-    """Those fits that converge from the pooled one, if a group's model is part of the whole."""
-    model, sizes = source.graph, np.array([len(rows) for rows in groups])
-    if len(groups) < _FEWEST_TOGETHER or not _is_sum_of_rows(model, len(codes)):
-        return None
-    if has_components(model) or model.random or not model.layout.size:
-        return None
-    if (blocks := many.blocks_for(model, float(np.median(sizes)))) is None:
-        return None
-    try:  # A prior or a constant might depend on the number of rows.
-        largest = _of_rows(source, groups[sizes.argmax()]).graph
-        if not model.definition.fixed:
-            least = np.where(sizes > 1, sizes, sizes.max()).argmin()  # One row would broadcast.
-            ends = largest, _of_rows(source, groups[least]).graph
-            if any(variants.forms(graph) != variants.forms(model) for graph in ends):
-                return None
-        pooled = _pooled(source, sizes.sum())
-    except (ValueError, IndexError):
-        return None
-    if not pooled.proper or largest.layout != model.layout:
-        return None
-
-    def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
-        def batch(some: slice) -> many.Solutions:
-            return many.solve(blocks, blocks.packed(groups[some]), starts[some], pooled.basis, tol)
-
-        return many.Solutions(*map(np.concatenate, zip(*in_batches(batch))))
-
-    def leave_if_jumping(name: str, some: slice) -> None:
-        """Such a group is then fitted alone, which says what is amiss."""
-        if len(own := np.arange(len(groups))[some][found.solved[some]]):
-            problems = blocks.packed([groups[i] for i in own])
-            evaluate = many.first_order_of(blocks, problems, len(pooled.x))
-            bases = _bases(found.hessian[own], pooled)
-            found.solved[own] = ~steps.jumps(model, name, evaluate, found.x[own], bases)
-
-    def in_batches(work: Callable[[slice], Any]) -> list[Any]:
-        return [*many.in_batches(work, len(groups), math.ceil(sizes.mean()), model.device)]
-
-    found = solve_from(np.tile(pooled.x, (len(groups), 1)), _TOLERANCE)
-    if model.definition.recipe is None:  # A formula's single fit has one start too, and no jumps.
-        found = many.from_further_starts(found, solve_from, _TOLERANCE)
-        for name in steps.unknowns_behind(model, steps.is_step):
-            in_batches(partial(leave_if_jumping, name))
-    return _stacked(model, found, pooled, codes)
-
-
-def _bases(hessians: np.ndarray, pooled: Optimum) -> np.ndarray:
-    """For each, directions in which it is the identity."""
-    whitened = pooled.basis.T @ hessians @ pooled.basis
-    return pooled.basis @ np.linalg.inv(np.linalg.cholesky(whitened)).mT
-
-
-def _stacked(
-    model: ModelGraph, found: many.Solutions, pooled: Optimum, codes: np.ndarray
-) -> _Stack | None:
+def _stacked(model: ModelGraph, fits: SubsetFits, codes: np.ndarray) -> _Stack | None:
     """The fits that were solved, unless a derived value has left its support."""
+    found, pooled, _ = fits
     if not len(solved := np.flatnonzero(found.solved)):
         return None
-    x, bases = found.x[solved], _bases(found.hessian[solved], pooled)
+    x, bases = found.x[solved], fits.bases(solved)
     (values, low, high), slopes = over_draws(
         lambda at: (described(model, at), jacobian(model.report)(at)), x
     )

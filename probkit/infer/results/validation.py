@@ -14,6 +14,7 @@ from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
 from probkit.infer.fitting.sources import RowSource
+from probkit.infer.fitting.subsets import fitted_together, of_rows
 from probkit.infer.graph import pairing, variants
 from probkit.infer.graph.observed import Digest, is_cox, require_same
 from probkit.infer.graph.structure import structure_of
@@ -91,10 +92,13 @@ def cross_validate(
     kept = (np.flatnonzero(in_table != fold) for fold in range(folds))
     pairing.warn_of_cutting(model, "cross_validate", kept)
     one = partial(_fold, source, in_table, int(random.next_key(generator)))
+    pointwise, rest = np.empty(length), np.arange(folds)
     with progress_bar(folds, "cross-validation", progress) as bar:
-        found = each(one, range(folds), executor, bar)
-    pointwise = np.empty(length)
-    for fold, (values, _, _) in enumerate(found):
+        if executor is None:
+            rest = np.delete(rest, _together(source, in_table, pointwise))
+            bar.update(folds - len(rest))
+        found = each(one, rest.tolist(), executor, bar)
+    for fold, (values, _, _) in zip(rest, found):
         pointwise[numbers == fold] = values
     if doubts := [doubt for _, _, doubt in found if doubt]:
         warn(f"for {counted(len(doubts), 'fold')} of {folds:,}, the fit is in doubt. {doubts[0]}")
@@ -109,13 +113,28 @@ def cross_validate(
     return CrossValidation(pointwise, numbers, source.digest)
 
 
+def _together(source: RowSource, numbers: np.ndarray, pointwise: np.ndarray) -> np.ndarray:
+    """The folds whose fits can be made together. Their rows of `pointwise` are filled in."""
+    model, held = source.graph, np.bincount(numbers)
+    others = lambda fold: np.flatnonzero(numbers != fold)
+    # A level that only a fold has would be new to its fit, and its unknowns drawn.
+    by_level = any(unknown.by for unknown in model.layout.unknowns.values())
+    fits = None if by_level else fitted_together(source, len(numbers), len(numbers) - held, others)
+    if not (fits and fits.found.solved.any()):
+        return np.zeros(0, int)
+    solved = np.flatnonzero(fits.found.solved)
+    rows = [np.flatnonzero(numbers == fold) for fold in solved]
+    pointwise[np.concatenate(rows)] = fits.log_densities(solved, rows)
+    return solved
+
+
 def _fold(
     source: RowSource, numbers: np.ndarray, key: int, fold: int
 ) -> tuple[np.ndarray, int, str]:
     """One fold's `scored` rows, and what is amiss with the fit to the others."""
     model, out = source.graph, numbers == fold
-    training = variants.on_data(model, variants.rows_of(model, np.flatnonzero(~out)))
-    fit, doubts = estimate(own := source.on(training), None)
+    training = (own := of_rows(source, np.flatnonzero(~out))).graph
+    fit, doubts = estimate(own, None)
     normal = Approximation.of(own, fit.vector, fit.basis) if training.layout.latent.any() else None
     held_out = variants.rows_of(model, np.flatnonzero(out), training.data.levels)
     return *scored(training, fit.vector[None], held_out, key, normal), " ".join(doubts)
