@@ -53,7 +53,7 @@ _NOT_FOLLOWED = {
     "__del__", "__setattr__", "__delattr__", "__repr__", "__hash__", "__getstate__", "__setstate__",
     "__reduce__", "__replace__", "__init_subclass__", "__dict__", "__class__", "__weakref__",
     "__builtins__", "__loader__", "__spec__", "__module__", "__doc__", "__annotations__",
-    "__dataclass_fields__", "__dataclass_params__",
+    "__annotate_func__", "__dataclass_fields__", "__dataclass_params__",
 }
 # fmt: on
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
