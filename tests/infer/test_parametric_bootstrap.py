@@ -73,3 +73,10 @@ def test_data_that_cannot_be_drawn_fail_their_own_refit_alone():
     with pytest.warns(pk.FitWarning, match="left out"):
         found = fit.bootstrap(12, kind="parametric", seed=0)
     assert 0 < found.failed < 6 and len(found.draws["a"]) == 12 - found.failed
+
+
+@pytest.mark.slow
+def test_a_seed_gives_the_same_digits_again():
+    fit = pk.regression("y ~ x", DATA).fit()
+    first, again = (fit.bootstrap(5000, kind="parametric", seed=0).draws["x"] for _ in range(2))
+    assert np.array_equal(first, again)

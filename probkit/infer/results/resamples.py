@@ -30,8 +30,10 @@ from probkit.infer.graph.programs import Function, ModelProgram
 from probkit.infer.graph.simulation import drawing, simulate
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
+from probkit.infer.sampling.blocks import in_blocks
 
 Weighting = Callable[[np.ndarray], np.ndarray]
+_DRAWN_A_CALL = 2**15  # Responses, which take some twenty times as long as the call itself.
 
 
 class Batches(NamedTuple):
@@ -144,7 +146,10 @@ def _drawn_batches(model: ModelGraph, params: dict[str, Any]) -> Batches | None:
     if blocks is None or not {*held.values()} <= {*blocks.variables}:
         return None
     responses = lambda key: [*map(one(key).__getitem__, held)]
-    drawn = ModelProgram(responses, Spec((), uint64, model.device)).compiled(_for_each_key)
+    program = ModelProgram(responses, Spec((), uint64, model.device))
+    # Never interpreted, so that a seed gives the same digits whatever has been compiled before.
+    code = program.compiled(_for_each_key, patient=False)
+    drawn = in_blocks(code, max(_DRAWN_A_CALL // blocks.rows, 1))
 
     def jobs(keys: np.ndarray) -> Packed:
         return blocks.repeated(np.ones((len(keys), 1)), dict(zip(held.values(), drawn(keys))))
