@@ -9,6 +9,7 @@ import probkit as pk
 from probkit import distributions as dist
 from probkit.cluster import parquet, scan_parquet
 from probkit.infer.data import partitions
+from probkit.infer.formulas import streaming
 from probkit.infer.parts import source, summed
 
 pytest.importorskip("pyarrow")
@@ -191,6 +192,23 @@ def test_long_ids_stay_distinct_across_files(tmp_path, first, dtype):
     files = scan_parquet(write(tmp_path, table))
     fit = pk.regression("y ~ 0 + C(id)", files, missing="drop").fit()
     assert_allclose(fit.estimates[:-1], table.groupby("id").y.mean(), 1e-6)
+
+
+def lump_rare(kind, fewest):
+    return kind.where(kind.map(kind.value_counts()) >= fewest, "other")
+
+
+@pytest.mark.parametrize("fewest", [500, 1500])  # More than the first rows have, or any file.
+def test_a_function_of_counts_is_refused_though_a_sample_cannot_show_it(files, fewest):
+    with pytest.raises(ValueError, match="lump_rare.* is computed across the rows"):
+        pk.regression(f"y ~ x + lump_rare(kind, {fewest})", files)
+
+
+def test_a_function_of_too_many_rows_to_check_warns(files, monkeypatch):
+    monkeypatch.setattr(streaming, "_MOST_GATHERED", ROWS - 1)
+    with pytest.warns(pk.FitWarning, match="cannot tell whether 'np.sinc.x.' works row by row"):
+        pk.regression("y ~ np.sinc(x)", files)
+    pk.regression("y ~ x.map(np.sinc) + np.vectorize(max)(x, 0)", files)
 
 
 def test_gaps_are_dropped_or_named(tmp_path):

@@ -462,6 +462,37 @@ def test_a_function_of_text_runs_once_on_the_whole_table():
     assert lengths.count(len(TABLE)) == 1
 
 
+def lump_rare(kind):
+    return kind.where(kind.map(kind.value_counts(normalize=True)) > 0.1, "m")
+
+
+def test_a_function_of_shares_gives_new_rows_the_fitted_values_or_refuses():
+    # The rare level is at no end or extreme, and every other row has the same shares.
+    table = TABLE[:40].assign(g=[*"aaaaaaaaaaaaaaaaaakkzzzzzzzzzzzzzzzzzzzz"])
+    model = pk.regression("y ~ lump_rare(g)", table)
+    assert_allclose(design(model, {"g": ["z", "a"]}), [[1, 0, 1], [1, 0, 0]], atol=1e-9)
+    for rows in (["z"] * 11 + ["a"], ["k"], ["k"] * 9):
+        with pytest.raises(ValueError, match="'lump_rare.g.' is computed across"):
+            design(model, {"g": rows})
+
+
+@pytest.mark.parametrize("term", ["capped(u)", "s(capped(u), k=4)"])
+def test_new_rows_may_show_that_a_function_reads_other_rows(term):
+    def capped(u):
+        return np.minimum(u, 100 * np.median(u))
+
+    model = pk.regression(f"y ~ {term}", TABLE)
+    assert_allclose(design(model, TABLE[:5]), design(model)[:5], atol=1e-9)
+    with pytest.raises(ValueError, match="computed across"):
+        design(model, {"u": [1e-4, 1e-4, 2]})
+
+
+def test_a_pickled_model_says_that_it_cannot_check_a_function():
+    model = pickle.loads(pickle.dumps(pk.regression("y ~ np.sinc(u)", TABLE)))
+    with pytest.warns(pk.FitWarning, match="cannot tell whether .* has been pickled"):
+        assert_allclose(design(model, {"u": [0.5]}), [[1, 2 / np.pi]])
+
+
 def test_a_lag_never_reaches_past_a_gap():
     table = TABLE.assign(u=TABLE.u.mask(TABLE.index == 3))
     with pytest.raises(ValueError, match="which rows are neighbours"):

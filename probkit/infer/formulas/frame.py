@@ -20,7 +20,14 @@ from probkit.infer.data.tables import Table
 from probkit.infer.formulas import nodes
 from probkit.infer.formulas.computing import Result, Task, at_rows, complete, compute, naming_term
 from probkit.infer.formulas.expressions import Expression
-from probkit.infer.formulas.factors import FittedFactor, FormulaFactor, common_length, digest_of
+from probkit.infer.formulas.factors import (
+    FittedFactor,
+    FormulaFactor,
+    Kept,
+    common_length,
+    digest_of,
+    same_values,
+)
 from probkit.infer.formulas.nodes import Apply, Frozen, Read
 from probkit.infer.formulas.reading import Known, Reader, is_text
 from probkit.infer.formulas.syntax import unquoted
@@ -32,7 +39,7 @@ class Frame:
 
     `scope` holds the caller's names, for the Python inside a formula. If the table is a sample,
     `whole` has the `Statistics` of all the rows. `version1` is set by `as_version1`. Python runs
-    only in `finish`.
+    only in `finish`. `shown` has the columns that opaque Python got, as it got them.
     """
 
     table: Table
@@ -40,6 +47,7 @@ class Frame:
     whole: Any = None
     columns: dict[str, Column] = field(default_factory=dict)
     found: dict[FormulaFactor, FittedFactor] = field(default_factory=dict)
+    shown: dict[str, Kept] = field(default_factory=dict)
     rows: Rows = field(default_factory=Rows)
     length: int = 0
     version1: bool = False
@@ -98,10 +106,12 @@ class Frame:
         if across is not False and task.ways[1:]:  # New rows may lack levels that it needs to see.
             with contextlib.suppress(ValueError):
                 other = task._replace(ways=task.ways[1:]).attempt(self.length)
-                if _same(other.column, result.column):
+                if same_values(other.column, result.column):
                     result, across = other, _across_rows(other)
         column, (node, value, categories), _ = result
         factor.node, factor.digest = node, digest_of(column) if across else None
+        if not across and nodes.is_opaque(node):
+            self.shown |= {name: Kept(x) for name, x in task.columns.items()}
         if isinstance(node, Read) and not categories:
             self._read(node.name, as_levels=False)
         elif column.times is not None and not categories:
@@ -202,14 +212,15 @@ def _across_rows(result: Result) -> bool | None:
 
     The tree settles that, unless it calls Python that is not among the known operations. That is
     run again on every other row in reverse, and alone on the rows at the ends and extremes. None
-    says that it gave the same values, but could not take one of those alone.
+    says that it gave the same values, but could not take one of those alone. Only a difference
+    proves anything, so `on_new_rows` checks again whatever rows it is given.
     """
     whole, node, task = result.column, result.known.node, result.task
     if isinstance(node, Frozen):
         return not nodes.is_single(node.value)
     if nodes.shifts_rows(node):
         return True
-    if all(isinstance(x.function, str) for x in nodes.walk(node) if isinstance(x, Apply)):
+    if not nodes.is_opaque(node):
         return False
     length = len(whole.values)
     present = np.arange(length) if whole.missing is None else np.flatnonzero(~whole.missing)
@@ -227,14 +238,6 @@ def _across_rows(result: Result) -> bool | None:
                 return True
             answer = None  # Code that squeezes its arrays cannot take one row.
             continue
-        if not _same(again.take(None), whole.take(rows)):
+        if not same_values(again.take(None), whole.take(rows)):
             return True
     return answer
-
-
-def _same(a: Column, b: Column) -> bool:
-    if a.values.shape != b.values.shape or a.levels != b.levels:
-        return False
-    x, y = a.values.astype(float), b.values.astype(float)
-    rounding = 1e-12 * np.max(abs(y), initial=0, where=np.isfinite(y))
-    return np.allclose(x, y, rtol=1e-9, atol=rounding, equal_nan=True)

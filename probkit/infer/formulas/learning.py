@@ -225,7 +225,7 @@ def _learn_groups(
 def _describe_columns(recipe: Recipe, frame: Frame) -> None:
     computed = [x for x in frame.found if isinstance(x.node, Apply)]
     for name in {name: None for factor in computed for name in factor.columns}:
-        recipe.expected[name] = Expected.of(frame.columns[name])
+        recipe.expected[name] = Expected.of(frame.columns[name], frame.shown.get(name))
         _check_digits(frame.columns[name], [x for x in computed if name in x.columns], frame)
     for factor in computed:
         _warn_of_absent_labels(factor, frame)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -62,6 +63,19 @@ def walk(node: Node) -> Iterator[Node]:
 def shifts_rows(node: Node) -> bool:
     """Whether a tree moves values from one row to another, as a lag does."""
     return any(isinstance(x, Apply) and x.function in ACROSS_ROWS for x in walk(node))
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether a tree gives whole columns to Python of which nothing is known."""
+    for x in walk(node):
+        match x:
+            case Apply(operator.call, (Frozen(np.ufunc() | np.vectorize() as f), *args), options):
+                fixed = [y.value for y in (*args, *options.values()) if isinstance(y, Frozen)]
+                if f.signature or getattr(f, "excluded", None) or not all(map(is_single, fixed)):
+                    return True
+            case Apply(function) if not isinstance(function, str):
+                return True
+    return False
 
 
 def keeps_gaps(node: Node) -> bool:

@@ -101,7 +101,8 @@ def _is_data(value: Any) -> bool:
 
 def _written(value: Any) -> Any:
     if type(value) in _CLASSES.values():
-        own = {x.name: _written(getattr(value, x.name)) for x in dataclasses.fields(value)}
+        names = [x.name for x in dataclasses.fields(value) if x.metadata.get("stored", True)]
+        own = {name: _written(getattr(value, name)) for name in names}
         return {"is": type(value).__name__.lower(), **own}
     if isinstance(value, Mapping):
         return {_written(key): _written(x) for key, x in value.items()}

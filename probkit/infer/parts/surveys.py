@@ -90,7 +90,7 @@ def joint_sample(surveys: Sequence[tuple[str, Survey]]) -> dict[str, Any]:
                     f"{name!r} has no entry for each row, so it must be the same in every shard, "
                     f"but {part} differs from {first}; repeat it for each row"
                 )
-    return one.constants | {n: _joined([x.sample[n] for _, x in surveys]) for n in one.sample}
+    return one.constants | {n: joined([x.sample[n] for _, x in surveys]) for n in one.sample}
 
 
 def _plain(x: Any) -> Any:
@@ -110,7 +110,8 @@ def _nature(survey: Survey, name: str) -> str:
     return f"holds {kind}" + (f" in rows of shape {shape}" if shape else "")
 
 
-def _joined(columns: Sequence[Column]) -> Column:
+def joined(columns: Sequence[Column]) -> Column:
+    """The rows of some columns of one kind, in turn."""
     masks = [np.zeros(len(x.values), bool) if x.missing is None else x.missing for x in columns]
     missing, joint = np.concatenate(masks), columns[0]
     if joint.levels is not None:
