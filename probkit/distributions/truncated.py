@@ -13,6 +13,7 @@ from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.categorical import Categorical
 from probkit.distributions.distribution import Options, checked_distribution
 from probkit.distributions.expectations import expect
+from probkit.distributions.means_between import mean_between
 from probkit.distributions.numerics import patch
 from probkit.distributions.parametrised import Requirement, derived
 from probkit.distributions.quantiles import Level
@@ -39,7 +40,8 @@ class _Within(RealInterval):
 class Truncated(Univariate):
     """`base`, given that its draw is from `low` to `high`, both included.
 
-    A bound may be None or infinite. Moments and entropy come from quadrature, or from a sum.
+    A bound may be None or infinite. Moments and entropy come from quadrature or a sum, but for
+    the means of the commonest families.
 
     >>> far = pk.distributions.Truncated(pk.distributions.Normal(), 45, 46)
     >>> round(float(far.mean()), 9)
@@ -185,9 +187,11 @@ class Truncated(Univariate):
         low, high = (ops.astype(x, float64) for x in self.support.ends)
         whole, base = ops.isinf(low) | ops.isinf(high), self.base._replace(allow_nan_stats=True)
         heavy = patch(whole, lambda: whole & ~ops.isfinite(getattr(base, statistic)()), whole)
-        return patch(
-            heavy, lambda: ops.stop_gradient(function(low) + function(high)), expect(self, function)
-        )
+        if statistic == "mean" and (value := mean_between(self)) is not None:
+            value = overwrite(value, ops.clip(value, low, high))
+        else:
+            value = expect(self, function)
+        return patch(heavy, lambda: ops.stop_gradient(function(low) + function(high)), value)
 
     def _mean(self) -> Tensor:
         mean = self._average(lambda law: law._moment("mean", lambda x: x))

@@ -63,6 +63,41 @@ def test_against_quadrature(law, density, cuts, zero):
     assert_allclose([law.mean(), law.variance()], moments(density, cuts, zero), 1e-8)
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda a: dist.Normal(a, 2), lambda a: stats.norm(a, 2)),
+        (lambda a: dist.StudentT(3, a, 2), lambda a: stats.t(3, a, 2)),
+        (lambda a: dist.StudentT(a), stats.t),
+        (lambda a: dist.LogNormal(a, 0.5), lambda a: stats.lognorm(0.5, scale=np.exp(a))),
+        (lambda a: dist.Gamma(a, 0.5), lambda a: stats.gamma(a, scale=2)),
+        (dist.Exponential, lambda a: stats.expon(scale=1 / a)),
+        (lambda a: dist.Weibull(a, 2), lambda a: stats.weibull_min(a, scale=2)),
+        (dist.Poisson, stats.poisson),
+        (lambda a: dist.NegativeBinomial(a, 3), lambda a: stats.nbinom(3, 3 / (3 + a))),
+    ],
+)
+@pytest.mark.parametrize("bounds", [(1, 3), (2.99, 3), (4, None)])
+def test_a_closed_form_for_the_mean_and_its_slope(ours, theirs, bounds):
+    def expected(a):
+        law, (low, high) = theirs(a), bounds
+        if hasattr(law.dist, "pmf"):
+            counts = np.arange(np.ceil(low), (high or 200) + 1)
+            return np.average(counts, weights=law.pmf(counts))
+        x, weights = np.polynomial.legendre.leggauss(200)
+        u = (x + 1) / 2  # With no upper bound, x = low / u**4 leaves a smooth integrand.
+        x, slope = (low + (high - low) * u, 1) if high else (low / u**4, u**-5)
+        return np.average(x, weights=weights * slope * law.pdf(x))
+
+    mean, slope = pk.value_and_grad(lambda a: dist.Truncated(ours(a), *bounds).mean())(2.0)
+    assert_allclose(mean, expected(2.0), 1e-10)
+    assert_allclose(slope, (expected(2 + 1e-5) - expected(2 - 1e-5)) / 2e-5, 1e-6, 1e-9)
+
+
+def test_a_normal_far_from_its_bound_is_an_exponential():
+    assert_allclose(dist.Truncated(dist.Normal(-1e4), 0).mean(), 1e-4 - 2e-12, 1e-7)
+
+
 def test_a_heavy_tail_counts_only_on_its_own_side():
     law = dist.Truncated(HEAVY, [-1, -INF, -INF], [INF, INF, 3])
     assert_allclose(law.mean(), [INF, INF, moments(heavy, [-INF, 0, 3])[0]])
