@@ -9,8 +9,10 @@ from typing import Any, ClassVar, Unpack
 from probkit.core import ops, random, special
 from probkit.core.dtypes import Shape
 from probkit.core.tensor import Tensor, TensorLike
+from probkit.distributions import quantiles
 from probkit.distributions.binomial import Bernoulli, _Trials
 from probkit.distributions.distribution import Options, checked_distribution
+from probkit.distributions.numerics import patch
 from probkit.distributions.parametrised import Requirement, one_of
 from probkit.distributions.quantiles import Level
 from probkit.distributions.supports import Integers, RealInterval, Support
@@ -92,6 +94,16 @@ class _ZeroOrOther(_Trials):
         log_q = ops.where(zero, -1, level.log_q - self._log_share())
         return ops.where(zero, 0, self.base._at(Level.of_log_sf(log_q)))
 
+    def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
+        """As if the base's zeros were kept. That is far quicker than finding quantiles."""
+        structural = random.bernoulli(shape, self._batched(self.probs), seed=seed)
+        others = self.base._expand(self.batch_shape).sample(shape, seed=random.Generator(seed))
+        x = ops.where(ops.astype(structural, bool), 0, others)
+        if self.support.is_discrete:
+            return x
+        # The choice has no derivative, so a draw moves as the quantile at its level would.
+        return quantiles.minding_gaps(self, patch(self._at_mass(x), x, quantiles.implicit(self, x)))
+
     def _components(self) -> list[tuple[TensorLike, Any]]:
         laws = [(w, self._replace(base=law)) for w, law in self.base._components()]
         if not isinstance(laws[0][0], Tensor):  # There is no mixture to weigh again.
@@ -130,13 +142,6 @@ class ZeroInflated(_ZeroOrOther):
     def _log_share(self) -> Tensor:
         return self._chances().log_q
 
-    def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
-        if not self.base.support.is_discrete:  # By inversion, which has derivatives in the chance.
-            return super()._sample(shape, seed)
-        structural = random.bernoulli(shape, self._batched(self.probs), seed=seed)
-        others = self.base._expand(self.batch_shape).sample(shape, seed=random.Generator(seed))
-        return ops.where(ops.astype(structural, bool), 0, others)
-
 
 class Hurdle(_ZeroOrOther):
     """Zero with the chance `probs`, or the log odds `logits`; else `base`, given that it is not 0.
@@ -157,3 +162,8 @@ class Hurdle(_ZeroOrOther):
         none = self._log_base_zero()
         # A base that is always zero, as for no trials, leaves nothing to scale.
         return self._chances().log_q - ops.where(none == 0, 0, special.log1mexp(none))
+
+    def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
+        if self.base._has_masses:  # Its own zeros must be left out.
+            return Univariate._sample(self, shape, seed)
+        return super()._sample(shape, seed)
