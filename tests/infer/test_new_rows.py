@@ -433,3 +433,19 @@ def test_an_interval_that_some_draws_spoil_says_so():
     with pytest.warns(pk.FitWarning, match="no value at some draws"):
         found = pk.Model(fn, DATA).fit().predict({"g": [0, 9]}, "prediction")["y"]
     assert np.isnan(found.low).tolist() == [False, True]
+
+
+def test_new_rows_of_a_series_are_not_taken_for_its_forecast():
+    def series(m, y):
+        m.observe("y", dist.Autoregressive([0.5], 1.0, len(y), loc=m.param("level")), y)
+
+    fit = pk.Model(series, DATA).fit()
+    with pytest.warns(pk.FitWarning, match="does not follow on from the fitted values"):
+        assert_allclose(fit.predict({"y": Y[:3]})["y"], [fit.params["level"]] * 3)
+    with pytest.raises(ValueError, match="'y' has one joint density, and none for each row"):
+        fit.log_likelihood_of({"y": Y[:3]})
+
+
+def test_no_rows_have_empty_bands():
+    fit = pk.regression("y ~ np.sinc(x)", DATA, family="student_t", fixed={"(df)": 4}).fit()
+    assert np.shape(fit.predict({"x": X[:0]}, "prediction")["y"]) == (3, 0)

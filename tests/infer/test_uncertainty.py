@@ -318,3 +318,33 @@ def test_marginal_effects_take_a_few_outcomes_at_a_time(choices, monkeypatch):
         [found.estimate, found.stderr], [expected.margeff[0], expected.margeff_se[0]], 1e-5
     )
     assert peak < 3e6  # All of them at once take nearly twice that.
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda law: dist.Truncated(law, 0),
+        lambda law: dist.Mixture([0.5, 0.5], [law, law]),
+        lambda law: dist.Hurdle(law, probs=0),
+    ],
+)
+def test_residuals_allow_for_censoring_inside_another_law(wrap):
+    def model(m, y, late):
+        base = dist.Exponential(m.param("rate", support=dist.positive))
+        m.observe("y", wrap(dist.Censored(base, right=late)), y)
+
+    y = stats.expon.ppf((np.arange(400) + 0.5) / 400)
+    fit = pk.Model(model, {"y": y.clip(max=1), "late": y > 1}).fit(init={"rate": 1})
+    levels, law = stats.norm.cdf(fit.residuals()["y"]), stats.expon(scale=1 / fit.params["rate"])
+    assert_allclose(levels[y <= 1], law.cdf(y[y <= 1]))
+    assert stats.kstest(levels[y > 1], stats.uniform(law.cdf(1), law.sf(1)).cdf).pvalue > 0.01
+
+
+def test_residuals_of_angles_go_the_short_way_round():
+    def model(m, y):
+        m.observe("y", dist.VonMises(m.param("loc", init=3.0), 4), y)
+
+    turns = np.array([-0.4, -0.1, 0.1, 0.4])
+    fit = pk.Model(model, {"y": np.angle(np.exp(1j * (3 + turns)))}).fit(init={"loc": 3})
+    assert_allclose(fit.residuals("response")["y"], turns, 1e-6)
+    assert_allclose(fit.residuals()["y"], stats.norm.ppf(stats.vonmises.cdf(turns, 4)), 1e-6)

@@ -137,7 +137,8 @@ def union(masks: Sequence[np.ndarray | None]) -> np.ndarray | None:
 def _absent(data: Any, length: int) -> np.ndarray | None:
     if not hasattr(type(data), "__array__") or np.shape(data)[:1] != (length,):
         return None
-    return np.asarray(pandas().isna(np.asarray(data)).reshape(length, -1).any(axis=1))
+    gaps = pandas().isna(np.asarray(data))
+    return np.asarray(gaps.any(axis=tuple(range(1, gaps.ndim))))
 
 
 def _series(column: Column) -> Any:

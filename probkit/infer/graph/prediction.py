@@ -142,8 +142,8 @@ class Retraced(Predictor):
         self._fitted, self._new, self._what, self._axes = fitted, new, what, structure.row_columns
         used = structure.slicer.upstream(_outputs(structure.model, what))
         for x, name in structure.unknowns.items():
-            own = x in used and structure.row_axis(x) is not None
-            if own and not is_process(fitted.sites.sites[name]):
+            by_row = x in used and structure.row_axis(x) is not None
+            if by_row and not is_process(fitted.sites.sites[name]):
                 raise OwnUnknowns(name, "row", "the model does not treat its rows one by one")
         absent = [name for name in structure.row_columns if name not in new.columns]
         for name in absent:
@@ -161,9 +161,15 @@ class Retraced(Predictor):
             self.fresh = dict.fromkeys(results, np.array(True))
             linked = fitted.slicer.upstream([*run.factors.values(), *run.prior_factors.values()])
             self.linked = [site.name for site in grown if site.value in linked]
+        own = structure.model.sites.observations
         for name, site in run.observations.items() if what == "laws" else ():
             if isinstance(site.distribution, dist.GaussianProcess):
                 self.fresh[name] = np.array(True)
+            elif not site.batch_shape and self._axes.keys() & structure.sources([own[name].value]):
+                warn(
+                    f"{name!r} has one joint distribution, so the new rows are predicted as "
+                    "another whole draw of it, which does not follow on from the fitted values"
+                )
 
         for name in fitted.released.intersection(absent):
             other = self._traced(columns | {name: self._stand_in(name, 1)})

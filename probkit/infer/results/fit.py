@@ -162,6 +162,7 @@ class Fit(PointEstimate):
     ) -> dict[str, Any]:
         """The mean of each observed site on `data` (by default the fitted rows), by site.
 
+        A law that has no formula for its mean, such as a curved `Transformed`, gives its median.
         With an `interval`, each is `(mean, low, high)`: "confidence" for the mean itself, and
         "prediction" for a new observation, which is exact for a normal regression, and is otherwise
         simulated from `seed`. `derived` adds the derived values, whose interval is the same for

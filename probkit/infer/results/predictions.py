@@ -103,7 +103,7 @@ def bands(
     # Each block reads the whole vector, so a shorter one would spend its time on that.
     for part in predictor.blocks(max(max(2 * CELLS, vectors.size) // (len(vectors) * repeats), 1)):
         for name, values in over_draws(partial(function, part), vectors, keys).items():
-            values = values.reshape(-1, *values.shape[1 + (repeats > 1) :])
+            values = values.reshape(len(vectors) * repeats, *values.shape[1 + (repeats > 1) :])
             if level is None:
                 ends = values.mean(axis=0, keepdims=True)
             else:
@@ -355,7 +355,7 @@ def residuals(fit: PointEstimate, kind: str, seed: Seed) -> dict[str, np.ndarray
     def of(site: Observation) -> Tensor:
         if kind == "quantile":
             return _quantile_residual(site, generator)
-        value, expected = ops.asarray(site.value), centre(site)
+        value, expected = _in_turn(site), centre(site)
         if isinstance(site.uncensored, dist.Categorical):
             value = value[..., None] == ops.arange(expected.shape[-1], device=value.device)
         return value - expected
@@ -364,20 +364,29 @@ def residuals(fit: PointEstimate, kind: str, seed: Seed) -> dict[str, np.ndarray
     return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}
 
 
+def _in_turn(site: Observation) -> Tensor:
+    """A site's data. Angles move into the one turn that their tails and mean refer to."""
+    law, value = site.uncensored, ops.asarray(site.value)
+    if isinstance(law, dist.VonMises):
+        return law.loc + (value - law.loc + math.pi) % math.tau - math.pi
+    if any(isinstance(part, dist.VonMises) for _, part in law._components()):
+        raise NotImplementedError(
+            f"site {site.name!r} mixes angles that have no turn in common, so it has no residuals"
+        )
+    return value
+
+
 def _quantile_residual(site: Observation, seed: Seed) -> Tensor:
     """The normal score of a value's place in its distribution (Dunn and Smyth, 1996)."""
-    law, value = site.uncensored, ops.astype(site.value, float)
+    law, value = site.uncensored, ops.astype(_in_turn(site), float)
     if law.event_shape:
         raise NotImplementedError(f"site {site.name!r} is multivariate; use kind='response'")
     # Just below a continuous value, so that a mass there, as at a Tweedie's zero, is spread out.
     previous = value - 1 if law.support.is_discrete else ops.nextafter(value, -math.inf)
     below, above = [law.cdf(previous), law.cdf(value)], [law.sf(previous), law.sf(value)]
-    if law is not site.distribution:
-        # A censored range runs from the top of the value's own to one end of the distribution.
-        for end, side in enumerate(("left", "right")):
-            if (mask := site.distribution.parameters.get(side)) is not None:
-                below[0] = ops.where(mask, end, below[0])
-                above[0] = ops.where(mask, 1 - end, above[0])
+    # A censored range runs from the top of the value's own to one end of the distribution.
+    for end, mask in enumerate(site.distribution._censoring()):
+        below[0], above[0] = ops.where(mask, end, below[0]), ops.where(mask, 1 - end, above[0])
     chance = random.uniform(value.shape, seed=seed, device=value.device)
     lower, upper = (a + chance * (b - a) for a, b in (below, above))
     return ops.where(lower < 0.5, special.ndtri(lower), -special.ndtri(upper))

@@ -17,7 +17,7 @@ from probkit.infer.graph.prediction import predictor_for
 from probkit.infer.graph.predictor import Predictor
 from probkit.infer.graph.sites import by_row
 from probkit.infer.graph.trace import ModelGraph
-from probkit.infer.messages import counted, warn
+from probkit.infer.messages import counted, listed, warn
 from probkit.infer.results.approximation import Approximation, read_by_rows
 
 _EFFECT_DRAWS = 4000  # For a row's new effects: its log density is then often good to 0.02.
@@ -117,7 +117,12 @@ def _log_sums(values: np.ndarray) -> np.ndarray:
 def _rows(predictor: Predictor, vector: Tensor, key: Any) -> Tensor:
     terms = predictor.run(vector, key).terms()
     shapes = {name: x.shape[:1] for name, x in terms.items()}
-    if len(set(shapes.values())) != 1 or () in shapes.values():
+    if joint := [name for name, shape in shapes.items() if not shape]:
+        raise ValueError(
+            f"{listed(joint)} has one joint density, and none for each row; to score whole "
+            "series or vectors, give the site a first axis with one of them in each row"
+        )
+    if len(set(shapes.values())) != 1:
         raise ValueError(
             f"a log density by row needs sites that run over the same rows, but they have {shapes}"
         )
