@@ -449,3 +449,24 @@ def test_new_rows_of_a_series_are_not_taken_for_its_forecast():
 def test_no_rows_have_empty_bands():
     fit = pk.regression("y ~ np.sinc(x)", DATA, family="student_t", fixed={"(df)": 4}).fit()
     assert np.shape(fit.predict({"x": X[:0]}, "prediction")["y"]) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda g, x, count: pk.zeros(count).at[g].add(x),
+        lambda g, x, count: x @ (1.0 * (g[:, None] == pk.arange(count))),
+        lambda g, x, count: pk.asarray(np.bincount(g, x, count)),
+    ],
+)
+def test_a_group_that_was_held_out_has_no_fitted_statistic(total):
+    def by_totals(m, g, x, y):
+        spread = m.latent("u", dist.Normal(0, 1e-6), by="g")
+        totals = total(g, x, len(spread))
+        m.observe("y", dist.Normal(m.param("b") * totals[g] + spread[g], 1), y)
+
+    fit = pk.Model(by_totals, DATA).with_data({k: x[G < 3] for k, x in DATA.items()}).fit()
+    b = fit.params["b"]
+    assert_allclose(fit.predict({"g": [1], "x": [0.0]})["y"], b * X[G == 1].sum())
+    with pytest.warns(pk.FitWarning, match="does so afresh"):
+        assert_allclose(fit.predict({"g": [3, 3], "x": [1.0, 2.0]})["y"], 3 * b)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from probkit.core import ops
+from probkit.core.ops.lookup import gather_p
 from probkit.core.ops.shaping import slice_axis
 from probkit.core.structure.replay import Replay, take
 from probkit.core.structure.slicing import Along, Reach, Slicer, Wanted
@@ -57,7 +58,7 @@ class ByRow(Predictor):
         self.ways = dict(self._wanted())
         self.reach = self._follow()
         if new is not None:
-            self._require_rows_alone()
+            self._require_rows_alone(new)
             self.columns = self._checked_columns(new)
             self.fresh = self._fresh_rows()
             self._check_unknowns()
@@ -177,7 +178,23 @@ class ByRow(Predictor):
         wanted = [x for x, along in self.ways.items() if along is None]
         return [*self.reach.whole, *wanted, *self.model.substitute.tensors(extended)]
 
-    def _require_rows_alone(self) -> None:
+    def _lacks_group_statistic(self, new: Data) -> bool:
+        """Whether new rows look up what was worked out by level, at one that no fitted row had."""
+        model, names = self.model, set()
+        codes = carriers(model, [name for name in model.data.levels if name in new.columns])
+        for node in map(self.slicer.nodes.get, self.slicer.upstream(self.ways) if codes else ()):
+            if node and node.primitive is gather_p:
+                table, *indices = node.inputs
+                read = self.slicer.upstream([table])
+                hidden = () if table in model.moving else model.released
+                own = {name for x in indices for name in codes.get(x, ())}
+                names |= {name for name in own if model.columns[name] in read or name in hidden}
+        pairs = [(new.columns[name], model.data.columns[name]) for name in names]
+        return any(
+            isinstance(b, Tensor) and not np.isin(a.numpy(), b.numpy()).all() for a, b in pairs
+        )
+
+    def _require_rows_alone(self, new: Data) -> None:
         structure, reach, released = self.structure, self.reach, bool(self.model.released)
         mixed = any(
             isinstance(along.label, RowSet) and along.count > 1 and not is_foreign(node)
@@ -187,6 +204,7 @@ class ByRow(Predictor):
         mixed |= any(
             structure.row_axis(x) is not None for x in structure.from_rows & {*reach.whole}
         )
+        mixed |= self._lacks_group_statistic(new)
         renewed = {
             x
             for rows in structure.row_sets
