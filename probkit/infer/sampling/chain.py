@@ -36,6 +36,8 @@ _SHORT_STEP = 0.96  # Three longer steps nearly always make a U-turn.
 _OTHER_UNITS = 3.0  # A change in the metric's size that late tuning would be slow to follow.
 _MOST_HALVINGS = 2  # Enough for what guides leave of a funnel. One that they missed still diverges.
 _LONGEST_STRIDE = 3  # Steps. Shorter ones come with curvature, where strides gain nothing.
+_USUAL_STEPS = 7  # Those of a trajectory in a standard normal, where strides are known to gain.
+_TRIED = 24  # Transitions. Strides that fail take over three times their share of steps.
 
 
 class Settings(NamedTuple):
@@ -220,11 +222,13 @@ def _warm_up(kernel: Sampler, chain: ChainState, settings: Settings, seconds: fl
         return chain
     if until < settings.warmup:
         return _adapt(kernel, chain, since, settings)
-    chain = _with_stride(chain, seen.report.n_steps[since - until :], settings)
+    chain = _with_stride(kernel, chain, seen.report.n_steps[since - until :], settings)
     return chain._replace(seen=_no_rows(kernel.size))
 
 
-def _with_stride(chain: ChainState, steps: np.ndarray, settings: Settings) -> ChainState:
+def _with_stride(
+    kernel: Sampler, chain: ChainState, steps: np.ndarray, settings: Settings
+) -> ChainState:
     """The chain with the step size and stride at which three strides just pass the U-turn.
 
     In a standard normal that comes after a time of π. Where three steps fall short of it, NUTS
@@ -239,7 +243,16 @@ def _with_stride(chain: ChainState, steps: np.ndarray, settings: Settings) -> Ch
     if step_size > _SHORT_STEP or not 3 * _SHORT_STEP / step_size < steps.mean() < 3 * stride + 1.5:
         return chain
     step_size = min(step_size, _TURN[1] / (3 * stride))
-    return chain._replace(stride=np.array(stride), step_size=np.array(step_size))
+    striding = chain._replace(stride=np.array(stride), step_size=np.array(step_size))
+    if steps.max() <= _USUAL_STEPS:
+        return striding
+    # With a slower direction, points so far apart can miss the U-turn again and again. So they are
+    # tried, and dropped if they take twice the steps that they should.
+    trial, left = striding._replace(key=np.array(~chain.key)), 2 * 3 * stride * _TRIED
+    while left > 0 and (count := chain.iteration + _TRIED - trial.iteration):
+        trial, rows = kernel.run(trial, np.zeros(count), settings.max_depth, 1.0)
+        left -= int(rows.report.n_steps.sum())
+    return striding if left > 0 else chain
 
 
 def _adapt(kernel: Sampler, chain: ChainState, since: int, settings: Settings) -> ChainState:

@@ -186,6 +186,14 @@ def correlated(size, rank, seed=0):
     return np.exp(3 * rng.normal(size=(size, 1))) * axes * widths
 
 
+@pytest.mark.slow
+def test_strides_that_keep_missing_the_turn_are_dropped():
+    inverse = np.linalg.inv(correlated(120, 4))
+    kernel = Sampler(pk.value_and_grad(lambda x: -pk.sum((inverse @ x) ** 2) / 2), 120, 10)
+    for start in 1 + np.random.default_rng(0).normal(0, 1e-3, (8, 120)):
+        assert drawn(kernel, Settings(1000, 200, 10, None), start)[1][:, -1].mean() < 20
+
+
 def test_the_metric_of_a_normal_is_exact_even_from_the_wrong_draws():
     factor = correlated(5, 5)
     x = (np.random.default_rng(1).uniform(3, 4, size=(12, 5)) * [1, 9, 3, 0.5, 2]) @ factor.T
