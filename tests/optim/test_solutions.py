@@ -221,6 +221,48 @@ def test_the_value_differentiates_where_the_minimum_is_not_unique():
         pk.grad(lambda a: solved(a).x[0])(3.0)
 
 
+@pytest.mark.parametrize("penalty", [abs, lambda x: pk.maximum(x, 0), lambda x: abs(x) ** 1.5])
+def test_a_start_exactly_on_a_kink_is_seen_to_be_one(penalty):
+    solve = lambda a: minimize(lambda x: (x - a) ** 2 + penalty(x), 0.0)
+    assert "at a kink" in solve(0.0).message and solve(0.0).x == pytest.approx(0, abs=1e-15)
+    with pytest.raises(ValueError, match="kink"):
+        pk.grad(lambda a: solve(a).x)(0.0)
+
+
+@pytest.mark.slow
+def test_a_start_exactly_on_a_kink_is_seen_in_a_graph():
+    lasso = lambda y: minimize(lambda b: pk.sum((b - y) ** 2 + abs(b)), np.zeros(2)).x[1]
+    slopes = pk.jit(pk.vmap(pk.grad(lasso)))
+    np.testing.assert_allclose(slopes(np.array([[3.0, 2.0], [1.0, -4.0]])), [[0, 1], [0, 1]])
+    with pytest.raises(ValueError, match="kink"):
+        slopes(np.array([[3.0, 2.0], [3.0, 0.0]]))
+
+
+def test_a_start_on_a_ridge_between_two_minima_leaves_it():
+    assert abs(minimize(lambda x: x**2 - abs(x), 0.0).x) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda a: minimize(lambda x: (x - a) ** 2 + abs(x) ** 2, 0.0),
+        lambda a: minimize(lambda x: (x - a) ** 2 + pk.where(x > 0, x**2, 0), 0.0),
+        lambda a: least_squares(lambda x: [x - a, abs(x) + 1], 0.0),
+        lambda a: root(lambda x: x + abs(x) / 2 - a, 0.0),
+    ],
+)
+def test_no_derivative_is_made_from_a_convention(solve):
+    with pytest.raises(ValueError, match="kink"):
+        pk.grad(lambda a: solve(a).x)(0.0)
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "newton"])
+@pytest.mark.parametrize("start", [[1e9, 1e9], [1e7, 1e14], [1e12] * 4])
+def test_a_valley_too_narrow_for_its_hessian_is_no_minimum(start, method):
+    rosenbrock = lambda x: pk.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+    assert minimize(rosenbrock, start, method=method, maxiter=120).status == "maxiter"
+
+
 def test_what_has_no_derivative_raises():
     with pytest.raises(ValueError, match="kink"):
         pk.grad(lambda a: minimize(lambda x: (x - a) ** 2 + 9 * abs(x - 0.1), 1.0).x)(2.0)

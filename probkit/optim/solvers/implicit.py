@@ -16,6 +16,7 @@ from probkit.core.fingerprint import Vouched
 from probkit.core.tensor import Tensor
 from probkit.core.tracing import Spec, trace_graph
 from probkit.optim.solvers.backends import TRACED
+from probkit.optim.solvers.problem import NONE, norm, scattered
 from probkit.optim.solvers.products import equilibrated
 
 Condition = Callable[
@@ -23,6 +24,7 @@ Condition = Callable[
 ]  # From a vector and the parameters to a vector, zero at a solution.
 _LARGEST_DENSE = 1000  # Beyond this, a symmetric system is solved by conjugate gradients.
 _RESIDUAL = 1e-11  # To which they are run, relative to the right-hand side, in even units.
+_BESIDE, _STEADY = 1e-13, 1e-3  # Over the first share of `x`, only a jump changes a slope by this.
 _NO_DERIVATIVE = (
     "the solution has no derivative: the search did not converge, or its result is not unique, or "
     "lies at a kink; see the result's .message"
@@ -80,6 +82,7 @@ def solution(
     def pull(inputs: list[Tensor], g: Tensor) -> list[Maybe]:
         constant, regular, *parameters = inputs
         x = solution(condition, ops.stop_gradient(constant), regular, parameters, symmetric)
+        regular = regular & _is_steady(condition, *ops.stop_gradient([constant, *parameters]))
         g = required(regular, g, _NO_DERIVATIVE)
         if symmetric and len(x) > _LARGEST_DENSE:
             u = _solve_by_products(condition, g, [x, *parameters])
@@ -90,6 +93,14 @@ def solution(
 
     content = traced(condition, [x, *parameters], "solution", symmetric)
     return with_rule(x, [x, regular, *parameters], pull, content)
+
+
+def _is_steady(condition: Condition, x: Tensor, *parameters: Tensor) -> Tensor:
+    """Whether the condition's slope is the same just beside `x`, as that of `abs` is not at 0."""
+    v = scattered(len(x), NONE) * ops.where(x != 0, abs(x), 1.0)
+    slope = lambda at: through(lambda x: condition(x, *parameters), [at], 0, v)[0] * v
+    here, ahead, behind = (slope(x + side * _BESIDE * v) for side in (0, 1, -1))
+    return ~(norm(ahead - here) + norm(behind - here) > _STEADY * norm(here))
 
 
 def _solve_by_products(condition: Condition, g: Tensor, at: list[Tensor]) -> Tensor:

@@ -70,7 +70,8 @@ def minimum(
 def _resolution(problem: Problem, search: Search) -> Array:
     """A change of the objective that is well clear of its rounding, and of the unknowns'."""
     x, value, gradient, _ = search.here
-    spread = abs(gradient) @ (abs(x) + problem.eps**0.25 * search.typical)
+    typical = problem.xp.where((search.typical > 0) | (value != 0), search.typical, 1.0)
+    spread = abs(gradient) @ (abs(x) + problem.eps**0.25 * typical)
     return problem.eps**0.7 * abs(value) + problem.eps**0.85 * spread + 1e-300
 
 

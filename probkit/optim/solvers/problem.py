@@ -94,6 +94,7 @@ class Problem:
         least: A value that it cannot go below.
         callback: Sees each new point, and gives whether to stop.
         kinks: Whether to look for a minimum at a kink, which takes hundreds of evaluations.
+        wary: Whether to make sure that a stationary point is not exactly on a kink.
         smooth: Whether gradients may stand in for a change of value that rounding hides.
         patience: How many short steps a quadratic model may get wrong before it counts as stalled.
     """
@@ -107,6 +108,7 @@ class Problem:
     least: float = -np.inf
     callback: Callable[[Array], Array] | None = None
     kinks: bool = True
+    wary: bool = False
     smooth: bool = True
     patience: Array = sys.maxsize
 

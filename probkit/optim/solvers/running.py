@@ -94,16 +94,15 @@ class SolverCall:
                 return np.True_
             return np.False_
 
+        terms |= {"eps": flat.eps, "wary": True}
         start, bounds = ops.stop_gradient((flat.start, self.bounds))
         if self._traced:
             report = callback and (lambda x: control.callback(stops, x, like=np.False_))
-            problem = Problem(TRACED, objective, bounds, eps=flat.eps, callback=report, **terms)
+            problem = Problem(TRACED, objective, bounds, callback=report, **terms)
             with using(tapes=(), tolerant=True):
                 return method(problem, problem.start(start))
         bounds = bounds and (bounds[0].numpy(), bounds[1].numpy())
-        problem = on_numpy(
-            objective, bounds=bounds, eps=flat.eps, callback=callback and stops, **terms
-        )
+        problem = on_numpy(objective, bounds=bounds, callback=callback and stops, **terms)
         with np.errstate(all="ignore"):
             search = problem.start(start.numpy())
             _check_start(search, flat)

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.optim.solvers.backends import Array
-from probkit.optim.solvers.problem import NO, NONE, Ending, Problem, Search
+from probkit.optim.solvers.problem import (
+    NO,
+    NONE,
+    Ending,
+    Iterate,
+    Problem,
+    Search,
+    norm,
+    scattered,
+)
 from probkit.optim.solvers.quadratic import Quadratic
 
 _DRIFT = 5  # Newton steps that do not shrink, before an unknown counts as running away.
@@ -17,6 +26,8 @@ SHORT = 1e-3  # Over this share of each unknown, a smooth objective is close to 
 _MISMATCH = 0.05  # within this share of its change, as rounding errors seldom are.
 _SHRUNK = 0.1  # Of a typical size. Below, a step that is short beside that may be long.
 _MOST_FLAT_DIRECTIONS = 10
+_CORRECTIONS = 8  # After a probe of a hundredth, each gains two of float64's digits.
+_FURTHER, _ALIKE = 1.125, 0.07  # There a bend's slope has grown by 0.125, and |x|**1.5's by 0.06.
 _PROBE_LENGTHS = np.array([1e-2, -1e-2, 1.0, -1.0])  # As shares of the unknowns.
 
 
@@ -83,7 +94,7 @@ def converged(
 def nearly_converged(problem: Problem, search: Search, model: Quadratic) -> Array:
     """Whether what the model still promises can be put down to rounding."""
     little = problem.negligible(search, model.newton_gain, 0.65)
-    rounded = (abs(model.newton_step) <= problem.eps**0.5 * search.largest).all()
+    rounded = (abs(model.newton_step) <= problem.eps**0.5 * search.typical).all()
     return model.convex & (little | rounded)
 
 
@@ -132,7 +143,15 @@ def conclude(problem: Problem, search: Search, history: History, model: Quadrati
         i, search, rises, _ = state
         move = xp.cond(i < count, lambda: flat(i), lambda: onward(i))
         search, trial = problem.at(search, here.x + move)
+        # The model takes a slope along a flat direction for rounding, but values may bear it out.
+        expected = -(here.gradient @ move)
+        sloping = (
+            (i < count) & (expected > problem.tol) & ~problem.negligible(search, expected, 0.7)
+        )
+        back = lambda: _to_floor(problem, search, trial, model)
+        search, trial = xp.cond(sloping, back, lambda: (search, trial))
         lower = trial.value < here.value - noise
+        lower |= sloping & (abs(here.value - trial.value - expected) < _MISMATCH * expected)
         search = xp.cond(lower, lambda: problem.move(search, trial), lambda: search)
         return i + 1, search, rises | (xp.isfinite(trial.value) & (trial.value > here.value)), lower
 
@@ -144,3 +163,53 @@ def conclude(problem: Problem, search: Search, history: History, model: Quadrati
     search = problem.end(search, Ending.PLATEAU, ~lower & plateau)
     search = problem.end(search, Ending.FLAT_MINIMUM, ~lower & model.null.any())
     return problem.end(search, Ending.MINIMUM, ~lower)
+
+
+def _to_floor(
+    problem: Problem, search: Search, point: Iterate, model: Quadratic
+) -> tuple[Search, Iterate]:
+    """Where the model's steps lead from `point`, which a straight line took up a valley's side."""
+    xp = problem.xp
+
+    def correct(state: Any) -> Any:
+        left, search, point = state
+        shares = point.gradient @ model.directions / xp.where(model.null, np.inf, model.values)
+        search, trial = problem.at(search, point.x - model.directions @ shares)
+        lower = trial.value < point.value
+        return (left - 1) * lower, search, xp.cond(lower, lambda: trial, lambda: point)
+
+    return xp.while_loop(lambda state: state[0] > 0, correct, (NONE + _CORRECTIONS, search, point))[
+        1:
+    ]
+
+
+def end_on_kink(problem: Problem, search: Search, scale: Array) -> Search:
+    """The search, stalled if its gradient leaps right beside it. Curvatures have this `scale`.
+
+    Exactly on a kink, as `abs` is at a start of zero, derivatives are a convention that may look
+    like a smooth minimum's. A leap, unlike rounding or a bend, is much the same a little further.
+    """
+    xp, here = problem.xp, search.here
+    reach = (norm(scale * here.x) + abs(here.value) ** 0.5) / scale
+    usual = xp.where(search.typical > 0, search.typical, 1.0)
+    size = xp.maximum(abs(here.x), xp.where((reach > 0) & (reach < usual), reach, usual))
+    signs, inside = scattered(len(size), NONE), problem.inside(here.x)
+    step = problem.eps**0.8 * size * (signs + xp.copysign(1.0, signs)) * inside
+    change = lambda trial: (trial.gradient - here.gradient) * inside / scale
+
+    def look(state: Any) -> Any:
+        side, search = state
+        search, beside = problem.at(search, here.x + side * step)
+        leap = norm(change(beside))
+
+        def further() -> Search:
+            counted, trial = problem.at(search, here.x + _FURTHER * side * step)
+            sloping = here._replace(gradient=beside.gradient)  # By which the kink is measured.
+            stalled = lambda: counted._replace(here=sloping, ending=Ending.STALLED.code)
+            alike = norm(change(trial) - change(beside)) < _ALIKE * leap
+            return xp.cond(alike, stalled, lambda: counted)
+
+        steep = leap > problem.eps**-0.25 * norm(scale * step)
+        return side + 2, xp.cond(steep, further, lambda: search)
+
+    return xp.while_loop(lambda s: (s[0] < 2) & (s[1].ending == 0), look, (NONE - 1, search))[1]

@@ -70,6 +70,8 @@ def _round(direction: Direction, search: Search, radius: Array, scale: Array) ->
     search = problem.end(search, Ending.MAXITER, cut_short | (~near & ~converged(region)))
     stale = model.null.any() & (curvature.scale > _STALE * curvature.own_scale).any()
     search, shrunk = termination.remeasured(problem, search, model)
+    if problem.wary:
+        search = termination.end_on_kink(problem, search, curvature.own_scale)
     conclude = lambda: termination.conclude(problem, search, history, model)
     return xp.cond((search.ending == 0) & ~stale & ~shrunk, conclude, lambda: search)
 
