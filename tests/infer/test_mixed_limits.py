@@ -2,6 +2,7 @@
 
 import warnings
 from collections import OrderedDict
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from scipy import optimize, special, stats
 import probkit as pk
 from probkit import distributions as dist
 from probkit.compiler.calling import patience
+from probkit.infer.fitting.integrated import Integrated
 from probkit.infer.fitting.laplace import Marginal
 from probkit.infer.fitting.roles import effect_scales
 from probkit.infer.graph import programs
@@ -72,6 +74,30 @@ def test_a_start_on_the_plateau_finds_a_finite_dispersion():
     fit, doubts = fitted(table, {"(dispersion)": 1e12}, family="negative_binomial")
     assert not doubts
     assert_allclose(fit.estimates, expected.estimates, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("crossed", [False, True])
+@pytest.mark.parametrize(
+    "law", [dist.Normal, pytest.param(partial(dist.StudentT, 4), marks=pytest.mark.slow)]
+)
+def test_an_exact_fit_by_random_effects_ends_early(law, crossed, monkeypatch):
+    def model(m, x, g, h, y):
+        spread, b = m.param("spread", support=dist.positive), m.param("b", shape=2)
+        mean = b[0] + b[1] * x + m.latent("u", dist.Normal(0, spread), by="g")[g]
+        mean += m.latent("v", dist.Normal(0, spread), by="h")[h] if crossed else 0
+        m.observe("y", law(mean, m.param("scale", support=dist.positive)), y)
+
+    rng, (g, h) = np.random.default_rng(0), np.divmod(np.arange(72), 6)
+    x, u, v, noise = rng.normal(size=(4, 72))
+    table = {"x": x, "g": g, "h": h, "y": 1 + x / 2 + u[g] + crossed * v[h]}
+    calls, mode = [], Integrated._mode
+    monkeypatch.setattr(Integrated, "_mode", lambda *args: calls.append(0) or mode(*args))
+    with pytest.warns(pk.FitWarning, match="it is an exact fit"):
+        assert_allclose(pk.Model(model, table).fit().params["b"][1], 0.5, 1e-5)
+    assert len(calls) < 1000
+    nearly = pk.Model(model, table | {"y": table["y"] + 1e-4 * noise}).fit()
+    assert nearly.converged
+    assert_allclose(nearly.params["scale"], 1e-4, 0.4)
 
 
 def test_a_precision_is_not_taken_for_the_scale_of_an_effect():

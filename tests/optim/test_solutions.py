@@ -257,6 +257,7 @@ def test_no_derivative_is_made_from_a_convention(solve):
 
 
 @pytest.mark.parametrize("method", ["lbfgs", "newton"])
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [[1e9, 1e9], [1e7, 1e14], [1e12] * 4])
 def test_a_valley_too_narrow_for_its_hessian_is_no_minimum(start, method):
     rosenbrock = lambda x: pk.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)

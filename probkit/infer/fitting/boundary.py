@@ -35,8 +35,7 @@ _LEAST_INFORMATION = 1e-6  # Beside its diagonal, as for a search's first basis.
 _INSIDE = 0.3  # A scale that is well clear of zero.
 _LOST = (
     "The fit did not converge: the search went where the random effects' mode is lost in rounding. "
-    "The likelihood may rise without limit, as when the effects fit the response exactly. Remove "
-    "such a random effect, or add priors."
+    "Use simpler random effects, priors, or other values of init=."
 )
 _SPIKE = (
     "The fit did not converge: Laplace's approximation breaks down, where a random effect's "
@@ -129,6 +128,9 @@ class _OverFactors(Differenced):
         gradient[low] = curvature * x[low]
         return value + curvature @ (x[low] ** 2 - _FLOOR**2) / 2, gradient
 
+    def is_exact(self, x: np.ndarray) -> bool:
+        return self.marginal.is_exact(self.chart(self._raised(x))[0])
+
     def columns(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         at, slopes = self.chart(self._raised(x))
         return slopes.T @ self.marginal.columns(at, directions)
@@ -144,9 +146,7 @@ class _OverFactors(Differenced):
 
     def descend(self, t: np.ndarray) -> tuple[Optimum, np.ndarray]:
         """As `descend_holding`, and an optimum may lie on a kink."""
-        sites = self.marginal.model.sites.sites.values()
-        bounded = per_entry(sites, lambda site: site.support != dist.real)[self.marginal.outer]
-        found, held = descend_holding(self, t, bounded & ~self.own)
+        found, held = descend_holding(self, t)
         if not found.proper and may_peak_at_kink(self.marginal):
             found = judged_at_kink(self, found)
         return found, held

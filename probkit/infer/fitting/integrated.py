@@ -16,6 +16,8 @@ from probkit.infer.graph.sites import per_entry
 from probkit.infer.graph.trace import ModelGraph
 
 _MANY_ROWS = 20_000  # With so many, one-sided differences are right to a thousandth.
+_SHARPEST = 1e13  # Then a Hessian's factor has three digits left, and no search settles.
+_PULL = 0.25  # On the log of a scale. Each row that is fitted exactly adds a half or more.
 _PROMISED = 10.0  # A rise that a slope promises. Out of a spike, the objective rises by about 1.
 
 
@@ -115,6 +117,37 @@ class Integrated(Differenced):
             return False
         growth = above.factor.log_determinant - mode.factor.log_determinant
         return bool(0 < self.value(above.x) - value < min(growth, _PROMISED / 2))
+
+    def is_exact(self, x: np.ndarray) -> bool:
+        """Rounding swamps the effects' Hessian long before a scale is as narrow as the data's own.
+
+        So this asks whether the data fix the effects to that many digits, by a scale that the
+        likelihood is still pulling in. A scale that only tends to a limit has no such pull.
+        """
+        if (mode := self._best) is None or not np.array_equal(mode.x, x):
+            return False
+        if not (sharpness := self._sharpness(mode)) > _SHARPEST:
+            return False
+        gradient = self.value_and_grad(x)[1]
+        for step in np.diag(np.sign(gradient))[self.variances & (abs(gradient) > _PULL)]:
+            wider = self._mode(x + step)
+            if (
+                wider
+                and self._sharpness(wider) < sharpness / 2
+                and wider.value > mode.value + _PULL
+            ):
+                return True
+        return False
+
+    def _sharpness(self, mode: Mode) -> float:
+        """How far each effect usually is from the next, in standard errors, squared."""
+        variances = 1 / mode.entries[self._diagonal]
+        squares = np.diff(self._in_hessian(mode)) ** 2 / (variances[1:] + variances[:-1])
+        return np.sort(squares)[len(squares) // 2] if squares.size else 0.0
+
+    def _in_hessian(self, mode: Mode) -> np.ndarray:
+        """The effects, in the coordinates of their Hessian."""
+        return mode.u
 
     def expected_information(self, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
         """The Hessian without its entries between unrestricted parameters and the others.

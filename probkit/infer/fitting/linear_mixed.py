@@ -222,6 +222,9 @@ class LinearMixed(Integrated):
         u = self._written @ monomials
         return Mode(x.copy(), u, entries, factor, float(value), float(found[-1]), [], more)
 
+    def _in_hessian(self, mode: Mode) -> np.ndarray:
+        return mode.more.w[:-1]
+
     def _scales(self, kappa: np.ndarray) -> np.ndarray:
         """Each effect as the model has it, for each unit of `w`."""
         return self._written @ (kappa * (self._effect != NO_EFFECT))

@@ -1,8 +1,8 @@
-"""Searching on without the coordinates that have run off to infinity, as a dispersion may.
+"""Searching on without the coordinates that are running off to infinity, as a dispersion may.
 
-Out there the slope is rounding error, and a Hessian from its differences is too. Newton's steps
-then have any length, until the coordinate overflows or swamps the digits of the others. So it is
-held once its slope has gone, or sooner if that is seen to fade exponentially.
+The minimiser would follow one for dozens of Hessians, to where its slope is an inner search's
+rounding error. So it is held where that slope begins to fade exponentially, and once the others
+have settled it is put at the end of that tail.
 """
 
 from __future__ import annotations
@@ -15,23 +15,17 @@ import numpy as np
 from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.search import Optimum, bends_as_expected, descend
 
-# A change in the objective that is next to nothing, yet above an inner search's noise.
-_LEVEL = 1e-8
-_NOTICEABLE = 1e-4  # And one that is not.
+_LEVEL = 1e-8  # A change in the objective that is next to nothing: what a tail's end leaves.
 _FAR = 5.0  # A logarithm or logit that is nearer to zero has not yet reached its limit.
-_ONWARDS = 1.25, 1.5  # Times a coordinate. Twice a logit may round to its bound, and be invalid.
 _STRIDE = 3e-3  # Of a coordinate. A runaway's steps keep their length; those to a minimum shrink.
-_SLIGHT = 1e-6  # A slope times its coordinate, from which a plateau is worth probing for.
-_FADING = 2e-3  # And from which a tail is. With this held, one step corrects the others.
+_FADING = 2e-3  # A slope times its coordinate. With this held, one step corrects the others.
 _PACE = 0.1  # Of a coordinate: between the slopes that show its tail.
+_WALL = 0.1  # A rise, back from such a slope, that no tail makes in one pace.
 _STEADY = 0.05  # How far their ratios may differ. More may be the approach to a distant minimum.
 
 
-class _Reached(Exception):
-    """The search has come to `x`, on a plateau in coordinate `index`, or the `tail` before one."""
-
-    def __init__(self, x: np.ndarray, index: int, tail: bool = False) -> None:
-        self.x, self.index, self.tail = x, index, tail
+class _OnTail(Exception):
+    """The search has met a tail. Its arguments are where that begins, and in which coordinate."""
 
 
 def _scaled(x: np.ndarray, index: int, factor: float) -> np.ndarray:
@@ -58,22 +52,16 @@ def _end_of_tail(objective: Objective, x: np.ndarray, index: int) -> float:
 class _Watched(Objective):
     """An objective over its `free` coordinates, with the rest as in `x`.
 
-    It raises `_Reached` for those that are `suspect`. Only the `bounded` can be on a tail.
+    It raises `_OnTail` for those that are `suspect`.
     """
 
     costly = True
 
     def __init__(
-        self,
-        inner: Objective,
-        x: np.ndarray,
-        free: np.ndarray,
-        suspect: np.ndarray,
-        bounded: np.ndarray,
+        self, inner: Objective, x: np.ndarray, free: np.ndarray, suspect: np.ndarray
     ) -> None:
         self.inner, self.x, self.free, self.size = inner, x, free, int(free.sum())
-        self.resolution, self._best = inner.resolution, (math.inf, x)
-        self._suspect, self._bounded = suspect, bounded
+        self.resolution, self._best, self._suspect = inner.resolution, (math.inf, x), suspect
 
     def whole(self, x: np.ndarray) -> np.ndarray:
         whole = self.x.copy()
@@ -88,79 +76,60 @@ class _Watched(Objective):
     def hessian(self, x: np.ndarray, basis: np.ndarray, *, rough: bool = False) -> np.ndarray:
         return self.inner.hessian(self.whole(x), self.widened(basis), rough=rough)
 
+    def is_exact(self, x: np.ndarray) -> bool:
+        return self.inner.is_exact(self.whole(x))
+
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = self.inner.value_and_grad(x := self.whole(x))
         if value < self._best[0] + _LEVEL and self.size > 1:
             running = (abs(x) > _FAR) & (abs(x - self._best[1]) > _STRIDE * abs(x))
             fading = running & (abs(gradient * x) < _FADING) & self._suspect
             for index in np.flatnonzero(fading).tolist():
-                if self._bounded[index]:
-                    self._examine_tail(x, index)
-                if abs(gradient * x)[index] < _SLIGHT:
-                    self._examine_plateau(x, value, index)
+                self._examine(x, value, index)
             self._best = value, x
         return value, gradient[self.free]
 
-    def _examine_tail(self, x: np.ndarray, index: int) -> None:
-        """It is judged and held where it begins, since rounding may grow as the slope fades."""
-        if abs(x[index]) > _FAR and abs(_fall(self.inner, x, index, 1 - _PACE)) < _FADING:
-            self._examine_tail(_scaled(x, index, 1 - _PACE), index)
+    def _examine(self, x: np.ndarray, value: float, index: int) -> None:
+        """A tail is judged where it begins, since rounding may grow as the slope fades."""
+        there, gradient = self.inner.value_and_grad(back := _scaled(x, index, 1 - _PACE))
+        if not there - value < _WALL:  # It is in a valley, and runs off with others if at all.
+            self._suspect[index] = False
+            return
+        if abs(x[index]) > _FAR and abs(gradient[index] * x[index]) < _FADING:
+            self._examine(back, value, index)
         if _end_of_tail(self.inner, x, index):
-            raise _Reached(x, index, tail=True)
-
-    def _examine_plateau(self, x: np.ndarray, value: float, index: int) -> None:
-        """A plateau is level onwards, but not all the way back as an idle coordinate is."""
-        change = lambda factor: abs(self.inner.value(_scaled(x, index, factor)) - value)
-        if all(change(factor) < _LEVEL for factor in _ONWARDS) and change(0) > _NOTICEABLE:
-            factor = 1.0
-            while factor * abs(x[index]) > _FAR and change(factor / 2) < _LEVEL:
-                factor /= 2  # Back to where it begins, after a long step.
-            raise _Reached(_scaled(x, index, factor), index)
+            raise _OnTail(x, index)
 
 
-def descend_holding(
-    objective: Objective, x: np.ndarray, bounded: np.ndarray
-) -> tuple[Optimum, np.ndarray]:
-    """As `descend`, holding each coordinate that reaches a plateau; and which those are.
+def descend_holding(objective: Objective, x: np.ndarray) -> tuple[Optimum, np.ndarray]:
+    """As `descend`, holding each coordinate that meets a tail; and which those are.
 
-    The optimum's directions leave them out. The `bounded` ones are logarithms or logits. Others
-    often run off together, so that one's tail says nothing of where the rest will end.
+    The optimum's directions leave them out.
     """
     held, tails, once_held = np.zeros((3, len(x)), bool)
     while True:
-        watched = _Watched(objective, x, ~held, ~once_held, bounded)
+        watched = _Watched(objective, x, ~held, ~once_held)
         try:
             found = descend(watched, x[~held])
-        except _Reached as reached:
-            x, i = reached.x, reached.index
-            held[i], tails[i], once_held[i] = True, reached.tail, True
+        except _OnTail as met:
+            x, i = met.args
+            held[i] = tails[i] = once_held[i] = True
             continue
         x, basis = watched.whole(found.x), watched.widened(found.basis)
-        # One that was held while the others were far from home may now do better elsewhere.
-        for i in np.flatnonzero(held).tolist():
-            if (freed := _freed(objective, x, i, tails[i])) is not None:
-                x, held[i], tails[i] = freed, False, False
-                break
-        else:
-            if not tails.any():
-                break
-            x = x * [_end_of_tail(objective, x, i) if tail else 1 for i, tail in enumerate(tails)]
-            x, tails[:] = x - basis @ (objective.value_and_grad(x)[1] @ basis), False
-            found.value = objective.value(x)
-            if bends_as_expected(objective, x, basis).all():
-                break
+        if not tails.any():
+            break
+        ends = np.array([_end_of_tail(objective, x, i) if on else 1 for i, on in enumerate(tails)])
+        if not ends.all():  # It was held while the others were far from home.
+            held[ends == 0] = tails[ends == 0] = False
+            continue
+        x, tails[:] = x * ends, False
+        x = x - basis @ (objective.value_and_grad(x)[1] @ basis)
+        found.value = objective.value(x)
+        if bends_as_expected(objective, x, basis).all():
+            break
     doubtful, scale = watched.widened(found.doubtful), np.ones(len(x))
     scale[~held] = found.scale
     return replace(found, x=x, basis=basis, doubtful=doubtful, scale=scale), held
-
-
-def _freed(objective: Objective, x: np.ndarray, index: int, tail: bool) -> np.ndarray | None:
-    """Where to search on from, unless a coordinate is still on its plateau or its `tail`."""
-    if tail:
-        return None if _end_of_tail(objective, x, index) else x
-    lower = objective.value(x) - 2 * _LEVEL
-    moves = (_scaled(x, index, factor) for factor in (0.5, *_ONWARDS))
-    return next((moved for moved in moves if objective.value(moved) < lower), None)
 
 
 def with_held(found: Optimum, held: np.ndarray) -> Optimum:

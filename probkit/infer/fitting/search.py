@@ -31,8 +31,9 @@ _RIDGE = (
     "hardly tell some parameters apart (two variances, say). Simplify the model, or add priors."
 )
 _EXACT = (
-    "The fit did not converge: it is an exact fit to some or all of the rows, so the likelihood "
-    "rises without limit as a scale heads for zero. Add rows or priors, or fix that scale."
+    "The fit did not converge: as far as rounding lets it tell, it is an exact fit to some or all "
+    "of the rows, so the likelihood rises without limit as a scale heads for zero. Add rows or "
+    "priors, fix that scale, or drop a random effect that leaves no residuals."
 )
 _BOTTOMLESS = -1e200  # A minimiser stops at such a value, but steps back from an infinite one.
 _STALLS = Ending.STALLED, Ending.NO_CURVATURE
