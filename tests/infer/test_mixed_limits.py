@@ -100,6 +100,16 @@ def test_an_exact_fit_by_random_effects_ends_early(law, crossed, monkeypatch):
     assert_allclose(nearly.params["scale"], 1e-4, 0.4)
 
 
+def test_residuals_a_millionth_of_the_effects_give_the_analysis_of_variance():
+    rng, g = np.random.default_rng(0), np.arange(120) // 6
+    y = rng.normal(size=20)[g] + 1e-6 * rng.normal(size=120)
+    fit, cells = pk.regression("y ~ (1 | g)", {"y": y, "g": g}).fit(), y.reshape(20, 6)
+    assert fit.converged
+    assert_allclose(fit.params["(scale)"], cells.var(axis=1, ddof=1).mean() ** 0.5, 1e-5)
+    assert_allclose(fit.params["(sd Intercept | g)"], cells.mean(axis=1).std(), 1e-5)
+    assert_allclose(fit.stderr["Intercept"], cells.mean(axis=1).std() / 20**0.5, 1e-3)
+
+
 def test_a_precision_is_not_taken_for_the_scale_of_an_effect():
     table = table_for("binomial", 0.5)
     model = pk.regression("y ~ x + (1 | g)", table, family="beta_binomial", trials="n")

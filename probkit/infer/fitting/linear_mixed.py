@@ -34,6 +34,7 @@ from probkit.infer.graph.trace import ModelGraph
 
 _MOST_SLOPES = 2**25  # Of all the monomials in all the parameters, which then take 270 MB.
 _MOST_PRODUCTS = 4e9  # In making G, which then takes ten seconds.
+_STIFF = 1e8  # A Hessian's entry from which the rounding of the effects spoils the gradient.
 _HALF_LOG_TAU = math.log(2 * math.pi) / 2
 
 
@@ -213,6 +214,9 @@ class LinearMixed(Integrated):
         w = np.append(-factor.solve(push[:, None] / sigma**2), 1.0)
         monomials = kappa * w[self._effect]
         squares, pull = self._rows.at(monomials)
+        if entries.max() > _STIFF:  # One more of Newton's steps, too short for `w` to show.
+            left = self._by_effect @ (kappa * pull) / sigma**2 - self._unit * w[:-1]
+            pull -= self._gram @ (kappa * (factor.solve(left[:, None])[:, 0] @ self._by_effect))
         value = (squares / sigma**2 + np.sum(self._unit * w[:-1] ** 2) + factor.log_determinant) / 2
         value += self._weight * math.log(sigma) + self._constant + found[-2]
         value -= (self.count - self._unit.sum()) * _HALF_LOG_TAU
