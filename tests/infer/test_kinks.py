@@ -110,6 +110,21 @@ def test_quantiles_of_many_small_groups_with_ties(levels, rows, q):
     assert fit.converged and 0.6 < np.median(fit.stderr["b"] / expected) < 1.5
 
 
+@pytest.mark.slow
+def test_a_quantile_with_few_rows_beyond_it_is_identified_but_has_no_errors():
+    def quantile(m, design, y):
+        r, s = y - design @ m.param("b", shape=2), m.param("s", support=dist.positive)
+        m.factor("check", -pk.maximum(0.99 * r, -0.01 * r) / s - pk.log(s))
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 50))
+    design, y = np.column_stack([np.ones(50), x]), 1 + x + noise
+    with pytest.warns(pk.FitWarning, match="few rows beyond it"):
+        fit = pk.Model(quantile, {"design": design, "y": y}).fit()
+    dual = scipy.optimize.linprog(-y, A_eq=design.T, b_eq=[0, 0], bounds=(-0.01, 0.99))
+    np.testing.assert_allclose(fit.params["b"], -dual.eqlin.marginals, 1e-6)
+    assert np.isnan(fit.stderr["b"]).all()
+
+
 def test_a_kink_is_found_where_hessians_are_costly(monkeypatch):
     def model(m, x, y):
         m.observe("y", dist.Laplace(x @ m.param("b", shape=3), 1.0), y)

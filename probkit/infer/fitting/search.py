@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit.infer.fitting.objective import Objective
-from probkit.infer.fitting.secants import across_kinks, rises_along
+from probkit.infer.fitting.secants import across_kinks, is_lopsided, rises_along
 from probkit.optim.solvers import kinks, methods, quasi_newton
 from probkit.optim.solvers.problem import Ending, Problem
 from probkit.optim.solvers.results import SUCCESSES
@@ -34,6 +34,11 @@ _EXACT = (
     "The fit did not converge: as far as rounding lets it tell, it is an exact fit to some or all "
     "of the rows, so the likelihood rises without limit as a scale heads for zero. Add rows or "
     "priors, fix that scale, or drop a random effect that leaves no residuals."
+)
+_LOPSIDED = (
+    "The likelihood peaks at a kink, and falls steeply on one side but hardly at all on the other, "
+    "as for a quantile with few rows beyond it. The estimates are a maximum, but some have no "
+    "standard errors. Use more rows, interval(method='profile') or sample()."
 )
 _BOTTOMLESS = -1e200  # A minimiser stops at such a value, but steps back from an infinite one.
 _STALLS = Ending.STALLED, Ending.NO_CURVATURE
@@ -215,7 +220,11 @@ def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Opt
             found.settled and (not curvature.signs.all() or rises_along(objective, x, basis))
         ):
             across = Optimum(x, value, *across_kinks(objective, x, found.scale), True)
-            return across if across.proper or ending is Ending.KINK else found
+            if not across.proper and all(
+                is_lopsided(objective, x, across.basis, axis) for axis in across.doubtful.T
+            ):
+                across.reason = _LOPSIDED
+            return across if across.proper or across.reason or ending is Ending.KINK else found
         return found
 
 

@@ -16,6 +16,7 @@ from probkit.optim.solvers.running import on_numpy
 
 _WIDTH = 2.0  # In standard errors, each way. Wider averages more kinks, but meets more skew.
 _LEAST_RISE = _WIDTH**2 / 20  # Over that width: a tenth of the parabola's.
+_LATE = 16  # Widths. A ridge is still level there, but a gap between extreme rows is not.
 _CURVED = 0.1  # Of the secant. Where rows are linear in the unknowns, mostly kinks make that.
 _PROFILED = 4  # Axes. Each takes a search, and a ridge shows on any that has a part along it.
 _ROUGH, _STEPS = 1e-4, 400  # That search ends at such gains, far below `_LEAST_RISE`, or steps.
@@ -54,6 +55,14 @@ def across_kinks(
         ends = (_least(objective, x + step * axes[:, i], others) for step in (_WIDTH, -_WIDTH))
         good[i] = min(ends) - objective.value(x) > _LEAST_RISE
     return axes[:, good], axes[:, ~good] / lengths[~good], scale
+
+
+def is_lopsided(objective: Objective, x: np.ndarray, basis: np.ndarray, axis: np.ndarray) -> bool:
+    """Whether its profile along a doubtful axis is steep one way, and only rises late the other."""
+    height = objective.value(x)
+    rise = lambda step: _least(objective, x + step * axis, basis) - height
+    steep = [step for step in (_WIDTH, -_WIDTH) if rise(step) > _WIDTH**2 / 2]
+    return len(steep) == 1 and rise(-_LATE * steep[0]) > _LEAST_RISE
 
 
 def _secants(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
