@@ -319,3 +319,40 @@ def test_a_solutions_rule_is_known_by_its_condition_unless_a_user_wrote_part_of_
     assert digest(lambda x, a: x**3 - a) == digest(lambda y, b: y**3 - b) is not None
     assert digest(lambda x, a: x**3 - a) != digest(lambda x, a: x**5 - a)
     assert digest(lambda x, a: clipped(x) - a) is None
+
+
+@pytest.mark.parametrize(("constant", "origin"), [(1e12, 0.0), (1e20, 0.0), (0.0, 1e9)])
+def test_a_valley_that_rounding_might_hide_is_followed(constant, origin):
+    def rosenbrock(x):
+        a, b = x - origin
+        return constant + 100 * (b - a**2) ** 2 + (1 - a) ** 2
+
+    result = minimize(rosenbrock, origin + np.array([-1.2, 1]), method="newton")
+    assert result.success
+    np.testing.assert_allclose(result.x - origin, 1, atol=1e-5)
+
+
+def test_a_saddle_with_no_curvature_is_left():
+    product = minimize(lambda x: (x[0] * x[1] * x[2] - 1) ** 2 + x[3] ** 2, [0, 0, 0, 1])
+    assert product.success and product.fun < 1e-20
+    peano = lambda x: (x[1] - x[0] ** 2) * (x[1] - 2 * x[0] ** 2)  # It rises along every line.
+    assert minimize(peano, [0, 0]).status == "unbounded"
+
+
+def test_a_step_that_stays_on_a_plateau_finds_no_minimum():
+    assert minimize(lambda x: 1 - pk.exp(-x @ x), [6, 6]).status == "plateau"
+
+
+def test_least_squares_sees_the_curvature_of_its_residuals():
+    saddle = least_squares(lambda b: [b[0] * b[1] - 1, b / 10], [0, 0])
+    np.testing.assert_allclose(abs(saddle.x), 0.99**0.5)
+    t = np.arange(5.0)
+    growth = least_squares(lambda b: b[0] * (1 - pk.exp(-b[1] * t)) - 3 + 3 * np.exp(-t), [0, 0])
+    np.testing.assert_allclose(growth.x, [3, 1])
+    trough = least_squares(lambda b: pk.cos(b) + 2, 0.5)  # Its Jacobian vanishes there.
+    assert trough.success and np.cos(trough.x) == pytest.approx(-1)
+
+
+def test_a_root_just_beyond_a_bound_is_not_found():
+    assert not root(lambda x: x - 1e9 - 1, 0.0, bounds=(0, 1e9)).success
+    assert root(lambda x: x**2 - 2, 1.0, bounds=(0, 2**0.5)).success

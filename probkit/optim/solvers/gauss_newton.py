@@ -13,7 +13,7 @@ from probkit.core.tensor import Tensor, as_tensor
 from probkit.optim.solvers.backends import EAGER, TRACED, Array
 from probkit.optim.solvers.directions import GaussNewton
 from probkit.optim.solvers.flat import Flattening
-from probkit.optim.solvers.methods import gauss_newton
+from probkit.optim.solvers.methods import gauss_newton, least_of_squares
 from probkit.optim.solvers.problem import Ending, Iterate, Problem, Search
 from probkit.optim.solvers.results import SUCCESSES, LeastSquaresResult, MinimizeResult, account
 from probkit.optim.solvers.running import SolverCall
@@ -93,7 +93,7 @@ def least_squares(
     flat = Flattening(x0)
     run = SolverCall(_Residuals(residuals, flat), flat, bounds, jit)
     terms = {"maxiter": maxiter, "tol": tol, "least": 0.0}
-    search = run.search(run.derived(_linearised), gauss_newton, callback, **terms)
+    search = run.search(run.derived(_linearised), least_of_squares, callback, **terms)
     point, cost, arranged, xp = search.here, search.here.value, flat.arrays, EAGER
     if run.parameters is not None:
         x, cost = run.minimum(search, _cost)
@@ -139,8 +139,10 @@ def root(
     def solve(problem: Problem, search: Search) -> Search:
         search = gauss_newton(problem, search)
         values, jacobian = search.here.extra
-        # What an error in the last half of each unknown's digits would leave.
+        # What an error in the last half of each unknown's digits would leave; or in the last few,
+        # if a bound stopped it and not rounding.
         errors = problem.eps**0.5 * (search.typical + problem.eps**0.25 * search.largest)
+        errors *= problem.xp.where(problem.free(search.here), 1.0, problem.eps**0.4)
         zero = (abs(values) <= abs(jacobian) @ errors).all()
         zero |= search.here.value <= problem.tol * (1 + problem.eps**0.5)
         short = ~zero & search.ended(*SUCCESSES, Ending.STALLED)

@@ -140,3 +140,26 @@ def gauss_newton(problem: Problem, start: Search) -> Search:
     failures = Ending.STALLED, Ending.RUNAWAY, Ending.OVERFLOW, Ending.PLATEAU, Ending.FADED
     again = lambda state: (state[0] == 0) | ((state[0] == 1) & state[1].ended(*failures))
     return xp.while_loop(again, attempt, (NONE, start))[1]
+
+
+def least_of_squares(problem: Problem, start: Search) -> Search:
+    """Gauss-Newton, and then Newton's method if the residuals' own curvature may matter.
+
+    That stalls the first at a minimum, and hides a saddle on which an unknown has started.
+    """
+    search = gauss_newton(problem, start)
+    unmoved = (search.here.x == start.here.x) & problem.inside(search.here.x)
+    level = search.ended(Ending.MINIMUM, Ending.FLAT_MINIMUM, Ending.PLATEAU)
+    doubted = search.ended(Ending.STALLED) | (level & unmoved.any())
+    doubted &= (search.here.value > problem.tol) & (len(unmoved) <= DENSE_LIMIT)
+
+    def finished() -> Search:
+        limit = problem.xp.minimum(problem.maxiter, search.steps + NEWTON_STEPS)
+        limited = dataclasses.replace(problem, maxiter=limit)
+        whole = directions.by_columns(problem, directions.by_differences(problem))
+        direction = DenseNewton(limited, whole, problem.eps**0.8)
+        found = trust_region(direction, search._replace(ending=Ending.RUNNING.code))
+        lower = found.here.value < search.here.value - problem.noise(search)
+        return problem.xp.cond(lower | found.ended(Ending.MINIMUM), lambda: found, lambda: search)
+
+    return problem.xp.cond(doubted, finished, lambda: search)

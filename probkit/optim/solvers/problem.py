@@ -94,7 +94,7 @@ class Problem:
         least: A value that it cannot go below.
         callback: Sees each new point, and gives whether to stop.
         kinks: Whether to look for a minimum at a kink, which takes hundreds of evaluations.
-        wary: Whether to make sure that a stationary point is not exactly on a kink.
+        wary: Whether to put an answer to further tests, since the caller has none of its own.
         smooth: Whether gradients may stand in for a change of value that rounding hides.
         patience: How many short steps a quadratic model may get wrong before it counts as stalled.
     """

@@ -98,6 +98,22 @@ def nearly_converged(problem: Problem, search: Search, model: Quadratic) -> Arra
     return model.convex & (little | rounded)
 
 
+def edged_on(problem: Problem, search: Search, model: Quadratic) -> Search:
+    """The search after a sliver of Newton's step, if bends and not rounding spoiled longer ones.
+
+    Beside a large constant, or far from the origin, a whole valley is as small as rounding might
+    be. But then the objective follows the model over a sliver, or failing that its gradient does.
+    """
+    here, step, expected = search.here, model.newton_step, 2 * SHORT * model.newton_gain
+    search, trial = problem.at(search, here.x + SHORT * step)
+    hidden = problem.negligible(search, expected, 0.9)
+    seen = problem.xp.pick(
+        hidden, (trial.gradient - here.gradient) @ step, here.value - trial.value
+    )
+    follows = abs(seen - expected) < _MISMATCH * expected
+    return problem.xp.cond(follows, lambda: problem.move(search, trial), lambda: search)
+
+
 def remeasured(problem: Problem, search: Search, model: Quadratic) -> tuple[Search, Array]:
     """The search, with any unknown that has outlived its typical size given a new one; and if so.
 
@@ -125,12 +141,17 @@ def conclude(problem: Problem, search: Search, history: History, model: Quadrati
     it soars, as for `x * log(x)` near zero, only they show that a tiny step is not the last.
     """
     xp, here = problem.xp, search.here
-    count = len(_PROBE_LENGTHS) * xp.minimum(model.null.sum(), _MOST_FLAT_DIRECTIONS)
+    flats = xp.minimum(model.null.sum(), _MOST_FLAT_DIRECTIONS)
+    # A product of three unknowns at zero only changes with all of them, so a blend is tried too.
+    count = len(_PROBE_LENGTHS) * (flats + ((flats > 1) & problem.wary))
     noise, step = problem.noise(search), model.newton_step
     growing = xp.where((step * here.x > 0) & (abs(step) > abs(here.x)), step, 0.0)
 
     def flat(i: Array) -> Array:
-        direction = model.directions[:, xp.argsort(-1 * model.null)[i // len(_PROBE_LENGTHS)]]
+        number = i // len(_PROBE_LENGTHS)
+        alone = lambda: model.directions[:, xp.argsort(-1 * model.null)[number]]
+        blend = lambda: model.directions @ (model.null * scattered(len(model.null), NONE))
+        direction = xp.cond(number < flats, alone, blend)
         length = (np.arange(len(_PROBE_LENGTHS)) == i % len(_PROBE_LENGTHS)) * _PROBE_LENGTHS
         return length.sum() * direction / abs(direction / xp.where(here.x != 0, here.x, 1.0)).max()
 
@@ -145,21 +166,22 @@ def conclude(problem: Problem, search: Search, history: History, model: Quadrati
         search, trial = problem.at(search, here.x + move)
         # The model takes a slope along a flat direction for rounding, but values may bear it out.
         expected = -(here.gradient @ move)
-        sloping = (
-            (i < count) & (expected > problem.tol) & ~problem.negligible(search, expected, 0.7)
-        )
+        sloping = (i < count) & (expected > problem.tol + problem.eps**0.7 * abs(here.value))
         back = lambda: _to_floor(problem, search, trial, model)
-        search, trial = xp.cond(sloping, back, lambda: (search, trial))
+        risen = xp.isfinite(trial.value) & (trial.value > here.value)
+        aside = (i < count) & (trial.value > here.value + noise) & problem.wary
+        search, trial = xp.cond(sloping | aside, back, lambda: (search, trial))
         lower = trial.value < here.value - noise
         lower |= sloping & (abs(here.value - trial.value - expected) < _MISMATCH * expected)
         search = xp.cond(lower, lambda: problem.move(search, trial), lambda: search)
-        return i + 1, search, rises | (xp.isfinite(trial.value) & (trial.value > here.value)), lower
+        return i + 1, search, rises | (risen & (i < len(_PROBE_LENGTHS) * flats)), lower
 
     probes = count + history.heading.any() + growing.any()
     start = NONE, search, NO, NO
     _, search, rises, lower = xp.while_loop(lambda s: (s[0] < probes) & ~s[3], probe, start)
     level = (model.null | ~(model.directions != 0).any(axis=0)).all() & model.null.any()
-    plateau = level & ~rises & (search.steps == 0) & (here.value > problem.least)
+    plateau = level & ~rises & problem.negligible(search, search.gained)
+    plateau &= here.value > problem.least
     search = problem.end(search, Ending.PLATEAU, ~lower & plateau)
     search = problem.end(search, Ending.FLAT_MINIMUM, ~lower & model.null.any())
     return problem.end(search, Ending.MINIMUM, ~lower)
@@ -212,4 +234,5 @@ def end_on_kink(problem: Problem, search: Search, scale: Array) -> Search:
         steep = leap > problem.eps**-0.25 * norm(scale * step)
         return side + 2, xp.cond(steep, further, lambda: search)
 
-    return xp.while_loop(lambda s: (s[0] < 2) & (s[1].ending == 0), look, (NONE - 1, search))[1]
+    going = lambda s: (s[0] < 2) & (s[1].ending == 0) & (here.value > problem.least)
+    return xp.while_loop(going, look, (NONE - 1, search))[1]

@@ -70,10 +70,15 @@ def _round(direction: Direction, search: Search, radius: Array, scale: Array) ->
     search = problem.end(search, Ending.MAXITER, cut_short | (~near & ~converged(region)))
     stale = model.null.any() & (curvature.scale > _STALE * curvature.own_scale).any()
     search, shrunk = termination.remeasured(problem, search, model)
+    afresh = stale | shrunk
     if problem.wary:
-        search = termination.end_on_kink(problem, search, curvature.own_scale)
+        before = termination.end_on_kink(problem, search, curvature.own_scale)
+        doubted = near & (region.misses >= _MISSES) & problem.may_step(before)
+        edge_on = lambda: termination.edged_on(problem, before, model)
+        search = xp.cond(doubted, edge_on, lambda: before)
+        afresh |= search.steps > before.steps
     conclude = lambda: termination.conclude(problem, search, history, model)
-    return xp.cond((search.ending == 0) & ~stale & ~shrunk, conclude, lambda: search)
+    return xp.cond((search.ending == 0) & ~afresh, conclude, lambda: search)
 
 
 class _Attempts(NamedTuple):
@@ -136,7 +141,9 @@ def _advance(direction: Direction, region: _Region) -> _Region:
         search, history = termination.watch_drift(problem, t.search, region.history, model, new)
         return _Region(search, t.curvature, new, history, t.radius, t.misses, t.setbacks)
 
-    return xp.cond(t.moved, onward, lambda: region._replace(search=t.search, stuck=~t.moved))
+    return xp.cond(
+        t.moved, onward, lambda: region._replace(search=t.search, misses=t.misses, stuck=~t.moved)
+    )
 
 
 def _propose(direction: Direction, region: _Region, radius: Array) -> tuple[Array, Array]:
