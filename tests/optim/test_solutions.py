@@ -356,3 +356,11 @@ def test_least_squares_sees_the_curvature_of_its_residuals():
 def test_a_root_just_beyond_a_bound_is_not_found():
     assert not root(lambda x: x - 1e9 - 1, 0.0, bounds=(0, 1e9)).success
     assert root(lambda x: x**2 - 2, 1.0, bounds=(0, 2**0.5)).success
+
+
+@pytest.mark.parametrize("columns", [4, 7, 9])
+def test_an_exact_solution_with_zeros_is_reached_from_zeros(columns):
+    design, first = np.vander(np.linspace(1, 2, 30), columns), np.eye(columns)[0]
+    result = least_squares(residuals := lambda b: design @ b - design[:, 0], np.zeros(columns))
+    assert result.success and least_squares(residuals, result.x).success
+    np.testing.assert_allclose(result.x, first, atol=1e-7)

@@ -151,7 +151,8 @@ def least_of_squares(problem: Problem, start: Search) -> Search:
     unmoved = (search.here.x == start.here.x) & problem.inside(search.here.x)
     level = search.ended(Ending.MINIMUM, Ending.FLAT_MINIMUM, Ending.PLATEAU)
     doubted = search.ended(Ending.STALLED) | (level & unmoved.any())
-    doubted &= (search.here.value > problem.tol) & (len(unmoved) <= DENSE_LIMIT)
+    rounding = problem.eps**0.7 * norm(GaussNewton(problem).lengths(search.here) * search.here.x)
+    doubted &= (search.here.value > problem.tol + rounding**2) & (len(unmoved) <= DENSE_LIMIT)
 
     def finished() -> Search:
         limit = problem.xp.minimum(problem.maxiter, search.steps + NEWTON_STEPS)
