@@ -100,6 +100,30 @@ def test_an_exact_fit_by_random_effects_ends_early(law, crossed, monkeypatch):
     assert_allclose(nearly.params["scale"], 1e-4, 0.4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("reml", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_an_exact_fit_is_named_beside_effects_that_are_idle(seed, reml):
+    rng = np.random.default_rng(seed)
+    g, h, (x, v) = rng.integers(0, 20, 120), rng.integers(0, 5, 120), rng.normal(size=(2, 120))
+    model = pk.regression("y ~ x + (1 | g) + (1 | h)", {"x": x, "g": g, "h": h, "y": x + v[h]})
+    with pytest.warns(pk.FitWarning, match="it is an exact fit"):
+        fit = model.fit(reml=reml)
+    assert_allclose(fit.params["x"], 1, 1e-5)
+    assert np.isnan(fit.stderr["x"])
+
+
+def test_a_tiny_fixed_scale_is_no_exact_fit():
+    def model(m, y):
+        own = m.latent("own", dist.Normal(0, m.param("s", support=dist.positive)), shape=len(y))
+        m.observe("y", dist.Normal(own, 1e-8), y)
+
+    y = np.random.default_rng(0).normal(size=30)
+    fit = pk.Model(model, {"y": y}).fit()
+    assert fit.converged
+    assert_allclose(fit.params["s"], np.mean(y**2) ** 0.5, 1e-6)
+
+
 def test_residuals_a_millionth_of_the_effects_give_the_analysis_of_variance():
     rng, g = np.random.default_rng(0), np.arange(120) // 6
     y = rng.normal(size=20)[g] + 1e-6 * rng.normal(size=120)

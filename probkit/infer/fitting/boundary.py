@@ -20,7 +20,7 @@ from probkit.infer.fitting.integrated import Integrated
 from probkit.infer.fitting.kinked import judged_at_kink, kinked_effects, may_peak_at_kink
 from probkit.infer.fitting.plateaus import descend_holding, with_held
 from probkit.infer.fitting.roles import effect_scales
-from probkit.infer.fitting.search import NoStart, Optimum, whiten
+from probkit.infer.fitting.search import EXACT, NoStart, Optimum, whiten
 from probkit.infer.graph.sites import per_entry
 from probkit.infer.messages import listed
 
@@ -229,7 +229,11 @@ def _scoring(marginal: Integrated, x: np.ndarray) -> np.ndarray:
 def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimum:
     """As `descend`, but an optimum at which a variance is zero is a proper, singular one."""
     found = _descend(marginal, x)
-    if not found.settled and found.reason != _SPIKE and (inner := kinked_effects(marginal)):
+    if (
+        not found.settled
+        and found.reason not in (_SPIKE, EXACT)
+        and (inner := kinked_effects(marginal))
+    ):
         found.reason = _KINKED.format(listed(inner))
     return found
 
@@ -240,6 +244,10 @@ def _descend(marginal: Integrated, x: np.ndarray) -> Optimum:
             found = with_held(*_over_factors(marginal, x))
         except _AtSpike as spike:
             found = Optimum.given_up(at := spike.args[0], marginal.value(at), _SPIKE)
+        if found.reason == EXACT:
+            return Optimum.given_up(
+                at := marginal.short_of_exact(found.x, x), marginal.value(at), EXACT
+            )
         if not found.settled and marginal.is_at_spike(found.x):  # It may have started in one.
             found.reason = _SPIKE
         if found.proper or np.isfinite(marginal.value(found.x)):

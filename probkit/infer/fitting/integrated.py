@@ -17,6 +17,7 @@ from probkit.infer.graph.trace import ModelGraph
 
 _MANY_ROWS = 20_000  # With so many, one-sided differences are right to a thousandth.
 _SHARPEST = 1e13  # Then a Hessian's factor has three digits left, and no search settles.
+_RETREATS = 20  # So each widens a scale about fivefold at most.
 _PULL = 0.25  # On the log of a scale. Each row that is fitted exactly adds a half or more.
 _PROMISED = 10.0  # A rise that a slope promises. Out of a spike, the objective rises by about 1.
 
@@ -44,6 +45,9 @@ class Integrated(Differenced):
         sites = model.sites.sites.values()
         self._real = per_entry(sites, lambda site: site.support == dist.real)[outer]
         self.count = len(outer) - self.size
+        places, unknowns = np.cumsum(~outer) - 1, model.layout.unknowns.values()
+        inner = [places[u.span] for u in unknowns if u.latent]
+        self._neighbours = [slice(own[0], own[-1]) for own in inner if len(own) > 1]
         self.one_sided = model.data.length > _MANY_ROWS and self.count > _MANY_ROWS // 100
         self.restart()
 
@@ -68,6 +72,7 @@ class Integrated(Differenced):
         """Forget the modes found so far, so that a search does not depend on earlier ones."""
         self._last: Mode | None = None
         self._best: Mode | None = None
+        self._sharpest = _SHARPEST
         self.init: np.ndarray | None = None  # The user's starts for the effects, or NaN.
         self._factored: tuple[np.ndarray, Factorisation] | None = None
 
@@ -121,29 +126,35 @@ class Integrated(Differenced):
     def is_exact(self, x: np.ndarray) -> bool:
         """Rounding swamps the effects' Hessian long before a scale is as narrow as the data's own.
 
-        So this asks whether the data fix the effects to that many digits, by a scale that the
-        likelihood is still pulling in. A scale that only tends to a limit has no such pull.
+        So this asks whether the data fix the effects to that many digits, and each way to blur them
+        fits worse. A scale that only tends to a limit makes no difference by then.
         """
-        if (mode := self._best) is None or not np.array_equal(mode.x, x):
+        mode = self._mode(x)
+        if mode is None or not (sharpness := self._sharpness(mode)) > self._sharpest:
             return False
-        if not (sharpness := self._sharpness(mode)) > _SHARPEST:
-            return False
-        gradient = self.value_and_grad(x)[1]
-        for step in np.diag(np.sign(gradient))[self.variances & (abs(gradient) > _PULL)]:
-            wider = self._mode(x + step)
-            if (
-                wider
-                and self._sharpness(wider) < sharpness / 2
-                and wider.value > mode.value + _PULL
-            ):
-                return True
-        return False
+        steps = np.eye(self.size)[self.variances]
+        near = [self._mode(x + step) for step in (*steps, *-steps)]
+        blurred = [m.value for m in near if m and self._sharpness(m) < sharpness / 2]
+        if all(near) and not blurred:  # A fixed scale does it, so spare the next points this test.
+            self._sharpest = math.inf
+        return bool(blurred) and min(blurred) > mode.value + _PULL
+
+    def short_of_exact(self, x: np.ndarray, start: np.ndarray) -> np.ndarray:
+        """An exact fit, with its variances far enough back towards `start` to give effects."""
+        for share in np.linspace(0, 1, _RETREATS):
+            mode = self._mode(back := x + share * (start - x) * self.variances)
+            if mode and self._sharpness(mode) < _SHARPEST:
+                return back
+        return x
 
     def _sharpness(self, mode: Mode) -> float:
-        """How far each effect usually is from the next, in standard errors, squared."""
+        """How far a site's effects usually are from the next, in standard errors, squared."""
         variances = 1 / mode.entries[self._diagonal]
         squares = np.diff(self._in_hessian(mode)) ** 2 / (variances[1:] + variances[:-1])
-        return np.sort(squares)[len(squares) // 2] if squares.size else 0.0
+        if not squares.max(initial=0) > _SHARPEST / 2:
+            return 0.0  # As in any ordinary fit.
+        within = (squares[span] for span in self._neighbours)
+        return max((np.partition(x, len(x) // 2)[len(x) // 2] for x in within), default=0.0)
 
     def _in_hessian(self, mode: Mode) -> np.ndarray:
         """The effects, in the coordinates of their Hessian."""

@@ -58,12 +58,15 @@ def restricted_optimum(marginal: Integrated, found: Optimum) -> Optimum:
     jacobian = along(model.report, vector, _columns(integrated))[:, shown]
     volume = np.linalg.slogdet(jacobian)[1]
     log_likelihood = marginal.log_likelihood(found.x) + volume
+    doubtful = widened(found.doubtful, 0)
+    if found.reason and not found.basis.size:  # With no spread known, neither is their covariance.
+        basis, doubtful = basis[:, :0], np.hstack([doubtful, basis])
     return replace(
         found,
         x=vector[parameters],
         value=found.value - volume,
         basis=basis,
-        doubtful=widened(found.doubtful, 0),
+        doubtful=doubtful,
         scale=widened(found.scale, 1 / np.linalg.norm(root, axis=1)),  # type: ignore[arg-type]
         inside=None if found.inside is None else widened(found.inside, vector[integrated]),  # type: ignore[arg-type]
         restriction=Restriction(tuple(names), log_likelihood, slopes),

@@ -30,7 +30,7 @@ _RIDGE = (
     "The fit did not converge: the likelihood rises very slowly along a curved ridge, so the data "
     "hardly tell some parameters apart (two variances, say). Simplify the model, or add priors."
 )
-_EXACT = (
+EXACT = (
     "The fit did not converge: as far as rounding lets it tell, it is an exact fit to some or all "
     "of the rows, so the likelihood rises without limit as a scale heads for zero. Add rows or "
     "priors, fix that scale, or drop a random effect that leaves no residuals."
@@ -185,7 +185,7 @@ def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Opt
             if ending is Ending.KINK and basis.shape != identity.shape:  # Flat, but for kinks.
                 x, ending = minimise_along(objective, x, identity, hessian)
             if objective.is_exact(x):
-                return Optimum.given_up(x, objective.value(x), _EXACT)
+                return Optimum.given_up(x, objective.value(x), EXACT)
             before, (value, gradient) = value, objective.value_and_grad(x)
             curvature = _measure(hessian, x, basis if basis.shape == identity.shape else identity)
             basis = curvature.basis[:, curvature.signs != 0]
@@ -230,7 +230,7 @@ def descend(objective: Objective, x: np.ndarray, *, smooth: bool = False) -> Opt
 
 def polish(objective: Objective, found: Optimum) -> Optimum:
     """Where derivatives have failed, as at a wall, go on by comparing values."""
-    bottomless = found.reason == _EXACT or not found.value > -1e100
+    bottomless = found.reason == EXACT or not found.value > -1e100
     if objective.costly or not 0 < objective.size <= 20 or bottomless:
         return found
     from scipy.optimize import minimize
