@@ -99,6 +99,7 @@ class _OverFactors(Differenced):
         self.linear, self.variances = marginal.linear & ~self.own, marginal.variances | self.own
         self.one_sided, self.has_information = marginal.one_sided, marginal.has_information
         self._lowest = self._gentlest = np.inf
+        self._charted = (np.full(self.size, np.nan),) * 2  # The last `t`, and its `x`.
 
     def chart(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`x`, and its Jacobian."""
@@ -117,6 +118,7 @@ class _OverFactors(Differenced):
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         raised = self._raised(x)
         at, slopes = self.chart(raised)
+        self._charted = x, at
         value, gradient = self.marginal.value_and_grad(at)
         if value < self._lowest:
             slope = abs(gradient).max(initial=1)
@@ -129,7 +131,8 @@ class _OverFactors(Differenced):
         return value + curvature @ (x[low] ** 2 - _FLOOR**2) / 2, gradient
 
     def is_exact(self, x: np.ndarray) -> bool:
-        return self.marginal.is_exact(self.chart(self._raised(x))[0])
+        t, at = self._charted
+        return self.marginal.is_exact(at if (t == x).all() else self.chart(self._raised(x))[0])
 
     def columns(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         at, slopes = self.chart(self._raised(x))

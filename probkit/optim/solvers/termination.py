@@ -95,9 +95,9 @@ def nearly_converged(problem: Problem, search: Search, model: Quadratic) -> Arra
     """Whether what the model still promises can be put down to rounding."""
     little = problem.negligible(search, model.newton_gain, 0.65)
     rounded = (abs(model.newton_step) <= problem.eps**0.5 * search.typical).all()
-    # In an exact fit, an unknown that has always been zero is moved by the others' rounding.
-    left = abs(search.here.value) + model.newton_gain
-    rounded |= left**0.5 <= problem.eps**0.95 * norm(model.scale * search.here.x)
+    if problem.wary:  # In an exact fit, the others' rounding moves an unknown that stays at zero.
+        left = abs(search.here.value) + model.newton_gain
+        rounded |= left**0.5 <= problem.eps**0.95 * norm(model.scale * search.here.x)
     return model.convex & (little | rounded)
 
 
