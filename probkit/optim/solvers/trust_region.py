@@ -16,6 +16,7 @@ from probkit.optim.solvers.problem import NO, NONE, ZERO, Ending, Search, norm
 from probkit.optim.solvers.quadratic import Quadratic
 
 Direction = DenseNewton | GaussNewton | KrylovNewton
+_WORST = np.float64(-np.inf)  # A Python float's comparisons could not be negated by `~`.
 _MISSES = 3  # Steps that rounding spoils, before no more precision is to be had.
 _MOST_TRIALS = 200  # Each at least halves the radius.
 _STALE = 100  # A remembered scale this many times too large can hide its unknown.
@@ -110,7 +111,7 @@ def _advance(direction: Direction, region: _Region) -> _Region:
 
     def judge(t: _Attempts, x: Array, predicted: Array) -> _Attempts:
         search, trial = problem.at(t.search, x)
-        ratio = xp.pick(predicted > 0, problem.decrease(search, trial) / predicted, -np.inf)
+        ratio = xp.pick(predicted > 0, problem.decrease(search, trial) / predicted, _WORST)
         measure = lambda: direction.measure(search, trial, t.curvature.scale)
         curvature = xp.cond(ratio > 1e-4, measure, lambda: t.curvature._replace(sound=NO))
         length, moved = norm(model.scale * (x - here.x)), curvature.sound
