@@ -1,10 +1,10 @@
 """Regressions from a DataFrame to standard errors, beside statsmodels and scikit-learn.
 
-Each time covers building the model from its formula, compiling and fitting, and is the shorter of
-two runs, so the compile cache is warm: a new number of rows follows another new one, which compiles
-the code for all later ones. Imports are not timed. The rivals are given a ready-made matrix.
-scikit-learn takes Newton's steps, and its errors are worked out in NumPy. Memory is the peak that
-Python and NumPy allocate beyond the table itself. The answers are checked to agree.
+Each time covers building the model from its formula, compiling and fitting, and is the shortest of
+four runs, so the compile cache is warm: a new number of rows follows another new one, which
+compiles the code for all later ones. Imports are not timed. The rivals are given a ready-made
+matrix. scikit-learn takes Newton's steps, and its errors are worked out in NumPy. Memory is the
+peak that Python and NumPy allocate beyond the table itself. The answers are checked to agree.
 """
 
 import tracemalloc
@@ -34,7 +34,7 @@ def mixed(table):
     return pk.regression("y ~ x + (1 | group)", table).fit()
 
 
-def timed(function, runs=2):
+def timed(function, runs=4):
     """The shortest time, and the result."""
     results = []
     return min(once(lambda: results.append(function())) for _ in range(runs)), results[-1]
