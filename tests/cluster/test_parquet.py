@@ -204,6 +204,13 @@ def test_a_function_of_counts_is_refused_though_a_sample_cannot_show_it(files, f
         pk.regression(f"y ~ x + lump_rare(kind, {fewest})", files)
 
 
+def test_a_function_inside_a_statistic_is_checked_too(files):
+    with pytest.raises(ValueError, match="inside a statistic' is computed across the rows"):
+        pk.regression("y ~ I(x - np.cumsum(z).mean())", files)
+    formula = "y ~ I(x - np.sinc(z).mean())"
+    assert_same(*[pk.regression(formula, rows).fit() for rows in (files, TABLE)])
+
+
 def test_a_function_of_too_many_rows_to_check_warns(files, monkeypatch):
     monkeypatch.setattr(streaming, "_MOST_GATHERED", ROWS - 1)
     with pytest.warns(pk.FitWarning, match="cannot tell whether 'np.sinc.x.' works row by row"):

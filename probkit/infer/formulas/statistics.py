@@ -72,10 +72,12 @@ class Statistics:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._known = runner, dict[bytes, list[Any]]()
+        self.opaque: list[Node] = []  # Those that were taken to work row by row, unchecked.
 
     def _each(self, node: Node, function: Callable[[Any], Any], select: Any = finite) -> list[Any]:
         job = partial(_on_values, node, select, function)
         if (key := cloudpickle.dumps(job)) not in self._known:
+            self.opaque += [node] * nodes.is_opaque(node)
             names = [x.name for x in nodes.walk(node) if isinstance(x, Read)]
             self._known[key] = [x for _, x in self._runner.map(job, names) if x is not None]
         return self._known[key]

@@ -18,7 +18,7 @@ from probkit.infer.formulas.computing import at_rows, complete
 from probkit.infer.formulas.factors import FormulaFactor, holds_at, on_new_rows, warn_of_opaque
 from probkit.infer.formulas.frame import Frame
 from probkit.infer.formulas.learning import Reading
-from probkit.infer.formulas.nodes import is_opaque
+from probkit.infer.formulas.nodes import is_opaque, walk
 from probkit.infer.formulas.operations import pandas
 from probkit.infer.formulas.statistics import Statistics, refuse
 from probkit.infer.graph.trace import ModelGraph
@@ -90,6 +90,13 @@ def _require_by_row(frame: Frame) -> None:
         refuse(f"{factor.name!r} is computed across the rows")
 
 
+def _summarised(statistics: Statistics, frame: Frame) -> list[FormulaFactor]:
+    """The opaque Python of which only a statistic is left, as in `x - f(x).mean()`."""
+    seen = {id(node) for factor in frame.found for node in walk(factor.node)}
+    inner = {id(node): node for node in statistics.opaque if id(node) not in seen}
+    return [FormulaFactor("a function inside a statistic", node) for node in inner.values()]
+
+
 def _check_opaque(runner: Runner, surveyor: _Surveyor, rows: int, whole: bool) -> None:
     """No sample shows what a function does with all the rows, so run it on them, or say so.
 
@@ -140,9 +147,9 @@ def regress_in_parts(
     surveys = list(runner.map(surveyor, names))
     used = occupied(runner, surveys)
     sample = joint_sample(used)
-    _check_opaque(
-        runner, surveyor, sum(x.rows + x.dropped for _, x in surveys), bool(reading.groups)
-    )
+    rows, inner = sum(x.rows + x.dropped for _, x in surveys), _summarised(statistics, frame)
+    checker = replace(surveyor, factors=surveyor.factors + inner)
+    _check_opaque(runner, checker, rows, bool(reading.groups))
     while True:
         graph = state(frame := Frame(Table(dict.fromkeys(unused) | sample), scope, statistics))
         _require_by_row(frame)
