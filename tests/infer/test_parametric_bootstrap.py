@@ -80,3 +80,23 @@ def test_a_seed_gives_the_same_digits_again():
     fit = pk.regression("y ~ x", DATA).fit()
     first, again = (fit.bootstrap(5000, kind="parametric", seed=0).draws["x"] for _ in range(2))
     assert np.array_equal(first, again)
+
+
+def late(m, time, lost):
+    law = dist.Censored(dist.Exponential(m.param("rate", support=dist.positive)), right=lost)
+    m.observe("time", dist.Truncated(law, 1.0), time)
+
+
+def mixed(m, time, lost):
+    rates = m.param("rate", support=dist.positive) * np.array([1, 3])
+    laws = dist.Censored(dist.Exponential(rates), right=lost[:, None])
+    m.observe("time", dist.Mixture(dist.Categorical(probs=[0.5, 0.5]), laws), time)
+
+
+@pytest.mark.parametrize("model", [late, mixed])
+def test_censoring_is_seen_inside_another_law(model):
+    fits = [pk.Model(model, {"time": 1 + abs(Y), "lost": x > 0}).fit() for x in (X, -X)]
+    with pytest.raises(ValueError, match="'time' has censoring"):
+        fits[0].bootstrap(kind="parametric")
+    with pytest.raises(ValueError, match="differ in their censoring"):
+        pk.compare(dict(zip("ab", fits)))

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit import distributions as dist
 from probkit.core.ops.lookup import gather_p
 from probkit.distributions.cox import RelativeHazard
 from probkit.infer.data.tall import sum_of
-from probkit.infer.graph.sites import Observation
+from probkit.infer.graph.sites import Observation, fits
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import counted, warn
 
@@ -155,7 +154,7 @@ def digest(model: ModelGraph) -> Digest:
             continue
         value = value.astype(float)
         events = (..., *[None] * (len(site.shape) - len(site.batch_shape)))
-        sides = sum(k * np.asarray(x, bool) for k, x in enumerate([left, right], 1))
+        sides = sum(k * _flags_for(site, x) for k, x in enumerate([left, right], 1))
         aspects: list[Any] = [value, None if weights is None else weights[events], trials, sides]
         used = np.broadcast_to(True if weights is None else aspects[1] > 0, site.shape)
         hashes, parts = np.zeros(int(used.sum()), np.uint64), {}
@@ -171,15 +170,16 @@ def digest(model: ModelGraph) -> Digest:
 
 
 def _aspects(site: Observation) -> list[Any]:
-    law = site.distribution
-    masks = law.parameters if isinstance(law, dist.Censored) else {}
     counted = getattr(site.uncensored, "parameters", {}) if site.batch_shape == site.shape else {}
-    return [
-        site.value,
-        site.weights,
-        counted.get("total_count"),
-        *map(masks.get, ["left", "right"]),
-    ]
+    masks = map(site.censoring.get, ["left", "right"])
+    return [site.value, site.weights, counted.get("total_count"), *masks]
+
+
+def _flags_for(site: Observation, mask: np.ndarray | None) -> np.ndarray:
+    """A mask, if it lines up with the data. A mixture's has an axis for its components."""
+    flags = np.asarray(mask, bool)
+    flags = np.asarray(flags.any(axis=tuple(range(len(site.shape), flags.ndim))))
+    return flags if fits(flags.shape, site.shape) else np.array(False)
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

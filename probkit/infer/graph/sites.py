@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from probkit import distributions as dist
-from probkit.core import ops
+from probkit.core import ops, tree
 from probkit.core.dtypes import Shape, float64
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, is_concrete, peek
@@ -114,6 +114,14 @@ class Observation:
         """The distribution of the outcome itself, whether or not it was seen in full."""
         law = self.distribution
         return law.parameters["base"] if isinstance(law, dist.Censored) else law
+
+    @property
+    def censoring(self) -> dict[str, Tensor]:
+        """Its masks by side, from a `Censored` at any depth, as among a mixture's components."""
+        is_censored = lambda law: isinstance(law, dist.Censored)
+        laws = filter(is_censored, tree.flatten(self.distribution, is_leaf=is_censored)[0])
+        found = [(side, law.parameters.get(side)) for law in laws for side in ("left", "right")]
+        return {side: mask for side, mask in found if mask is not None}
 
     def unobserved(self) -> Observation:
         """The site as a prediction needs it: without its data, weights or censoring."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit import distributions as dist
 from probkit.compiler import Jit
 from probkit.core import ops, random
 from probkit.core.batching import vmap
@@ -118,7 +117,7 @@ def simulated(model: ModelGraph, params: dict[str, Any]) -> Resamples:
     if not written.sites.observations:
         raise ValueError("the model has factors alone, so no data can be drawn; use kind='rows'")
     for name, site in written.sites.observations.items():
-        if isinstance(site.distribution, dist.Censored) or site.weights is not None:
+        if site.censoring or site.weights is not None:
             raise ValueError(
                 f"site {name!r} has censoring or weights, and the model does not say how those "
                 "come about, so new data cannot be drawn; use kind='rows'"
