@@ -22,7 +22,7 @@ _HANDED = {
     "Prediction": ("infer.results.predictions.Prediction", None),
     "LikelihoodRatio": ("infer.results.comparison.LikelihoodRatio", None),
     "LeaveOneOut": ("infer.sampling.importance.LeaveOneOut", None),
-    "Bootstrap": ("infer.results.resampling.Bootstrap", None),
+    "Bootstrap": ("infer.results.bootstrap.Bootstrap", None),
     "CrossValidation": ("infer.results.validation.CrossValidation", None),
     "GroupFits": ("infer.results.groups.GroupFits", ["to_frame"]),
     "Moments": ("distributions.state_space.Moments", None),

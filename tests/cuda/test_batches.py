@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import probkit as pk
 from probkit import distributions as dist
 from probkit.infer.fitting import subsets
-from probkit.infer.results import resampling
+from probkit.infer.results import bootstrap
 from probkit.infer.sampling import chain, together
 from tests.cuda import toolchain
 from tests.cuda.checks import in_both_orders, normal
@@ -151,7 +151,7 @@ LONG = {"x": normal(700, 12), "y": normal(700, seed=1)}
     [(line, DATA, "rows"), (many_columns, LONG, "rows"), (many_columns, LONG, "parametric")],
 )
 def test_a_bootstrap_is_the_cpus(model, data, kind, device, monkeypatch):
-    monkeypatch.setattr(resampling, "_refit", lambda *_: pytest.fail("a refit was made alone"))
+    monkeypatch.setattr(bootstrap, "_refit", lambda *_: pytest.fail("a refit was made alone"))
     found, expected = (
         pk.Model(model, data, device=place).fit().bootstrap(12, kind=kind, seed=0, progress=False)
         for place in (device, "cpu")
@@ -163,7 +163,7 @@ def test_a_bootstrap_is_the_cpus(model, data, kind, device, monkeypatch):
 def test_a_bootstraps_launches_do_not_grow_with_its_refits(
     model, data, fewest, activity, monkeypatch
 ):
-    fit, solve, counts = pk.Model(model, data, device=GPU).fit(), resampling.many.solve, []
+    fit, solve, counts = pk.Model(model, data, device=GPU).fit(), bootstrap.many.solve, []
 
     def counted(*args):
         solve(*args)  # This compiles.
@@ -172,7 +172,7 @@ def test_a_bootstraps_launches_do_not_grow_with_its_refits(
         counts.append((activity.launches + activity.operations, activity.waits))
         return solutions
 
-    monkeypatch.setattr(resampling.many, "solve", counted)
+    monkeypatch.setattr(bootstrap.many, "solve", counted)
     for draws in (fewest, 4 * fewest):
         fit.bootstrap(draws, seed=0, progress=False)
     few, many = np.array(counts)

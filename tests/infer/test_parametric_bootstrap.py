@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import probkit as pk
 from probkit import distributions as dist
 from probkit.core.random import next_key, split
-from probkit.infer.results import resampling
+from probkit.infer.results import bootstrap
 
 ROWS = 700  # Two blocks, of which the second is padded.
 RNG = np.random.default_rng(0)
@@ -21,8 +21,8 @@ DATA = {"x": X, "y": Y, "count": RNG.poisson(np.exp(0.5 + Y / 2))}
 @pytest.fixture
 def alone(monkeypatch):
     """The keys whose refits have been made one by one."""
-    keys, refit = [], resampling._refit
-    monkeypatch.setattr(resampling, "_refit", lambda *args: keys.append(args[-1]) or refit(*args))
+    keys, refit = [], bootstrap._refit
+    monkeypatch.setattr(bootstrap, "_refit", lambda *args: keys.append(args[-1]) or refit(*args))
     return keys
 
 

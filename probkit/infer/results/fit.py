@@ -20,8 +20,8 @@ from probkit.infer.results.summary import Summary
 from probkit.infer.results.wald import critical_value, two_sided, wald, z_scores
 
 if TYPE_CHECKING:
+    from probkit.infer.results.bootstrap import Bootstrap
     from probkit.infer.results.posterior import Posterior
-    from probkit.infer.results.resampling import Bootstrap
 
 
 class Fit(PointEstimate):
@@ -309,7 +309,7 @@ class Fit(PointEstimate):
         >>> round(float(fit.bootstrap(seed=0).draws["Intercept"].std()))
         3
         """
-        from probkit.infer.results.resampling import bootstrap
+        from probkit.infer.results.bootstrap import bootstrap
 
         return bootstrap(self, draws, kind, groups, seed, executor, progress)
 
