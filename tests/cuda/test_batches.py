@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import probkit as pk
 from probkit import distributions as dist
 from probkit.infer.fitting import subsets
-from probkit.infer.results import bootstrap
+from probkit.infer.results import bootstrap, validation
 from probkit.infer.sampling import chain, together
 from tests.cuda import toolchain
 from tests.cuda.checks import in_both_orders, normal
@@ -179,8 +179,17 @@ def test_a_bootstraps_launches_do_not_grow_with_its_refits(
     assert (many <= 2 * few).all()  # The slowest refit may take a step or two more.
 
 
+def test_folds_that_go_together_are_the_cpus(device, monkeypatch):
+    monkeypatch.setattr(validation, "_fold", lambda *_: pytest.fail("a fold was fitted alone"))
+    found, expected = (
+        pk.regression("y ~ x", DATA, device=place).cross_validate(seed=0, progress=False)
+        for place in (device, "cpu")
+    )
+    assert_allclose(found.pointwise, expected.pointwise, rtol=1e-6)
+
+
 def test_fits_by_group_are_the_cpus(device, monkeypatch):
-    monkeypatch.setattr(subsets, "_FEWEST_TOGETHER", 2)
+    monkeypatch.setattr(subsets, "FEWEST_TOGETHER", 2)
     further, solved = subsets.many.from_further_starts, []
     noting = lambda *args: solved.append(further(*args)) or solved[-1]
     monkeypatch.setattr(subsets.many, "from_further_starts", noting)

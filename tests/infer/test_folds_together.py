@@ -36,7 +36,8 @@ def line(m, x, y):
 @pytest.mark.parametrize(
     "make", [lambda: pk.regression("y ~ x", TABLE), lambda: pk.Model(line, TABLE)]
 )
-def test_they_are_least_squares_on_the_other_rows(make, folds, groups, alone):
+def test_they_are_least_squares_on_the_other_rows(make, folds, groups, alone, monkeypatch):
+    monkeypatch.setattr(validation, "_ROWS_A_ROUND", 25 * ROWS)
     found = make().cross_validate(folds, groups=groups, seed=0)
     assert not alone
     for fold in range(folds):

@@ -22,7 +22,7 @@ from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 
-_FEWEST_TOGETHER = 8  # Fewer subsets are fitted sooner one by one than their kernel compiles.
+FEWEST_TOGETHER = 8  # Fewer subsets are fitted sooner one by one than their kernel compiles.
 _POOLED_ROWS = 512  # For each parameter. More would hardly shorten the way to a subset's optimum.
 _TOLERANCE = 1e-15  # As for a single fit.
 
@@ -65,7 +65,7 @@ def fitted_together(
     Subset `i` has `sizes[i]` of them, `rows(i)`. Subsets that overlap are taken for folds.
     """
     model, every = source.graph, np.arange(len(sizes))
-    if len(sizes) < _FEWEST_TOGETHER or not _is_sum_of_rows(model, length):
+    if len(sizes) < FEWEST_TOGETHER or not _is_sum_of_rows(model, length):
         return None
     if has_components(model) or model.random or not model.layout.size:
         return None

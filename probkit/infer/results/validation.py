@@ -14,7 +14,7 @@ from probkit.core.options import as_count
 from probkit.core.progress import progress_bar
 from probkit.core.random import Seed
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.fitting.subsets import fitted_together, of_rows
+from probkit.infer.fitting.subsets import FEWEST_TOGETHER, fitted_together, of_rows
 from probkit.infer.graph import pairing, variants
 from probkit.infer.graph.observed import Digest, is_cox, require_same
 from probkit.infer.graph.structure import structure_of
@@ -23,6 +23,8 @@ from probkit.infer.results.approximation import Approximation
 from probkit.infer.results.estimates import estimate
 from probkit.infer.results.jobs import each
 from probkit.infer.results.scoring import scored, warn_if_rough
+
+_ROWS_A_ROUND = 2**25  # Of the folds that are fitted between moves of the progress bar: a second.
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,12 +94,13 @@ def cross_validate(
     kept = (np.flatnonzero(in_table != fold) for fold in range(folds))
     pairing.warn_of_cutting(model, "cross_validate", kept)
     one = partial(_fold, source, in_table, int(random.next_key(generator)))
-    pointwise, rest = np.empty(length), np.arange(folds)
+    pointwise, is_left = np.empty(length), np.ones(folds, bool)
+    rounds = max(folds // max(_ROWS_A_ROUND // length, FEWEST_TOGETHER), 1)
     with progress_bar(folds, "cross-validation", progress) as bar:
-        if executor is None:
-            rest = np.delete(rest, _together(source, in_table, pointwise))
-            bar.update(folds - len(rest))
-        found = each(one, rest.tolist(), executor, bar)
+        for some in np.array_split(np.arange(folds), rounds) if executor is None else ():
+            is_left[solved := _together(source, in_table, some, pointwise)] = False
+            bar.update(len(solved))
+        found = each(one, rest := np.flatnonzero(is_left).tolist(), executor, bar)
     for fold, (values, _, _) in zip(rest, found):
         pointwise[numbers == fold] = values
     if doubts := [doubt for _, _, doubt in found if doubt]:
@@ -113,19 +116,21 @@ def cross_validate(
     return CrossValidation(pointwise, numbers, source.digest)
 
 
-def _together(source: RowSource, numbers: np.ndarray, pointwise: np.ndarray) -> np.ndarray:
-    """The folds whose fits can be made together. Their rows of `pointwise` are filled in."""
-    model, held = source.graph, np.bincount(numbers)
-    others = lambda fold: np.flatnonzero(numbers != fold)
+def _together(
+    source: RowSource, numbers: np.ndarray, folds: np.ndarray, pointwise: np.ndarray
+) -> np.ndarray:
+    """Those of some folds that can be fitted together. Their rows of `pointwise` are filled in."""
+    model, held = source.graph, np.bincount(numbers)[folds]
+    others = lambda i: np.flatnonzero(numbers != folds[i])
     # A level that only a fold has would be new to its fit, and its unknowns drawn.
     by_level = any(unknown.by for unknown in model.layout.unknowns.values())
     fits = None if by_level else fitted_together(source, len(numbers), len(numbers) - held, others)
     if not (fits and fits.found.solved.any()):
         return np.zeros(0, int)
     solved = np.flatnonzero(fits.found.solved)
-    rows = [np.flatnonzero(numbers == fold) for fold in solved]
+    rows = [np.flatnonzero(numbers == fold) for fold in folds[solved]]
     pointwise[np.concatenate(rows)] = fits.log_densities(solved, rows)
-    return solved
+    return folds[solved]
 
 
 def _fold(
