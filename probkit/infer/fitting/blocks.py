@@ -67,7 +67,6 @@ class Blocks:
         self.rows, self.length, self.device = cut.rows, length, like.device
         self._cut, self._like = cut, like
         self._arrays = [(cut.whole(source), source[1].axis) for source in cut.sources]
-        self.variables = [*map(cut.variable, cut.sources)]
 
         def terms(x: Tensor, weights: Tensor, once: Tensor, *parts: Tensor) -> list[Tensor]:
             given = dict(zip(cut.sources, parts))
@@ -77,6 +76,11 @@ class Blocks:
         parts = [Spec(a.resized(x.shape, length), x.dtype, x.device) for x, a in cut.sources]
         weights = like._replace(shape=(length,))
         self.program = ModelProgram(terms, like, weights, like._replace(shape=()), *parts)
+
+    @cached_property
+    def variables(self) -> list[Variable | None]:
+        """For each array, the Variable that holds it, if one does."""
+        return [*map(self._cut.variable, self._cut.sources)]
 
     def resized(self, length: int) -> Blocks:
         """The same rows, so many at a time."""

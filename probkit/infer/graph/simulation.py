@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -121,6 +122,10 @@ def drawing_order(model: ModelGraph, given: set[str]) -> tuple[list[str], list[T
 
     Those are, for each site, the observed ones that it reads where no draw can take their place.
     """
+    return model.remember(partial(_ordered, given=given), (_ordered, frozenset(given)))
+
+
+def _ordered(model: ModelGraph, given: set[str]) -> tuple[list[str], list[Tensor], Stale]:
     run, slicer = model.sites, model.slicer
     columns = set(model.columns.values())
     data = {n: o.value for n, o in run.observations.items() if o.value is not None}
