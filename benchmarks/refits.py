@@ -136,16 +136,25 @@ def leave_one_out(table):
     yield Comparison("Leaving out each of 500 rows", "a loop over statsmodels", ours, theirs)
 
 
-def groups(count=2000):
+def standardised(x):
+    return (x - x.mean(axis=0)) / x.std(axis=0)
+
+
+def on_own_scales(m, x0, x1, x2, y):
+    x = standardised(pk.stack([x0, x1, x2], axis=1))
+    m.observe("y", dist.Bernoulli(logits=m.param("a") + x @ m.param("b", shape=3)), y)
+
+
+def groups(name, make, design, target=None, count=2000):
     sizes = np.random.default_rng(0).integers(80, 400, count)
     table, found = binary_table(sizes.sum()).assign(g=np.repeat(np.arange(count), sizes)), []
-    by_group = lambda: model(table).fit_by("g").to_frame()
-    by_group()
+    by_group = lambda: make(table).fit_by("g").to_frame()
+    errors = by_group().filter(like="stderr").iloc[:, 1]
     ours = once(by_group)
-    each = lambda rows: np.asarray(logit(matrix(rows)).bse)[1]
+    each = lambda rows: np.asarray(logit(design(matrix(rows))).bse)[1]
     theirs = once(lambda: found.append(table.groupby("g").apply(each)))
-    yield Comparison("2,000 groups of unequal size", "a groupby over statsmodels", ours, theirs, 20)
-    np.testing.assert_allclose(model(table).fit_by("g")[7].stderr["x0"], found[-1][7], 1e-5)
+    np.testing.assert_allclose(errors, found[0], 1e-5)
+    yield Comparison(name, "a groupby over statsmodels", ours, theirs, target)
 
 
 def scalar_sites(count):
@@ -167,7 +176,12 @@ def run():
     yield from bootstrap(table[:500])
     yield from parametric_bootstrap(table[:500])
     yield from leave_one_out(table[:500])
-    yield from groups()
+    yield from groups("2,000 groups of unequal size", model, lambda rows: rows, 20)
+    yield from groups(
+        "2,000 groups, each standardised by the model",
+        lambda table: pk.Model(on_own_scales, table),
+        lambda rows: np.column_stack([rows[:, :2], standardised(rows[:, 2:])]),
+    )
     few, many = (once(lambda count=count: scalar_sites(count)) for count in (200, 1000))
     name = "1,000 scalar parameters and sites"
     yield Comparison(name, "5 fits of 200", many, 5 * few, 0.5, internal=True, cache="empty")

@@ -59,21 +59,22 @@ class Blocks:
     """A local cut, `length` rows at a time.
 
     `program` takes the unknowns, each row's weight, the weight of the terms that are not by row,
-    and the block's part of each array. It gives what the cut's program does, weighted, with the
-    rows along the last axis.
+    the block's part of each array, and a value for each of some Variables of the fit's `own`. It
+    gives what the cut's program does, weighted, with the rows along the last axis.
     """
 
-    def __init__(self, cut: RowCut, length: int, like: Spec) -> None:
+    def __init__(self, cut: RowCut, length: int, like: Spec, own: Sequence[Variable] = ()) -> None:
         self.rows, self.length, self.device = cut.rows, length, like.device
-        self._cut, self._like = cut, like
+        self._cut, self._like, self._own = cut, like, own
         self._arrays = [(cut.whole(source), source[1].axis) for source in cut.sources]
 
         def terms(x: Tensor, weights: Tensor, once: Tensor, *parts: Tensor) -> list[Tensor]:
-            given = dict(zip(cut.sources, parts))
-            rows, *others = cut(x, length, lambda source, _: given[source])
+            given, values = dict(zip(cut.sources, parts)), dict(zip(own, parts[len(cut.sources) :]))
+            rows, *others = cut(x, length, lambda source, _: given[source], values)
             return [ops.chain(weights, rows.T), *[ops.chain(once, other) for other in others]]
 
         parts = [Spec(a.resized(x.shape, length), x.dtype, x.device) for x, a in cut.sources]
+        parts += [Spec(x.shape, x.dtype, x.device) for x in own]
         weights = like._replace(shape=(length,))
         self.program = ModelProgram(terms, like, weights, like._replace(shape=()), *parts)
 
@@ -84,7 +85,7 @@ class Blocks:
 
     def resized(self, length: int) -> Blocks:
         """The same rows, so many at a time."""
-        return self if length == self.length else Blocks(self._cut, length, self._like)
+        return self if length == self.length else Blocks(self._cut, length, self._like, self._own)
 
     def views(self, stride: int = 1) -> Iterator[list[Tensor]]:
         """The arguments of every `stride`th block, weighted to stand for all. Nothing is copied."""

@@ -6,7 +6,7 @@ left to the ordinary search, which can say what is amiss.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +22,7 @@ from probkit.core.derivatives import Linearization, value_and_grad
 from probkit.core.devices import CPU
 from probkit.core.stopping import stoppable_threads
 from probkit.core.tensor import Tensor, wrap
+from probkit.core.variable import Variable
 from probkit.infer.fitting.blocks import GOLDEN, Blocks, Packed, fitting_length, likelihood_program
 from probkit.infer.fitting.steps import Evaluate
 from probkit.infer.graph.cuts import RowCut
@@ -80,15 +81,21 @@ def _second_orders_at_once(
     return vmap(partial(_second_order, terms))(*jobs, *[x[numbers % len(x)] for x in arrays])
 
 
-def blocks_for(model: ModelGraph, rows: float | None = None) -> Blocks | None:
+def is_small(model: ModelGraph) -> bool:
+    """Whether a model has few enough parameters for this, and no random effects."""
+    return model.layout.size <= _MOST_PARAMETERS and not model.layout.latent.any()
+
+
+def blocks_for(
+    model: ModelGraph, rows: float | None = None, own: Sequence[Variable] = ()
+) -> Blocks | None:
     """Blocks that suit fits of all the rows, or of about so many, if the model can go in them."""
-    layout = model.layout
-    if layout.latent.any() or layout.size > _MOST_PARAMETERS:
+    if not is_small(model):
         return None
     cut = RowCut(likelihood_program(model))
     length = fitting_length(rows := rows or cut.rows, _LONGEST)
     pays = cut.is_separable and cut.suits(rows / length / _BLOCKS_ALONE)
-    return Blocks(cut, length, model.vector) if pays else None
+    return Blocks(cut, length, model.vector, own) if pays else None
 
 
 def in_batches(work: Callable[[slice], T], count: int, rows: int, device: str) -> Iterator[T]:

@@ -19,8 +19,7 @@ from probkit.infer.fitting.sources import RowSource
 from probkit.infer.fitting.starts import Starts
 from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
-from probkit.infer.graph.structure import structure_of
-from probkit.infer.graph.trace import ModelGraph
+from probkit.infer.graph.subsets import Rows, Subsets, as_rows
 
 FEWEST_TOGETHER = 8  # Fewer subsets are fitted sooner one by one than their kernel compiles.
 _POOLED_ROWS = 512  # For each parameter. More would hardly shorten the way to a subset's optimum.
@@ -28,8 +27,9 @@ _TOLERANCE = 1e-15  # As for a single fit.
 
 
 class SubsetFits(NamedTuple):
-    """What was `found` for each subset, starting from the `pooled` fit."""
+    """What was `found` for each of the `subsets`, starting from the `pooled` fit."""
 
+    subsets: Subsets
     found: many.Solutions
     pooled: Optimum
     blocks: Blocks
@@ -37,7 +37,7 @@ class SubsetFits(NamedTuple):
     def log_densities(self, solved: np.ndarray, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Those of each subset's other `rows`, under its fit, end to end."""
         blocks = self.blocks.resized(fitting_length(np.median([*map(len, rows)]), SMALL_BLOCK))
-        arrays, weights, owners = blocks.packed(rows)
+        arrays, weights, owners = _jobs(blocks, rows, self.subsets.statistics_of(solved))
 
         def terms(*job: Tensor) -> Tensor:
             x, own, *parts = (array.to(blocks.device) for array in job)
@@ -52,40 +52,43 @@ class SubsetFits(NamedTuple):
         return basis @ np.linalg.inv(np.linalg.cholesky(whitened)).mT
 
 
+def _jobs(blocks: Blocks, rows: Sequence[np.ndarray], statistics: list[np.ndarray]) -> Packed:
+    arrays, weights, owners = blocks.packed(rows)
+    return Packed([*arrays, *[x[owners] for x in statistics]], weights, owners)
+
+
 def of_rows(source: RowSource, rows: np.ndarray) -> RowSource:
     """The model's function, traced on some of its rows."""
-    return source.on(variants.on_data(source.graph, variants.rows_of(source.graph, rows)))
+    return source.on(variants.on_rows(source.graph, rows))
 
 
 def fitted_together(
-    source: RowSource, length: int, sizes: np.ndarray, rows: Callable[[int], np.ndarray]
+    source: RowSource, length: int, sizes: np.ndarray, rows: Rows
 ) -> SubsetFits | None:
-    """The fits, if a subset's model is part of that of the table, which has `length` rows.
+    """The fits of those subsets whose models are parts of one. The table has `length` rows.
 
     Subset `i` has `sizes[i]` of them, `rows(i)`. Subsets that overlap are taken for folds.
     """
-    model, every = source.graph, np.arange(len(sizes))
-    if len(sizes) < FEWEST_TOGETHER or not _is_sum_of_rows(model, length):
+    model, are_folds = source.graph, sizes.sum() > length
+    if len(sizes) < FEWEST_TOGETHER or not (model.layout.size and many.is_small(model)):
         return None
-    if has_components(model) or model.random or not model.layout.size:
+    if has_components(model) or model.random:
         return None
-    if (blocks := many.blocks_for(model, float(np.median(sizes)))) is None:
-        return None
-    try:  # A prior or a constant might depend on the number of rows.
-        largest = of_rows(source, rows(int(sizes.argmax()))).graph
-        if not model.definition.fixed:
-            least = np.where(sizes > 1, sizes, sizes.max()).argmin()  # One row would broadcast.
-            ends = largest, of_rows(source, rows(int(least))).graph
-            if any(variants.forms(graph) != variants.forms(model) for graph in ends):
-                return None
+    try:
+        if not (subsets := as_rows(model, length, sizes, rows)):
+            return None
+        blocks = many.blocks_for(subsets.model, np.median(subsets.sizes), [*subsets.statistics])
+        if not blocks or variants.on_rows(model, rows(int(sizes.argmax()))).layout != model.layout:
+            return None
         pooled = _pooled(source, length)
     except (ValueError, IndexError):
         return None
-    if not pooled.proper or largest.layout != model.layout:
+    if not pooled.proper:
         return None
+    every = np.arange(len(subsets.numbers))
 
     def jobs(some: np.ndarray) -> Packed:
-        return blocks.packed([*map(rows, some.tolist())])
+        return _jobs(blocks, [*map(subsets.rows, some.tolist())], subsets.statistics_of(some))
 
     def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
         def batch(some: slice) -> many.Solutions:
@@ -97,21 +100,21 @@ def fitted_together(
         """Such a subset is then fitted alone, which says what is amiss."""
         if len(own := every[some][found.solved[some]]):
             evaluate = many.first_order_of(blocks, jobs(own), len(pooled.x))
-            bases = SubsetFits(found, pooled, blocks).bases(own)
+            bases = SubsetFits(subsets, found, pooled, blocks).bases(own)
             found.solved[own] = ~steps.jumps(model, name, evaluate, found.x[own], bases)
 
     def in_batches(work: Callable[[slice], Any]) -> list[Any]:
-        return [*many.in_batches(work, len(sizes), math.ceil(sizes.mean()), model.device)]
+        return [*many.in_batches(work, len(every), math.ceil(sizes.mean()), model.device)]
 
-    found = solve_from(np.tile(pooled.x, (len(sizes), 1)), _TOLERANCE)
+    found = solve_from(np.tile(pooled.x, (len(every), 1)), _TOLERANCE)
     if model.definition.recipe is None:  # A formula's single fit has one start too, and no jumps.
-        if sizes.sum() <= length:
+        if not are_folds:
             found = many.from_further_starts(found, solve_from, _TOLERANCE)
         elif not many.reached_from(found, solve_from, _own_starts(source)):
             return None  # Among several optima, the pooled start would let held-out rows choose.
         for name in steps.unknowns_behind(model, steps.is_step):
             in_batches(partial(leave_if_jumping, name))
-    return SubsetFits(found, pooled, blocks)
+    return SubsetFits(subsets, found, pooled, blocks)
 
 
 def _own_starts(source: RowSource) -> Iterator[np.ndarray]:
@@ -128,19 +131,3 @@ def _pooled(source: RowSource, rows: int) -> Optimum:
         if some.graph.layout == source.graph.layout and (found := some.find_optimum(None)).proper:
             return found
     return source.find_optimum(None)
-
-
-def _is_sum_of_rows(model: ModelGraph, length: int) -> bool:
-    """Whether each of the table's rows bears on one term of the likelihood, and on nothing else."""
-    structure = structure_of(model)
-    if structure.coupling or structure.order_dependence or structure.statistic_sources:
-        return False
-    run = structure.model.sites
-    others = [(site.prior, site.value) for site in run.sites.values()], run.prior_factors
-    reported = run.deriveds, run.derived_supports
-    return (
-        not model.released
-        and structure.cut_columns == structure.row_columns
-        and {rows.length for rows in structure.row_sets} == {length}
-        and structure.from_rows.isdisjoint(structure.model.substitute.tensors([others, reported]))
-    )

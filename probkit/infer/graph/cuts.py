@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from probkit.core.control.custom import attach_p
@@ -63,11 +63,20 @@ class RowCut:
         return dict(zip(self._slicer.graph.inputs[1:], self._program.variables)).get(source[0])
 
     def __call__(
-        self, x: Tensor, count: int, take: Callable[[Wanted, Replay], Tensor]
+        self,
+        x: Tensor,
+        count: int,
+        take: Callable[[Wanted, Replay], Tensor],
+        values: Mapping[Variable, Tensor] | None = None,
     ) -> Sequence[Tensor]:
-        """The program's results at `x`, for the `count` rows that `take` picks from each source."""
-        graph = self._slicer.graph
-        known: Any = {(y, None): v for y, v in zip(graph.inputs, [x, *self._program.arrays])}
+        """The program's results at `x`, for the `count` rows that `take` picks from each source.
+
+        Some of its Variables may be given other `values`.
+        """
+        graph, arrays = self._slicer.graph, self._program.arrays
+        for i, variable in enumerate(self._program.variables):
+            arrays[i] = (values or {}).get(variable, arrays[i])
+        known: Any = {(y, None): v for y, v in zip(graph.inputs, [x, *arrays])}
         replay = Replay(self._slicer, known, {"rows": count})
         known |= {source: take(source, replay) for source in self.sources}
         return [replay(graph.outputs[0], self._rows), *map(replay, graph.outputs[1:])]

@@ -100,18 +100,18 @@ def flag_notes(counts: Mapping[str, float]) -> list[str]:
     return notes
 
 
-def tallies(model: ModelGraph, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def tallies(model: ModelGraph, groups: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The `observations` and `total` of each group of rows, for sites that all run over them."""
-    model, sizes = model.written, np.bincount(codes)
-    sites = model.sites.observations.values()
-    summed = lambda x: np.bincount(codes, x.reshape(len(codes), -1).sum(axis=1))
+    model, sizes, rows = model.written, np.array([*map(len, groups)]), np.concatenate(groups)
+    sites, starts = model.sites.observations.values(), np.cumsum(sizes) - sizes
+    summed = lambda x: np.add.reduceat(x.reshape(len(x), -1).sum(axis=1)[rows], starts)
     counts, totals = np.zeros(len(sizes), int), np.zeros(len(sizes))
     for site in sites:
         weights, value = model.settled([site.weights, site.value])
         if weights is None:
-            counts += sizes * (math.prod(site.batch_shape) // len(codes))
+            counts += sizes * math.prod(site.batch_shape[1:])
         else:
-            counts += summed(np.broadcast_to(weights != 0, site.batch_shape)).astype(int)
+            counts += summed(np.broadcast_to(weights != 0, site.batch_shape))
         totals += 0 if value is None else summed(np.fmax(abs(value), 0))
     return counts if sites else sizes, totals
 

@@ -31,18 +31,22 @@ from probkit.infer.graph.sites import Run
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import Definition, ModelGraph, record
 
+Columns = Mapping[str, Tensor]
 
-def _replayed(model: ModelGraph, sites: Callable[[Replay], Run]) -> ModelGraph:
-    """The graph of the sites that are made from a replay of this one."""
+
+def replayed(
+    model: ModelGraph, sites: Callable[[Replay, Columns], Run], data: Data | None = None
+) -> ModelGraph:
+    """The graph of the sites that are made from a replay of this one, and the `data`'s columns."""
 
     def body(trace: Follower, columns: Any, unknown: Any) -> tuple[Run, dict[str, Tensor]]:
         given = model.inputs(columns=columns)
         given |= {(s.free, None): unknown(s.free.shape) for s in model.sites.sites.values()}
-        run = sites(Replay(model.slicer, given))
+        run = sites(Replay(model.slicer, given), columns)
         return run, {name: site.stacked() for name, site in run.sites.items()}
 
     with searching():
-        found = record(replace(model.definition, no_maximum=""), model.data, body)
+        found = record(replace(model.definition, no_maximum=""), data or model.data, body)
     found.layout = model.layout
     return found
 
@@ -52,7 +56,7 @@ def reweighted(model: ModelGraph, weights: np.ndarray) -> ModelGraph:
     sets = structure_of(model).row_sets
     parts = np.split(weights.astype(float), np.cumsum([rows.length for rows in sets])[:-1])
 
-    def change(replay: Replay) -> Run:
+    def change(replay: Replay, _: Columns) -> Run:
         run = model.substitute(model.sites, replay)
         for name, own in [(name, part) for rows, part in zip(sets, parts) for name in rows.sites]:
             site = run.observations.get(name)
@@ -66,32 +70,32 @@ def reweighted(model: ModelGraph, weights: np.ndarray) -> ModelGraph:
                 )
         return run
 
-    return _replayed(model, change)
+    return replayed(model, change)
 
 
 def without_priors(model: ModelGraph) -> ModelGraph:
     """The model with no priors but those of its random effects."""
 
-    def change(replay: Replay) -> Run:
+    def change(replay: Replay, _: Columns) -> Run:
         run = model.substitute(model.sites, replay)
         run.sites = {n: s if s.latent else replace(s, prior=None) for n, s in run.sites.items()}
         run.prior_factors = {}
         return run
 
-    return _replayed(model, change)
+    return replayed(model, change)
 
 
 def started_at(model: ModelGraph, vector: np.ndarray, names: Collection[str]) -> ModelGraph:
     """The model with some unrestricted parameters' own starting values taken from `vector`."""
 
-    def change(replay: Replay) -> Run:
+    def change(replay: Replay, _: Columns) -> Run:
         run = model.substitute(model.sites, replay)
         for name in names:
             unknown = model.layout.unknowns[name]
             run.sites[name].init = vector[unknown.span].reshape(unknown.shape)
         return run
 
-    return _replayed(model, change)
+    return replayed(model, change)
 
 
 def with_responses(model: ModelGraph, values: Mapping[str, TensorLike]) -> ModelGraph:
@@ -104,7 +108,7 @@ def with_responses(model: ModelGraph, values: Mapping[str, TensorLike]) -> Model
     params = {name for name, site in model.sites.sites.items() if not site.latent}
     order, statistics, _ = drawing_order(model, params)
 
-    def change(replay: Replay) -> Run:
+    def change(replay: Replay, _: Columns) -> Run:
         """Each site is given what its draws were: its own lags stay as observed."""
         model.substitute(statistics, replay)
         changed = {}
@@ -118,7 +122,7 @@ def with_responses(model: ModelGraph, values: Mapping[str, TensorLike]) -> Model
         run.observations.update(changed)
         return run
 
-    return _replayed(model, change)
+    return replayed(model, change)
 
 
 def rows_of(
@@ -209,6 +213,11 @@ def computes_with(model: ModelGraph, column: str, *, but_to_place: bool = False)
 def on_data(model: ModelGraph, data: Data) -> ModelGraph:
     """The model's function, traced on other data, of which its notes do not hold."""
     return redefined(model.definition, data)
+
+
+def on_rows(model: ModelGraph, rows: np.ndarray) -> ModelGraph:
+    """The model's function, traced on some of its rows."""
+    return on_data(model, rows_of(model, rows))
 
 
 def redefined(definition: Definition, data: Data) -> ModelGraph:

@@ -13,6 +13,7 @@ import numpy as np
 from probkit.core.derivatives import jacobian
 from probkit.core.extras import optional
 from probkit.core.progress import progress_bar
+from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import read_groups
 from probkit.infer.data.levels import as_time, find_levels
 from probkit.infer.data.reading import Column
@@ -212,18 +213,22 @@ def _alone(source: RowSource, rows: np.ndarray) -> Fit:
 
 def _stacked(model: ModelGraph, fits: SubsetFits, codes: np.ndarray) -> _Stack | None:
     """The fits that were solved, unless a derived value has left its support."""
-    found, pooled, _ = fits
+    subsets, found, pooled, _ = fits
     if not len(solved := np.flatnonzero(found.solved)):
         return None
     x, bases = found.x[solved], fits.bases(solved)
-    (values, low, high), slopes = over_draws(
-        lambda at: (described(model, at), jacobian(model.report)(at)), x
-    )
+
+    def reported(at: Tensor, *statistics: Tensor) -> Any:
+        own = subsets.given(statistics)
+        return described(own, at), jacobian(own.report)(at)
+
+    (values, low, high), slopes = over_draws(reported, x, *subsets.statistics_of(solved))
     if not (inside := ((values >= low) & (values <= high)).all(axis=1)).any():
         return None
     moves, quantities = slopes @ bases, model.layout.quantities
     shown = np.repeat([q.kind == "param" for q in quantities], [q.size for q in quantities])
-    counts, totals = tallies(model, codes)
+    groups = subsets.numbers[solved]
+    counts, totals = tallies(subsets.model, [*map(subsets.rows, solved.tolist())])
     shared = {
         "name": model.definition.name,
         "quantities": quantities,
@@ -240,18 +245,17 @@ def _stacked(model: ModelGraph, fits: SubsetFits, codes: np.ndarray) -> _Stack |
         "basis": bases,
         "log_likelihood": found.log_likelihood[solved],
         "log_prior": (-found.value - found.log_likelihood)[solved],
-        "observations": counts[solved],
-        "observed_total": totals[solved],
-        "notes": _notes(model, codes, counts)[solved],
+        "observations": counts,
+        "observed_total": totals,
+        "notes": _notes(model, codes, groups, counts),
     }
-    return _Stack(solved[inside], shared, {name: x[inside] for name, x in own.items()})
+    return _Stack(groups[inside], shared, {name: x[inside] for name, x in own.items()})
 
 
-def _notes(model: ModelGraph, codes: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """What each group's summary says, as an array of tuples."""
-    marks = {key: np.bincount(codes, x).tolist() for key, x in flags(model).items()}
-    notes = [flag_notes(dict(zip(marks, own))) for own in zip(*marks.values())] or [[]] * len(
-        counts
-    )
+def _notes(model: ModelGraph, codes: np.ndarray, groups: Any, counts: np.ndarray) -> np.ndarray:
+    """What some groups' summaries say, as an array of tuples."""
+    marks = {key: np.bincount(codes, x)[groups].tolist() for key, x in flags(model).items()}
+    notes = [flag_notes(dict(zip(marks, own))) for own in zip(*marks.values())]
+    notes = notes or [[]] * len(groups)
     small = (counts < enough_without_reml(model)).tolist()
     return np.fromiter(((*own, *[SMALL_SAMPLE] * few) for own, few in zip(notes, small)), object)

@@ -127,10 +127,10 @@ def _together(
     fits = None if by_level else fitted_together(source, len(numbers), len(numbers) - held, others)
     if not (fits and fits.found.solved.any()):
         return np.zeros(0, int)
-    solved = np.flatnonzero(fits.found.solved)
-    rows = [np.flatnonzero(numbers == fold) for fold in folds[solved]]
+    folds = folds[fits.subsets.numbers[solved := np.flatnonzero(fits.found.solved)]]
+    rows = [np.flatnonzero(numbers == fold) for fold in folds]
     pointwise[np.concatenate(rows)] = fits.log_densities(solved, rows)
-    return folds[solved]
+    return folds
 
 
 def _fold(

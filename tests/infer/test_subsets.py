@@ -1,0 +1,89 @@
+"""Groups and folds that are fitted together, though each has statistics or lags of its own."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import probkit as pk
+from probkit import distributions as dist
+from probkit.infer.results import groups, validation
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+RNG = np.random.default_rng(0)
+G = RNG.permutation(np.repeat(np.arange(9), [20, 21, 30] * 3))
+TABLE = pd.DataFrame({"g": G, "x": G + RNG.normal(size=len(G))})
+TABLE["y"] = TABLE.x + RNG.normal(size=len(G))
+
+
+def line(m, x, y):
+    a, b = m.param("a"), m.param("b")
+    m.observe("y", dist.Normal(a + b * x, m.param("s", support=dist.positive)), y)
+    return a, b
+
+
+# From a group's columns, as tensors or as arrays: its predictor and its response.
+DESIGNS = {
+    "standardised": lambda x, y: ((x - x.mean()) / x.std(), y - y.mean()),
+    "lag": lambda x, y: (y[:-2] - x[1:-1], y[2:]),
+    "trend": lambda x, y: (np.arange(len(y)) / len(y), y),
+    "NumPy's median": lambda x, y: (x - np.median(x), y),
+    "mask": lambda x, y: (x[y > y.min()], y[y > y.min()]),
+}
+
+
+@pytest.fixture
+def none_alone(monkeypatch):
+    for module, name in (groups, "_alone"), (validation, "_fold"):
+        monkeypatch.setattr(module, name, lambda *_: pytest.fail("one was fitted by itself"))
+
+
+@pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)
+def test_each_group_has_its_own_design(design, none_alone):
+    fits = pk.Model(lambda m, x, y: line(m, *design(x, y)), TABLE).fit_by("g")
+    for level, rows in TABLE.groupby("g"):
+        x, y = design(rows.x.to_numpy(), rows.y.to_numpy())
+        found, expected = fits[level], sm.OLS(y, sm.add_constant(x)).fit()
+        assert_allclose(found.estimates[:2], expected.params, atol=1e-8)
+        assert_allclose(found.errors[:2], expected.bse * np.sqrt(1 - 2 / len(y)), 1e-6)
+        assert_allclose([found.log_likelihood, found.observed_total], [expected.llf, abs(y).sum()])
+        assert found.observations == len(y)
+
+
+def test_priors_and_derived_values_have_their_groups_statistics(none_alone):
+    def shrunk(m, x, y):
+        mean = m.param("mean", dist.Normal(x.mean(), 1 / len(y) ** 0.5))
+        m.observe("y", dist.Normal(mean, 1.0), y)
+        m.derived("total", mean * x.sum())
+
+    frame, by = pk.Model(shrunk, TABLE).fit_by("g").to_frame(), TABLE.groupby("g")
+    assert_allclose(frame["mean"], (by.x.mean() + by.y.mean()) / 2)
+    assert_allclose(frame["total"], frame["mean"] * by.x.sum())
+    assert_allclose(frame["stderr total"], abs(by.x.sum()) / np.sqrt(2 * by.size()))
+
+
+def test_groups_for_which_the_function_does_something_else():
+    def either(m, x, y):
+        law = dist.Normal if len(y) != 21 else dist.Logistic
+        m.observe("y", law(m.param("a") + x - x.mean(), 1.0), y)
+
+    fits = pk.Model(either, TABLE).fit_by("g")
+    for level, rows in TABLE.groupby("g"):
+        law = stats.norm if len(rows) != 21 else stats.logistic
+        expected = law.fit(rows.y - rows.x + rows.x.mean(), fscale=1)[0]
+        assert fits[level].params["a"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_held_out_rows_meet_the_statistics_of_the_others(none_alone):
+    def about_the_mean(m, x, y):
+        m.observe("y", dist.Normal(y.mean() + m.param("b") * (x - x.min()), y.std()), y)
+
+    found = pk.Model(about_the_mean, TABLE).cross_validate(8, seed=0)
+    for fold in range(8):
+        kept, held = TABLE[found.folds != fold], TABLE[found.folds == fold]
+        slope = sm.OLS(kept.y - kept.y.mean(), kept.x - kept.x.min()).fit().params.iloc[0]
+        law = stats.norm(kept.y.mean() + slope * (held.x - kept.x.min()), kept.y.std(ddof=0))
+        assert_allclose(found.pointwise[found.folds == fold], law.logpdf(held.y))
