@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import dis
-import re
 from collections.abc import Iterable, Iterator, Set
 from types import CodeType
 from typing import Any
 
+# ["load", "a", "b"] and ["store", "a", "b"] for `a.b`; ["attribute", "b"] of any other value;
+# ["jump", n] to ["label", n]; or another instruction and its argument. A string loads as "<str>".
+Step = list[Any]
 _OF_LAYOUT = ("shape", "ndim", "size", "dtype")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
-# A call of getattr on a chain of attributes, a literal name and perhaps a default.
-_LITERAL_GETATTR = re.compile(r"getattr LOAD\w+( LOAD_ATTR)* text( LOAD\w+)? (PRE)?CALL\b")
-# Loads that serve only to change what they load, as `_spelt` has them.
-_UPDATES = re.compile(
-    r"\w+(?=\.(?:append|appendleft|extend|insert|add|update|clear)\b)"
-    r"|\w+(?= @\S* (?:STORE_SUBSCR|COPY COPY))"  # a[i] = x, and a[i] += x
-    r"|(?<=COPY\.)\w+"  # a.n += x
-    r"|@(\S+) (?=@\S* BINARY_OP =\1 )(@\S*) \S+ \S+"  # n += x
-)
+_BY_NAME = {"getattr", "hasattr"}
+_UPDATES = ("append", "appendleft", "extend", "insert", "add", "update", "clear")
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -40,12 +35,17 @@ def names(code: CodeType) -> set[str]:
     """The globals and attributes that it mentions, but for attributes that it only sets."""
     found: set[str] = set()
     for inner in nested(code):
-        if dis.opmap["STORE_ATTR"] in inner.co_code[::2]:
+        if _has(inner, "STORE_ATTR"):
             ops = [op for op in _instructions(inner) if op.opname != "STORE_ATTR"]
             found.update(op.argval for op in ops if op.opcode in dis.hasname)
-        else:  # Disassembling is slow.
+        else:
             found.update(inner.co_names)
     return found
+
+
+def _has(code: CodeType, opname: str) -> bool:
+    """Whether it has such an instruction, which is much quicker to tell than to disassemble it."""
+    return dis.opmap[opname] in code.co_code[::2]
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -70,32 +70,32 @@ def globals_among(code: CodeType, wanted: Set[str]) -> set[str]:
 def relative_imports(code: CodeType, package: str) -> Iterator[str]:
     """The modules that it imports from by dots, as a function of this package."""
     for inner in nested(code):
-        ops = _instructions(inner) if dis.opmap["IMPORT_NAME"] in inner.co_code[::2] else []
+        ops = _instructions(inner) if _has(inner, "IMPORT_NAME") else []
         for level, op in zip(ops, ops[2:]):
             if op.opname == "IMPORT_NAME" and level.argval:
                 yield f"{package.rsplit('.', level.argval - 1)[0]}.{op.argval}".rstrip(".")
 
 
 def computes_attribute_names(code: CodeType) -> bool:
-    """Whether it uses `getattr` with anything but a literal, or matches a class's pattern."""
-    if any(dis.opmap["MATCH_CLASS"] in inner.co_code[::2] for inner in nested(code)):
-        return True
-
-    def word(op: dis.Instruction) -> str:
-        if op.opname == "LOAD_CONST" and type(op.argval) is str:
-            return "text"
-        return "getattr" if "getattr" in _loaded(op) else op.opname
-
-    users = [inner for inner in nested(code) if "getattr" in inner.co_names]
-    words = " ".join(word(op) for inner in users for op in _instructions(inner))
-    return "getattr" in _LITERAL_GETATTR.sub("", words)
+    """Whether it asks for an attribute by anything but a literal, or matches a class's pattern."""
+    for inner in nested(code):
+        steps = [] if _BY_NAME.isdisjoint(inner.co_names) else _steps(inner)
+        for i in [i for i, step in enumerate(steps) if _BY_NAME.intersection(step)]:
+            match steps[i + 1 : i + 5]:
+                case [["load", *_], ["load", "<str>"], ["CALL", 2], *_]:
+                    pass
+                case [["load", *_], ["load", "<str>"], ["load", *_], ["CALL", 3]]:  # A default.
+                    pass
+                case _:
+                    return True
+    return any(_has(inner, "MATCH_CLASS") for inner in nested(code))
 
 
 def compared(code: CodeType) -> set[str]:
     """The names whose values it compares whole, as in `settings == DEFAULTS`."""
     found: set[str] = set()
     for inner in nested(code):
-        if dis.opmap["COMPARE_OP"] in inner.co_code[::2]:
+        if _has(inner, "COMPARE_OP"):
             ops = _instructions(inner)
             for i, op in enumerate(ops):
                 if op.opname == "COMPARE_OP":
@@ -158,45 +158,67 @@ def only_written(codes: Iterable[CodeType]) -> set[str]:
         read |= texts(code)  # They may be given to getattr.
         for inner in nested(code):
             mentioned.update(inner.co_names, inner.co_freevars)
-            read |= _read(_UPDATES.sub(r"\2", _spelt(inner)))
+            read |= _read(_without_updates(_steps(inner)))
     return mentioned - read
 
 
-def _spelt(code: CodeType) -> str:
-    """Its instructions as words: `@a.b` loads, `=a.b` stores, and `>n` jumps to `<n`."""
-    words = [""]
+def _steps(code: CodeType) -> list[Step]:
+    """Its instructions, alike in each version of Python, with a chain of attributes as one."""
+    steps: list[Step] = [["start"]]
     for op in dis.get_instructions(code):
-        words += [f"<{op.offset}"] * op.is_jump_target
-        if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            words += ["RESULT"] * words[-1].startswith(("<", ">", "="))
-            words[-1] += f".{op.argval}"
-        elif op.opname == "STORE_ATTR" and words[-1].startswith("@"):
-            words[-1] = f"={words[-1][1:]}.{op.argval}"
+        steps += [["label", op.offset]] * op.is_jump_target
+        if op.opname in _ATTRIBUTE and steps[-1][0] == "load":
+            steps[-1].append(op.argval)
+        elif op.opname in (*_ATTRIBUTE, "IMPORT_FROM"):
+            steps.append(["attribute", op.argval])
+        elif op.opname == "STORE_ATTR" and steps[-1][0] == "load":
+            steps[-1] = ["store", *steps[-1][1:], op.argval]
         elif op.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            words.append(f"={op.argval}")
+            steps.append(["store", op.argval])
         elif op.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            words.append("@")
-        elif loaded := (op.argval,) if op.opname == "IMPORT_FROM" else _loaded(op):
-            words += [f"@{name}" for name in loaded]
-        elif op.opname != "EXTENDED_ARG":
-            words.append(f">{op.argval}" if op.opcode in dis.hasjrel else op.opname)
-    return " ".join(words)
+            steps.append(["load", f"<{type(op.argval).__name__}>"])
+        elif loaded := _loaded(op):
+            steps += [["load", name] for name in loaded]
+        elif op.opname not in ("EXTENDED_ARG", "PRECALL"):
+            steps.append(["jump", op.argval] if op.opcode in dis.hasjrel else [op.opname, op.arg])
+    return steps
 
 
-def _read(text: str) -> set[str]:
+def _without_updates(steps: list[Step]) -> list[Step]:
+    """The steps, less the names that are loaded only to change what they hold."""
+    for i, step in enumerate(steps):
+        match steps[i : i + 4]:
+            case [["load", *_, _, method], *_] if method in _UPDATES:
+                del step[-2]  # a.append(x)
+            case [["attribute", _], ["attribute", method], *_] if method in _UPDATES:
+                del step[-1]  # f().a.append(x)
+            case [["load" | "attribute", *_], ["load", *_], ["STORE_SUBSCR", _], *_]:
+                del step[-1]  # a[i] = x
+            case [["load" | "attribute", *_], ["load", *_], ["COPY", 2], ["COPY", 2]]:
+                del step[-1]  # a[i] += x
+            case [["COPY", 1], ["attribute", _], *_]:
+                del steps[i + 1][-1]  # a.n += x
+            case [["load", *old], ["load", *_], ["BINARY_OP", _], ["store", *new]] if old == new:
+                steps[i] = steps[i + 3] = ["NOP"]  # n += x
+    return steps
+
+
+def _read(steps: list[Step]) -> set[str]:
     """What is loaded where some path has not yet stored it."""
     found: set[str] = set()
-    stored: set[str] = set()
-    on_jumping: dict[str, set[str]] = {}
-    for kind, rest in ((word[0], word[1:]) for word in text.split()):
-        if kind == "=":
-            stored = stored | {rest}
-        elif kind == ">":
-            on_jumping[rest] = stored & on_jumping.get(rest, stored)
-        elif kind == "<":
-            stored = stored & on_jumping.get(rest, stored)
-        else:  # An operation's own name is no variable, but attributes of its result follow it.
-            chain = rest.split(".")
-            fresh = [n + 1 for n in range(len(chain)) if ".".join(chain[: n + 1]) in stored]
-            found.update(chain[max(fresh, default=0) if kind == "@" else 1 :])
+    stored: set[tuple[str, ...]] = set()
+    on_jumping: dict[int, set[tuple[str, ...]]] = {}
+    for step in steps:
+        match step:
+            case ["store", *chain]:
+                stored = stored | {(*chain,)}
+            case ["jump", target]:
+                on_jumping[target] = stored & on_jumping.get(target, stored)
+            case ["label", target]:
+                stored = stored & on_jumping.get(target, stored)
+            case ["load", *chain]:
+                fresh = [n for n in range(len(chain) + 1) if (*chain[:n],) in stored]
+                found.update(chain[max(fresh, default=0) :])
+            case ["attribute", name]:
+                found.add(name)
     return found
