@@ -1,6 +1,7 @@
 """A compiled function sees every change to what it reads, and traces again only when it must."""
 
 import array
+import configparser
 import contextvars
 import dataclasses
 import functools
@@ -70,6 +71,7 @@ CONTAINERS = {
         lambda c: c.toarray()[0, 0],
         lambda c: put(0, 1)(c.col),
     ),
+    "row": (lambda: np.ones(3, "f8,M8[s]")[1], lambda c: c[0], lambda c: c.base["f0"].fill(5)),
     "ragged": (lambda: np.array([[1], []], object), lambda c: c[0][0], lambda c: put(0)(c[0])),
 }
 
@@ -162,6 +164,52 @@ def test_attributes_that_appear_and_methods_that_are_replaced(monkeypatch):
     follows(lambda: forwarding.rate, lambda: forwarding._inner.update(rate=2))
     follows(lambda: sum(vars(space).values()), lambda: setattr(space, "b", 2))
     follows(lambda: getattr(space, "c", 1), lambda: setattr(space, "c", 2))
+
+
+@pytest.mark.parametrize("ask", [lambda x: getattr(x, "k", 1), lambda x: 1 + hasattr(x, "kk"[1])])
+def test_an_attribute_that_is_added_to_anything(ask):
+    for holder in (lambda: 0, functools.partial(abs), pk.jit(abs), pk.nn.Dense(1, 1), Settings()):
+        follows(lambda x=holder: ask(x), lambda x=holder: setattr(x, "k", 3))
+
+
+def test_an_attribute_whose_name_is_in_a_variable():
+    name = "k"
+    for x in (lambda: 0, Settings()):
+        follows(lambda x=x: 1 + hasattr(x, name), lambda x=x: setattr(x, name, 3))
+        follows(lambda x=x: getattr(x, name), lambda x=x: setattr(x, name, 4))
+
+
+def test_objects_that_are_compared_whole():
+    @dataclasses.dataclass
+    class Pair:
+        size: int = 1
+
+    pair, others = Pair(), [Pair()]
+    follows(lambda: 1 + (pair == Pair()), lambda: setattr(pair, "size", 2))
+    follows(lambda: 1 + (pair == others[0]), lambda: setattr(pair, "size", 1))
+    follows(lambda: 1 + (pair in others), lambda: setattr(pair, "size", 2))
+
+
+def test_what_a_metaclass_holds_and_reads():
+    class Registry(type):
+        rate = 1
+        doubled = property(lambda cls: 2 * cls.hidden)
+
+    class Member(metaclass=Registry):
+        hidden = 1
+
+    member = Member()
+    follows(lambda: Member.rate, lambda: setattr(Registry, "rate", 3))
+    follows(lambda: type(member).rate, lambda: setattr(Registry, "rate", 4))
+    follows(lambda: Member.doubled, lambda: setattr(Member, "hidden", 5))
+
+
+def test_a_variable_that_is_frozen_or_thawed():
+    layer = pk.nn.Dense(1, 1)
+    slopes = pk.implicit_grad(lambda: pk.sum(layer.bias + layer.weight))
+    for read in (lambda: len(layer.variables), lambda: len(slopes())):
+        for wanted in (False, True):
+            follows(read, functools.partial(setattr, layer.bias, "trainable", wanted))
 
 
 def test_what_a_base_class_reads():
@@ -259,6 +307,16 @@ def test_functions_context_variables_and_the_environment(monkeypatch):
     vectorised = np.vectorize(lambda k: k * rate.get())
     follows(lambda: vectorised(1), lambda: rate.set(3))
     follows(lambda: int(os.environ.get("RATE", "1")), lambda: monkeypatch.setenv("RATE", "2"))
+
+
+def test_the_mappings_of_libraries_by_any_key(monkeypatch):
+    key, environment, get = "PROBKIT_TEST.RATE", os.environ, os.getenv
+    reads = [lambda: os.environ.get(key), lambda: environment.get(key), lambda: get(key)]
+    for i, read in enumerate(reads):
+        change = functools.partial(monkeypatch.setenv, key, str(i + 2))
+        follows(lambda read=read: int(read() or 1), change)
+    (parser := configparser.ConfigParser()).read_dict({"fit": {"rate": 1}})
+    follows(lambda: parser.getint("fit", "rate"), lambda: parser.set("fit", "rate", "2"))
 
 
 def test_an_attribute_that_is_not_read_may_change_freely():
@@ -487,6 +545,11 @@ SETTLING = {
     "attribute": ("", "y = x * s.k\n s.k = 1.0\n return y", "s.k = 8.0"),
     "array": ("k = np.arange(3.0)", "y = x * k.sum()\n k[1] = 7\n return y", "k[1] = 2"),
     "large array": ("k = np.ones(9999)", "y = x * k.sum()\n k[1] = 7\n return y", "k[1] = 2"),
+    "own update": (
+        "class C:\n def update(self, x): return x * self.n\nc = C(); c.n = 2; k = 0",
+        "k += 1\n return c.update(x)",
+        "c = C(); c.n = 3",
+    ),
     "in turn": ("k = 0", "if k: s.k = 5\n k = 1\n return x * s.k", "k = 0; s.k = 1"),
 }
 

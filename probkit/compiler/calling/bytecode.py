@@ -12,6 +12,7 @@ from typing import Any
 Step = list[Any]
 _OF_LAYOUT = ("shape", "ndim", "size", "dtype")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_COMPARING = ("COMPARE_OP", "CONTAINS_OP")
 _BY_NAME = {"getattr", "hasattr"}
 _UPDATES = ("append", "appendleft", "extend", "insert", "add", "update", "clear")
 
@@ -95,12 +96,11 @@ def compared(code: CodeType) -> set[str]:
     """The names whose values it compares whole, as in `settings == DEFAULTS`."""
     found: set[str] = set()
     for inner in nested(code):
-        if _has(inner, "COMPARE_OP"):
-            ops = _instructions(inner)
-            for i, op in enumerate(ops):
-                if op.opname == "COMPARE_OP":
-                    found.update(_loaded(ops[i - 1]))
-                    found.update(_loaded(ops[i - 2]) * (ops[i - 1].opname not in _ATTRIBUTE))
+        ops = _instructions(inner) if any(_has(inner, name) for name in _COMPARING) else []
+        for i, op in enumerate(ops):
+            for above, name in enumerate(reversed(_loaded(op))):
+                if (taker := _consumer(ops[i + 1 :], above)) and taker.opname in _COMPARING:
+                    found.add(name)
     return found
 
 
@@ -122,7 +122,9 @@ def consumers(code: CodeType, outer: Set[str], local: Set[str]) -> Iterator[dis.
                 continue
             looped = any(jump.argval <= op.offset <= jump.offset for jump in jumps)
             transposed = not above and _loaded(ops[i + 1]) == ("T",)
-            yield None if looped else _consumer(ops[i + 1 + transposed :], above)
+            taker = None if looped else _consumer(ops[i + 1 + transposed :], above)
+            place = taker.positions if taker else None
+            yield place if place and place.col_offset is not None else None
 
 
 def _only_measures(ops: list[dis.Instruction], i: int) -> bool:
@@ -135,7 +137,7 @@ def _only_measures(ops: list[dis.Instruction], i: int) -> bool:
     return is_call and ops[i - 1].opname == "LOAD_GLOBAL" and ops[i - 1].argval == "len"
 
 
-def _consumer(ops: list[dis.Instruction], above: int) -> dis.Positions | None:
+def _consumer(ops: list[dis.Instruction], above: int) -> dis.Instruction | None:
     """Which of these takes the value that has `above` others over it on the stack."""
     for op in ops:
         unclear = op.opcode in dis.hasjrel or op.opname in ("COPY", "SWAP") or "STORE" in op.opname
@@ -143,7 +145,7 @@ def _consumer(ops: list[dis.Instruction], above: int) -> dis.Positions | None:
             return None
         above += dis.stack_effect(op.opcode, op.arg)
         if above <= 0:
-            return op.positions if op.positions and op.positions.col_offset is not None else None
+            return op
     return None
 
 

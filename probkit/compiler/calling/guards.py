@@ -31,14 +31,13 @@ from typing import Any
 import numpy as np
 
 from probkit.compiler.calling import bytecode, snapshots
-from probkit.compiler.calling.snapshots import COLLECTIONS, MAPPINGS, PLAIN, UNREADABLE, Guard
+from probkit.compiler.calling.snapshots import COLLECTIONS, MAPPINGS, PLAIN, Guard, found_by
 from probkit.compiler.calling.snapshots import changed as changed
 from probkit.core import tree
 from probkit.core.context import user_frame
-from probkit.core.operand import Operand
 from probkit.core.tensor import Tensor
+from probkit.core.variable import Variable
 
-_MISSING = object()
 _MOST_FUNCTIONS = 1000  # Following more would take seconds, and checking them slow each call.
 _LARGEST_BY_ENTRY = 64  # A larger dict or list has one guard, on all its entries.
 _LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
@@ -59,21 +58,9 @@ _NOT_FOLLOWED = {
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _REBUILDING = {"type", "__class__", "replace"}  # With these, code can make an object like another.
 _COMPARISONS = {"__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"}
-
-
-def _read(read: Callable[..., Any], holder: Any, key: Any) -> Any:
-    try:
-        return read(holder, key)
-    except UNREADABLE:
-        return _MISSING
-
-
-def _has_length(holder: Any, length: int) -> bool:
-    return len(holder) == length
-
-
-def _has_keys(holder: Any, keys: list[Any]) -> bool:
-    return [*holder] == keys
+_PROBING = {"getattr", "hasattr", "AttributeError"}  # With these, code can do without an attribute.
+# With these, code can tell which variables are frozen.
+_FREEZING = {"trainable", "variables", "GradientTape", "implicit_grad", "implicit_value_and_grad"}
 
 
 def _is_spent(value: Any) -> bool:
@@ -84,7 +71,7 @@ def _is_spent(value: Any) -> bool:
 
 def _own(holder: Any) -> Any:
     """An object's own attributes. Its `__getattr__` may answer to any name."""
-    own = _read(getattr, holder, "__dict__")
+    own = found_by(getattr, holder, "__dict__")
     return own if isinstance(own, Mapping) else {}
 
 
@@ -176,7 +163,9 @@ class Captures:
             unread &= {name for code in self.code for name in code.co_freevars}
         now = Captures(self._roots, unread)
         gone = self._seen.keys() - now._seen.keys()
-        own = [guard for place, guard in self._guards.items() if place not in now._skipped]
+        # An object may have an `update` of its own that reads it, so it must not be replaced.
+        is_steady = lambda guard: id(guard[3]) in now._seen and not changed([guard])
+        own = [g for place, g in self._guards.items() if place not in now._skipped or is_steady(g)]
         return [g for g in (*own, *more) if id(g[1]) not in gone and not _is_spent(g[3])], now
 
     def checksums(self) -> list[Guard]:
@@ -203,7 +192,7 @@ class Captures:
         return _in_library(module) and _package(module) != self._package
 
     def _follow(self, value: Any, label: str, name: str | None = None) -> None:
-        if value is not None and not isinstance(value, (*PLAIN, Operand)):
+        if value is not None and not isinstance(value, (*PLAIN, Tensor)):
             known = id(value) in self._seen and id(value) not in self.bulky
             self._pending += [(value, label, name)] * (not known)
 
@@ -213,19 +202,18 @@ class Captures:
         place = (read, id(holder), key)
         if place in self._guards:
             return
-        value = _read(read, holder, key)
-        if (key if read is getattr and not name else name) in self._unread:
-            self._skipped.add(place)
-            if not (isinstance(value, MAPPINGS + COLLECTIONS) or snapshots.is_data(value)):
-                self._follow(value, label, name)  # An `update` of the user's own may read it.
-        elif value is _MISSING:  # It may be filled later.
-            self._guards[place] = (functools.partial(_read, read), holder, key, value, label)
+        guard = snapshots.on_place(read, holder, key, label)
+        value = guard[3]
+        if (key if read is getattr and not name else name) not in self._unread:
+            self._guards[place] = guard
         else:
-            self._guards[place] = (read, holder, key, value, label)
-            self._follow(value, label, name)
+            self._skipped.add(place)
+            if isinstance(value, MAPPINGS + COLLECTIONS) or snapshots.is_data(value):
+                return
+        self._follow(value, label, name)
 
-    def _require(self, guard: Guard) -> None:
-        self._guards[guard[0], id(guard[1]), None] = guard
+    def _require(self, guard: Guard, holder: Any = None) -> None:
+        self._guards[guard[0], id(guard[1] if holder is None else holder), None] = guard
 
     def _visit(self, value: Any, label: str, name: str | None) -> None:
         if id(value) in self.bulky:
@@ -235,6 +223,7 @@ class Captures:
         self._seen[id(value)] = value
         if isinstance(value, FunctionType | BuiltinFunctionType):  # It may have another name here.
             self.reflects |= value.__name__ in _REFLECTION or value in (getattr, vars)
+            self._follow(os.environ if value is os.getenv else None, "environ")
         self.reflects |= isinstance(value, operator.attrgetter | operator.methodcaller)
         if hasattr(type(value), "__next__") and self._is_foreign(type(value).__module__):
             self._iterator = label
@@ -257,6 +246,7 @@ class Captures:
         elif isinstance(value, functools.partial | functools.partialmethod):
             for part in (value.func, value.args, value.keywords):
                 self._follow(part, label)
+            self._objects.append((value, label))
         elif isinstance(value, property | functools.cached_property):
             self._follow(value.fget if isinstance(value, property) else value.func, label)
         elif isinstance(value, staticmethod | classmethod):
@@ -278,7 +268,8 @@ class Captures:
             self._package = _package(module)
         if self._is_foreign(module):  # Its own globals are steady, but it may wrap the user's code.
             for name, cell in cells:
-                self._follow(_read(getattr, cell, "cell_contents"), name)
+                self._follow(found_by(getattr, cell, "cell_contents"), name)
+            self._names |= _FREEZING.intersection(code.co_names)
             return
         if len(self.code) >= _MOST_FUNCTIONS and code not in self.code:
             self._gave_up = True
@@ -302,26 +293,24 @@ class Captures:
                 self._follow(sys.modules[name], name)
         for home in bytecode.relative_imports(code, scope.get("__package__") or ""):
             self._follow(sys.modules.get(home), home)
-        for text in sorted(texts) if names & {"environ", "getenv"} else ():
-            if text.isidentifier():
-                self._watch(os.environ.get.__func__, os.environ, text, text)  # type: ignore[attr-defined]
+        self._follow(os.environ if names & {"environ", "getenv"} else None, "environ")
         for name, cell in cells:
             if name != "__class__":  # That is for `super()`, and reached through `self`.
                 self._watch(getattr, cell, "cell_contents", name, name)
         for part in ("__code__", "__defaults__", "__kwdefaults__"):  # Reloading replaces them.
             if getattr(function, part):
                 self._watch(getattr, function, part, f"{function.__name__}.{part}")
-        self._objects += [(function, function.__name__)] * bool(vars(function))
+        self._objects.append((function, function.__name__))
 
     def _container(self, value: Any, label: str) -> None:
         # A subclass of dict may keep its entries elsewhere, as SciPy's DOK matrices do.
         if isinstance(value, dict) and len(value) == dict.__len__(value) <= _LARGEST_BY_ENTRY:
-            self._require((_has_keys, value, [*value], True, f"the keys of {label}"))
+            self._require(snapshots.on_keys(value, label))
             for key in value:
                 self._watch(dict.get, value, key, f"{label}[{key!r}]")
                 self._follow(key, label)
         elif isinstance(value, list) and len(value) <= _LARGEST_BY_ENTRY:
-            self._require((_has_length, value, len(value), True, f"the length of {label}"))
+            self._require(snapshots.on_keys(value, label))
             for i in range(len(value)):
                 self._watch(list.__getitem__, value, i, f"{label}[{i}]")
         else:
@@ -332,40 +321,46 @@ class Captures:
 
     def _attributes(self, holder: Any, label: str) -> None:
         kind = holder if isinstance(holder, type) else type(holder)
-        own = _own(holder)
         is_namespace = kind.__module__ in ("types", "argparse") or isinstance(holder, ModuleType)
-        if is_namespace or not self._is_foreign(kind.__module__):
-            self._of_the_users(holder, label)
-        elif isinstance(holder, type):  # A library's class is as steady as its globals.
-            return
-        elif _is_ours(kind.__module__):
-            # A layer, a distribution or a compiled function: all that it shows counts.
-            for name in [n for n in own if not n.startswith("_") or n == "__wrapped__"]:
-                self._watch(getattr, holder, name, f"{label}.{name}")
-        else:
-            # Another library's object: its methods may use any of its arrays and functions.
-            for name, value in [*own.items()]:
-                parts = value if type(value) is tuple else [value]
-                usable = any(isinstance(part, np.ndarray | FunctionType) for part in parts)
-                if name in self._names or name == "__wrapped__" or usable:
-                    self._watch(getattr, holder, name, f"{label}.{name}")
+        is_namespace |= kind is FunctionType and self.reflects
+        if isinstance(holder, Variable):  # Its value is an input, which needs no guard.
+            if self._names & _FREEZING:
+                self._watch(getattr, holder, "trainable", f"{label}.trainable")
+        elif is_namespace or not self._is_foreign(kind.__module__):
+            self._of_the_users(holder, kind, label)
+        elif holder is not kind:  # A library's class is as steady as its globals.
+            self._of_a_library(holder, label)
 
-    def _of_the_users(self, holder: Any, label: str) -> None:
+    def _of_a_library(self, holder: Any, label: str) -> None:
         own = _own(holder)
-        classes = holder.__mro__ if isinstance(holder, type) else type(holder).__mro__
-        users = [c for c in classes if not self._is_foreign(c.__module__)]
+        is_ours = _is_ours(type(holder).__module__)
+        # Its methods may use any of its arrays and functions, and a mapping's its entries.
+        is_opaque = isinstance(holder, Mapping) and not isinstance(holder, MAPPINGS)
+        usable = (np.ndarray, FunctionType, *[Mapping] * is_opaque)
+        for name, value in [*own.items()]:
+            if is_ours:  # A layer, a distribution or a compiled function: all that it shows counts.
+                is_read = not name.startswith("_")
+            else:
+                parts = value if type(value) is tuple else [value]
+                is_read = name in self._names or any(isinstance(part, usable) for part in parts)
+            if is_read or name == "__wrapped__":
+                self._watch(getattr, holder, name, f"{label}.{name}")
+        if self._names & _PROBING:
+            self._require(snapshots.on_attributes(own, self._names, label), holder)
+
+    def _of_the_users(self, holder: Any, kind: type, label: str) -> None:
+        own = _own(holder)
+        metaclasses = [c for c in type(kind).__mro__ if not self._is_foreign(c.__module__)]
+        users = [c for c in kind.__mro__ if not self._is_foreign(c.__module__)] + metaclasses
         homes = {name: c for c in users[::-1] for name in vars(c)}
-        wanted = self._wanted(own, classes, homes, label.rpartition(".")[2] in self._compared)
-        about = f"the attributes of {label}"
+        wanted = self._wanted(own, kind, homes, label.rpartition(".")[2] in self._compared)
         if wanted is None:
             wanted = {name for name in (*own, *homes) if name not in _NOT_FOLLOWED}
             if not isinstance(holder, ModuleType | type):
-                self._require((_has_length, own, len(own), True, about))
+                self._require(snapshots.on_attributes(own, None, label))
         else:  # One that is set later may hide a method, or be what `hasattr` was looking for.
             for home in (holder, *users):
-                keys = _own(home).keys()
-                guard = (type(keys).isdisjoint, keys, frozenset(wanted - keys), True, about)
-                self._guards[_has_keys, id(home), "absent"] = guard
+                self._require(snapshots.on_attributes(_own(home), wanted, label), home)
         # What a constructor reads matters only if the code can make a new object.
         constructs = isinstance(holder, type) or self._names & _REBUILDING
         wanted = wanted | _CONSTRUCTORS if constructs else wanted - _CONSTRUCTORS
@@ -379,10 +374,10 @@ class Captures:
                 self._watch(getattr, holder, name, f"{label}.{name}", name)
 
     def _wanted(
-        self, own: Iterable[str], classes: Iterable[type], homes: dict[str, type], compared: bool
+        self, own: Iterable[str], kind: type, homes: dict[str, type], compared: bool
     ) -> set[str] | None:
         """The attributes that code may read of an object; None for any."""
-        foreign = [c for c in classes if self._is_foreign(c.__module__)]
+        foreign = [c for c in kind.__mro__ if self._is_foreign(c.__module__)]
         others = [c for c in foreign if _package(c.__module__) not in ("probkit", "builtins")]
         inherited = {name for c in others for name in vars(c) if not name.startswith("_")}
         if self.reflects or inherited & self._names:

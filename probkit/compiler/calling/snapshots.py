@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import array
 import copy
+import functools
 import operator
 import zlib
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, ItemsView, Iterable, MappingView
+from collections.abc import Callable, ItemsView, Iterable, MappingView, Set
 from types import MappingProxyType
 from typing import Any
 
@@ -17,10 +18,12 @@ from probkit.core.devices import copy_of, device_of, is_device_array, selected
 
 Guard = tuple[Callable[..., Any], Any, Any, Any, str]  # read(holder, key), its value, a label
 UNREADABLE = (AttributeError, LookupError, ValueError)  # What a place that has gone raises.
-PLAIN = (bool, int, float, complex, str, bytes, np.generic)
+PLAIN = (bool, int, float, complex, str, bytes, np.number, np.bool, np.datetime64)
+_ARRAYS = (np.ndarray, np.void)  # A row of a structured array is a view of it.
 MAPPINGS = (dict, MappingProxyType, UserDict, ChainMap)
 COLLECTIONS = (list, set, deque, UserList, MappingView)
 LARGE_ARRAY = 1 << 15  # Bytes. Comparing this many takes as long as a short call.
+MISSING = object()
 
 
 def changed(guards: Iterable[Guard]) -> Guard | None:
@@ -44,12 +47,55 @@ def _equal(now: Any, then: Any) -> bool:
 
 def is_data(value: Any) -> bool:
     """Whether it is an array or a table, which can be edited in place."""
-    if isinstance(value, np.ndarray | bytearray | memoryview | array.array):
+    if isinstance(value, (*_ARRAYS, bytearray, memoryview, array.array)):
         return True
     library = type(value).__module__.partition(".")[0]
     if library in ("pandas", "polars"):
         return hasattr(value, "equals")
     return is_device_array(value) and hasattr(value, "strides")
+
+
+def found_by(read: Callable[..., Any], holder: Any, key: Any) -> Any:
+    """What a place holds, or MISSING."""
+    try:
+        return read(holder, key)
+    except UNREADABLE:
+        return MISSING
+
+
+def on_place(read: Callable[..., Any], holder: Any, key: Any, label: str) -> Guard:
+    """A guard on what `read(holder, key)` gives. A place that is empty may be filled later."""
+    value = found_by(read, holder, key)
+    return (
+        functools.partial(found_by, read) if value is MISSING else read,
+        holder,
+        key,
+        value,
+        label,
+    )
+
+
+def on_keys(value: Any, label: str) -> Guard:
+    """A guard on which entries a dict or a list has, whatever they hold."""
+    if isinstance(value, list):
+        return _has_length, value, len(value), True, f"the length of {label}"
+    return _has_keys, value, [*value], True, f"the keys of {label}"
+
+
+def _has_length(holder: Any, length: int) -> bool:
+    return len(holder) == length
+
+
+def _has_keys(holder: Any, keys: list[Any]) -> bool:
+    return [*holder] == keys
+
+
+def on_attributes(own: Any, names: Set[str] | None, label: str) -> Guard:
+    """A guard that an object's `__dict__` gains none of these names; None stands for any."""
+    about, keys = f"the attributes of {label}", own.keys()
+    if names is None:
+        return _has_length, own, len(own), True, about
+    return type(keys).isdisjoint, keys, frozenset(names - keys), True, about
 
 
 def on_contents(value: Any, label: str) -> Guard:
@@ -58,7 +104,7 @@ def on_contents(value: Any, label: str) -> Guard:
     then: Any
     if isinstance(value, np.ndarray) and _is_frozen(value):
         same, then = lambda x, before: _is_frozen(x) and _layout(x) == before, _layout(value)
-    elif isinstance(value, np.ndarray):  # An array of objects is their addresses, so keep them.
+    elif isinstance(value, _ARRAYS):  # An array of objects is their addresses, so keep them.
         kept = value.copy() if value.dtype.hasobject else None
         same, then = _same_array, (_layout(value), bytes(_memory(value)), kept)
     elif isinstance(value, MAPPINGS + COLLECTIONS):
@@ -101,7 +147,7 @@ def _is_frozen(value: Any) -> bool:
         return False
 
 
-def _memory(value: np.ndarray) -> Any:
+def _memory(value: np.ndarray | np.void) -> Any:
     """Its bytes: where they lie, if there are many."""
     if value.nbytes > LARGE_ARRAY and value.dtype.kind in "biufc" and not hasattr(value, "mask"):
         value = np.asarray(value)[tuple(slice(None if step else 1) for step in value.strides)]
