@@ -10,7 +10,8 @@ import warnings
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
 
 import cloudpickle
 import numpy as np
@@ -48,6 +49,65 @@ def test_one_trace_for_each_signature():
         expected = np.asarray(args[0]) ** args[1] * scale
         np.testing.assert_allclose(f(*args, scale=scale).numpy(), expected, strict=True)
         assert len(traces) == total
+
+
+@dataclass(frozen=True)
+class Options:
+    rate: object
+    unseen: object = field(default=1, compare=False)
+
+    @functools.cached_property
+    def cached(self):
+        return self.rate
+
+
+class Scaled(pk.distributions.Exponential):
+    def __init__(self, factor):
+        super().__init__(1.0)
+        self.factor = factor
+
+
+def _in_a_cycle(rate):
+    (options := Options(1, [rate])).unseen.append(options)
+    return options
+
+
+EQUAL = {
+    "int and float": (Options, lambda p: p.rate, 2, 2.0),
+    "zeros": (lambda k: Options(float(k)), lambda p: p.rate, "0", "-0"),
+    "nested": (lambda k: Options((Options(k),)), lambda p: p.rate[0].rate, 1, 1.0),
+    "not compared": (lambda k: Options(1, np.full(2, k)), lambda p: p.unseen[1], 2, 3),
+    "cycle": (_in_a_cycle, lambda p: p.unseen[0], 2, 3),
+    "set": (lambda k: frozenset([k]), max, 2, 2.0),
+    "decimal": (Decimal, float, "0", "-0"),
+    "key": (lambda k: {k: None}, max, 2, 2.0),
+    "distribution": (Scaled, lambda p: p.factor, 2, 2.0),
+}
+
+
+@pytest.mark.parametrize(("make", "read", "first", "second"), EQUAL.values(), ids=EQUAL)
+def test_static_values_that_are_equal_but_not_alike(make, read, first, second):
+    f, traces = counted(lambda x, p: x * read(p))
+    for k in (first, second) * 2:
+        found, wanted = f(np.array(3), make(k)).numpy(), np.array(3) * read(make(k))
+        assert (found.dtype, found.tobytes()) == (wanted.dtype, wanted.tobytes())
+    assert len(traces) == 2
+
+
+def test_a_cached_property_does_not_tell_static_values_apart():
+    f, traces = counted(lambda x, p: x * p.cached)
+    first = Options(2)
+    assert [f(1.0, p) for p in (first, first, Options(2), Options(2))] == [2] * 4
+    assert len(traces) == 2
+
+
+def test_an_equal_static_argument_takes_the_place_of_one_that_was_changed():
+    first, f = Options(1, [2]), pk.jit(lambda x, p: x * p.unseen[0])
+    assert f(1.0, first) == 2
+    first.unseen[0] = 3
+    assert f(1.0, Options(1, [3])) == 3
+    first.unseen[0] = 4
+    assert f(1.0, first) == 4
 
 
 def test_trees_keywords_none_and_methods():

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from probkit.compiler.calling.shortcuts import MISS, Shortcut, make_shortcut
-from probkit.compiler.calling.snapshots import Guard, changed
+from probkit.compiler.calling.snapshots import Guard, alike, changed
 from probkit.compiler.calling.traced import Traced, without_collecting
 from probkit.core import tree
 from probkit.core.context import current, eagerly, user_frame
@@ -32,6 +32,19 @@ _MOST_SIGNATURES = 128
 _RECENT_SHORTCUTS = 6
 _STATIC = object()
 Entry = tuple[Traced, list[Guard]]
+
+
+class _Exactly:
+    """The part of a signature that tells apart equal values which may trace differently."""
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.values = values
+
+    def __hash__(self) -> int:
+        return 0  # The rest of the signature has hashed them.
+
+    def __eq__(self, other: Any) -> bool:
+        return alike(self.values, other.values)
 
 
 class Jit:
@@ -57,7 +70,7 @@ class Jit:
         self._guarded, self._key, self._patient = guarded and key is None, key, patient
         self._cache: dict[Any, Entry] = {}
         self._overwritten: dict[Any, tuple[set[str], list[Guard]]] = {}  # See `_settled`.
-        self._shortcuts: dict[Any, Shortcut | None] = {}
+        self._shortcuts: dict[Any, tuple[Callable[..., Any], Shortcut | None]] = {}
         self._recent: list[tuple[Shortcut, ...]] = [(), ()]  # By whether failures are tolerated.
         self._lock = threading.RLock()
         self._traces = 0
@@ -94,20 +107,21 @@ class Jit:
         trace, tapes, tolerant = current()
         plain = trace is None and not tapes
         if plain:
-            for shortcut in self._recent[tolerant]:
-                if (result := shortcut(args, kwargs)) is not MISS:
+            for recent in self._recent[tolerant]:
+                if (result := recent(args, kwargs)) is not MISS:
                     return result
-        (traced, guards), arrays, values = self._find(args, kwargs)
+        (traced, guards), arrays, values, leaves = self._find(args, kwargs)
         if not plain or arrays is None:
             return traced.bind([as_tensor(x) for x in values])
-        run, lasting = traced.runner(arrays)
-        if not lasting:
-            return run(*arrays)
-        key = (run, *map(type, tree.leaves((args, kwargs))), *[array.strides for array in arrays])
-        if key not in self._shortcuts and len(self._shortcuts) < 4 * _MOST_SIGNATURES:
-            self._shortcuts[key] = make_shortcut(args, kwargs, guards, run)
-        if (found := self._shortcuts.get(key)) and found not in self._recent[tolerant]:
-            self._recent[tolerant] = (found, *self._recent[tolerant][: _RECENT_SHORTCUTS - 1])
+        key = (traced, *map(type, leaves), *[array.strides for array in arrays])
+        run, shortcut = self._shortcuts.get(key, (None, None))
+        if run is None:
+            run, lasting = traced.runner(arrays)
+            if lasting and len(self._shortcuts) < 4 * _MOST_SIGNATURES:
+                shortcut = make_shortcut(args, kwargs, guards, run)
+                self._shortcuts[key] = run, shortcut
+        if shortcut and shortcut not in self._recent[tolerant]:
+            self._recent[tolerant] = (shortcut, *self._recent[tolerant][: _RECENT_SHORTCUTS - 1])
         return run(*arrays)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
@@ -116,35 +130,38 @@ class Jit:
 
     def _linked(self, kinds: Any, *args: Any) -> LinkedCode | None:
         """See `Traced.linked`."""
-        (traced, _), arrays, _ = self._find(args, {})
+        (traced, _), arrays, *_ = self._find(args, {})
         return None if arrays is None else traced.linked(arrays, kinds)
 
-    def _find(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any] | None, list[Any]]:
-        """The trace for these arguments, their arrays if all are concrete, and the traced ones."""
+    def _find(self, args: Any, kwargs: Any) -> tuple[Entry, list[Any] | None, list[Any], list[Any]]:
+        """The trace for these arguments, their arrays if concrete, the traced leaves, and all."""
         given = (args, kwargs) if kwargs else args
         leaves, structure, orders = tree.flatten_with_orders(given)
         context = current()
-        key: list[Any] = [structure, bool(kwargs), (context.tolerant, orders)]
-        arrays, values, concrete = [], [], True
+        kinds: list[Any] = []
+        arrays, values, static, concrete = [], [], [], True
         for x in leaves:
             kind = type(x)
             if kind is np.ndarray and x.dtype in SUPPORTED:
-                key.append((x.shape, x.dtype, CPU, False))
+                kinds.append((x.shape, x.dtype, CPU, False))
                 arrays.append(x)
             elif kind is Tensor or _is_traced(x):
                 x = as_tensor(x)
-                key.append((x.shape, x.dtype, x.device, x._weak))
+                kinds.append((x.shape, x.dtype, x.device, x._weak))
                 arrays.append(x._data)
                 concrete = concrete and x._data is not None
             else:
-                key.append((_STATIC, kind, x))
+                kinds.append((_STATIC, kind, x))
+                static.append(x)
                 continue
             values.append(x)
-        signature = tuple(key)
+        # A node's third field is a dict's keys, or what a class such as a law keeps static.
+        state: Any = structure.__getstate__()
+        exact = _Exactly((*static, *[node[2] for node in state[0] if node[2] is not None]))
+        signature = structure, bool(kwargs), (context.tolerant, orders), tuple(kinds), exact
         try:
             entry = self._cache.get(signature)
         except TypeError:
-            static = [x for x in leaves if not _is_traced(x)]
             odd = next((x for x in static if type(x).__hash__ is None), [*static, structure][0])
             raise TypeError(
                 f"{self._name} got a {type(odd).__name__}, which is neither a tensor nor hashable; "
@@ -154,7 +171,7 @@ class Jit:
         if entry is None or changed(entry[1]) or (watching and _watched(entry[0])):
             with self._lock:
                 entry = without_collecting(self._trace, signature, given, values, entry)
-        return entry, arrays if concrete else None, values
+        return entry, arrays if concrete else None, values, leaves
 
     @property
     def _name(self) -> str:
@@ -165,15 +182,12 @@ class Jit:
     ) -> Entry:
         if self._cache.get(signature, stale) is not stale:  # Another thread got here first.
             return self._cache[signature]
-        structure, keywords, _, *kinds = signature
-        static = {i: kind[2] for i, kind in enumerate(kinds) if kind[0] is _STATIC}
+        structure, keywords, (_, dict_keys), kinds, _ = signature
         function, specs = self._function, [*map(_spec, values)]
 
         def flat(*tensors: Tensor) -> Any:
             remaining = iter(tensors)
-            given = structure.unflatten(
-                static[i] if i in static else next(remaining) for i in range(len(kinds))
-            )
+            given = structure.unflatten(x[2] if x[0] is _STATIC else next(remaining) for x in kinds)
             return function(*given[0], **given[1]) if keywords else function(*given)
 
         if self._key is not None:
@@ -184,7 +198,8 @@ class Jit:
         from probkit.compiler.calling.guards import Captures
         from probkit.compiler.calling.references import stage_with_references
 
-        roots = [function, *static.values(), *tree.statics(arguments)] if self._guarded else []
+        static = [x[2] for x in kinds if x[0] is _STATIC]
+        roots = [function, *static, dict_keys, *tree.statics(arguments)] if self._guarded else []
         captures = Captures(roots)
         trace = functools.partial(stage, flat, specs, self._name)
         states, checksums = [(get, get()) for get in captures.generators()], captures.checksums()
@@ -240,6 +255,7 @@ class Jit:
             self._shortcuts, self._recent = {}, [(), ()]
         if len(self._cache) >= _MOST_SIGNATURES:
             del self._cache[next(iter(self._cache))]
+        self._cache.pop(signature, None)  # The key must hold the objects that the guards watch.
         self._cache[signature] = entry
         return entry
 
@@ -266,9 +282,9 @@ def _from_stand_in(stand_in: Callable[[], Any], *options: Any) -> Jit:
 
 
 def _is_traced(x: Any) -> bool:
-    if isinstance(x, Variable | type):
+    if isinstance(x, (Variable, type)):
         return False
-    return isinstance(x, float | complex) or hasattr(x, "__array__") or is_device_array(x)
+    return isinstance(x, (float, complex)) or hasattr(x, "__array__") or is_device_array(x)
 
 
 def _spec(x: Any) -> Tensor:
@@ -280,9 +296,9 @@ def _spec(x: Any) -> Tensor:
 
 def _spelt(key: Hashable, signature: tuple[Any, ...]) -> Hashable | None:
     """A function's key and a signature as text, unless a static value has no full spelling."""
-    structure, *rest = signature[:3]
-    kinds = [kind[2] if kind[0] is _STATIC else kind for kind in signature[3:]]
-    plain = all(type(kind[2]) in (bool, int, str) for kind in signature[3:] if kind[0] is _STATIC)
+    structure, *rest, kinds, _ = signature
+    plain = all(type(kind[2]) in (bool, int, str) for kind in kinds if kind[0] is _STATIC)
+    kinds = [kind[2] if kind[0] is _STATIC else kind for kind in kinds]
     return repr((key, structure, rest, kinds)) if plain and tree.is_plain(structure) else None
 
 
@@ -301,10 +317,10 @@ def _watched(traced: Traced) -> bool:
 
 def _difference(old: Sequence[Any], new: Sequence[Any]) -> str:
     if old[:2] == new[:2]:
-        for path, a, b in zip(tree.paths(new[0]), old[3:], new[3:]):
+        for path, a, b in zip(tree.paths(new[0]), old[3], new[3]):
             name = f"argument {path[3:] if new[1] else path}"
             if _STATIC in (a[0], b[0]):
-                if a[1] is not b[1] or (a[2] is not b[2] and (a[1] is Variable or a[2] != b[2])):
+                if a[1] is not b[1] or not alike(a[2], b[2]):
                     return (
                         f"the static value of {name} keeps changing, last to {b[2]!r:.60}; "
                         "pass numbers that vary as floats or arrays"

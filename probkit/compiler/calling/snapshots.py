@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from probkit.core.devices import copy_of, device_of, is_device_array, selected
+from probkit.core.operand import Operand
 
 Guard = tuple[Callable[..., Any], Any, Any, Any, str]  # read(holder, key), its value, a label
 UNREADABLE = (AttributeError, LookupError, ValueError)  # What a place that has gone raises.
@@ -43,6 +44,45 @@ def _equal(now: Any, then: Any) -> bool:
         return False
     inexact = isinstance(now, float | complex | np.inexact)  # NaN equals NaN, and -0 is not 0.
     return np.array(now).tobytes() == np.array(then).tobytes() if inexact else bool(now == then)
+
+
+def alike(first: Any, second: Any) -> bool:
+    """Whether two values are made of the same parts. `==` takes 2 for 2.0, and may skip fields."""
+    pairs, seen = [(first, second)], set()
+    for a, b in pairs:  # It grows.
+        if a is b or (both := (id(a), id(b))) in seen:
+            continue
+        if type(a) is not type(b):
+            return False
+        seen.add(both)
+        if type(a) not in (tuple, list):
+            if not isinstance(a, PLAIN):
+                a, b = _parts(a), _parts(b)
+            elif _equal(a, b):
+                continue
+            else:
+                return False
+        if len(a) != len(b):
+            return False
+        pairs += zip(a, b)
+    return True
+
+
+def _parts(value: Any) -> list[Any]:
+    """What a copy of it would be made from, or its identity if no copy could stand for it."""
+    kind = type(value)
+    if kind.__eq__ is object.__eq__ or isinstance(value, Operand):
+        return [id(value)]
+    try:
+        recipe: list[Any] = [*value.__reduce_ex__(2), None, None, None]
+        make, arguments, state, entries, pairs = recipe[:5]
+        parts = [make, *arguments, *(entries or ()), *(pairs or ())]
+    except Exception:  # A class refuses to be copied by any error that it likes.
+        return [id(value)]
+    for name, part in state.items() if type(state) is dict else [("", state)]:
+        if type(getattr(kind, name, None)) is not functools.cached_property:  # Tracing fills those.
+            parts += name, part
+    return parts
 
 
 def is_data(value: Any) -> bool:
