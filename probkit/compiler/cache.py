@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import hashlib
 import importlib.util
 import io
@@ -33,18 +34,20 @@ _SIGNATURE_BYTES = hashlib.sha256().digest_size
 def folder() -> Path | None:
     """Where entries are kept: PROBKIT_CACHE_DIR, by default in the user's cache folder."""
     setting = os.environ.get("PROBKIT_CACHE_DIR")
-    if setting is None:
-        import platformdirs
+    with contextlib.suppress(RuntimeError):  # A container's user may have no home.
+        if setting is None:
+            import platformdirs
 
-        return platformdirs.user_cache_path("probkit", appauthor=False)
-    return Path(os.path.expanduser(setting)) if setting else None
+            setting = platformdirs.user_cache_dir("probkit", appauthor=False)
+        return Path(setting).expanduser() if setting else None
+    return None
 
 
 def obstacle() -> str | None:
     """Why the cache is not in use, or None if it is."""
     place = folder()
     if place is None:
-        return "PROBKIT_CACHE_DIR is empty"
+        return "PROBKIT_CACHE_DIR is empty, or there is no home folder"
     with contextlib.suppress(OSError):
         if not _is_private(place.stat()):
             return "other users can write to that folder"
@@ -110,7 +113,7 @@ def load(key: Hashable) -> Any:
         if not private or signature != _signature(path, contents):
             return None
         value = _EntryReader(io.BytesIO(contents)).load()
-    except (OSError, LookupError, AttributeError, ImportError):  # It may name what is not here.
+    except Exception:  # It may name what is not here, or be of another version of a library.
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # The entries that have gone longest unused are the first to be removed.
@@ -124,10 +127,7 @@ def store(key: Hashable, value: Any) -> bool:
         return False
     try:
         _EntryWriter(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return False
-    contents = buffer.getvalue()
-    try:
+        contents = buffer.getvalue()
         for parent in (path.parents[1], path.parent):
             parent.mkdir(0o700, parents=True, exist_ok=True)
         if not _make_room(path.parent, _SIGNATURE_BYTES + len(contents)):
@@ -139,7 +139,7 @@ def store(key: Hashable, value: Any) -> bool:
             os.replace(partial, path)
         finally:
             Path(partial).unlink(missing_ok=True)
-    except OSError:
+    except Exception:  # It cannot be pickled, or the disk will not take it.
         return False
     return True
 
@@ -158,10 +158,10 @@ def _make_room(shelf: Path, size: int) -> bool:
 def _files(shelf: Path) -> list[tuple[float, int, Path]]:
     """When each was last used, its size and its path."""
     found = []
-    for path in shelf.glob(_PATTERN):
-        with contextlib.suppress(FileNotFoundError):  # Another process has just moved it.
-            status = path.stat()
-            found.append((status.st_mtime, status.st_size, path))
+    for name in glob.glob(_PATTERN, root_dir=shelf):  # None, if the shelf cannot be read.
+        with contextlib.suppress(OSError):  # Another process has just moved it.
+            if stat.S_ISREG((status := (shelf / name).stat()).st_mode):
+                found.append((status.st_mtime, status.st_size, shelf / name))
     return found
 
 

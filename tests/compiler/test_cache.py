@@ -161,6 +161,25 @@ def test_a_disk_that_cannot_be_written_costs_only_time(folder, monkeypatch):
 
 
 @posix
+def test_a_user_with_no_home_has_no_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    for name in ("HOME", "XDG_CACHE_HOME", "PROBKIT_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    assert pk.jit(lambda x: x + 9)(1.0) == 10 and not [*tmp_path.iterdir()]
+    assert "no home" in cache.obstacle()
+
+
+class Outdated:
+    def __reduce__(self):
+        return int, ("what a later library cannot read",)
+
+
+def test_an_entry_that_cannot_be_rebuilt_is_a_miss():
+    assert cache.store("key", Outdated()) and cache.load("key") is None
+
+
+@posix
 def test_what_others_can_write_is_not_used(folder):
     assert cache.store("key", 1) and folder.stat().st_mode & 0o777 == 0o700
     for path, mode in [(folder, 0o770), (folder, 0o1707), (entries(folder)[0], 0o666)]:
@@ -184,6 +203,7 @@ def test_the_size_is_capped_and_the_unused_go_first(folder, monkeypatch):
 def test_clearing_leaves_other_files_alone(folder, monkeypatch):
     cache.store("key", 1)
     (mine := entries(folder)[0].with_name("notes.txt")).touch()
+    mine.with_name("copy.probkit").mkdir()
     cache.clear()
     assert entries(folder) == [mine]
     monkeypatch.setenv("PROBKIT_CACHE_DIR", "")
