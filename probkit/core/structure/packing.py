@@ -1,7 +1,8 @@
 """Turning many like operations into one on vectors, as a loop over scalars or groups calls for.
 
 A graph's cost to differentiate, compile and run goes with its nodes, and so falls to that of the
-vectorised program that the loop stands for.
+vectorised program that the loop stands for. Nodes go together in one of three ways: stacked if they
+have one shape, flattened if they have many, and as the trips of a scan if they are loops.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 from probkit.core import ops
 from probkit.core.fingerprint import fingerprint
-from probkit.core.graph import Graph, bits, node_flow, subgraphs
+from probkit.core.graph import Graph, bits, node_flow
 from probkit.core.ops.arithmetic import add, multiply
 from probkit.core.primitive import Kind, Node
 from probkit.core.structure.lifting import opened
@@ -94,11 +95,13 @@ def _with_derivatives(graph: Graph) -> set[Tensor]:
     return found
 
 
+def _is_plain(node: Node) -> bool:
+    return node.primitive.effect != "calls" and node.primitive.kind is not Kind.CONTROL
+
+
 def _calls_python(node: Node) -> bool:
-    if not node.primitive.effect and node.primitive.kind is not Kind.CONTROL:
-        return False
-    inside = [own for graph in subgraphs(node) for own in graph.walk()]
-    return any(own.primitive.effect == "calls" for own in (node, *inside))
+    inside = () if _is_plain(node) else Graph((), [node], ()).walk()
+    return any(own.primitive.effect == "calls" for own in inside)
 
 
 def _run(graph: Graph, steps: list[Step], *args: Tensor) -> list[Tensor]:
@@ -111,8 +114,7 @@ def _run(graph: Graph, steps: list[Step], *args: Tensor) -> list[Tensor]:
 def _cost(graph: Graph) -> int:
     """Of compiling it, in elementwise nodes."""
     costly = Kind.GATHER, Kind.OPAQUE
-    each = (_LOOKUP_COST if node.primitive.kind in costly else 1 for node in graph.walk())
-    return graph.remember("cost of compiling", lambda: sum(each))
+    return sum(_LOOKUP_COST if node.primitive.kind in costly else 1 for node in graph.walk())
 
 
 def _loops(nodes: list[Node]) -> tuple[list[Step], list[Node]]:
@@ -146,16 +148,12 @@ def _steps(nodes: list[Node], apart: set[Tensor], live: set[Tensor], fewest: int
 
     def groups(likeness: Callable[[Node], Hashable], least: int) -> Iterator[list[Node]]:
         found = defaultdict(list)
-        for node in left.values() if len(left) >= least else ():
-            primitive, inputs, outputs, _ = node
-            plain = primitive.effect != "calls" and primitive.kind is not Kind.CONTROL
-            if plain and 0 < len(inputs) < _FEWEST and apart.isdisjoint(outputs):
-                found[likeness(node), live.isdisjoint(outputs)].append(node)
+        for n in left.values() if len(left) >= least else ():
+            if _is_plain(n) and 0 < len(n.inputs) < _FEWEST and apart.isdisjoint(n.outputs):
+                found[likeness(n), live.isdisjoint(n.outputs)].append(n)
         return (own for (key, _), own in found.items() if key and len(own) >= least)
 
-    def taken(own: list[Node]) -> list[Node]:
-        return [left.pop(id(node)) for node in own]
-
+    taken = lambda own: [left.pop(id(node)) for node in own]
     yield from ((Packs.bind_stacked, taken(own)) for own in groups(_stacks_with, _FEWEST))
     for own in groups(_flattens_with, fewest):
         by_place = own[0].primitive.kind in (Kind.VIEW, Kind.GATHER)
@@ -173,9 +171,8 @@ def _stacks_with(node: Node) -> Hashable:
 def _flattens_with(node: Node) -> Hashable:
     """What nodes of different shapes must share to go together; None for one that cannot."""
     primitive, inputs, outputs, params = node
-    if not (may_flatten(node) and 0 < (y := outputs[0]).size <= _LONGEST):
-        return None
-    if not all(x.size for x in inputs):
+    is_empty = not all(x.size for x in (*inputs, *outputs))
+    if is_empty or not may_flatten(node) or (y := outputs[0]).size > _LONGEST:
         return None
     if only_moves(node):
         return "moves", y.dtype, y.device
@@ -200,8 +197,7 @@ def _without_repeats(graph: Graph) -> Graph:
     for primitive, inputs, outputs, params in graph.nodes:
         node = Node(primitive, tuple(map(name, inputs)), outputs, params)
         key = primitive, tuple(map(id, node.inputs)), tuple(params.items())
-        pure = primitive.effect != "calls" and primitive.kind is not Kind.CONTROL
-        if pure and (earlier := first.setdefault(key, node)) is not node:
+        if _is_plain(node) and (earlier := first.setdefault(key, node)) is not node:
             names.update(zip(outputs, earlier.outputs))
         else:
             nodes.append(node)
