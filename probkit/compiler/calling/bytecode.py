@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from types import CodeType
 from typing import Any
 
@@ -13,6 +13,12 @@ Step = list[Any]
 _OF_LAYOUT = ("shape", "ndim", "size", "dtype")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _COMPARING = ("COMPARE_OP", "CONTAINS_OP")
+# fmt: off
+# With these, code can read attributes that it does not name.
+REFLECTION = {
+    "__dict__", "__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple", "getmembers",
+}
+# fmt: on
 _BY_NAME = {"getattr", "hasattr"}
 _UPDATES = ("append", "appendleft", "extend", "insert", "add", "update", "clear")
 
@@ -61,11 +67,19 @@ def _loaded(op: dis.Instruction) -> tuple[Any, ...]:
     return loaded[1:] if op.opname.startswith("STORE") else loaded
 
 
-def globals_among(code: CodeType, wanted: Set[str]) -> set[str]:
+def _globals_among(code: CodeType, wanted: Set[str]) -> set[str]:
     """Those of these names that it reads as globals or built-ins, and not as attributes."""
     users = [inner for inner in nested(code) if not wanted.isdisjoint(inner.co_names)]
     ops = [op for inner in users for op in _instructions(inner) if op.opname == "LOAD_GLOBAL"]
     return {op.argval for op in ops if op.argval in wanted}
+
+
+def reads(code: CodeType, scope: Mapping[str, Any]) -> tuple[set[str], set[str]]:
+    """The names that it may look up among these globals, and those that it would find missing."""
+    found, built_in = names(code), _globals_among(code, {"globals", "eval"} - scope.keys())
+    found |= {name for name in scope if not name.startswith("_")} if built_in else set()
+    by_text = texts(code) - scope.keys() if "globals" in built_in else set()
+    return found, _globals_among(code, found - scope.keys()) | by_text
 
 
 def relative_imports(code: CodeType, package: str) -> Iterator[str]:
@@ -77,8 +91,10 @@ def relative_imports(code: CodeType, package: str) -> Iterator[str]:
                 yield f"{package.rsplit('.', level.argval - 1)[0]}.{op.argval}".rstrip(".")
 
 
-def computes_attribute_names(code: CodeType) -> bool:
-    """Whether it asks for an attribute by anything but a literal, or matches a class's pattern."""
+def reflects(code: CodeType, scope: Mapping[str, Any]) -> bool:
+    """Whether, with these globals, it can read attributes that it does not name."""
+    if names(code) & REFLECTION or _globals_among(code, {"vars", "globals", "eval"} - scope.keys()):
+        return True
     for inner in nested(code):
         steps = [] if _BY_NAME.isdisjoint(inner.co_names) else _steps(inner)
         for i in [i for i, step in enumerate(steps) if _BY_NAME.intersection(step)]:
@@ -99,7 +115,7 @@ def compared(code: CodeType) -> set[str]:
         ops = _instructions(inner) if any(_has(inner, name) for name in _COMPARING) else []
         for i, op in enumerate(ops):
             for above, name in enumerate(reversed(_loaded(op))):
-                if (taker := _consumer(ops[i + 1 :], above)) and taker.opname in _COMPARING:
+                if (taker := _consumer(ops, i + 1, above)) and taker.opname in _COMPARING:
                     found.add(name)
     return found
 
@@ -122,7 +138,7 @@ def consumers(code: CodeType, outer: Set[str], local: Set[str]) -> Iterator[dis.
                 continue
             looped = any(jump.argval <= op.offset <= jump.offset for jump in jumps)
             transposed = not above and _loaded(ops[i + 1]) == ("T",)
-            taker = None if looped else _consumer(ops[i + 1 + transposed :], above)
+            taker = None if looped else _consumer(ops, i + 1 + transposed, above)
             place = taker.positions if taker else None
             yield place if place and place.col_offset is not None else None
 
@@ -137,9 +153,9 @@ def _only_measures(ops: list[dis.Instruction], i: int) -> bool:
     return is_call and ops[i - 1].opname == "LOAD_GLOBAL" and ops[i - 1].argval == "len"
 
 
-def _consumer(ops: list[dis.Instruction], above: int) -> dis.Instruction | None:
-    """Which of these takes the value that has `above` others over it on the stack."""
-    for op in ops:
+def _consumer(ops: list[dis.Instruction], start: int, above: int) -> dis.Instruction | None:
+    """Which one from `start` on takes the value that has `above` others over it on the stack."""
+    for op in map(ops.__getitem__, range(start, len(ops))):
         unclear = op.opcode in dis.hasjrel or op.opname in ("COPY", "SWAP") or "STORE" in op.opname
         if unclear or (not above and op.opname in _ATTRIBUTE):
             return None

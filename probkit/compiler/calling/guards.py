@@ -7,6 +7,7 @@ the names that their code mentions. Each place found is checked at each call.
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import os
 import pickle
@@ -18,14 +19,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Set
 from contextvars import ContextVar
 from pathlib import Path
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -43,10 +37,6 @@ _LARGEST_BY_ENTRY = 64  # A larger dict or list has one guard, on all its entrie
 _LIBRARIES = tuple({sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")})
 _NEVER_THE_USERS = {"probkit", "numpy", "scipy", *sys.stdlib_module_names}
 # fmt: off
-# With these, code can read attributes that it does not name.
-_REFLECTION = {
-    "__dict__", "__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple", "getmembers",
-}
 # These name every field and seldom run in a traced function, or are Python's own records.
 _NOT_FOLLOWED = {
     "__del__", "__setattr__", "__delattr__", "__repr__", "__hash__", "__getstate__", "__setstate__",
@@ -127,7 +117,6 @@ class Captures:
         self._names: set[str] = set()
         self._compared: set[str] = set()
         self._package: str | None = None  # That of the function itself, even if it is installed.
-        self._gave_up = False
         self._seen: dict[int, Any] = {}
         self._objects: list[tuple[Any, str]] = []
         self._pending: list[tuple[Any, str, str | None]] = []
@@ -140,7 +129,7 @@ class Captures:
             # Code found since may name more attributes of the objects found before.
             for holder, label in self._objects:
                 self._attributes(holder, label)
-        if self._gave_up:
+        if len(self.code) > _MOST_FUNCTIONS:
             warnings.warn(
                 f"a compiled function reaches over {_MOST_FUNCTIONS} functions of yours, and a "
                 "change to what the others read will not be seen; pass what changes as arguments",
@@ -221,26 +210,24 @@ class Captures:
         if id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, FunctionType | BuiltinFunctionType):  # It may have another name here.
-            self.reflects |= value.__name__ in _REFLECTION or value in (getattr, vars)
+        if isinstance(value, FunctionType) or inspect.isbuiltin(value):  # Perhaps under an alias.
+            self.reflects |= value.__name__ in bytecode.REFLECTION or value in (getattr, vars)
             self._follow(os.environ if value is os.getenv else None, "environ")
         self.reflects |= isinstance(value, operator.attrgetter | operator.methodcaller)
         if hasattr(type(value), "__next__") and self._is_foreign(type(value).__module__):
             self._iterator = label
 
         if snapshots.is_data(value):
-            if hasattr(value, "equals") or (
-                isinstance(value, np.ndarray) and value.nbytes > snapshots.LARGE_ARRAY
-            ):
+            is_array = isinstance(value, np.ndarray)
+            if hasattr(value, "equals") or (is_array and value.nbytes > snapshots.LARGE_ARRAY):
                 self.bulky[id(value)] = (value, label, {name})
             else:
                 self._require(snapshots.on_contents(value, label))
-            if isinstance(value, np.ndarray) and value.dtype == object:
-                for item in value.flat:
-                    self._follow(item, label)
+            for item in value.flat if is_array and value.dtype == object else ():
+                self._follow(item, label)
         elif isinstance(value, FunctionType):
             self._function(value)
-        elif isinstance(value, MethodType | BuiltinFunctionType):
+        elif isinstance(value, MethodType) or inspect.isbuiltin(value):
             self._follow(getattr(value, "__func__", None), label)
             self._follow(value.__self__, "self" if isinstance(value, MethodType) else label)
         elif isinstance(value, functools.partial | functools.partialmethod):
@@ -271,20 +258,14 @@ class Captures:
                 self._follow(found_by(getattr, cell, "cell_contents"), name)
             self._names |= _FREEZING.intersection(code.co_names)
             return
-        if len(self.code) >= _MOST_FUNCTIONS and code not in self.code:
-            self._gave_up = True
-            return
-        names, texts = bytecode.names(code), bytecode.texts(code)
         self.code.add(code)
-        self._names |= names | texts
+        if len(self.code) > _MOST_FUNCTIONS:
+            return
+        names, undefined = bytecode.reads(code, scope)
+        self._names |= names | bytecode.texts(code)
         self._compared |= bytecode.compared(code)
-        builtins = bytecode.globals_among(code, {"vars", "globals", "eval"} - scope.keys())
-        reflects = names & _REFLECTION or builtins or bytecode.computes_attribute_names(code)
-        self.reflects |= bool(reflects)
-        if builtins - {"vars"}:
-            names |= {name for name in scope if not name.startswith("_")}
-        undefined = bytecode.globals_among(code, names - scope.keys())
-        for name in sorted(undefined | (texts - scope.keys() if "globals" in builtins else set())):
+        self.reflects |= bytecode.reflects(code, scope)
+        for name in sorted(undefined):
             self._guards[dict.get, id(scope), name] = (dict.__contains__, scope, name, False, name)
         for name in sorted(names):
             if name in scope:
@@ -303,16 +284,14 @@ class Captures:
         self._objects.append((function, function.__name__))
 
     def _container(self, value: Any, label: str) -> None:
+        kind: Any = dict if isinstance(value, dict) else list
         # A subclass of dict may keep its entries elsewhere, as SciPy's DOK matrices do.
-        if isinstance(value, dict) and len(value) == dict.__len__(value) <= _LARGEST_BY_ENTRY:
+        if isinstance(value, kind) and len(value) == kind.__len__(value) <= _LARGEST_BY_ENTRY:
             self._require(snapshots.on_keys(value, label))
-            for key in value:
-                self._watch(dict.get, value, key, f"{label}[{key!r}]")
+            read: Any = dict.get if kind is dict else list.__getitem__
+            for key in value if kind is dict else range(len(value)):
+                self._watch(read, value, key, f"{label}[{key!r}]")
                 self._follow(key, label)
-        elif isinstance(value, list) and len(value) <= _LARGEST_BY_ENTRY:
-            self._require(snapshots.on_keys(value, label))
-            for i in range(len(value)):
-                self._watch(list.__getitem__, value, i, f"{label}[{i}]")
         else:
             if not isinstance(value, tuple | frozenset):
                 self._require(snapshots.on_contents(value, label))
