@@ -76,7 +76,10 @@ def main() -> int:
     parser.add_argument("--clear-cache", action="store_true", help="remove all compiled code")
     if parser.parse_args().clear_cache:
         before = len(cache.sizes())
-        cache.clear()
+        try:
+            cache.clear()
+        except OSError as error:
+            parser.exit(1, f"The cache could not be cleared: {error}\n")
         print(f"Removed {before} entries from the cache, {cache.folder() or 'which is off'}")
         return 0
     print(f"probkit    {probkit.__version__}")

@@ -30,17 +30,15 @@ def flatten_with_orders(tree: Any) -> tuple[list[Any], Structure, tuple[Any, ...
     return *flatten(tree, is_leaf=note), tuple(orders)
 
 
-def statics(tree: Any) -> list[Any]:
-    """What a tree carries beside its leaves: its nodes' classes, and what `split` keeps static."""
+def statics(structure: Structure) -> list[Any]:
+    """What a tree carries beside its leaves: dicts' keys, other classes, and their static parts."""
     found: list[Any] = []
 
-    def note(node: Any) -> bool:
-        plain = node is None or type(node) in (tuple, list, dict)
-        if not plain and not optree.tree_is_leaf(node, namespace=_NAMESPACE):
-            found.extend([type(node), optree.tree_flatten_one_level(node, namespace=_NAMESPACE)[1]])
-        return False
+    def note(kind: type, static: Any, _: Any) -> None:
+        if kind is not tuple and kind is not list:
+            found.extend([kind, static])
 
-    flatten(tree, is_leaf=note)
+    structure.walk(range(structure.num_leaves), note)
     return found
 
 

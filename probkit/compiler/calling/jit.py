@@ -155,9 +155,7 @@ class Jit:
                 static.append(x)
                 continue
             values.append(x)
-        # A node's third field is a dict's keys, or what a class such as a law keeps static.
-        state: Any = structure.__getstate__()
-        exact = _Exactly((*static, *[node[2] for node in state[0] if node[2] is not None]))
+        exact = _Exactly((*static, *tree.statics(structure)))
         signature = structure, bool(kwargs), (context.tolerant, orders), tuple(kinds), exact
         try:
             entry = self._cache.get(signature)
@@ -170,19 +168,17 @@ class Jit:
         watching = context.trace is not None or context.tapes
         if entry is None or changed(entry[1]) or (watching and _watched(entry[0])):
             with self._lock:
-                entry = without_collecting(self._trace, signature, given, values, entry)
+                entry = without_collecting(self._trace, signature, values, entry)
         return entry, arrays if concrete else None, values, leaves
 
     @property
     def _name(self) -> str:
         return describe_function("jit", self._function)
 
-    def _trace(
-        self, signature: tuple[Any, ...], arguments: Any, values: list[Any], stale: Any
-    ) -> Entry:
+    def _trace(self, signature: tuple[Any, ...], values: list[Any], stale: Any) -> Entry:
         if self._cache.get(signature, stale) is not stale:  # Another thread got here first.
             return self._cache[signature]
-        structure, keywords, (_, dict_keys), kinds, _ = signature
+        structure, keywords, _, kinds, exact = signature
         function, specs = self._function, [*map(_spec, values)]
 
         def flat(*tensors: Tensor) -> Any:
@@ -198,9 +194,7 @@ class Jit:
         from probkit.compiler.calling.guards import Captures
         from probkit.compiler.calling.references import stage_with_references
 
-        static = [x[2] for x in kinds if x[0] is _STATIC]
-        roots = [function, *static, dict_keys, *tree.statics(arguments)] if self._guarded else []
-        captures = Captures(roots)
+        captures = Captures([function, *exact.values] if self._guarded else [])
         trace = functools.partial(stage, flat, specs, self._name)
         states, checksums = [(get, get()) for get in captures.generators()], captures.checksums()
         moved, left = self._overwritten.pop(signature, (set(), []))
