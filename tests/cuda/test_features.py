@@ -49,6 +49,11 @@ def predicted(family, on):
     return np.append(fit.predict({"x": [0.0, 1.0]})["g"], drawn)
 
 
+def by_own_means(on):
+    centred = lambda m, x, y: m.observe("y", dist.Normal(m.param("b") * x + y.mean(), x.std()), y)
+    return pk.Model(centred, DATA, device=on).fit_by(np.arange(len(DATA["y"])) % 8).to_frame()["b"]
+
+
 FEATURES = {
     "captured arrays": lambda on: pk.Model(on_paper, DATA, device=on).fit().estimates,
     "pickle": lambda on: pickle.loads(pickle.dumps(model(on))).fit().estimates,
@@ -56,6 +61,7 @@ FEATURES = {
     "categorical": partial(predicted, "categorical"),
     "bootstrap": lambda on: model(on).fit().bootstrap(3, seed=0).draws["b"],
     "fit_by": lambda on: model(on).fit_by("g").to_frame().select_dtypes("number"),
+    "groups' statistics": by_own_means,
     "log_likelihood_of": lambda on: model(on).fit().log_likelihood_of(DATA),
     "reml": lambda on: pk.regression("y ~ x + (1 | g)", DATA, device=on).fit(reml=True).params["x"],
     "minimize": lambda on: optim.minimize(lambda x: pk.sum((x - 1) ** 2), pk.zeros(2, device=on)).x,

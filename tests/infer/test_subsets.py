@@ -87,3 +87,29 @@ def test_held_out_rows_meet_the_statistics_of_the_others(none_alone):
         slope = sm.OLS(kept.y - kept.y.mean(), kept.x - kept.x.min()).fit().params.iloc[0]
         law = stats.norm(kept.y.mean() + slope * (held.x - kept.x.min()), kept.y.std(ddof=0))
         assert_allclose(found.pointwise[found.folds == fold], law.logpdf(held.y))
+
+
+def test_series_of_one_length_each_have_their_own_gaps(monkeypatch):
+    def smoothed(m, y):
+        def step(level, value):
+            return pk.where(pk.isnan(value), level, (level + value) / 2), level
+
+        mean = m.param("b") * pk.scan(step, m.param("start"), y)[1]
+        m.observe("y", dist.Normal(mean, 1.0), pk.where(y == y, y, 0.0), weights=y == y)
+
+    series = 3 + np.random.default_rng(1).normal(size=(33, 12))
+    series[1::2, 5] = np.nan
+    table = {"y": series.ravel()[:-1], "g": np.arange(series.size - 1) // 12}
+    alone, fitted = [], groups._alone
+    monkeypatch.setattr(groups, "_alone", lambda *args: alone.append(args) or fitted(*args))
+    fits = pk.Model(smoothed, table, missing="keep").fit_by("g")
+    assert len(alone) == 1  # The last is shorter.
+    for level in (0, 1, 32):
+        y, rows = table["y"][table["g"] == level], [np.array([0.0, 1.0])]
+        for value in y[:-1]:  # The level is linear in the data and in its start.
+            rows.append(rows[-1] if np.isnan(value) else (rows[-1] + [value, 0]) / 2)
+        expected = sm.OLS(y, np.array(rows), missing="drop").fit()
+        b, start = fits[level].estimates
+        assert_allclose([b, b * start], expected.params)
+        assert_allclose(fits[level].observed_total, np.nansum(abs(y)))
+        assert fits[level].observations == expected.nobs

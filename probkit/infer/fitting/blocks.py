@@ -29,15 +29,20 @@ _FEWEST_BLOCKS = 4  # Of those read in place, so the last one's overlap adds und
 GOLDEN = (5**0.5 - 1) / 2  # The fractional parts of its multiples are the most evenly spread.
 
 
-def likelihood_program(model: ModelGraph, *, priors: bool = True) -> ModelProgram:
-    """The longest terms of the log likelihood by row, the sum of the others, and the log prior."""
-    return ModelProgram(partial(_terms, model, priors), model.vector)
+def likelihood_program(
+    model: ModelGraph, *, priors: bool = True, whole: bool = False
+) -> ModelProgram:
+    """The longest terms of the log likelihood by row, the sum of the others, and the log prior.
+
+    If they stay `whole`, all are among the others.
+    """
+    return ModelProgram(partial(_terms, model, priors, whole), model.vector)
 
 
-def _terms(model: ModelGraph, priors: bool, x: Tensor) -> list[Tensor]:
+def _terms(model: ModelGraph, priors: bool, whole: bool, x: Tensor) -> list[Tensor]:
     run = model.run(x)
     terms = list(run.terms().values())
-    longest = max([term.shape[:1] for term in terms] + [(1,)])
+    longest = None if whole else max([term.shape[:1] for term in terms] + [(1,)])
     rows = [by_row(ops.astype(term, float)) for term in terms if term.shape[:1] == longest]
     rest = total(term for term in terms if term.shape[:1] != longest)
     prior = run.fitting_prior() if priors else total([])

@@ -87,12 +87,12 @@ def is_small(model: ModelGraph) -> bool:
 
 
 def blocks_for(
-    model: ModelGraph, rows: float | None = None, own: Sequence[Variable] = ()
+    model: ModelGraph, rows: float | None = None, own: Sequence[Variable] = (), whole: bool = False
 ) -> Blocks | None:
     """Blocks that suit fits of all the rows, or of about so many, if the model can go in them."""
     if not is_small(model):
         return None
-    cut = RowCut(likelihood_program(model))
+    cut = RowCut(likelihood_program(model, whole=whole))
     length = fitting_length(rows := rows or cut.rows, _LONGEST)
     pays = cut.is_separable and cut.suits(rows / length / _BLOCKS_ALONE)
     return Blocks(cut, length, model.vector, own) if pays else None

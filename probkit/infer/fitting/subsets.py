@@ -77,13 +77,14 @@ def fitted_together(
     try:
         if not (subsets := as_rows(model, length, sizes, rows)):
             return None
-        blocks = many.blocks_for(subsets.model, np.median(subsets.sizes), [*subsets.statistics])
+        own, usual = [*subsets.statistics], np.median(subsets.sizes)
+        blocks = many.blocks_for(subsets.model, usual, own, subsets.whole)
         if not blocks or variants.on_rows(model, rows(int(sizes.argmax()))).layout != model.layout:
             return None
-        pooled = _pooled(source, length)
+        pooled = _start(source, _donors(subsets, length, rows))
     except (ValueError, IndexError):
         return None
-    if not pooled.proper:
+    if not pooled:
         return None
     every = np.arange(len(subsets.numbers))
 
@@ -124,10 +125,20 @@ def _own_starts(source: RowSource) -> Iterator[np.ndarray]:
     yield from starts.others(first) if starts.spans else ()
 
 
-def _pooled(source: RowSource, rows: int) -> Optimum:
-    """A start for every subset, for which evenly spaced rows will do if they determine it."""
-    if (stride := rows // (_POOLED_ROWS * max(source.graph.layout.size, 1))) > 1:
-        some = of_rows(source, np.arange(0, rows, stride))
-        if some.graph.layout == source.graph.layout and (found := some.find_optimum(None)).proper:
+def _donors(subsets: Subsets, length: int, rows: Rows) -> Iterator[np.ndarray | None]:
+    """Rows whose fit may start every subset's, or None for all. A series has to stay as it is."""
+    if subsets.whole:
+        yield from map(rows, subsets.numbers[:FEWEST_TOGETHER])
+        return
+    if (stride := length // (_POOLED_ROWS * subsets.model.layout.size)) > 1:
+        yield np.arange(0, length, stride)
+    yield None
+
+
+def _start(source: RowSource, donors: Iterator[np.ndarray | None]) -> Optimum | None:
+    """The first of their fits that determines every parameter."""
+    for rows in donors:
+        own = source if rows is None else of_rows(source, rows)
+        if own.graph.layout == source.graph.layout and (found := own.find_optimum(None)).proper:
             return found
-    return source.find_optimum(None)
+    return None

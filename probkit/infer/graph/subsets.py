@@ -1,6 +1,7 @@
 """Subsets of a table, as groups and folds are, as rows of one model that is a sum over its rows.
 
-A model with statistics or lags becomes one once that work has been done for each subset.
+A model with statistics or lags becomes one once that work has been done for each subset. Where
+unknowns couple the rows, as in a series, groups of one size can each be a row.
 """
 
 from __future__ import annotations
@@ -11,25 +12,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probkit.core.structure.replay import Replay
-from probkit.core.tensor import Tensor, peek
+from probkit.core.tensor import TensorLike, peek
 from probkit.core.variable import Variable
-from probkit.infer.data.columns import hold, taken
+from probkit.infer.data.columns import taken
 from probkit.infer.graph import variants
-from probkit.infer.graph.evaluation import CELLS, evaluate, over_draws
+from probkit.infer.graph.evaluation import CELLS, evaluate
+from probkit.infer.graph.observed import tallies, tally
 from probkit.infer.graph.pairing import stays_whole
-from probkit.infer.graph.sites import Run
+from probkit.infer.graph.splitting import Split
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 
 Rows = Callable[[int], np.ndarray]
 _MOST_STATISTICS = 1024  # Entries, since each block of rows gets a copy of its subset's.
+_FEWEST_WHOLE = 32  # Groups. Fewer are fitted one by one before the Hessian of a series compiles.
+_MOST_ENTRIES = 1024  # In a value of a whole group. Beyond, arithmetic outweighs a fit's overheads.
+_MOST_ARRAYS = 64  # Of a whole group. More come from a Python loop, which only packing makes quick.
 
 
 class Subsets(NamedTuple):
     """The subsets with some `numbers`. The kth has `sizes[k]` of the `model`'s rows, `rows(k)`.
 
-    It also has the kth value of each of the model's `statistics`.
+    It also has the kth value of each of the model's `statistics`. If they are `whole`, those are
+    all of its data, and its one row is the model's whole likelihood.
     """
 
     model: ModelGraph
@@ -37,12 +42,20 @@ class Subsets(NamedTuple):
     sizes: np.ndarray
     rows: Rows
     statistics: dict[Variable, np.ndarray]
+    whole: bool = False
 
     def statistics_of(self, some: np.ndarray) -> list[np.ndarray]:
         """Each statistic, stacked over some of them."""
         return [x[some] for x in self.statistics.values()]
 
-    def given(self, statistics: Sequence[Tensor]) -> ModelGraph:
+    def tallies(self, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The `observations` and `total` of some of them."""
+        if not self.whole:
+            return tallies(self.model, [*map(self.rows, some.tolist())])
+        found = [tally(self.given(own)) for own in zip(*self.statistics_of(some))]
+        return np.array([x.observations for x in found]), np.array([x.total for x in found])
+
+    def given(self, statistics: Sequence[TensorLike]) -> ModelGraph:
         """The model with the statistics of one, which may be traced."""
         own = dict(zip(self.statistics, statistics))
         outside = {x: own.get(source, source) for x, source in self.model.outside.items()}
@@ -56,7 +69,11 @@ def as_rows(model: ModelGraph, length: int, sizes: np.ndarray, rows: Rows) -> Su
         return None
     if not model.released and _summed_rows(model) == length and _keeps_form(model, sizes, rows):
         return Subsets(model, np.arange(len(sizes)), sizes, rows, {})
-    return None if model.enumeration else _with_own_values(model, length, sizes, rows)
+    if model.enumeration:
+        return None
+    complete, are_groups = _complete(model, rows, len(sizes)), sizes.sum() <= length
+    found = _with_own_values(model, are_groups, complete, sizes, rows)
+    return found or (_as_wholes(model, complete, sizes, rows) if are_groups else None)
 
 
 def _keeps_form(model: ModelGraph, sizes: np.ndarray, rows: Rows) -> bool:
@@ -66,6 +83,19 @@ def _keeps_form(model: ModelGraph, sizes: np.ndarray, rows: Rows) -> bool:
     least = np.where(sizes > 1, sizes, sizes.max()).argmin()  # One row would broadcast.
     form, ends = variants.forms(model), [rows(int(i)) for i in (least, sizes.argmax())]
     return all(variants.forms(variants.on_rows(model, end)) == form for end in ends)
+
+
+def _complete(model: ModelGraph, rows: Rows, count: int) -> np.ndarray:
+    """The subsets that have every level which the model reads. Another's may be coded afresh."""
+    axes, data = structure_of(model).cut_columns, model.data
+    read = model.slicer.upstream(model.graph.outputs)
+    names = [name for name in axes if name in data.levels and model.columns[name] in read]
+
+    def has_all(name: str, own: np.ndarray) -> bool:
+        codes = taken(peek(data.columns[name]), own, axes[name])
+        return len(np.unique(codes)) == len(data.levels[name])
+
+    return np.flatnonzero([all(has_all(name, rows(i)) for name in names) for i in range(count)])
 
 
 def _summed_rows(model: ModelGraph) -> int | None:
@@ -79,96 +109,32 @@ def _summed_rows(model: ModelGraph) -> int | None:
     return lengths.pop() if len(lengths) == 1 and structure.from_rows.isdisjoint(shared) else None
 
 
-class _Split:
-    """A model, divided at its statistics, and if `by_row` where its unknowns first meet the rows.
-
-    `axes` has the axis of rows of each value there, or None for a statistic, as numbers count too.
-    """
-
-    def __init__(self, model: ModelGraph, by_row: bool) -> None:
-        structure = structure_of(model)
-        self._model = model = structure.model
-        self._columns = structure.cut_columns
-
-        def divides(x: Tensor) -> bool:
-            is_column = by_row and x not in model.moving and structure.row_axis(x) is not None
-            is_number = x._data is not None and x.dtype.kind == "f"  # It may come from len(y).
-            return is_column or is_number or structure.is_statistic(x)
-
-        results = model.substitute.tensors(model.sites)
-        used = model.slicer.upstream(results, divides)
-        rest = {x for x in used if not divides(x)}
-        read = [x for n in model.graph.nodes if not rest.isdisjoint(n.outputs) for x in n.inputs]
-        self._values = [x for x in dict.fromkeys(read + results) if x in used and x not in rest]
-        self.axes = [*map(structure.row_axis, self._values)]
-
-    def arrays(self, *columns: Tensor) -> list[Tensor]:
-        """Those values, with their rows first: of its own columns, or of others as long."""
-        model = self._model
-        given = {**model.data.columns, **dict(zip(self._columns, columns))}
-        replay = Replay(model.slicer, model.inputs(columns=given))
-        return [_swapped(replay(x), axis) for x, axis in zip(self._values, self.axes)]
-
-    def of_each(self, whole: ModelGraph, rows: np.ndarray) -> list[np.ndarray]:
-        """The `arrays` of subsets of its own size, each a row of indices into `whole`."""
-        columns = [(peek(whole.data.columns[name]), axis) for name, axis in self._columns.items()]
-        return over_draws(self.arrays, *[np.moveaxis(taken(x, rows, a), a, 0) for x, a in columns])
-
-    def levelled(self) -> list[str]:
-        """The columns of levels that those values are made from."""
-        model, used = self._model, self._model.slicer.upstream(self._values)
-        return [n for n in self._columns if n in model.data.levels and model.columns[n] in used]
-
-    def rest(self, arrays: Sequence[np.ndarray]) -> tuple[ModelGraph, list[Variable]]:
-        """The model that reads such arrays as columns, or as statistics from these Variables."""
-        model, device = self._model, self._model.definition.device
-        columns, statistics = dict(model.data.columns), {}
-        for k, (x, axis) in enumerate(zip(arrays, self.axes)):
-            if axis is None:
-                statistics[k] = Variable(x, trainable=False, device=device)
-            else:
-                columns[str(k)] = hold(x, device)  # No argument has such a name.
-
-        def change(replay: Replay, own: variants.Columns) -> Run:
-            for k, (x, axis) in enumerate(zip(self._values, self.axes)):
-                value = statistics[k].value if axis is None else _swapped(own[str(k)], axis)
-                replay.known[x, None] = value
-            return model.substitute(model.sites, replay)
-
-        found = variants.replayed(model, change, replace(model.data, columns=columns))
-        return found, [*statistics.values()]
-
-    def form(self, arrays: Sequence[np.ndarray]) -> Any:
-        """What the `rest` computes, if it is a sum over the rows of those arrays."""
-        rest = self.rest(arrays)[0]
-        length = _summed_rows(rest)
-        is_sum = length and all(a is None or len(x) == length for x, a in zip(arrays, self.axes))
-        return is_sum and (variants.forms(rest), rest.layout)
-
-
-def _swapped(x: Tensor, axis: int | None) -> Tensor:
-    return x.swapaxes(0, axis) if axis else x
+def _form(split: Split, arrays: Sequence[np.ndarray]) -> Any:
+    """What the rest of a model computes, if it is a sum over the rows of those arrays."""
+    rest = split.rest(arrays)[0]
+    length = _summed_rows(rest)
+    is_sum = length and all(a is None or len(x) == length for x, a in zip(arrays, split.axes))
+    return is_sum and (variants.forms(rest), rest.layout)
 
 
 def _with_own_values(
-    model: ModelGraph, length: int, sizes: np.ndarray, rows: Rows
+    model: ModelGraph, are_groups: bool, some: np.ndarray, sizes: np.ndarray, rows: Rows
 ) -> Subsets | None:
-    """The subsets for which the rest of the model is as it is for the whole table.
+    """Those among `some` subsets for which the rest of the model is as it is for the whole table.
 
     Groups get new rows, end to end. Folds keep the table's, so that held-out ones can be scored.
     """
-    if not (are_groups := sizes.sum() <= length) and model.released:
+    if model.released and not are_groups:
         return None
-    split = _Split(model, by_row=are_groups)
+    split = Split(model, by_row=are_groups)
     arrays = evaluate(split.arrays)
     by_row = [k for k, axis in enumerate(split.axes) if axis is not None]
     statistics = [k for k, axis in enumerate(split.axes) if axis is None]
     if sum(arrays[k].size for k in statistics) > _MOST_STATISTICS:
         return None
-    if not (form := split.form(arrays)):
+    if not (form := _form(split, arrays)):
         return None
-    complete = _complete(model, split.levelled(), rows, len(sizes))
-    found = dict(_own_arrays(model, are_groups, form, complete, sizes, rows))
+    found = dict(_own_arrays(model, are_groups, form, some, sizes, rows))
     numbers = np.array(sorted(found), int)
     sizes, own_rows = sizes[numbers], lambda k: rows(numbers[k])
     if are_groups:
@@ -184,17 +150,6 @@ def _with_own_values(
     rest, variables = split.rest(arrays)
     stacked = {variable: np.stack(own[k]) for variable, k in zip(variables, statistics)}
     return Subsets(rest, numbers, sizes, own_rows, stacked)
-
-
-def _complete(model: ModelGraph, names: list[str], rows: Rows, count: int) -> np.ndarray:
-    """The subsets that have every level of some columns. Another's levels may be coded afresh."""
-    axes, data = structure_of(model).cut_columns, model.data
-
-    def has_all(name: str, own: np.ndarray) -> bool:
-        codes = taken(peek(data.columns[name]), own, axes[name])
-        return len(np.unique(codes)) == len(data.levels[name])
-
-    return np.flatnonzero([all(has_all(name, rows(i)) for name in names) for i in range(count)])
 
 
 def _own_arrays(
@@ -213,11 +168,31 @@ def _own_arrays(
                 continue
             if traced.released:
                 pending, others = pending + [[i] for i in others], []
-            split, step = _Split(traced, by_row), max(CELLS // sizes[first], 1)
-            if split.form(arrays := evaluate(split.arrays)) != form:
+            split, step = Split(traced, by_row), max(CELLS // sizes[first], 1)
+            if _form(split, arrays := evaluate(split.arrays)) != form:
                 continue
             yield first, arrays
             for batch in (others[i : i + step] for i in range(0, len(others), step)):
                 yield from zip(batch, zip(*split.of_each(model, np.stack([*map(rows, batch)]))))
         except (ValueError, IndexError):  # Fitted alone, each says what is amiss.
             continue
+
+
+def _as_wholes(
+    model: ModelGraph, some: np.ndarray, sizes: np.ndarray, rows: Rows
+) -> Subsets | None:
+    """Those among `some` groups that have the commonest size, and so the same trace."""
+    numbers = some[sizes[some] == np.bincount(sizes[some], minlength=1).argmax()]
+    if len(numbers) < _FEWEST_WHOLE:
+        return None
+    traced = variants.on_rows(model, rows(numbers[0]))
+    split = Split(traced, by_row=True, whole=True)
+    largest = max(x.size for x in structure_of(traced).slicer.nodes)
+    if largest > _MOST_ENTRIES or len(split.axes) > _MOST_ARRAYS:
+        return None
+    if traced.released or stays_whole(model, traced):
+        return None
+    stacks = split.of_each(model, np.stack([*map(rows, numbers)]))
+    rest, variables = split.rest([x[0] for x in stacks])
+    one = np.ones(len(numbers), int)
+    return Subsets(rest, numbers, one, lambda _: np.arange(1), dict(zip(variables, stacks)), True)

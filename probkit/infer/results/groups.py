@@ -21,7 +21,7 @@ from probkit.infer.fitting.sources import RowSource
 from probkit.infer.fitting.subsets import SubsetFits, fitted_together, of_rows
 from probkit.infer.graph import pairing
 from probkit.infer.graph.evaluation import over_draws
-from probkit.infer.graph.observed import flag_notes, flags, tallies
+from probkit.infer.graph.observed import flag_notes, flags
 from probkit.infer.graph.prediction import warn_if_changed
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
@@ -228,7 +228,7 @@ def _stacked(model: ModelGraph, fits: SubsetFits, codes: np.ndarray) -> _Stack |
     moves, quantities = slopes @ bases, model.layout.quantities
     shown = np.repeat([q.kind == "param" for q in quantities], [q.size for q in quantities])
     groups = subsets.numbers[solved]
-    counts, totals = tallies(subsets.model, [*map(subsets.rows, solved.tolist())])
+    counts, totals = subsets.tallies(solved)
     shared = {
         "name": model.definition.name,
         "quantities": quantities,
