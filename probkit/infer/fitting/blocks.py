@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -58,6 +58,10 @@ class Packed(NamedTuple):
     arrays: list[np.ndarray]
     weights: np.ndarray
     owners: np.ndarray
+
+    def with_own(self, values: Iterable[np.ndarray]) -> Packed:
+        """The jobs, with the values of their fits' own Variables. Each is stacked over the fits."""
+        return self._replace(arrays=[*self.arrays, *[x[self.owners] for x in values]])
 
 
 class Blocks:
@@ -140,7 +144,8 @@ class Blocks:
                 (arrays[i],) = self.packed(groups, [(end_to_end, axis)]).arrays
         padded = np.zeros((count, inside.size))
         padded[:, : self.rows] = weights
-        return Packed(arrays, padded.reshape(-1, self.length), np.arange(count).repeat(len(inside)))
+        jobs = Packed(arrays, padded.reshape(-1, self.length), np.arange(count).repeat(len(inside)))
+        return jobs.with_own(values[x].astype(x.dtype) for x in self._own)
 
     def sample(self) -> list[Tensor]:
         """The arguments of one block that stands for all. No period in the rows can match its."""

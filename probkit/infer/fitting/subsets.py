@@ -37,7 +37,7 @@ class SubsetFits(NamedTuple):
     def log_densities(self, solved: np.ndarray, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Those of each subset's other `rows`, under its fit, end to end."""
         blocks = self.blocks.resized(fitting_length(np.median([*map(len, rows)]), SMALL_BLOCK))
-        arrays, weights, owners = _jobs(blocks, rows, self.subsets.statistics_of(solved))
+        arrays, weights, owners = blocks.packed(rows).with_own(self.subsets.statistics_of(solved))
 
         def terms(*job: Tensor) -> Tensor:
             x, own, *parts = (array.to(blocks.device) for array in job)
@@ -50,11 +50,6 @@ class SubsetFits(NamedTuple):
         basis = self.pooled.basis
         whitened = basis.T @ self.found.hessian[solved] @ basis
         return basis @ np.linalg.inv(np.linalg.cholesky(whitened)).mT
-
-
-def _jobs(blocks: Blocks, rows: Sequence[np.ndarray], statistics: list[np.ndarray]) -> Packed:
-    arrays, weights, owners = blocks.packed(rows)
-    return Packed([*arrays, *[x[owners] for x in statistics]], weights, owners)
 
 
 def of_rows(source: RowSource, rows: np.ndarray) -> RowSource:
@@ -89,7 +84,9 @@ def fitted_together(
     every = np.arange(len(subsets.numbers))
 
     def jobs(some: np.ndarray) -> Packed:
-        return _jobs(blocks, [*map(subsets.rows, some.tolist())], subsets.statistics_of(some))
+        return blocks.packed([*map(subsets.rows, some.tolist())]).with_own(
+            subsets.statistics_of(some)
+        )
 
     def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
         def batch(some: slice) -> many.Solutions:

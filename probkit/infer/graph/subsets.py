@@ -26,7 +26,7 @@ from probkit.infer.graph.trace import ModelGraph
 Rows = Callable[[int], np.ndarray]
 _MOST_STATISTICS = 1024  # Entries, since each block of rows gets a copy of its subset's.
 _FEWEST_WHOLE = 32  # Groups. Fewer are fitted one by one before the Hessian of a series compiles.
-_MOST_ENTRIES = 1024  # In a value of a whole group. Beyond, arithmetic outweighs a fit's overheads.
+_MOST_ENTRIES = 1024  # In any value of a series. Beyond, arithmetic outweighs a fit's overheads.
 _MOST_ARRAYS = 64  # Of a whole group. More come from a Python loop, which only packing makes quick.
 
 
@@ -178,6 +178,11 @@ def _own_arrays(
             continue
 
 
+def is_short(model: ModelGraph) -> bool:
+    """Whether a fit of all its rows is so little work that many gain by going together, whole."""
+    return all(x.size <= _MOST_ENTRIES for x in structure_of(model).slicer.nodes)
+
+
 def _as_wholes(
     model: ModelGraph, some: np.ndarray, sizes: np.ndarray, rows: Rows
 ) -> Subsets | None:
@@ -187,8 +192,7 @@ def _as_wholes(
         return None
     traced = variants.on_rows(model, rows(numbers[0]))
     split = Split(traced, by_row=True, whole=True)
-    largest = max(x.size for x in structure_of(traced).slicer.nodes)
-    if largest > _MOST_ENTRIES or len(split.axes) > _MOST_ARRAYS:
+    if len(split.axes) > _MOST_ARRAYS or not is_short(traced):
         return None
     if traced.released or stays_whole(model, traced):
         return None

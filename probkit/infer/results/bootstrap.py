@@ -156,6 +156,8 @@ def _together(
         found[some][solutions.solved] = solutions.x[solutions.solved]
         return int(solutions.solved.sum())
 
-    for solved in many.in_batches(batch, len(keys), max(blocks.rows, blocks.length), blocks.device):
+    for solved in many.in_batches(
+        batch, len(keys), max(batches.rows, blocks.length), blocks.device
+    ):
         bar.update(solved)
     return found

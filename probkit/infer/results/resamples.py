@@ -28,6 +28,7 @@ from probkit.infer.graph.prediction import warn_if_changed
 from probkit.infer.graph.programs import Function, ModelProgram
 from probkit.infer.graph.simulation import drawing, simulate
 from probkit.infer.graph.structure import structure_of
+from probkit.infer.graph.subsets import is_short
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.sampling.blocks import in_blocks
 
@@ -36,9 +37,10 @@ _DRAWN_A_CALL = 2**15  # Responses, which take some twenty times as long as the 
 
 
 class Batches(NamedTuple):
-    """Refits on one program of `blocks`. `jobs` gives those of many keys at once."""
+    """Refits of so many `rows` on one program of `blocks`. `jobs` gives those of many keys."""
 
     blocks: Blocks
+    rows: int
     jobs: Callable[[np.ndarray], Packed]
 
 
@@ -108,7 +110,7 @@ def _repeated(model: ModelGraph, counts: Weighting, key: Any) -> ModelGraph:
 def _weighted_batches(model: ModelGraph, weights: Weighting) -> Batches | None:
     if len(structure_of(model).row_sets) > 1 or (blocks := many.blocks_for(model)) is None:
         return None
-    return Batches(blocks, lambda keys: blocks.repeated(weights(keys), {}))
+    return Batches(blocks, blocks.rows, lambda keys: blocks.repeated(weights(keys), {}))
 
 
 def simulated(model: ModelGraph, params: dict[str, Any]) -> Resamples:
@@ -141,19 +143,23 @@ def _drawn_batches(model: ModelGraph, params: dict[str, Any]) -> Batches | None:
         return None
     one, sites = drawing(model.written, params, coded=True), model.written.sites.observations
     held = {name: Variable(x, dtype=float) for name, x in one(0).items() if name in sites}
-    blocks = many.blocks_for(variants.with_responses(model, held))
+    blocks = many.blocks_for(redrawn := variants.with_responses(model, held))
     if blocks is None or not {*held.values()} <= {*blocks.variables}:
+        own = [*held.values()]  # A series is one job.
+        blocks = many.blocks_for(redrawn, own=own, whole=True) if is_short(model) else None
+    if blocks is None:
         return None
+    rows = max(blocks.rows, *[x.size for x in held.values()])
     responses = lambda key: [*map(one(key).__getitem__, held)]
     program = ModelProgram(responses, Spec((), uint64, model.device))
     # Never interpreted, so that a seed gives the same digits whatever has been compiled before.
     code = program.compiled(_for_each_key, patient=False)
-    drawn = in_blocks(code, max(_DRAWN_A_CALL // blocks.rows, 1))
+    drawn = in_blocks(code, max(_DRAWN_A_CALL // rows, 1))
 
     def jobs(keys: np.ndarray) -> Packed:
         return blocks.repeated(np.ones((len(keys), 1)), dict(zip(held.values(), drawn(keys))))
 
-    return Batches(blocks, jobs)
+    return Batches(blocks, rows, jobs)
 
 
 def _for_each_key(program: Function, keys: Tensor) -> list[Tensor]:
