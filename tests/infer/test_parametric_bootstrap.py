@@ -55,12 +55,27 @@ def with_a_statistic(m, y, count):
 
 
 @pytest.mark.parametrize("model", [of_two_lengths, with_a_statistic])
-def test_a_response_that_blocks_cannot_cut_is_drawn_afresh_all_the_same(model):
+def test_a_response_that_blocks_cannot_cut_is_drawn_afresh_all_the_same(model, alone):
     fit = pk.Model(model, DATA).fit()
     found = fit.bootstrap(3, kind="parametric", seed=0).draws
+    assert not alone
     with ThreadPoolExecutor(1) as pool:
         expected = fit.bootstrap(3, kind="parametric", seed=0, executor=pool).draws
     assert_allclose([found["a"], found["b"]], [expected["a"], expected["b"]], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_drawn_series_of_counts_is_fitted_whole(alone):
+    def chain(m, count):
+        rates = dist.Poisson(m.param("rate", support=dist.positive) * np.array([1.0, 3.0]))
+        moves = [[0.9, 0.1], [0.2, 0.8]]
+        m.observe("count", dist.HiddenMarkov([0.5, 0.5], moves, rates, len(count)), count)
+
+    fit = pk.Model(chain, {"count": DATA["count"][:30]}).fit()
+    found = fit.bootstrap(2, kind="parametric", seed=1).draws["rate"]
+    assert not alone
+    drawn = fit.model.simulate(fit.params, seed=split(next_key(1), 2).numpy()[1])
+    assert_allclose(found[1], fit.model.with_data(drawn).fit().params["rate"], 1e-6)
 
 
 @pytest.mark.slow

@@ -113,3 +113,22 @@ def test_series_of_one_length_each_have_their_own_gaps(monkeypatch):
         assert_allclose([b, b * start], expected.params)
         assert_allclose(fits[level].observed_total, np.nansum(abs(y)))
         assert fits[level].observations == expected.nobs
+
+
+def test_a_likelihood_that_is_written_as_a_factor(none_alone):
+    def waits(m, x):
+        rate = m.param("rate", support=dist.positive)
+        m.factor("gaps", pk.log(rate) - rate * abs(pk.diff(x)))
+
+    frame, by = pk.Model(waits, TABLE).fit_by("g").to_frame(), TABLE.groupby("g")
+    assert_allclose(frame["rate"], 1 / by.x.agg(lambda x: x.diff().abs().mean()))
+    assert_allclose(frame["observations"], by.size())
+
+
+def test_a_factor_with_several_maxima_is_searched_from_each_groups_own_data():
+    narrow = lambda y, centre: -pk.log1p(((y - centre) / 0.05) ** 2)
+    table = TABLE[G < 8]
+    fits = pk.Model(lambda m, y: m.factor("y", narrow(y, m.param("a"))), table).fit_by("g")
+    for level in (0, 4, 7):
+        alone = fits[level].model.fit()
+        assert fits[level].log_likelihood == pytest.approx(alone.log_likelihood)

@@ -25,11 +25,16 @@ def _thinned(x: Tensor) -> np.ndarray:
     return values[np.isfinite(values).all(axis=1)]
 
 
-def has_components(model: ModelGraph) -> bool:
-    """Whether a model is a mixture, or may be one that is written as a factor."""
+def has_mixture(model: ModelGraph) -> bool:
+    """Whether a model is known to be a mixture, by its laws or its discrete unknowns."""
     laws = [site.uncensored for site in model.sites.observations.values()]
     mixed = any(isinstance(law, dist.Mixture | dist.HiddenMarkov) for law in laws)
-    return bool(model.sites.factors) or mixed
+    return mixed or model.enumeration is not None
+
+
+def has_components(model: ModelGraph) -> bool:
+    """Whether a model is a mixture, or may be one that is written as a factor."""
+    return bool(model.sites.factors) or has_mixture(model)
 
 
 class Guesses:

@@ -6,7 +6,7 @@ left to the ordinary search, which can say what is amiss.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -53,6 +53,9 @@ class Solutions(NamedTuple):
     log_likelihood: np.ndarray
     hessian: np.ndarray
     solved: np.ndarray
+
+
+Solver = Callable[[np.ndarray, float], Solutions]  # From one start or each fit's, to a tolerance.
 
 
 def _second_order(terms: Function, x: Tensor, *block: Tensor) -> Tensor:
@@ -188,9 +191,18 @@ def solve(
 
 
 @np.errstate(invalid="ignore")  # A fit that cannot start has an infinite value.
-def from_further_starts(
-    found: Solutions, solve_from: Callable[[np.ndarray, float], Solutions], tol: float
-) -> Solutions:
+def has_others(found: Solutions, solve_from: Solver, starts: Iterable[np.ndarray]) -> bool:
+    """Whether any of some `starts` leads a fit that was solved lower, or to another optimum."""
+
+    def disagrees(other: Solutions) -> bool:
+        gain = found.value - other.value
+        return (found.solved & ((gain > _DISTINCT) | (other.solved & (gain < -_DISTINCT)))).any()
+
+    return any(disagrees(solve_from(x, _SCOUTED)) for x in starts)
+
+
+@np.errstate(invalid="ignore")
+def from_further_starts(found: Solutions, solve_from: Solver, tol: float) -> Solutions:
     """The best of each fit's optima, where it has several. The others' optima serve as starts.
 
     As for a single fit, few starts are tried if they agree, and many if they do not.
@@ -203,11 +215,7 @@ def from_further_starts(
         shift = int(turn * GOLDEN % 1 * len(donors))
         return donors[(np.arange(len(found.x)) + shift) % len(donors)]
 
-    def disagrees(other: Solutions) -> bool:
-        gain = found.value - other.value
-        return (found.solved & ((gain > _DISTINCT) | (other.solved & (gain < -_DISTINCT)))).any()
-
-    if not any(disagrees(solve_from(starts(1 + i), _SCOUTED)) for i in range(_FEWEST_STARTS)):
+    if not has_others(found, solve_from, map(starts, range(1, 1 + _FEWEST_STARTS))):
         return found
     for turn in range(_MOST_STARTS):
         other = solve_from(starts(1 + turn), tol)
@@ -220,16 +228,9 @@ def from_further_starts(
 
 
 @np.errstate(all="ignore")
-def reached_from(
-    found: Solutions,
-    solve_from: Callable[[np.ndarray, float], Solutions],
-    starts: Iterator[np.ndarray],
-) -> bool:
+def reached_from(found: Solutions, solve_from: Solver, starts: Iterator[np.ndarray]) -> bool:
     """Whether the first few of some `starts` all lead each fit to the optimum that was found."""
-    ends = (
-        solve_from(np.tile(x, (len(found.x), 1)), _SCOUTED)
-        for x in islice(starts, 1 + _FEWEST_STARTS)
-    )
+    ends = (solve_from(x, _SCOUTED) for x in islice(starts, 1 + _FEWEST_STARTS))
     return all((abs(end.value - found.value)[found.solved] < _DISTINCT).all() for end in ends)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ from probkit.core import ops
 from probkit.core.tensor import Tensor
 from probkit.infer.fitting import many, steps
 from probkit.infer.fitting.blocks import SMALL_BLOCK, Blocks, Packed, fitting_length
-from probkit.infer.fitting.guesses import has_components
+from probkit.infer.fitting.guesses import has_components, has_mixture
 from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.fitting.starts import Starts
+from probkit.infer.fitting.starts import MIXTURE_STARTS, Starts
 from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.subsets import Rows, Subsets, as_rows
@@ -67,7 +68,7 @@ def fitted_together(
     model, are_folds = source.graph, sizes.sum() > length
     if len(sizes) < FEWEST_TOGETHER or not (model.layout.size and many.is_small(model)):
         return None
-    if has_components(model) or model.random:
+    if has_mixture(model) or model.random:
         return None
     try:
         if not (subsets := as_rows(model, length, sizes, rows)):
@@ -89,6 +90,8 @@ def fitted_together(
         )
 
     def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
+        starts = np.broadcast_to(starts, (len(every), len(pooled.x)))
+
         def batch(some: slice) -> many.Solutions:
             return many.solve(blocks, jobs(every[some]), starts[some], pooled.basis, tol)
 
@@ -104,8 +107,11 @@ def fitted_together(
     def in_batches(work: Callable[[slice], Any]) -> list[Any]:
         return [*many.in_batches(work, len(every), math.ceil(sizes.mean()), model.device)]
 
-    found = solve_from(np.tile(pooled.x, (len(every), 1)), _TOLERANCE)
+    found = solve_from(pooled.x, _TOLERANCE)
     if model.definition.recipe is None:  # A formula's single fit has one start too, and no jumps.
+        scattered = islice(_own_starts(source), MIXTURE_STARTS * has_components(model))
+        if many.has_others(found, solve_from, scattered):
+            return None  # A factor that is a mixture needs starts from each subset's own data.
         if not are_folds:
             found = many.from_further_starts(found, solve_from, _TOLERANCE)
         elif not many.reached_from(found, solve_from, _own_starts(source)):

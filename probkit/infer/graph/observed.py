@@ -100,9 +100,11 @@ def flag_notes(counts: Mapping[str, float]) -> list[str]:
     return notes
 
 
-def tallies(model: ModelGraph, groups: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The `observations` and `total` of each group of rows, for sites that all run over them."""
-    model, sizes, rows = model.written, np.array([*map(len, groups)]), np.concatenate(groups)
+def tallies(
+    model: ModelGraph, groups: Sequence[np.ndarray], lengths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `tally`, for groups of the rows that all sites run over, from tables of some `lengths`."""
+    sizes, rows = np.array([*map(len, groups)]), np.concatenate(groups)
     sites, starts = model.sites.observations.values(), np.cumsum(sizes) - sizes
     summed = lambda x: np.add.reduceat(x.reshape(len(x), -1).sum(axis=1)[rows], starts)
     counts, totals = np.zeros(len(sizes), int), np.zeros(len(sizes))
@@ -113,7 +115,8 @@ def tallies(model: ModelGraph, groups: Sequence[np.ndarray]) -> tuple[np.ndarray
         else:
             counts += summed(np.broadcast_to(weights != 0, site.batch_shape))
         totals += 0 if value is None else summed(np.fmax(abs(value), 0))
-    return counts if sites else sizes, totals
+    width = max((math.prod(x.shape[1:]) for x in model.sites.factors.values()), default=0)
+    return counts if sites else np.maximum(lengths, sizes * width), totals
 
 
 def _counted_shape(site: Observation) -> tuple[int, ...]:

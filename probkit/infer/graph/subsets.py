@@ -48,10 +48,10 @@ class Subsets(NamedTuple):
         """Each statistic, stacked over some of them."""
         return [x[some] for x in self.statistics.values()]
 
-    def tallies(self, some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The `observations` and `total` of some of them."""
+    def tallies(self, some: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The `observations` and `total` of some of them, given their `lengths` in the table."""
         if not self.whole:
-            return tallies(self.model, [*map(self.rows, some.tolist())])
+            return tallies(self.model, [*map(self.rows, some.tolist())], lengths)
         found = [tally(self.given(own)) for own in zip(*self.statistics_of(some))]
         return np.array([x.observations for x in found]), np.array([x.total for x in found])
 
@@ -69,8 +69,6 @@ def as_rows(model: ModelGraph, length: int, sizes: np.ndarray, rows: Rows) -> Su
         return None
     if not model.released and _summed_rows(model) == length and _keeps_form(model, sizes, rows):
         return Subsets(model, np.arange(len(sizes)), sizes, rows, {})
-    if model.enumeration:
-        return None
     complete, are_groups = _complete(model, rows, len(sizes)), sizes.sum() <= length
     found = _with_own_values(model, are_groups, complete, sizes, rows)
     return found or (_as_wholes(model, complete, sizes, rows) if are_groups else None)

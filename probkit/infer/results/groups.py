@@ -228,7 +228,7 @@ def _stacked(model: ModelGraph, fits: SubsetFits, codes: np.ndarray) -> _Stack |
     moves, quantities = slopes @ bases, model.layout.quantities
     shown = np.repeat([q.kind == "param" for q in quantities], [q.size for q in quantities])
     groups = subsets.numbers[solved]
-    counts, totals = subsets.tallies(solved)
+    counts, totals = subsets.tallies(solved, np.bincount(codes)[groups])
     shared = {
         "name": model.definition.name,
         "quantities": quantities,
