@@ -11,7 +11,7 @@ from scipy import sparse, special, stats
 import probkit as pk
 from probkit import distributions as dist
 from probkit.infer.graph.sites import Observation
-from probkit.infer.results import predictions, slopes
+from probkit.infer.results import bands, predictions, slopes
 
 
 def with_peak(function):
@@ -112,9 +112,9 @@ def test_many_effects_are_drawn_in_blocks(monkeypatch):
 
 
 def test_a_block_of_rows_is_no_shorter_than_the_vector_that_it_reads(monkeypatch):
-    monkeypatch.setattr(predictions, "CELLS", 2**8)
-    calls, over_draws = [], predictions.over_draws
-    monkeypatch.setattr(predictions, "over_draws", lambda *x: calls.append(1) or over_draws(*x))
+    monkeypatch.setattr(bands, "CELLS", 2**8)
+    calls, over_draws = [], bands.over_draws
+    monkeypatch.setattr(bands, "over_draws", lambda *x: calls.append(1) or over_draws(*x))
     posterior = drawn(pk.Model(with_a_statistic, table := grouped(200, 2)), 100)
     found = posterior.predict(table, interval="confidence")["y"]
     assert len(calls) == 2 * 2  # Two blocks, for the means and for the ends.
@@ -130,7 +130,7 @@ def test_the_chances_of_all_categories_are_found_together(kind):
             if kind == "logits"
             else dist.OrderedLogistic(x[:, 0], np.arange(x.shape[1] - 1.0))
         )
-        return predictions.centre(Observation("y", law, None, None, x.shape[:1]))
+        return bands.centre(Observation("y", law, None, None, x.shape[:1]))
 
     few, many = np.random.default_rng(0).normal(size=(2, 5, 40))
     sizes = [len(str(pk.jit(chances).trace(x)).splitlines()) for x in (few[:, :4], many)]
@@ -185,7 +185,8 @@ def test_a_mixtures_means_take_its_draws_a_few_at_a_time(monkeypatch):
 
     y = np.linspace(-1, 3, 200)
     fit = pk.Model(mixture, {"y": y}).fit()
-    monkeypatch.setattr(predictions, "CELLS", 2**13)
+    for module in bands, predictions:
+        monkeypatch.setattr(module, "CELLS", 2**13)
     found, peak = with_peak(fit.predict)
     assert peak < 4000 * 200 * 1.5
     gap = fit.params["gap"]

@@ -12,7 +12,7 @@ from scipy import stats
 import probkit as pk
 from probkit import distributions as dist
 from probkit.infer.graph.evaluation import over_draws
-from probkit.infer.results import predictions, scoring
+from probkit.infer.results import bands, scoring
 from tests.distributions.families import CASES
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -160,7 +160,7 @@ def test_only_the_rows_of_a_new_level_are_simulated(monkeypatch):
         return over_draws(function, *arrays)
 
     fit, lengths = pk.Model(fn, DATA).fit(), []
-    for module in predictions, scoring:
+    for module in bands, scoring:
         monkeypatch.setattr(module, "over_draws", counting)
     odd = np.arange(40) == 7
     new, mean = DATA | {"g": np.where(odd, 9, G)}, X[7] * fit.params["b"]

@@ -1,8 +1,7 @@
-"""A fit's predictions, their intervals, and its residuals."""
+"""A fit's predictions, and their intervals."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probkit import distributions as dist
-from probkit.core import ops, random, special
+from probkit.core import ops, random
 from probkit.core.context import searching
 from probkit.core.derivatives import jvp
 from probkit.core.options import interval_tails
@@ -18,20 +17,21 @@ from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.core.tracing import stage
 from probkit.infer.graph.by_row import narrowed
-from probkit.infer.graph.evaluation import CELLS, along, evaluate, over_draws
+from probkit.infer.graph.evaluation import CELLS, along, evaluate
 from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.new_rows import without_effects
-from probkit.infer.graph.prediction import Fitted, predictor_for
+from probkit.infer.graph.prediction import predictor_for
 from probkit.infer.graph.predictor import Predictor
-from probkit.infer.graph.sites import Observation, Run, draw
+from probkit.infer.graph.sites import Run
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.whitened import onto_curve
-from probkit.infer.messages import listed, warn
+from probkit.infer.messages import warn
 from probkit.infer.results.approximation import DRAWS
+from probkit.infer.results.bands import Outputs, bands, centre, centres, deriveds, outcomes
 from probkit.infer.results.point import PointEstimate
+from probkit.infer.results.residuals import residuals as residuals
 from probkit.infer.results.wald import critical_value, satterthwaite, wald
 
-Outputs = Callable[..., dict[str, Tensor]]  # Of a predictor, a vector and perhaps a key.
 _FEWEST_OUTCOMES = 4  # For each draw of the unknowns. A few rows get more, up to a total of:
 _OUTCOMES = 1200
 
@@ -44,85 +44,11 @@ class Prediction(NamedTuple):
     high: np.ndarray
 
 
-def centre(site: Observation) -> Tensor:
-    """A site's mean; its median where it has no mean; for a category, the probabilities."""
-    law = site.uncensored
-    if isinstance(law, dist.Categorical):
-        count = law.support.high + 1
-        logs = law.log_prob(np.arange(count).reshape(-1, *[1] * len(site.shape)))
-        return ops.moveaxis(ops.broadcast_to(ops.exp(logs), (count, *site.shape)), 0, -1)
-    try:
-        mean = law.mean()
-    except NotImplementedError:
-        mean = law.quantile(0.5)
-    if isinstance(law, dist.StudentT | dist.Cauchy):
-        mean = law.parameters["loc"]
-    return ops.broadcast_to(ops.asarray(mean, float), site.shape)
-
-
-def centres(predictor: Predictor, vector: Tensor, key: Any = None) -> dict[str, Tensor]:
-    """Each site's `centre` at `vector`. With a key, new random effects are drawn."""
-    return {name: centre(o) for name, o in predictor.run(vector, key).observations.items()}
-
-
-def outcomes(
-    predictor: Predictor, vector: Tensor, key: Tensor, repeats: Any = ()
-) -> dict[str, Tensor]:
-    """Draws of each observed site, shaped (*repeats, ...)."""
-    generator, sites = random.as_generator(key), predictor.run(vector, key).observations.items()
-    drawn = {name: draw(o.uncensored, (*repeats, *o.shape), generator) for name, o in sites}
-    return predictor.model.decoded(drawn)
-
-
-def deriveds(predictor: Predictor, vector: Tensor, key: Any = None) -> dict[str, Tensor]:
-    """The derived values at `vector`."""
-    return predictor.run(vector, key).deriveds
-
-
 def check_interval(interval: str | None, level: float) -> None:
     """Refuse bad options of `predict` before any work."""
     if interval not in (None, "confidence", "prediction"):
         raise ValueError(f"interval must be None, 'confidence' or 'prediction', not {interval!r}")
     interval_tails(level)
-
-
-def bands(
-    predictor: Predictor,
-    function: Outputs,
-    vectors: np.ndarray,
-    keys: np.ndarray,
-    level: float | None,
-    repeats: int = 1,
-) -> dict[str, np.ndarray]:
-    """The central quantiles of `function` over draws, or with no level its means, as a first axis.
-
-    Rows go in blocks, which bound the memory. Quantiles are not interpolated, so counts stay whole.
-    """
-    found: dict[str, list[np.ndarray]] = {}
-    spoilt: dict[str, None] = {}
-    # Each block reads the whole vector, so a shorter one would spend its time on that.
-    for part in predictor.blocks(max(max(2 * CELLS, vectors.size) // (len(vectors) * repeats), 1)):
-        for name, values in over_draws(partial(function, part), vectors, keys).items():
-            values = values.reshape(len(vectors) * repeats, *values.shape[1 + (repeats > 1) :])
-            if level is None:
-                ends = values.mean(axis=0, keepdims=True)
-            else:
-                tails = interval_tails(level)
-                ends = np.quantile(values, tails, 0, overwrite_input=True, method="inverted_cdf")
-            if (lost := np.isnan(ends[0])).any() and not np.isnan(values[:, lost]).all():
-                spoilt[name] = None
-            found.setdefault(name, []).append(ends)
-    if spoilt:
-        warn(
-            f"some predictions of {listed(spoilt)} are NaN, since the model has no value at some "
-            "draws of its unknowns. Keep those to where it has one, as a log scale does"
-        )
-
-    def joined(name: str, ends: list[np.ndarray]) -> np.ndarray:
-        axis = part.row_axis(name) if ends[1:] else None
-        return ends[0] if axis is None else np.concatenate(ends, axis=1 + axis)
-
-    return {name: joined(name, ends) for name, ends in found.items()}
 
 
 class _Central(Predictor):
@@ -340,53 +266,3 @@ def _linear(function: Callable[[Tensor], dict[Any, Tensor]], like: np.ndarray) -
         slope = lambda at, direction: jvp(function, (at,), (direction,))[1]
         staged = stage(slope, [ops.asarray(like)] * 2, "the model")
     return staged.structure.unflatten(not inputs & 1 for inputs in staged.graph.flow(False))
-
-
-def residuals(fit: PointEstimate, kind: str, seed: Seed) -> dict[str, np.ndarray]:
-    """See `Fit.residuals`."""
-    if kind not in ("quantile", "response"):
-        raise ValueError(f"kind must be 'quantile' or 'response', not {kind!r}")
-    if fit.fitted("residuals").enumeration:
-        raise NotImplementedError(
-            "a model with discrete unknowns has no residuals; use dist.Mixture"
-        )
-    own, generator = Fitted(fit.fitted("residuals")), random.as_generator(seed)
-
-    def of(site: Observation) -> Tensor:
-        if kind == "quantile":
-            return _quantile_residual(site, generator)
-        value, expected = _in_turn(site), centre(site)
-        if isinstance(site.uncensored, dist.Categorical):
-            value = value[..., None] == ops.arange(expected.shape[-1], device=value.device)
-        return value - expected
-
-    every = lambda vector: {name: of(o) for name, o in own.run(vector).observations.items()}
-    return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}
-
-
-def _in_turn(site: Observation) -> Tensor:
-    """A site's data. Angles move into the one turn that their tails and mean refer to."""
-    law, value = site.uncensored, ops.asarray(site.value)
-    if isinstance(law, dist.VonMises):
-        return law.loc + (value - law.loc + math.pi) % math.tau - math.pi
-    if any(isinstance(part, dist.VonMises) for _, part in law._components()):
-        raise NotImplementedError(
-            f"site {site.name!r} mixes angles that have no turn in common, so it has no residuals"
-        )
-    return value
-
-
-def _quantile_residual(site: Observation, seed: Seed) -> Tensor:
-    """The normal score of a value's place in its distribution (Dunn and Smyth, 1996)."""
-    law, value = site.uncensored, ops.astype(_in_turn(site), float)
-    if law.event_shape:
-        raise NotImplementedError(f"site {site.name!r} is multivariate; use kind='response'")
-    # Just below a continuous value, so that a mass there, as at a Tweedie's zero, is spread out.
-    previous = value - 1 if law.support.is_discrete else ops.nextafter(value, -math.inf)
-    below, above = [law.cdf(previous), law.cdf(value)], [law.sf(previous), law.sf(value)]
-    # A censored range runs from the top of the value's own to one end of the distribution.
-    for end, mask in enumerate(site.distribution._censoring()):
-        below[0], above[0] = ops.where(mask, end, below[0]), ops.where(mask, 1 - end, above[0])
-    chance = random.uniform(value.shape, seed=seed, device=value.device)
-    lower, upper = (a + chance * (b - a) for a, b in (below, above))
-    return ops.where(lower < 0.5, special.ndtri(lower), -special.ndtri(upper))

@@ -1,0 +1,67 @@
+"""A fit's residuals."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from probkit import distributions as dist
+from probkit.core import ops, random, special
+from probkit.core.random import Seed
+from probkit.core.tensor import Tensor
+from probkit.infer.graph.evaluation import evaluate
+from probkit.infer.graph.prediction import Fitted
+from probkit.infer.graph.sites import Observation
+from probkit.infer.results.bands import centre
+from probkit.infer.results.point import PointEstimate
+
+
+def residuals(fit: PointEstimate, kind: str, seed: Seed) -> dict[str, np.ndarray]:
+    """See `Fit.residuals`."""
+    if kind not in ("quantile", "response"):
+        raise ValueError(f"kind must be 'quantile' or 'response', not {kind!r}")
+    if fit.fitted("residuals").enumeration:
+        raise NotImplementedError(
+            "a model with discrete unknowns has no residuals; use dist.Mixture"
+        )
+    own, generator = Fitted(fit.fitted("residuals")), random.as_generator(seed)
+
+    def of(site: Observation) -> Tensor:
+        if kind == "quantile":
+            return _quantile_residual(site, generator)
+        value, expected = _in_turn(site), centre(site)
+        if isinstance(site.uncensored, dist.Categorical):
+            value = value[..., None] == ops.arange(expected.shape[-1], device=value.device)
+        return value - expected
+
+    every = lambda vector: {name: of(o) for name, o in own.run(vector).observations.items()}
+    return {name: np.array(values) for name, values in evaluate(every, fit.vector).items()}
+
+
+def _in_turn(site: Observation) -> Tensor:
+    """A site's data. Angles move into the one turn that their tails and mean refer to."""
+    law, value = site.uncensored, ops.asarray(site.value)
+    if isinstance(law, dist.VonMises):
+        return law.loc + (value - law.loc + math.pi) % math.tau - math.pi
+    if any(isinstance(part, dist.VonMises) for _, part in law._components()):
+        raise NotImplementedError(
+            f"site {site.name!r} mixes angles that have no turn in common, so it has no residuals"
+        )
+    return value
+
+
+def _quantile_residual(site: Observation, seed: Seed) -> Tensor:
+    """The normal score of a value's place in its distribution (Dunn and Smyth, 1996)."""
+    law, value = site.uncensored, ops.astype(_in_turn(site), float)
+    if law.event_shape:
+        raise NotImplementedError(f"site {site.name!r} is multivariate; use kind='response'")
+    # Just below a continuous value, so that a mass there, as at a Tweedie's zero, is spread out.
+    previous = value - 1 if law.support.is_discrete else ops.nextafter(value, -math.inf)
+    below, above = [law.cdf(previous), law.cdf(value)], [law.sf(previous), law.sf(value)]
+    # A censored range runs from the top of the value's own to one end of the distribution.
+    for end, mask in enumerate(site.distribution._censoring()):
+        below[0], above[0] = ops.where(mask, end, below[0]), ops.where(mask, 1 - end, above[0])
+    chance = random.uniform(value.shape, seed=seed, device=value.device)
+    lower, upper = (a + chance * (b - a) for a, b in (below, above))
+    return ops.where(lower < 0.5, special.ndtri(lower), -special.ndtri(upper))
