@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self, Unpack
 
+import numpy as np
+
 from probkit.core import ops, random
 from probkit.core.dtypes import Shape
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.bijectors import Bijector
-from probkit.distributions.distribution import Options, checked_distribution
+from probkit.distributions.distribution import Distribution, Options, checked_distribution
 from probkit.distributions.numerics import patch
 from probkit.distributions.parametrised import Requirement
 from probkit.distributions.quantiles import Level
@@ -93,6 +95,12 @@ class Censored(Univariate):
 
     def _as_drawn(self) -> Self:
         return super()._as_drawn()._map_own(ops.zeros_like)
+
+    def _uncensored(self, joined: int = 0) -> Distribution:
+        base: Any = self.base._uncensored(joined)
+        if not joined or base.batch_shape[-joined:] == (kept := self.batch_shape[-joined:]):
+            return base
+        return Censored(base, right=np.zeros(kept, bool))  # Only the masks had those axes.
 
     def _log_prob(self, x: Tensor) -> Tensor:
         result = patch(self._mask("left"), lambda: self.base.log_cdf(x), self.base.log_prob(x))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypedDict
 
 from probkit.core import ops, random, tree
@@ -193,8 +194,19 @@ class Distribution(Parametrised):
 
     def _as_drawn(self) -> Self:
         """A copy whose density is its draws', and so its cdf's slope: uncensored and unwrapped."""
-        inner = lambda _, part: part._as_drawn() if isinstance(part, Distribution) else part
-        return self._map(lambda _, x: x, inner)
+        return self._map_laws(lambda _, law: law._as_drawn())
+
+    def _uncensored(self, joined: int = 0) -> Distribution:
+        """The law of the draws, which reads no mask, and so may have a smaller batch.
+
+        Its last `joined` batch axes stay whole, since an outer law takes them for its own.
+        """
+        own = lambda name, law: len(self._split_shape(name, law)[1])
+        return self._map_laws(lambda name, law: law._uncensored(joined + own(name, law)))
+
+    def _balanced(self) -> Distribution:
+        """A law with this one's mean, in which a symmetric law that has none gives its centre."""
+        return self._map_laws(lambda _, law: law._balanced())
 
     def _log_prob(self, x: Tensor) -> Tensor:
         raise self._lacks("log_prob")
@@ -243,6 +255,11 @@ class Distribution(Parametrised):
 
     def _lacks(self, method: str, advice: str = "") -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} has no {method}{advice}")
+
+    def _map_laws(self, function: Callable[[str, Distribution], Distribution]) -> Self:
+        """A copy with `function(name, law)` for each law that this one is built from."""
+        inner = lambda name, part: function(name, part) if isinstance(part, Distribution) else part
+        return self._map(lambda _, x: x, inner)
 
     def _at_mass(self, x: Tensor) -> Tensor:
         """Which elements of `x` are among `_masses`."""

@@ -223,6 +223,9 @@ class MultivariateStudentT(_Elliptical):
     def _mean(self) -> Tensor:
         return self._defined(self.df[..., None] > 1, self.loc, "mean is undefined for df <= 1")
 
+    def _balanced(self) -> Distribution:
+        return self._replace(df=ops.full_like(self.df, math.inf))
+
     def _covariance(self) -> Tensor:
         df, square = append_axes(self.df, 2), self._square()
         unbounded = ops.where(identity(square.shape[-1], square) > 0, math.inf, math.nan)

@@ -17,7 +17,7 @@ from probkit.core.ops.arithmetic import overwrite
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike, wrap
 from probkit.distributions.distribution import Distribution, Options
-from probkit.distributions.location_scale import LocationScale
+from probkit.distributions.location_scale import LocationScale, Normal
 from probkit.distributions.numerics import (
     HALF_LOG_TAU,
     LOG_2,
@@ -271,6 +271,9 @@ class StudentT(Univariate):
     def _mean(self) -> Tensor:
         return self._defined(self.df > 1, self.loc, "mean is undefined for df <= 1")
 
+    def _balanced(self) -> Distribution:
+        return self._replace(df=ops.full_like(self.df, math.inf))
+
     def _mode(self) -> Tensor:
         return self.loc
 
@@ -312,6 +315,9 @@ class Cauchy(LocationScale):
 
     def _mean(self) -> Tensor:
         return self._defined(False, self.loc, "mean is undefined")
+
+    def _balanced(self) -> Distribution:
+        return Normal(self.loc, self.scale, validate_args=False)
 
     def _stddev(self) -> Tensor:
         return self._defined(False, self.scale, "variance is undefined")

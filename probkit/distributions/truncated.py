@@ -11,7 +11,7 @@ from probkit.core.dtypes import float64
 from probkit.core.ops.arithmetic import overwrite
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.distributions.categorical import Categorical
-from probkit.distributions.distribution import Options, checked_distribution
+from probkit.distributions.distribution import Distribution, Options, checked_distribution
 from probkit.distributions.expectations import expect
 from probkit.distributions.means_between import mean_between
 from probkit.distributions.numerics import patch
@@ -98,6 +98,9 @@ class Truncated(Univariate):
 
     def _censoring(self) -> tuple[Tensor, ...]:
         return self.base._censoring()
+
+    def _balanced(self) -> Distribution:
+        return self  # What the bounds leave depends on all of the base's shape.
 
     def _start(self) -> Tensor | None:
         """A value up to which the base's mass is cut off. A mass at `low` itself is kept."""

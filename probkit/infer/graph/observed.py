@@ -12,8 +12,10 @@ import numpy as np
 
 from probkit.core.ops.lookup import gather_p
 from probkit.distributions.cox import RelativeHazard
+from probkit.distributions.distribution import Distribution
 from probkit.infer.data.tall import sum_of
-from probkit.infer.graph.sites import Observation, fits
+from probkit.infer.graph.evaluation import evaluate
+from probkit.infer.graph.sites import Observation
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import counted, warn
 
@@ -152,12 +154,12 @@ def digest(model: ModelGraph) -> Digest:
     found = Digest(0, dict.fromkeys(_USUAL, 0), 0, True, dropped)
     sites = [site for site in model.sites.observations.values() if site.value is not None]
     arrays = iter(model.settled([x for site in sites for x in _aspects(site)]))
-    for site, (value, weights, trials, left, right) in zip(sites, zip(*[arrays] * 5)):
+    for site, (value, weights, trials) in zip(sites, zip(*[arrays] * 3)):
         if value is None:
             continue
         value = value.astype(float)
         events = (..., *[None] * (len(site.shape) - len(site.batch_shape)))
-        sides = sum(k * _flags_for(site, x) for k, x in enumerate([left, right], 1))
+        sides = _sides(model, site)
         aspects: list[Any] = [value, None if weights is None else weights[events], trials, sides]
         used = np.broadcast_to(True if weights is None else aspects[1] > 0, site.shape)
         hashes, parts = np.zeros(int(used.sum()), np.uint64), {}
@@ -174,15 +176,17 @@ def digest(model: ModelGraph) -> Digest:
 
 def _aspects(site: Observation) -> list[Any]:
     counted = getattr(site.uncensored, "parameters", {}) if site.batch_shape == site.shape else {}
-    masks = map(site.censoring.get, ["left", "right"])
-    return [site.value, site.weights, counted.get("total_count"), *masks]
+    return [site.value, site.weights, counted.get("total_count")]
 
 
-def _flags_for(site: Observation, mask: np.ndarray | None) -> np.ndarray:
-    """A mask, if it lines up with the data. A mixture's has an axis for its components."""
-    flags = np.asarray(mask, bool)
-    flags = np.asarray(flags.any(axis=tuple(range(len(site.shape), flags.ndim))))
-    return flags if fits(flags.shape, site.shape) else np.array(False)
+def _sides(model: ModelGraph, site: Observation) -> Any:
+    """1 where a value is censored on the left, and 2 on the right, as its whole law reads it."""
+    given = site.censoring.values() if isinstance(site.distribution, Distribution) else ()
+    if not given or not model.moving.isdisjoint(given):
+        return 0
+    masks = lambda at: model.run(at).observations[site.name].distribution._censoring()
+    found = evaluate(masks, np.zeros(model.layout.size))
+    return sum(side * mask for side, mask in enumerate(found, 1))
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

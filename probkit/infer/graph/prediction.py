@@ -21,7 +21,13 @@ from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.new_rows import open_ended, read_new
 from probkit.infer.graph.observed import is_cox
-from probkit.infer.graph.predictor import OwnUnknowns, Predictor, is_process, is_uncertain
+from probkit.infer.graph.predictor import (
+    OwnUnknowns,
+    Predictor,
+    is_process,
+    is_uncertain,
+    unobserved,
+)
 from probkit.infer.graph.sites import Run, Site
 from probkit.infer.graph.structure import agree, is_foreign, structure_of
 from probkit.infer.graph.trace import ModelGraph, trace_model
@@ -53,7 +59,7 @@ def predictor_for(
         return Fitted(model, what)
     try:
         try:
-            found: Predictor = ByRow(model, new, what)
+            found: Predictor = _NewRows(model, new, what)
         except NotByRow as reason:
             found = Retraced(
                 model, new, what, vector, reason.across and model.definition.missing != "impute"
@@ -76,13 +82,20 @@ def predictor_for(
     return found
 
 
+class _NewRows(ByRow):
+    """`ByRow`, whose laws read no masks, so that new rows need none."""
+
+    def _part(self, site: Any) -> Any:
+        return unobserved(site) if self.what == "laws" else site
+
+
 def _part(run: Run, what: str) -> Run:
     """As much of a run as a prediction needs."""
     if what == "derived":
         return Run(deriveds=run.deriveds, derived_supports=run.derived_supports)
     if what == "densities":
         return Run(observations=run.observations, factors=run.factors)
-    return Run(observations={name: o.unobserved() for name, o in run.observations.items()})
+    return Run(observations={name: unobserved(o) for name, o in run.observations.items()})
 
 
 def _outputs(model: ModelGraph, what: str) -> list[Tensor]:

@@ -65,6 +65,13 @@ class Predictor:
         return fold_in(key, _FIRST_SITE + [*run.sites, *run.observations].index(site.name))
 
 
+def unobserved(site: Observation) -> Observation:
+    """A site as a prediction needs it: without its data, weights, or censoring at any depth."""
+    law = site.distribution
+    law = law._uncensored() if isinstance(law, dist.Distribution) else law
+    return Observation(site.name, law, None, None, site.shape)
+
+
 def is_process(site: Site) -> bool:
     """Whether a site is a function's values, which say something of those at other points."""
     return isinstance(site.prior, dist.GaussianProcess)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,26 +14,32 @@ from probkit.core import ops, random
 from probkit.core.options import interval_tails
 from probkit.core.tensor import Tensor
 from probkit.infer.graph.evaluation import CELLS, over_draws
-from probkit.infer.graph.predictor import Predictor
+from probkit.infer.graph.predictor import Predictor, unobserved
 from probkit.infer.graph.sites import Observation, draw
 from probkit.infer.messages import listed, warn
 
 Outputs = Callable[..., dict[str, Tensor]]  # Of a predictor, a vector and perhaps a key.
 
 
+def entry_law(site: Observation) -> Any:
+    """The law of each of a site's outcomes, if those are independent, and else of them together."""
+    law = site.distribution
+    while isinstance(law, dist.Independent):
+        law = law.base
+    return unobserved(replace(site, distribution=law)).distribution
+
+
 def centre(site: Observation) -> Tensor:
-    """A site's mean; its median where it has no mean; for a category, the probabilities."""
-    law = site.uncensored
+    """A site's mean; its median if that has no formula; for a category, the probabilities."""
+    law = entry_law(site)
     if isinstance(law, dist.Categorical):
         count = law.support.high + 1
         logs = law.log_prob(np.arange(count).reshape(-1, *[1] * len(site.shape)))
         return ops.moveaxis(ops.broadcast_to(ops.exp(logs), (count, *site.shape)), 0, -1)
     try:
-        mean = law.mean()
+        mean = (law._balanced() if isinstance(law, dist.Distribution) else law).mean()
     except NotImplementedError:
         mean = law.quantile(0.5)
-    if isinstance(law, dist.StudentT | dist.Cauchy):
-        mean = law.parameters["loc"]
     return ops.broadcast_to(ops.asarray(mean, float), site.shape)
 
 

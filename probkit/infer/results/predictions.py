@@ -27,7 +27,15 @@ from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.whitened import onto_curve
 from probkit.infer.messages import warn
 from probkit.infer.results.approximation import DRAWS
-from probkit.infer.results.bands import Outputs, bands, centre, centres, deriveds, outcomes
+from probkit.infer.results.bands import (
+    Outputs,
+    bands,
+    centre,
+    centres,
+    deriveds,
+    entry_law,
+    outcomes,
+)
 from probkit.infer.results.point import PointEstimate
 from probkit.infer.results.residuals import residuals as residuals
 from probkit.infer.results.wald import critical_value, satterthwaite, wald
@@ -176,7 +184,7 @@ class _Intervals:
 
         def bounds(vector: Tensor) -> dict[str, Any]:
             run = predictor.run(vector)
-            laws = {name: site.uncensored for name, site in run.observations.items()}
+            laws = {name: entry_law(site) for name, site in run.observations.items()}
             return {name: x.ends for name, x in run.derived_supports.items()} | {
                 name: (0.0, 1.0) if isinstance(law, dist.Categorical) else law.support.ends
                 for name, law in laws.items()

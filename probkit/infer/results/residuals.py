@@ -13,7 +13,7 @@ from probkit.core.tensor import Tensor
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.prediction import Fitted
 from probkit.infer.graph.sites import Observation
-from probkit.infer.results.bands import centre
+from probkit.infer.results.bands import centre, entry_law
 from probkit.infer.results.point import PointEstimate
 
 
@@ -31,7 +31,7 @@ def residuals(fit: PointEstimate, kind: str, seed: Seed) -> dict[str, np.ndarray
         if kind == "quantile":
             return _quantile_residual(site, generator)
         value, expected = _in_turn(site), centre(site)
-        if isinstance(site.uncensored, dist.Categorical):
+        if isinstance(entry_law(site), dist.Categorical):
             value = value[..., None] == ops.arange(expected.shape[-1], device=value.device)
         return value - expected
 
@@ -41,7 +41,7 @@ def residuals(fit: PointEstimate, kind: str, seed: Seed) -> dict[str, np.ndarray
 
 def _in_turn(site: Observation) -> Tensor:
     """A site's data. Angles move into the one turn that their tails and mean refer to."""
-    law, value = site.uncensored, ops.asarray(site.value)
+    law, value = entry_law(site), ops.asarray(site.value)
     if isinstance(law, dist.VonMises):
         return law.loc + (value - law.loc + math.pi) % math.tau - math.pi
     if any(isinstance(part, dist.VonMises) for _, part in law._components()):
@@ -53,7 +53,7 @@ def _in_turn(site: Observation) -> Tensor:
 
 def _quantile_residual(site: Observation, seed: Seed) -> Tensor:
     """The normal score of a value's place in its distribution (Dunn and Smyth, 1996)."""
-    law, value = site.uncensored, ops.astype(_in_turn(site), float)
+    law, value = entry_law(site), ops.astype(_in_turn(site), float)
     if law.event_shape:
         raise NotImplementedError(f"site {site.name!r} is multivariate; use kind='response'")
     # Just below a continuous value, so that a mass there, as at a Tweedie's zero, is spread out.

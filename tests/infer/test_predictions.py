@@ -1,0 +1,113 @@
+"""Predictions and residuals see through laws that are built from others."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import probkit as pk
+from probkit import distributions as dist
+
+pytestmark = pytest.mark.filterwarnings("error")
+RNG = np.random.default_rng(0)
+X, NEW = np.linspace(-1, 1, 40), np.array([-0.5, 0.0, 2.0])
+TIMES = RNG.exponential(np.exp(X)[:, None], (40, 2))
+LOST = RNG.random((40, 2)) < 0.3
+
+
+def fitted(law, y, **columns):
+    """A fit of `law(b * x, **columns)`, and its linear predictor at the new rows."""
+
+    def model(m, x, y, lost=None):
+        eta = m.param("b", init=1.0) * x
+        m.observe("y", law(eta) if lost is None else law(eta, lost), y)
+
+    fit = pk.Model(model, {"x": X, "y": y, **columns}).fit()
+    return fit, fit.params["b"] * NEW
+
+
+def life(eta, lost):
+    return dist.Censored(dist.Exponential(pk.exp(-eta)), right=lost)
+
+
+def two_lives(eta, lost):
+    return life(eta[:, None] + np.log([1, 3]), lost[:, None])
+
+
+def pairs(eta, lost):  # Only the mask says that a row has two values.
+    return dist.Independent(life(eta[:, None], lost))
+
+
+NESTED = {  # Each law, which of the times it observes, and its mean as a multiple of exp(eta).
+    "inflated": (lambda *x: dist.ZeroInflated(life(*x), probs=0.25), 0, 0.75),
+    "mixed": (lambda *x: dist.Mixture([0.5, 0.5], two_lives(*x)), 0, 2.0),
+    "pairs": (pairs, slice(2), np.ones(2)),
+    "mixed pairs": (
+        lambda eta, lost: dist.Mixture([0.5, 0.5], [pairs(eta, lost), pairs(eta + 1, lost)]),
+        slice(2),
+        np.full(2, (1 + np.e) / 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", NESTED)
+def test_new_rows_need_no_flags_for_censoring_inside_another_law(kind, tmp_path):
+    law, which, share = NESTED[kind]
+    fit, eta = fitted(law, TIMES[:, which], lost=LOST[:, which])
+    pk.save(tmp_path / "fit.pk", fit)
+    for result in fit, pk.load(tmp_path / "fit.pk"):
+        assert_allclose(result.predict({"x": NEW})["y"], np.multiply.outer(np.exp(eta), share))
+
+
+def test_masks_are_compared_as_the_whole_law_reads_them():
+    def twice(eta, lost):
+        return dist.Censored(life(eta, np.zeros(40, bool)), right=lost)
+
+    def listed(eta, lost):
+        return dist.Mixture([0.5, 0.5], [life(eta, lost), life(eta + 1, np.zeros(40, bool))])
+
+    def shared(eta, lost):
+        both = life(eta[:, None, None] + np.log([[1], [3]]), lost[:, None])
+        return dist.Mixture([0.5, 0.5], dist.Independent(both))
+
+    for law, plain, which in [(x, life, 0) for x in (twice, listed)] + [(shared, pairs, slice(2))]:
+        y, lost = TIMES[:, which], LOST[:, which]
+        one, same = (fitted(f, y, lost=lost)[0] for f in (law, plain))
+        assert pk.compare(one, same)
+        with pytest.raises(ValueError, match="differ in their censoring"):
+            pk.compare(one, fitted(law, y, lost=np.roll(lost, 1, 0))[0])
+
+
+@pytest.mark.parametrize(
+    ("law", "which", "shift"),
+    [
+        (lambda eta: dist.Independent(dist.Cauchy(eta[:, None], np.ones(2))), slice(2), [0, 0]),
+        (
+            lambda eta: dist.MultivariateStudentT(1, eta[:, None] + [0, 1], np.eye(2)),
+            slice(2),
+            [0, 1],
+        ),
+        (lambda eta: dist.Mixture([0.75, 0.25], [dist.Normal(eta), dist.Cauchy(eta + 2)]), 0, 0.5),
+        (lambda eta: dist.Mixture([0.5, 0.5], dist.StudentT([0.5, 4], eta[:, None])), 0, 0),
+        (lambda eta: dist.Transformed(dist.Cauchy(eta), dist.bijectors.Affine(3, 1)), 0, 3),
+    ],
+)
+def test_a_symmetric_law_with_no_mean_gives_its_centre_at_any_depth(law, which, shift):
+    fit, eta = fitted(law, np.log(TIMES[:, which]))
+    found = fit.predict({"x": NEW}, "confidence")["y"]
+    assert_allclose(found.mean, np.add.outer(eta, shift), atol=1e-12)
+    assert_allclose((found.high - found.mean)[-1], 2 * 1.959964 * fit.stderr["b"], 1e-6)
+
+
+def test_a_truncated_cauchy_keeps_its_own_mean():
+    fit, eta = fitted(lambda eta: dist.Truncated(dist.Cauchy(eta), 0, 30), TIMES[:, 0])
+    expected = [stats.cauchy(x).expect(lb=0, ub=30, conditional=True) for x in eta]
+    assert_allclose(fit.predict({"x": NEW})["y"], expected)
+
+
+def test_independent_values_have_residuals_of_their_own():
+    fit, _ = fitted(pairs, TIMES, lost=LOST)
+    exact = stats.norm.ppf(stats.expon.cdf(TIMES, scale=np.exp(fit.params["b"] * X)[:, None]))
+    found = fit.residuals()["y"]
+    assert_allclose(found[~LOST], exact[~LOST])
+    assert (found[LOST] > exact[LOST]).all()
