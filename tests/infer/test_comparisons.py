@@ -100,3 +100,15 @@ def test_a_likelihood_with_no_maximum_warns(seed):
     table = {"t": np.minimum(life, 1.2), "x": rng.normal(size=80), "seen": life < 1.2}
     with pytest.warns(pk.FitWarning):
         assert not fit("t ~ x", table, family="weibull", censored="seen").converged
+
+
+def test_trials_are_seen_inside_another_law():
+    def mixed(m, k, g):
+        laws = dist.Binomial((2 + g)[:, None], logits=m.param("a") + np.array([0, 1]))
+        m.observe("k", dist.Mixture([0.5, 0.5], laws), k)
+
+    plain = fit("k ~ 1", family="binomial", trials="2 + g")
+    hurdles = [fit("k ~ 1", family="binomial", trials=n, hurdle="~ 1") for n in ("2 + g", 9)]
+    assert pk.compare(plain, hurdles[0], pk.Model(mixed, TABLE).fit())
+    with pytest.raises(ValueError, match="differ in their trials"):
+        pk.compare(*hurdles)

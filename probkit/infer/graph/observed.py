@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,10 +153,14 @@ def digest(model: ModelGraph) -> Digest:
     dropped = f"{rows.total} {hashlib.sha256(gone).hexdigest()}" if rows.dropped else ""
     found = Digest(0, dict.fromkeys(_USUAL, 0), 0, True, dropped)
     sites = [site for site in model.sites.observations.values() if site.value is not None]
-    arrays = iter(model.settled([x for site in sites for x in _aspects(site)]))
-    for site, (value, weights, trials) in zip(sites, zip(*[arrays] * 3)):
+    counts = [next(_trials(site.distribution), (None, 0)) for site in sites]
+    wanted = [x for site, (n, _) in zip(sites, counts) for x in (site.value, site.weights, n)]
+    arrays = iter(model.settled(wanted))
+    for site, (_, axes), (value, weights, trials) in zip(sites, counts, zip(*[arrays] * 3)):
         if value is None:
             continue
+        if trials is not None and axes:
+            trials = trials.reshape(*trials.shape[:-axes], -1).max(axis=-1)
         value = value.astype(float)
         events = (..., *[None] * (len(site.shape) - len(site.batch_shape)))
         sides = _sides(model, site)
@@ -174,9 +178,16 @@ def digest(model: ModelGraph) -> Digest:
     return found
 
 
-def _aspects(site: Observation) -> list[Any]:
-    counted = getattr(site.uncensored, "parameters", {}) if site.batch_shape == site.shape else {}
-    return [site.value, site.weights, counted.get("total_count")]
+def _trials(law: Any) -> Iterator[tuple[Any, int]]:
+    """The numbers of trials at any depth, and how many of their last axes run over components."""
+    if not isinstance(law, Distribution) or law.event_shape:
+        return
+    if "total_count" in law.parameters:
+        yield law.parameters["total_count"], 0
+    for name, parts in law.parameters.items():
+        for part in parts if isinstance(parts, tuple) else [parts]:
+            for count, axes in _trials(part):
+                yield count, axes + len(law._split_shape(name, part)[1])
 
 
 def _sides(model: ModelGraph, site: Observation) -> Any:
