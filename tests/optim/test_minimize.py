@@ -77,6 +77,38 @@ def test_leaves_a_saddle(method, size):
     assert abs(result.x[0]) == pytest.approx(1, rel=1e-10)
 
 
+@pytest.mark.parametrize(
+    ("steep", "origin", "start", "offset"),
+    [(1e3, 0, 0, 0), (1e3, 0, 1, 1), (1e12, 0, 1, 0), (1, 0, 1e-3, 1), (1, 1e9, 0, 0)],
+)
+def test_leaves_an_inflection_of_any_width(method, steep, origin, start, offset):
+    f = lambda x: offset + (x - origin) ** 3 + steep * (x - origin) ** 4
+    result = minimize(f, float(origin + start), method=method)
+    assert result.success
+    assert (result.x - origin) * steep == pytest.approx(-0.75, rel=1e-5)
+
+
+@pytest.mark.parametrize(("power", "start"), [(2, [0, 1e9]), (4, [1, 1])])
+def test_another_unknown_hides_no_inflection(method, power, start):
+    result = minimize(lambda x: x[0] ** 3 + x[0] ** 4 + (x[1] - 3) ** power, start, method=method)
+    np.testing.assert_allclose(result.x, [-0.75, 3])
+
+
+@pytest.mark.parametrize(
+    ("f", "bounds", "answer"),
+    [
+        (lambda x: x * x - abs(x), (0, None), 0.5),
+        (lambda x: x * x - abs(x), (-0.1, 0), -0.1),
+        (lambda x: x * x + x / 2 - abs(x), (0, None), 0.25),
+        (lambda x: x * x + abs(x), (0, None), 0),
+    ],
+)
+def test_a_kink_on_a_bound_is_seen_from_inside(method, f, bounds, answer):
+    result = minimize(f, 0.0, method=method, bounds=bounds)
+    assert result.message == "converged to a local minimum"
+    assert result.x == pytest.approx(answer)
+
+
 TURN = np.linalg.qr(np.random.default_rng(0).normal(size=(210, 210)))[0]
 
 

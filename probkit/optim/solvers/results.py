@@ -15,7 +15,11 @@ from probkit.optim.solvers.problem import Ending, Search
 SUCCESSES = Ending.MINIMUM, Ending.FLAT_MINIMUM, Ending.KINK, Ending.UNCONFIRMED
 _WORDS = {
     Ending.MINIMUM: ("converged", "converged to a local minimum"),
-    Ending.FLAT_MINIMUM: ("converged", "converged to a minimum, which may not be unique"),
+    Ending.FLAT_MINIMUM: (
+        "converged",
+        "converged to a minimum, which may not be unique: the curvature vanishes, so only values "
+        "along a few lines confirm it",
+    ),
     Ending.KINK: ("converged", "converged to a minimum at a kink"),
     Ending.UNCONFIRMED: (
         "converged",

@@ -10,6 +10,7 @@ from probkit.optim.solvers.backends import Array
 from probkit.optim.solvers.problem import (
     NO,
     NONE,
+    YES,
     Ending,
     Iterate,
     Problem,
@@ -28,7 +29,9 @@ _SHRUNK = 0.1  # Of a typical size. Below, a step that is short beside that may 
 _MOST_FLAT_DIRECTIONS = 10
 _CORRECTIONS = 8  # After a probe of a hundredth, each gains two of float64's digits.
 _FURTHER, _ALIKE = 1.125, 0.07  # There a bend's slope has grown by 0.125, and |x|**1.5's by 0.06.
-_PROBE_LENGTHS = np.array([1e-2, -1e-2, 1.0, -1.0])  # As shares of the unknowns.
+_CLEAR = 100  # A change of this many rounding errors is measured well within `_MISMATCH`.
+_RUNG = np.exp(2)  # Between the lengths of probes. No round number, at which terms might cancel.
+_MOST_RUNGS = 40  # Of shortening probes. They span twice float64's digits.
 
 
 class History(NamedTuple):
@@ -37,12 +40,11 @@ class History(NamedTuple):
     step: Array  # The last one's Newton step,
     gain: Array  # and the gain that it promised: NaN, if there was none.
     drift: Array  # For each unknown, how many steps in a row have kept their length.
-    heading: Array  # The last step that shrank only linearly, or zeros.
 
     @staticmethod
     def empty(size: int) -> History:
         """Before the first step."""
-        return History(np.zeros(size), np.float64(np.nan), np.zeros(size, np.int64), np.zeros(size))
+        return History(np.zeros(size), np.float64(np.nan), np.zeros(size, np.int64))
 
 
 def watch_drift(
@@ -60,12 +62,10 @@ def watch_drift(
         onward &= xp.isinf(xp.where(step > 0, problem.bounds[1], problem.bounds[0]))
     drift = (history.drift + 1) * (onward & (gain < 0.9 * last.newton_gain))
     drift = xp.pick((gain > 0) | (abs(value) > _VANISHED), drift, history.drift)
-    rate = history.gain / last.newton_gain
-    heading = xp.pick((rate > 2) & (rate < 100), last.newton_step, history.heading)
     size = xp.maximum(xp.minimum(abs(value), search.gained), _VANISHED)
     away = (drift.max() >= _DRIFT) & (gain <= problem.eps**0.7 * size)
     search = problem.end(search, Ending.RUNAWAY, away, lambda: drift >= _DRIFT)
-    return search, History(last.newton_step, last.newton_gain, drift, heading)
+    return search, History(last.newton_step, last.newton_gain, drift)
 
 
 def converged(
@@ -113,8 +113,12 @@ def edged_on(problem: Problem, search: Search, model: Quadratic) -> Search:
     seen = problem.xp.pick(
         hidden, (trial.gradient - here.gradient) @ step, here.value - trial.value
     )
-    follows = abs(seen - expected) < _MISMATCH * expected
-    return problem.xp.cond(follows, lambda: problem.move(search, trial), lambda: search)
+    taken = lambda: problem.move(search, trial)
+    return problem.xp.cond(_matches(seen, expected), taken, lambda: search)
+
+
+def _matches(seen: Array, expected: Array) -> Array:
+    return abs(seen - expected) < _MISMATCH * abs(expected)
 
 
 def remeasured(problem: Problem, search: Search, model: Quadratic) -> tuple[Search, Array]:
@@ -130,58 +134,38 @@ def remeasured(problem: Problem, search: Search, model: Quadratic) -> tuple[Sear
 
     def probe() -> tuple[Search, Array]:
         counted, trial = problem.at(search, x + SHORT * shrunk * xp.copysign(size, step))
-        expected = model.gain(trial.x - x)
-        follows = abs(value - trial.value - expected) < _MISMATCH * abs(expected)
+        follows = _matches(value - trial.value, model.gain(trial.x - x))
         return counted._replace(typical=xp.where(shrunk & follows, size, search.typical)), follows
 
     return xp.cond((search.ending == 0) & matters & shrunk.any(), probe, lambda: (search, NO))
 
 
-def conclude(problem: Problem, search: Search, history: History, model: Quadratic) -> Search:
+def conclude(problem: Problem, search: Search, model: Quadratic) -> Search:
     """End the search at a stationary point, or take a step down from it.
 
     Where the curvature vanishes, only values tell a minimum from an inflection or a plateau. Where
     it soars, as for `x * log(x)` near zero, only they show that a tiny step is not the last.
     """
     xp, here = problem.xp, search.here
-    flats = xp.minimum(model.null.sum(), _MOST_FLAT_DIRECTIONS)
+    search, doubted = _doubted(problem, search, model)
+    singles = xp.minimum(doubted.sum(), _MOST_FLAT_DIRECTIONS)
     # A product of three unknowns at zero only changes with all of them, so a blend is tried too.
-    count = len(_PROBE_LENGTHS) * (flats + ((flats > 1) & problem.wary))
-    noise, step = problem.noise(search), model.newton_step
-    growing = xp.where((step * here.x > 0) & (abs(step) > abs(here.x)), step, 0.0)
-
-    def flat(i: Array) -> Array:
-        number = i // len(_PROBE_LENGTHS)
-        alone = lambda: model.directions[:, xp.argsort(-1 * model.null)[number]]
-        blend = lambda: model.directions @ (model.null * scattered(len(model.null), NONE))
-        direction = xp.cond(number < flats, alone, blend)
-        length = (np.arange(len(_PROBE_LENGTHS)) == i % len(_PROBE_LENGTHS)) * _PROBE_LENGTHS
-        return length.sum() * direction / abs(direction / xp.where(here.x != 0, here.x, 1.0)).max()
-
-    def onward(i: Array) -> Array:
-        heading = xp.pick((i == count) & history.heading.any(), history.heading, growing)
-        shares = abs(heading) / xp.where(search.typical > 0, search.typical, np.inf)
-        return _PROBE_LENGTHS[0] * heading / shares.max()
+    count = 2 * (singles + ((singles > 1) & problem.wary))
 
     def probe(state: Any) -> Any:
         i, search, rises, _ = state
-        move = xp.cond(i < count, lambda: flat(i), lambda: onward(i))
-        search, trial = problem.at(search, here.x + move)
-        # The model takes a slope along a flat direction for rounding, but values may bear it out.
-        expected = -(here.gradient @ move)
-        sloping = (i < count) & (expected > problem.tol + problem.eps**0.7 * abs(here.value))
-        back = lambda: _to_floor(problem, search, trial, model)
-        risen = xp.isfinite(trial.value) & (trial.value > here.value)
-        aside = (i < count) & (trial.value > here.value + noise) & problem.wary
-        search, trial = xp.cond(sloping | aside, back, lambda: (search, trial))
-        lower = trial.value < here.value - noise
-        lower |= sloping & (abs(here.value - trial.value - expected) < _MISMATCH * expected)
-        search = xp.cond(lower, lambda: problem.move(search, trial), lambda: search)
-        return i + 1, search, rises | (risen & (i < len(_PROBE_LENGTHS) * flats)), lower
+        side, single = 1 - i % 2 * 2, i < 2 * singles
+        alone = lambda: side * model.directions[:, xp.argsort(-1 * doubted - model.null)[i // 2]]
 
-    probes = count + history.heading.any() + growing.any()
+        def blend() -> Array:
+            v = side * model.directions @ (doubted * scattered(len(doubted), NONE))
+            return xp.where(problem.blocked(here.x, v), -v, v)
+
+        search, risen, lower = _walk(problem, search, xp.cond(single, alone, blend), model, doubted)
+        return i + 1, search, rises | (risen & single), lower
+
     start = NONE, search, NO, NO
-    _, search, rises, lower = xp.while_loop(lambda s: (s[0] < probes) & ~s[3], probe, start)
+    _, search, rises, lower = xp.while_loop(lambda s: (s[0] < count) & ~s[3], probe, start)
     level = (model.null | ~(model.directions != 0).any(axis=0)).all() & model.null.any()
     plateau = level & ~rises & problem.negligible(search, search.gained)
     plateau &= here.value > problem.least
@@ -190,15 +174,78 @@ def conclude(problem: Problem, search: Search, history: History, model: Quadrati
     return problem.end(search, Ending.MINIMUM, ~lower)
 
 
+def _doubted(problem: Problem, search: Search, model: Quadratic) -> tuple[Search, Array]:
+    """A mask of the model's directions that have no curvature, or none that lasts.
+
+    Newton's steps also come to rest beside an inflection. But there the curvature changes
+    altogether within a few of them, whereas at a regular minimum it holds for very many.
+    """
+    xp, here = problem.xp, search.here
+    reach = norm(model.scale * here.x) + abs(here.value) ** 0.5
+    rounding = problem.eps * xp.pick(reach > 0, reach, norm(model.scale))
+    pull = _CLEAR * xp.copysign(abs(model.slopes) + rounding, model.slopes) * ~model.null
+    search, trial = problem.at(search, here.x - model.directions @ (pull / model.values))
+    expected = model.values * (((trial.x - here.x) * model.scale**2) @ model.directions)
+    seen = (trial.gradient - here.gradient) @ model.directions
+    return search, model.null | (abs(seen - expected) > abs(pull) / 2)
+
+
+def _walk(
+    problem: Problem, search: Search, direction: Array, model: Quadratic, doubted: Array
+) -> tuple[Search, Array, Array]:
+    """The search after probes along `direction`; whether any rose; and whether it moved to one.
+
+    No one length will do, since a higher power takes over from an inflection's at any distance. So
+    probes lengthen while the objective stays level, or else shorten until it is.
+    """
+    xp, here = problem.xp, search.here
+    first = direction / abs(direction / xp.where(here.x != 0, here.x, 1.0)).max() / _RUNG**2
+    least = (problem.eps * norm(model.scale * here.x)) ** 2 + problem.tol + _VANISHED
+    hidden = least + problem.eps**0.7 * abs(here.value)
+
+    def probe(state: Any) -> Any:
+        rung, search, rises, *_ = state
+        move = first * _RUNG**rung
+        search, trial = problem.at(search, here.x + move)
+        # The model takes a slope along a flat direction for rounding, but values may bear it out.
+        expected = -(here.gradient @ move)
+        sloping, aside = expected > hidden, (trial.value > here.value + hidden) & problem.wary
+        found = xp.isfinite(trial.value)
+        rises |= found & (trial.value > here.value)
+        back = lambda: _to_floor(problem, search, trial, model, doubted)
+        search, trial = xp.cond(found & (sloping | aside), back, lambda: (search, trial))
+        fall = here.value - trial.value
+        plain = sloping & _matches(fall, expected)
+        plain |= (rung >= 0) & (fall > problem.noise(search))
+        tested = lambda: _borne_out(problem, search, trial)
+        search, lower = xp.cond((fall > least) & ~plain, tested, lambda: (search, plain))
+        search = xp.cond(lower, lambda: problem.move(search, trial), lambda: search)
+        up = (rung >= 0) & (fall >= -hidden) & (abs(2 * move) < xp.maximum(abs(here.x), 1.0)).all()
+        down = (rung <= 0) & (abs(fall) > hidden) & ~up & problem.wary
+        return rung + 1 * up - 1 * down, search, rises, lower, (up | down) & ~lower
+
+    going = lambda s: s[4] & (s[0] > -_MOST_RUNGS)
+    return xp.while_loop(going, probe, (NONE, search, NO, NO, YES))[1:4]
+
+
+def _borne_out(problem: Problem, search: Search, trial: Iterate) -> tuple[Search, Array]:
+    """Whether a slight fall to `trial` is real: values follow the gradient just beside it."""
+    here = search.here
+    search, beside = problem.at(search, trial.x + SHORT * (here.x - trial.x))
+    expected = (trial.gradient + beside.gradient) @ (beside.x - trial.x) / 2
+    error, fall = abs(beside.value - trial.value - expected), here.value - trial.value
+    return search, error < _MISMATCH * problem.xp.minimum(abs(expected), fall)
+
+
 def _to_floor(
-    problem: Problem, search: Search, point: Iterate, model: Quadratic
+    problem: Problem, search: Search, point: Iterate, model: Quadratic, along: Array
 ) -> tuple[Search, Iterate]:
     """Where the model's steps lead from `point`, which a straight line took up a valley's side."""
     xp = problem.xp
 
     def correct(state: Any) -> Any:
         left, search, point = state
-        shares = point.gradient @ model.directions / xp.where(model.null, np.inf, model.values)
+        shares = point.gradient @ model.directions / xp.where(along, np.inf, model.values)
         search, trial = problem.at(search, point.x - model.directions @ shares)
         lower = trial.value < point.value
         return (left - 1) * lower, search, xp.cond(lower, lambda: trial, lambda: point)
@@ -213,29 +260,35 @@ def end_on_kink(problem: Problem, search: Search, scale: Array) -> Search:
 
     Exactly on a kink, as `abs` is at a start of zero, derivatives are a convention that may look
     like a smooth minimum's. A leap, unlike rounding or a bend, is much the same a little further.
+    It looks to both sides, and then in from the bounds, where only a pull inward counts.
     """
     xp, here = problem.xp, search.here
     reach = (norm(scale * here.x) + abs(here.value) ** 0.5) / scale
     usual = xp.where(search.typical > 0, search.typical, 1.0)
     size = xp.maximum(abs(here.x), xp.where((reach > 0) & (reach < usual), reach, usual))
     signs, inside = scattered(len(size), NONE), problem.inside(here.x)
-    step = problem.eps**0.8 * size * (signs + xp.copysign(1.0, signs)) * inside
-    change = lambda trial: (trial.gradient - here.gradient) * inside / scale
+    offset = problem.eps**0.8 * size * (signs + xp.copysign(1.0, signs))
+    inward = xp.where(problem.blocked(here.x, offset), -offset, offset)
+    pull = lambda point: xp.where(problem.blocked(here.x, -point.gradient), 0.0, point.gradient)
 
     def look(state: Any) -> Any:
-        side, search = state
-        search, beside = problem.at(search, here.x + side * step)
+        i, search = state
+        moved = inside == (i < 2)
+        step = inward * moved * xp.pick(i == 0, -1.0, 1.0)
+        change = lambda trial: (pull(trial) - pull(here)) * moved / scale
+        search, beside = problem.at(search, here.x + step)
         leap = norm(change(beside))
 
         def further() -> Search:
-            counted, trial = problem.at(search, here.x + _FURTHER * side * step)
+            counted, trial = problem.at(search, here.x + _FURTHER * step)
             sloping = here._replace(gradient=beside.gradient)  # By which the kink is measured.
             stalled = lambda: counted._replace(here=sloping, ending=Ending.STALLED.code)
             alike = norm(change(trial) - change(beside)) < _ALIKE * leap
             return xp.cond(alike, stalled, lambda: counted)
 
         steep = leap > problem.eps**-0.25 * norm(scale * step)
-        return side + 2, xp.cond(steep, further, lambda: search)
+        return i + 1, xp.cond(steep, further, lambda: search)
 
-    going = lambda s: (s[0] < 2) & (s[1].ending == 0) & (here.value > problem.least)
-    return xp.while_loop(going, look, (NONE - 1, search))[1]
+    looks = 2 + 1 * (~inside).any()
+    going = lambda s: (s[0] < looks) & (s[1].ending == 0) & (here.value > problem.least)
+    return xp.while_loop(going, look, (NONE, search))[1]

@@ -61,7 +61,7 @@ def _round(direction: Direction, search: Search, radius: Array, scale: Array) ->
         lambda r: _advance(direction, r),
         _Region(search, curvature, model, termination.History.empty(len(scale)), radius),
     )
-    search, curvature, model, history, *_, stuck = region
+    search, curvature, model, *_, stuck = region
     if search.hessian is not None:
         search = search._replace(hessian=curvature.parts[0])
     near = stuck & termination.nearly_converged(problem, search, model)
@@ -78,7 +78,7 @@ def _round(direction: Direction, search: Search, radius: Array, scale: Array) ->
         edge_on = lambda: termination.edged_on(problem, before, model)
         search = xp.cond(doubted, edge_on, lambda: before)
         afresh |= search.steps > before.steps
-    conclude = lambda: termination.conclude(problem, search, history, model)
+    conclude = lambda: termination.conclude(problem, search, model)
     return xp.cond((search.ending == 0) & ~afresh, conclude, lambda: search)
 
 
