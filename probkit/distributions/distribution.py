@@ -173,6 +173,11 @@ class Distribution(Parametrised):
         """Whether single values have probabilities: all of them, or some beside a density."""
         return bool(self._masses()) or self.support.is_discrete
 
+    @property
+    def _searches(self) -> bool:
+        """Whether a draw searches for a quantile, which takes many evaluations of the tails."""
+        return any(getattr(part, "_searches", False) for part in self._nested())
+
     def _masses(self) -> list[Tensor]:
         """The numbers that have a probability beside a density, in float64. NaN stands for none."""
         return []

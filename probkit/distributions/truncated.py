@@ -49,6 +49,7 @@ class Truncated(Univariate):
     """
 
     base: Univariate
+    _searches = True  # Its draws are the base's quantiles, which few families have a formula for.
 
     def __init__(
         self,

@@ -94,6 +94,11 @@ class Univariate(Distribution):
         """The log chances that bounds have taken from below and above, relative to what is left."""
         return -math.inf, -math.inf
 
+    @property
+    def _searches(self) -> bool:
+        own = type(self)._sample, type(self)._quantile
+        return own == (Univariate._sample, Univariate._quantile) or super()._searches
+
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         log_q = -self._noise(random.exponential, shape, seed)
         x = self._quantile(Level.of_log_sf(log_q))

@@ -163,6 +163,10 @@ class Hurdle(_ZeroOrOther):
         # A base that is always zero, as for no trials, leaves nothing to scale.
         return self._chances().log_q - ops.where(none == 0, 0, special.log1mexp(none))
 
+    @property
+    def _searches(self) -> bool:
+        return self.base._has_masses or super()._searches
+
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
         if self.base._has_masses:  # Its own zeros must be left out.
             return Univariate._sample(self, shape, seed)

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.results import tails
 
 pytestmark = pytest.mark.filterwarnings("error")
 RNG = np.random.default_rng(0)
@@ -111,3 +112,77 @@ def test_independent_values_have_residuals_of_their_own():
     found = fit.residuals()["y"]
     assert_allclose(found[~LOST], exact[~LOST])
     assert (found[LOST] > exact[LOST]).all()
+
+
+class Rayleigh(dist.Univariate):
+    """A family of a user's own, with neither a quantile nor a way to draw."""
+
+    constraints = {"scale": dist.positive}  # noqa: RUF012
+    support = dist.positive
+
+    def __init__(self, scale):
+        super().__init__({"scale": scale})
+
+    def _log_prob(self, x):
+        return pk.log(x / self.scale**2) + self._log_sf(x)
+
+    def _log_sf(self, x):
+        return -0.5 * (x / self.scale) ** 2
+
+    def _log_cdf(self, x):
+        return pk.special.log1mexp(self._log_sf(x))
+
+
+def hurdle_cdf(k, eta):
+    base = stats.poisson(np.exp(eta + 2))
+    return np.where(k < 0, 0, 1 - special.expit(3 - eta) * base.sf(k) / base.sf(0))
+
+
+def wet_cdf(x, eta):
+    amounts = stats.truncnorm(-eta - 2, np.inf, eta + 2)
+    return np.where(x < 0, 0, 1 - special.expit(3 - eta) * amounts.sf(x))
+
+
+SEARCHED = {  # Each law, and its cdf by SciPy.
+    "own": (lambda u: Rayleigh(pk.exp(u)), lambda x, u: stats.rayleigh.cdf(x, 0, np.exp(u))),
+    "hurdle": (lambda u: dist.Hurdle(dist.Poisson(log_rate=u + 2), logits=u - 3), hurdle_cdf),
+    "wet": (lambda u: dist.Hurdle(dist.Truncated(dist.Normal(u + 2), 0), logits=u - 3), wet_cdf),
+    "angle": (lambda u: dist.VonMises(u, 3), lambda x, u: stats.vonmises.cdf(x - u, 3).clip(0, 1)),
+}
+
+
+def posterior_of(law, y):
+    """One with known draws of `b`, and the linear predictor at each of those and each new row."""
+    model = pk.Model(lambda m, x, y: m.observe("y", law(m.param("b") * x), y), {"x": X, "y": y})
+    b = 1 + 0.3 * stats.norm.ppf((np.arange(100) + 0.5) / 100)
+    return pk.Posterior.from_vectors(model, b[None, :, None], method="a grid"), np.outer(b, NEW)
+
+
+@pytest.mark.parametrize("kind", SEARCHED)
+def test_an_interval_from_the_tails_has_the_chances_that_it_claims(kind, monkeypatch):
+    law, cdf = SEARCHED[kind]
+    posterior, eta = posterior_of(law, np.ceil(TIMES[:, 0]))
+    monkeypatch.setattr(dist.Distribution, "sample", None)  # Nothing is drawn.
+    found = posterior.predict({"x": NEW}, interval="prediction", level=0.9, seed=0)["y"]
+    assert found.low.dtype == (np.int64 if kind == "hurdle" else float)
+    for end, chance in (found.low, 0.05), (found.high, 0.95):
+        assert (cdf(end - 1e-9, eta).mean(axis=0) < chance + 1e-4).all()
+        assert (cdf(end, eta).mean(axis=0) > chance - 1e-4).all()
+
+
+@pytest.mark.slow
+def test_rows_whose_ends_the_tails_do_not_give_are_simulated(monkeypatch):
+    def model(m, x, y):
+        eta = m.param("b", init=1.0) * x
+        m.observe("y", Rayleigh(pk.exp(eta)), y)
+        m.observe("z", dist.Laplace(eta, 1.0), x)
+
+    fit, rows = pk.Model(model, {"x": X, "y": TIMES[:, 0]}).fit(), {"x": [0.0, 8.0, 0.1, -9.0]}
+    solved = fit.predict(rows, "prediction")
+    monkeypatch.setattr(tails, "_MOST_STEPS", 1)  # Enough only where `b` hardly matters.
+    found = fit.predict(rows, "prediction")
+    eta = fit.approximation.plausible(0) * rows["x"]
+    chances = stats.rayleigh.cdf(np.array(found["y"])[1:, None], 0, np.exp(eta)).mean(axis=1)
+    assert_allclose(chances, np.repeat([[0.025], [0.975]], 4, axis=1), atol=1e-3)
+    assert (found["y"].high != solved["y"].high).tolist() == [False, True, False, True]
+    assert_allclose(np.array(found["z"])[1:, 0], stats.laplace.interval(0.95), 0.02)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,14 @@ def unobserved(site: Observation) -> Observation:
     law = site.distribution
     law = law._uncensored() if isinstance(law, dist.Distribution) else law
     return Observation(site.name, law, None, None, site.shape)
+
+
+def entry_law(site: Observation) -> Any:
+    """The law of each of a site's outcomes, if those are independent, and else of them together."""
+    law = site.distribution
+    while isinstance(law, dist.Independent):
+        law = law.base
+    return unobserved(replace(site, distribution=law)).distribution
 
 
 def is_process(site: Site) -> bool:

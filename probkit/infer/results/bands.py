@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -13,20 +12,16 @@ from probkit import distributions as dist
 from probkit.core import ops, random
 from probkit.core.options import interval_tails
 from probkit.core.tensor import Tensor
+from probkit.infer.graph.by_row import narrowed
 from probkit.infer.graph.evaluation import CELLS, over_draws
-from probkit.infer.graph.predictor import Predictor, unobserved
+from probkit.infer.graph.predictor import Predictor, entry_law
 from probkit.infer.graph.sites import Observation, draw
 from probkit.infer.messages import listed, warn
+from probkit.infer.results.tails import ends_from_tails
 
 Outputs = Callable[..., dict[str, Tensor]]  # Of a predictor, a vector and perhaps a key.
-
-
-def entry_law(site: Observation) -> Any:
-    """The law of each of a site's outcomes, if those are independent, and else of them together."""
-    law = site.distribution
-    while isinstance(law, dist.Independent):
-        law = law.base
-    return unobserved(replace(site, distribution=law)).distribution
+Job = Callable[[Predictor], dict[str, np.ndarray]]  # Its results have one more axis in front.
+_TAILS_HELD = 4  # A cdf and a density, at each end.
 
 
 def centre(site: Observation) -> Tensor:
@@ -49,12 +44,14 @@ def centres(predictor: Predictor, vector: Tensor, key: Any = None) -> dict[str, 
 
 
 def outcomes(
-    predictor: Predictor, vector: Tensor, key: Tensor, repeats: Any = ()
+    predictor: Predictor, vector: Tensor, key: Tensor, repeats: Any = (), names: Any = None
 ) -> dict[str, Tensor]:
-    """Draws of each observed site, shaped (*repeats, ...)."""
+    """Draws of each observed site, or of those that it `names`, shaped (*repeats, ...)."""
     generator, sites = random.as_generator(key), predictor.run(vector, key).observations.items()
     drawn = {name: draw(o.uncensored, (*repeats, *o.shape), generator) for name, o in sites}
-    return predictor.model.decoded(drawn)
+    return predictor.model.decoded(
+        {name: x for name, x in drawn.items() if name in (names or drawn)}
+    )
 
 
 def deriveds(predictor: Predictor, vector: Tensor, key: Any = None) -> dict[str, Tensor]:
@@ -72,12 +69,52 @@ def bands(
 ) -> dict[str, np.ndarray]:
     """The central quantiles of `function` over draws, or with no level its means, as a first axis.
 
-    Rows go in blocks, which bound the memory. Quantiles are not interpolated, so counts stay whole.
+    `outcomes` are drawn `repeats` times at each, unless their tails give the quantiles sooner.
     """
-    found: dict[str, list[np.ndarray]] = {}
+    if function is not outcomes or level is None:
+        return _simulated(function, vectors, keys, level, 1, predictor)
+
+    def drawn(names: Collection[str], part: Predictor) -> dict[str, np.ndarray]:
+        some = partial(outcomes, repeats=(repeats,) * (repeats > 1), names=names)
+        return _simulated(some, vectors, keys, level, repeats, part)
+
+    def solved(part: Predictor) -> dict[str, np.ndarray]:
+        ends, lost = ends_from_tails(part, vectors, keys, level)
+        return mend(part, ends, lost, partial(drawn, lost)) if lost else ends
+
+    ends = _by_blocks(predictor, vectors, _TAILS_HELD, solved)
+    rest = predictor.model.sites.observations.keys() - ends.keys()
+    return ends | drawn(rest, predictor) if rest else ends
+
+
+def mend(
+    predictor: Predictor, ends: dict[str, np.ndarray], masks: dict[str, np.ndarray], better: Job
+) -> dict[str, np.ndarray]:
+    """`ends`, with `better` ones where `masks` are set. Those have their rows first."""
+    part, rows = narrowed(predictor, masks)
+    wide = better(part)
+    for name, mask in masks.items():
+        if mask.ndim:
+            axes = (1 + (part.row_axis(name) or 0), 0), (0, -1)
+            np.moveaxis(ends[name], *axes)[mask] = np.moveaxis(wide[name], *axes)[mask[rows]]
+        else:
+            ends[name] = wide[name]
+    return ends
+
+
+def _simulated(
+    function: Outputs,
+    vectors: np.ndarray,
+    keys: np.ndarray,
+    level: float | None,
+    repeats: int,
+    predictor: Predictor,
+) -> dict[str, np.ndarray]:
+    """Quantiles are not interpolated, so counts stay whole."""
     spoilt: dict[str, None] = {}
-    # Each block reads the whole vector, so a shorter one would spend its time on that.
-    for part in predictor.blocks(max(max(2 * CELLS, vectors.size) // (len(vectors) * repeats), 1)):
+
+    def of_block(part: Predictor) -> dict[str, np.ndarray]:
+        found = {}
         for name, values in over_draws(partial(function, part), vectors, keys).items():
             values = values.reshape(len(vectors) * repeats, *values.shape[1 + (repeats > 1) :])
             if level is None:
@@ -87,15 +124,26 @@ def bands(
                 ends = np.quantile(values, tails, 0, overwrite_input=True, method="inverted_cdf")
             if (lost := np.isnan(ends[0])).any() and not np.isnan(values[:, lost]).all():
                 spoilt[name] = None
-            found.setdefault(name, []).append(ends)
+            found[name] = ends
+        return found
+
+    found = _by_blocks(predictor, vectors, repeats, of_block)
     if spoilt:
         warn(
             f"some predictions of {listed(spoilt)} are NaN, since the model has no value at some "
             "draws of its unknowns. Keep those to where it has one, as a log scale does"
         )
+    return found
 
-    def joined(name: str, ends: list[np.ndarray]) -> np.ndarray:
-        axis = part.row_axis(name) if ends[1:] else None
-        return ends[0] if axis is None else np.concatenate(ends, axis=1 + axis)
 
-    return {name: joined(name, ends) for name, ends in found.items()}
+def _by_blocks(
+    predictor: Predictor, vectors: np.ndarray, held: int, job: Job
+) -> dict[str, np.ndarray]:
+    """A job that holds so many numbers for each draw and row, in blocks that bound the memory."""
+    # Each block reads the whole vector, so a shorter one would spend its time on that.
+    parts = predictor.blocks(max(max(2 * CELLS, vectors.size) // (len(vectors) * held), 1))
+    first, *rest = map(job, parts)
+    for name, x in first.items() if rest else ():
+        if (axis := parts[0].row_axis(name)) is not None:
+            first[name] = np.concatenate([x, *[other[name] for other in rest]], axis=1 + axis)
+    return first

@@ -16,12 +16,11 @@ from probkit.core.options import interval_tails
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor, TensorLike
 from probkit.core.tracing import stage
-from probkit.infer.graph.by_row import narrowed
 from probkit.infer.graph.evaluation import CELLS, along, evaluate
 from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.new_rows import without_effects
 from probkit.infer.graph.prediction import predictor_for
-from probkit.infer.graph.predictor import Predictor
+from probkit.infer.graph.predictor import Predictor, entry_law
 from probkit.infer.graph.sites import Run
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.graph.whitened import onto_curve
@@ -33,7 +32,7 @@ from probkit.infer.results.bands import (
     centre,
     centres,
     deriveds,
-    entry_law,
+    mend,
     outcomes,
 )
 from probkit.infer.results.point import PointEstimate
@@ -117,7 +116,7 @@ def predict(
             continue
         job = _Intervals(fit, predictor, means, level, generator)
         if drawn:
-            averages = job.simulated(predictor, function, None)
+            averages = job.simulated(function, None, predictor)
             means |= {name: averages[name][0] for name in drawn}
         if not interval:
             found |= {name: np.array(mean) for name, mean in means.items()}
@@ -171,9 +170,8 @@ class _Intervals:
         self.fit, self.normal, self.predictor, self.means = fit, fit.approximation, predictor, means
         self.level, self.generator = level, generator
 
-    def simulated(
-        self, part: Predictor, function: Outputs, level: float | None, repeats: int = 1
-    ) -> Any:
+    def simulated(self, function: Outputs, level: float | None, part: Predictor) -> Any:
+        repeats = max(_OUTCOMES // max(part.length, 3), _FEWEST_OUTCOMES)
         vectors, keys = self.normal.plausible(self.generator), random.next_key(self.generator)
         vectors = onto_curve(self.fit.predicting("predict", False), self.normal.vector, vectors)
         return bands(part, function, vectors, random.split(keys, DRAWS).numpy(), level, repeats)
@@ -214,18 +212,7 @@ class _Intervals:
         """`ends`, with simulated ones where `masks` are set. Those have their rows first."""
         if not (masks := {name: mask for name, mask in masks.items() if name in self.means}):
             return ends
-        (part, rows), repeats = narrowed(self.predictor, masks), 1
-        if function is outcomes:
-            repeats = max(_OUTCOMES // max(part.length, 3), _FEWEST_OUTCOMES)
-            function = partial(outcomes, repeats=(repeats,))
-        wide = self.simulated(part, function, self.level, repeats)
-        for name, mask in masks.items():
-            if mask.ndim:
-                axes = (1 + (part.row_axis(name) or 0), 0), (0, -1)
-                np.moveaxis(ends[name], *axes)[mask] = np.moveaxis(wide[name], *axes)[mask[rows]]
-            else:
-                ends[name] = wide[name]
-        return ends
+        return mend(self.predictor, ends, masks, partial(self.simulated, function, self.level))
 
     def of_outcomes(self) -> dict[str, np.ndarray]:
         """Student's t for a normal site with a linear mean, and simulation for the rest."""

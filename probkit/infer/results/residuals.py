@@ -12,8 +12,9 @@ from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.prediction import Fitted
+from probkit.infer.graph.predictor import entry_law
 from probkit.infer.graph.sites import Observation
-from probkit.infer.results.bands import centre, entry_law
+from probkit.infer.results.bands import centre
 from probkit.infer.results.point import PointEstimate
 
 
