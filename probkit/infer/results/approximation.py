@@ -14,9 +14,8 @@ from probkit.core import ops, random, special, tree
 from probkit.core.random import Seed
 from probkit.core.tensor import Tensor
 from probkit.infer.fitting.effects import Effects
-from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.graph.evaluation import CELLS, along, evaluate
+from probkit.infer.graph.evaluation import CELLS, along, evaluate, over_draws
 from probkit.infer.graph.observed import is_cox
 from probkit.infer.graph.sites import Run
 
@@ -50,7 +49,7 @@ class Approximation:
         dear = objective.costly or objective.remote or source.graph.data.length > _MOST_ROWS
         dear = dear or is_cox(source.graph)  # It draws no outcomes, which are what gain by this.
         x, cheap = vector[~latent], not dear and 0 < basis.shape[1] <= _MOST_RESAMPLED
-        resample = lambda: _resampled(objective, x, basis) if cheap else None
+        resample = lambda: _resampled(source, x, basis) if cheap else None
         moves = objective.complete(x, basis)[1]
         effects, unseen = objective.effects(x), np.zeros(0, int)
         if effects and source.log_likelihoods is None:
@@ -133,7 +132,21 @@ def read_by_rows(run: Callable[[Tensor], Run], vector: np.ndarray) -> np.ndarray
     return found.matrix().toarray()[0]
 
 
-def _resampled(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+def _log_likelihoods(source: RowSource, points: np.ndarray) -> np.ndarray:
+    """What the fit maximised, at each of many points."""
+    model = source.graph
+    if model.layout.latent.any() or source.log_likelihoods is not None:
+        return -np.array([*map(source.objective.value, points)])
+
+    def at(vector: Tensor) -> Tensor:
+        run = model.run(vector)
+        return run.log_likelihood() + run.fitting_prior()
+
+    # The objective would add a gradient, and pad the rows: each can cost several times as much.
+    return np.asarray(over_draws(at, points))
+
+
+def _resampled(source: RowSource, x: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """Antithetic draws from a wider normal, resampled with truncated weights (Ionides, 2008)."""
     width = basis.shape[1]
     few = width <= _MOST_EVEN
@@ -142,7 +155,7 @@ def _resampled(objective: Objective, x: np.ndarray, basis: np.ndarray) -> np.nda
     if width == 1:  # In the lattice's own order, evenly spaced picks would beat with it.
         normals.sort(axis=0)
     scores = ((1 + 0.5 / math.sqrt(width)) * normals).astype(np.float32)  # As a file keeps them.
-    logs = np.sum(normals**2, axis=1) / 2 - [*map(objective.value, x + scores @ basis.T)]
+    logs = np.sum(normals**2, axis=1) / 2 + _log_likelihoods(source, x + scores @ basis.T)
     logs = np.where(np.isfinite(logs), logs, -np.inf)
     weights = np.exp(logs - logs.max())
     totals = np.cumsum(np.minimum(weights, weights.sum() / math.sqrt(len(weights))))
