@@ -19,6 +19,8 @@ from probkit.distributions.numerics import append_axes, diagonal, patch, spread
 from probkit.distributions.parametrised import Parametrised
 from probkit.distributions.supports import Support
 
+LARGEST_COUNT = math.nextafter(2.0**63, 0)  # A larger float would wrap round in an int64.
+
 
 class Options(TypedDict, total=False):
     """The options that every distribution takes."""
@@ -353,7 +355,7 @@ def _draw(d: Distribution, valid: Any, key: Tensor, *, shape: Shape, dtype: DTyp
         return d._nearest(d._replace(_valid=valid)._finish(x, dtype, len(d.event_shape)))
     if valid is not None:  # An integer cannot be NaN.
         ops.check(valid, ValueError, f"{type(d).__name__} has an invalid parameter")
-    return ops.astype(x, int64)
+    return ops.astype(ops.minimum(x, LARGEST_COUNT) if x.dtype == float64 else x, int64)
 
 
 def checked_distribution(

@@ -16,6 +16,7 @@ from probkit import distributions as dist
 from probkit.core import ops
 from probkit.core.options import interval_tails
 from probkit.core.tensor import Tensor
+from probkit.distributions.distribution import LARGEST_COUNT
 from probkit.infer.graph.evaluation import evaluate, over_draws
 from probkit.infer.graph.predictor import Predictor, entry_law
 from probkit.infer.results.wald import critical_value, wald
@@ -85,4 +86,4 @@ def _solve(averaged: Any, ends: np.ndarray, level: float) -> tuple[np.ndarray, n
         ends = moved
         if (settled | ~np.isfinite(ends)).all():
             break
-    return ends.astype(np.int64 if whole else float), settled
+    return np.minimum(ends, LARGEST_COUNT).astype(np.int64) if whole else ends, settled
