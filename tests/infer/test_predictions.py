@@ -186,3 +186,58 @@ def test_rows_whose_ends_the_tails_do_not_give_are_simulated(monkeypatch):
     assert_allclose(chances, np.repeat([[0.025], [0.975]], 4, axis=1), atol=1e-3)
     assert (found["y"].high != solved["y"].high).tolist() == [False, True, False, True]
     assert_allclose(np.array(found["z"])[1:, 0], stats.laplace.interval(0.95), 0.02)
+
+
+def least_squares(x, y, at):
+    """The ends of the textbook's 95% prediction interval."""
+    line, df = stats.linregress(x, y), len(x) - 2
+    variance = np.sum((y - line.intercept - line.slope * x) ** 2) / df
+    spread = np.sqrt(variance * (1 + (1 + (at - x.mean()) ** 2 / x.var()) / len(x)))
+    return stats.t(df, line.intercept + line.slope * at, spread).interval(0.95)
+
+
+def test_a_normal_site_has_its_own_degrees_of_freedom(tmp_path):
+    def line(m, name, x, shape=()):
+        a, b = (m.param(name + k, shape=shape) for k in "ab")
+        return dist.Normal(a + b * x, m.param(name + "s", shape=shape, support=dist.positive))
+
+    def model(m, x, y, pair, seen):
+        m.observe("few", line(m, "few", x), y, weights=seen)
+        m.observe("many", dist.Independent(line(m, "many", x[:, None], 2)), pair)
+
+    seen = np.arange(40) % 7 == 0
+    fit = pk.Model(model, {"x": X, "y": TIMES[:, 0], "pair": TIMES, "seen": seen * 1.0}).fit()
+    pk.save(tmp_path / "fit.pk", fit)
+    found = pk.load(tmp_path / "fit.pk").predict({"x": NEW}, "prediction")
+    assert_allclose(found["few"][1:], least_squares(X[seen], TIMES[seen, 0], NEW), 1e-5)
+    assert_allclose(np.array(found["many"])[1:, :, 1], least_squares(X, TIMES[:, 1], NEW), 1e-5)
+
+
+def test_a_support_that_is_estimated_does_not_bound_a_confidence_interval():
+    fit, _ = fitted(lambda eta: dist.VonMises(eta, 2), X + np.log(TIMES[:, 0]) / 2)
+    found = fit.predict({"x": [30.0]}, "confidence")["y"]
+    assert_allclose(np.ravel(found[1:]), 30 * np.array(fit.interval()["b"]))
+    # This support is worked out from the parameter, but stays as it is.
+    maps = lambda eta: [dist.bijectors.Exp(), dist.bijectors.Affine(eta, 1)]
+    fit, _ = fitted(lambda eta: dist.Transformed(dist.Normal(), maps(eta)), TIMES[:, 0])
+    found = fit.predict({"x": [30.0]}, "confidence")["y"]
+    assert_allclose(np.log(np.ravel(found[1:])), 30 * np.array(fit.interval()["b"]))
+
+
+def test_a_far_outlier_has_a_finite_residual():
+    y = np.r_[X[:-2], -45, 300]
+    fit, _ = fitted(dist.Normal, y)
+    assert_allclose(fit.residuals()["y"], y - fit.params["b"] * X, atol=1e-12)
+
+
+def test_residuals_are_normal_though_the_data_came_from_their_seed():
+    model = lambda m, y: m.observe("y", dist.Bernoulli(logits=m.param("a")), y)
+    y = pk.Model(model, {"y": np.arange(2000) % 2}).simulate({"a": 0.0}, seed=0)["y"]
+    for data in y, dist.Bernoulli(probs=0.5).sample(2000, seed=0):
+        found = pk.Model(model, {"y": data}).fit().residuals(seed=0)["y"]
+        assert stats.kstest(found, "norm").pvalue > 0.01
+
+
+def test_a_count_too_large_for_its_dtype_is_drawn_at_the_edge():
+    law = dist.Truncated(dist.NegativeBinomial(1e25, 5), 1)
+    assert (law.sample(3, seed=0).numpy() > 9e18).all()

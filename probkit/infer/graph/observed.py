@@ -60,16 +60,30 @@ def tally(model: ModelGraph) -> Tally:
     """Observations are the values with a density and a weight; a lone series counts its steps."""
     model = model.written
     sites = model.sites.observations.values()
-    count, weight = 0, 0.0
-    for site, weights in zip(sites, model.settled(site.weights for site in sites)):
-        own = np.asarray(1 if weights is None else weights)
-        repeats = math.prod(_counted_shape(site)) // max(own.size, 1)
-        count += repeats * int(np.count_nonzero(own))
-        weight += repeats * float(own.sum())
+    each = _counted(model).values()
+    count, weight = sum(n for n, _ in each), sum((w for _, w in each), 0.0)
     values = [x for x in model.settled(site.value for site in sites) if x is not None]
     if not sites:
         weight = count = max([model.data.length, *[x.size for x in model.sites.factors.values()]])
     return Tally(count, weight, sum(map(_magnitude, values), 0.0))
+
+
+def _counted(model: ModelGraph) -> dict[str, tuple[int, float]]:
+    """Each site's number of observations, and their weight."""
+    sites, found = model.sites.observations.values(), {}
+    for site, weights in zip(sites, model.settled(site.weights for site in sites)):
+        own = np.asarray(1 if weights is None else weights)
+        repeats = math.prod(_counted_shape(site)) // max(own.size, 1)
+        found[site.name] = repeats * int(np.count_nonzero(own)), repeats * float(own.sum())
+    return found
+
+
+def entry_weights(model: ModelGraph, whole: float) -> dict[str, float]:
+    """The weight of all the entries of each site, in rows whose `Tally` has the weight `whole`."""
+    found, sites = _counted(model.written), model.written.sites.observations
+    scale = whole / (sum(weight for _, weight in found.values()) or 1)  # They may be a sample.
+    entries = lambda site: math.prod(site.shape[len(_counted_shape(site)) :])
+    return {name: scale * weight * entries(sites[name]) for name, (_, weight) in found.items()}
 
 
 def _magnitude(x: np.ndarray) -> float:

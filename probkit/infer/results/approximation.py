@@ -16,7 +16,7 @@ from probkit.core.tensor import Tensor
 from probkit.infer.fitting.effects import Effects
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.graph.evaluation import CELLS, along, evaluate, over_draws
-from probkit.infer.graph.observed import is_cox
+from probkit.infer.graph.observed import entry_weights, is_cox
 from probkit.infer.graph.sites import Run
 
 DRAWS = 1000  # Of the unknowns. With four outcomes each, a 2.5% quantile is good to 0.04 sd.
@@ -29,16 +29,16 @@ _MOST_EVEN = 8  # Dimensions in which a lattice covers space better than indepen
 class Approximation:
     """The normal around `vector`: `moves` times a standard one, plus the random `effects` if any.
 
-    `weight` is that of all the observations. `resample` gives standard scores that follow the
-    likelihood itself, or None where those are not worth their cost. `unseen` lists the entries of
-    the vector that are effects which no fitted row reads.
+    `weight` is that of each site's observed values, or in older files one total. `resample` gives
+    standard scores that follow the likelihood itself, or None where those are not worth their cost.
+    `unseen` lists the entries of the vector that are effects which no fitted row reads.
     """
 
     vector: np.ndarray
     moves: np.ndarray
     latent: np.ndarray
     effects: Effects | None
-    weight: float
+    weight: dict[str, float] | float
     resample: Callable[[], np.ndarray | None]
     unseen: np.ndarray
 
@@ -54,7 +54,8 @@ class Approximation:
         effects, unseen = objective.effects(x), np.zeros(0, int)
         if effects and source.log_likelihoods is None:
             unseen = np.flatnonzero(latent & ~read_by_rows(source.graph.run, vector))
-        return cls(vector, moves, latent, effects, source.tally.weight, resample, unseen)
+        weights = entry_weights(source.graph, source.tally.weight)
+        return cls(vector, moves, latent, effects, weights, resample, unseen)
 
     @cached_property
     def scores(self) -> np.ndarray | None:

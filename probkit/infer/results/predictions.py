@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,19 +176,29 @@ class _Intervals:
         vectors = onto_curve(self.fit.predicting("predict", False), self.normal.vector, vectors)
         return bands(part, function, vectors, random.split(keys, DRAWS).numpy(), level, repeats)
 
-    def of(self, function: Outputs, drawn: set[str]) -> dict[str, np.ndarray]:
-        """By the delta method, but by simulation for what is `drawn`, new or at a bound."""
-        predictor, means = self.predictor, self.means
+    def _limits(self) -> dict[tuple[str, int], Any]:
+        """The ends of each result's support. A law's end that is estimated bounds nothing."""
+        normal, sites = self.normal, self.predictor.model.sites.observations
 
-        def bounds(vector: Tensor) -> dict[str, Any]:
-            run = predictor.run(vector)
+        def bounds(vector: Tensor) -> dict[tuple[str, int], Tensor]:
+            run = self.predictor.run(vector)
             laws = {name: entry_law(site) for name, site in run.observations.items()}
-            return {name: x.ends for name, x in run.derived_supports.items()} | {
+            ends = {name: x.ends for name, x in run.derived_supports.items()} | {
                 name: (0.0, 1.0) if isinstance(law, dist.Categorical) else law.support.ends
                 for name, law in laws.items()
             }
+            return {(name, k): ops.asarray(ends[name][k], float) for name in ends for k in (0, 1)}
 
-        limits, unbounded = evaluate(bounds, self.normal.vector), (-np.inf, np.inf)
+        limits, read = evaluate(bounds, normal.vector), _reads_vector(bounds, normal.vector)
+        if moving := [key for key in limits if read[key] and key[0] in sites]:
+            variances = normal.variances(lambda at: [*map(bounds(at).get, moving)])
+            for key, variance in zip(moving, variances):
+                limits[key] = np.where(variance > 0, np.inf if key[1] else -np.inf, limits[key])
+        return limits
+
+    def of(self, function: Outputs, drawn: set[str]) -> dict[str, np.ndarray]:
+        """By the delta method, but by simulation for what is `drawn`, new or at a bound."""
+        predictor, means, limits = self.predictor, self.means, self._limits()
         floats = lambda at: {
             n: ops.astype(x, float) for n, x in function(predictor, at).items() if n not in drawn
         }
@@ -197,7 +207,7 @@ class _Intervals:
         moves = along(floats, self.normal.vector, own) if own.size else {}
         for name, variance in self.normal.variances(floats).items():
             df = satterthwaite(slopes, np.moveaxis(moves[name], 0, -1), variance) if moves else None
-            low, high = limits.get(name, unbounded)
+            low, high = limits.get((name, 0), -np.inf), limits.get((name, 1), np.inf)
             ends[name] = wald(means[name], np.sqrt(variance), (low, high), self.level, df)
             # A mean that has rounded to its bound no longer says how far from it it is.
             if (lost := (means[name] >= high) | (means[name] <= low) & (variance > 0)).any():
@@ -229,22 +239,23 @@ class _Intervals:
         """
         predictor, normal = self.predictor, self.normal
         sites = predictor.model.sites.observations
-        names = [name for name, site in sites.items() if type(site.uncensored) is dist.Normal]
+        names = [name for name, site in sites.items() if type(entry_law(site)) is dist.Normal]
 
         def moments(vector: Tensor) -> dict[tuple[str, str], Tensor]:
             found = predictor.run(vector).observations
             means = {(name, "mean"): centre(found[name]) for name in names}
-            return means | {(n, "log"): ops.log(found[n].uncensored.scale) for n in names}
+            return means | {(n, "log"): ops.log(entry_law(found[n]).scale) for n in names}
 
         if not normal.effects:
-            linear = _linear(moments, normal.vector)
-            names = [name for name in names if linear[name, "mean"]]
+            slope = lambda at, direction: jvp(moments, (at,), (direction,))[1]
+            curved = _reads_vector(slope, normal.vector, normal.vector)
+            names = [name for name in names if not curved[name, "mean"]]
         if not names:
             return {}
         logs, variances, ends = evaluate(moments, normal.vector), normal.variances(moments), {}
+        shares = {} if self.fit.reml else _shares_left(predictor.model, names, normal.weight)
         for name in names:
-            used = 0 if self.fit.reml else predictor.model.parameters_of(sites[name].uncensored.loc)
-            share = 1 - used / normal.weight
+            share = shares.get(name, 1)
             with np.errstate(all="ignore"):
                 df = share / (2 * variances[name, "log"])
                 spread = variances[name, "mean"] + np.exp(2 * logs[name, "log"])
@@ -255,9 +266,25 @@ class _Intervals:
         return ends
 
 
-def _linear(function: Callable[[Tensor], dict[Any, Tensor]], like: np.ndarray) -> Any:
-    """For each result of a function, whether its derivative is the same everywhere."""
+def _shares_left(
+    model: ModelGraph, names: list[str], weight: dict[str, float] | float
+) -> dict[str, float]:
+    """What coefficients leave of the values of each normal site, with those that it is tied to."""
+    parameters = {site.free for site in model.sites.sites.values() if not site.latent}
+    laws = {name: entry_law(site) for name, site in model.sites.observations.items()}
+    read = {n: parameters & model.slicer.upstream(model.substitute.tensors(laws[n])) for n in laws}
+
+    @cache
+    def share(*tied: str) -> float:
+        used = model.parameters_of([laws[name].loc for name in names if name in tied])
+        total = sum(weight[name] for name in tied) if isinstance(weight, dict) else weight
+        return 1 - used / total if total else 1
+
+    return {name: share(*[other for other in laws if read[other] & read[name]]) for name in names}
+
+
+def _reads_vector(function: Callable[..., Any], *like: np.ndarray) -> Any:
+    """For each result of a function, whether it is made from the first argument."""
     with searching():
-        slope = lambda at, direction: jvp(function, (at,), (direction,))[1]
-        staged = stage(slope, [ops.asarray(like)] * 2, "the model")
-    return staged.structure.unflatten(not inputs & 1 for inputs in staged.graph.flow(False))
+        staged = stage(function, map(ops.asarray, like), "the model")
+    return staged.structure.unflatten(bool(inputs & 1) for inputs in staged.graph.flow(False))
