@@ -123,6 +123,44 @@ def test_a_far_start_makes_no_root_and_rounding_hides_none():
     assert root(lambda x: (x + 1e3) - 1e3 + 1e-14, 1.0).success
 
 
+@pytest.mark.parametrize(
+    ("f", "start"),
+    [
+        (lambda x: (x - 1e9) ** 2 + 1, 0.0),
+        (lambda x: (x - 1e4) ** 2 + 1, np.float32(0)),
+        (lambda x: x - 1e9 + pk.where(x > 1e9, 1, -1), 0.0),
+        (lambda x: pk.sqrt(x - 1e4) + 1, 2e4),
+        (lambda x: pk.tan(x) ** 2 + 1, np.pi / 2),
+        (lambda x: 1e-170 * (x * x + 1), 1.0),
+        (lambda x: [x[0] - x[1], x[0] - x[1] - 1], [1e9, 3.0]),
+        (lambda x: [1e19 * (x[0] ** 2 - 3), (x[1] - 1e9) ** 2 + 1], [1.0, 3.0]),
+    ],
+)
+def test_a_remainder_is_not_taken_for_rounding(f, start):
+    assert root(f, start).status == "stalled"
+
+
+def test_roots_are_found_among_rounding():
+    assert root(lambda x: x * x - 0.2 * x + 0.01, 7.0).success
+    assert root(lambda x: (x + 1e3) - 1e3 - 0.1, 1.0, bounds=(0.1, None)).success
+    uneven = root(lambda x: [1e20 * (x[0] - x[1]), x[1] ** 2 - 2], [1.0, 3.0])
+    assert uneven.message == "converged to a local minimum"
+    np.testing.assert_allclose(uneven.x, 2**0.5, rtol=1e-13)
+
+
+@pytest.mark.slow
+def test_a_batch_tells_solutions_from_what_looks_like_them():
+    def solved(k):
+        return (
+            root(lambda x: (x - 1e9) ** 2 + k, 0.0).success,
+            minimize(lambda x: x * x - k * abs(x), 0.0, bounds=(0, None), method="newton").x,
+            minimize(lambda x: k * x**3 + 1e3 * x**4, 0.0, method="newton").x,
+        )
+
+    found = pk.jit(pk.vmap(solved))(np.array([1.0, -1.0]))
+    np.testing.assert_allclose(found, [[0, 1], [0.5, 0], [-7.5e-4, 7.5e-4]])
+
+
 def test_a_root_needs_a_square_system():
     with pytest.raises(ValueError, match="least_squares"):
         root(pk.sum, np.ones(2))

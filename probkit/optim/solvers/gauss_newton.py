@@ -14,9 +14,14 @@ from probkit.optim.solvers.backends import EAGER, TRACED, Array
 from probkit.optim.solvers.directions import GaussNewton
 from probkit.optim.solvers.flat import Flattening
 from probkit.optim.solvers.methods import gauss_newton, least_of_squares
-from probkit.optim.solvers.problem import Ending, Iterate, Problem, Search
-from probkit.optim.solvers.results import SUCCESSES, LeastSquaresResult, MinimizeResult, account
+from probkit.optim.solvers.problem import NO, NONE, YES, Ending, Iterate, Problem, Search
+from probkit.optim.solvers.quadratic import Quadratic
+from probkit.optim.solvers.results import LeastSquaresResult, MinimizeResult, account
 from probkit.optim.solvers.running import SolverCall
+from probkit.optim.solvers.termination import CLEAR, MISMATCH, SHORT
+
+_FALL = 1 / 3  # Newton's step leaves less of a zero of order up to 5, and more of a pole or a tail.
+_MOST_STEPS = 100  # What has fallen so often has lost three times float64's digits.
 
 
 class _Residuals:
@@ -136,18 +141,7 @@ def root(
             )
         return values
 
-    def solve(problem: Problem, search: Search) -> Search:
-        search = gauss_newton(problem, search)
-        values, jacobian = search.here.extra
-        # What an error in the last half of each unknown's digits would leave; or in the last few,
-        # if a bound stopped it and not rounding.
-        errors = problem.eps**0.5 * (search.typical + problem.eps**0.25 * search.largest)
-        errors *= problem.xp.where(problem.free(search.here), 1.0, problem.eps**0.4)
-        zero = (abs(values) <= abs(jacobian) @ errors).all()
-        zero |= search.here.value <= problem.tol * (1 + problem.eps**0.5)
-        short = ~zero & search.ended(*SUCCESSES, Ending.STALLED)
-        return search._replace(ending=problem.xp.pick(short, Ending.NO_ROOT.code, search.ending))
-
+    solve = lambda problem, search: _end_on_zero(problem, gauss_newton(problem, search))
     run = SolverCall(square, flat, bounds, jit)
     terms = {"maxiter": maxiter, "tol": tol * abs(tol) / 2, "least": 0.0}
     search = run.search(run.derived(_linearised), solve, callback, **terms)
@@ -157,3 +151,66 @@ def root(
         _, _, values, jacobian = _linearised(run.evaluate)(x, *run.parameters)
     x = flat.arrays(x) if run.parameters is None else flat.tensors(x)
     return MinimizeResult(x, stacked.as_tree(values), jac=jacobian, **account(search, flat.name))
+
+
+def _end_on_zero(problem: Problem, search: Search) -> Search:
+    """The search, at a zero if each equation is within its own rounding, or else without a root.
+
+    A sum of squares lets one equation's rounding hide what is left of another. Newton's plain steps
+    weigh none against another, so they go on for as long as each takes most of what is left.
+    """
+    xp = problem.xp
+
+    def step(state: Any) -> Any:
+        count, search, *_ = state
+        here, model = search.here, _evenly_weighted(problem, search)
+        search, rounded = _rounded(problem, search, model.newton_step)
+        zero = rounded.all()
+
+        def onward() -> tuple[Search, Array]:
+            counted, trial = problem.at(search, here.x + model.newton_step)
+            falls = abs(trial.extra[0]) < _FALL * abs(here.extra[0])
+            return counted._replace(here=trial), (falls | rounded).all()
+
+        search, going = xp.cond(~zero & (count < _MOST_STEPS), onward, lambda: (search, NO))
+        return count + 1, search, zero, ~model.null.any(), going
+
+    def judged() -> Search:
+        _, last, zero, regular, _ = xp.while_loop(lambda s: s[4], step, (NONE, search, NO, NO, YES))
+        found = xp.pick(regular, Ending.MINIMUM.code, Ending.FLAT_MINIMUM.code)
+        missed = search._replace(ending=Ending.NO_ROOT.code, evaluations=last.evaluations)
+        return xp.cond(zero, lambda: last._replace(ending=found), lambda: missed)
+
+    # The squares of tiny residuals underflow, so they are not compared with a `tol` of zero.
+    allowed = (search.here.value <= problem.tol * (1 + problem.eps**0.5)) & (problem.tol > 0)
+    rested = search.ended(Ending.MINIMUM, Ending.FLAT_MINIMUM, Ending.STALLED)
+    return xp.cond(rested & ~allowed, judged, lambda: search)
+
+
+def _evenly_weighted(problem: Problem, search: Search) -> Quadratic:
+    """Gauss-Newton's model, with each equation in units of its own slopes."""
+    xp, direction, (values, jacobian) = problem.xp, GaussNewton(problem), search.here.extra
+    units = abs(jacobian) @ xp.where(search.typical > 0, search.typical, 1.0)
+    units = xp.where(units > 0, units, 1.0)
+    point = search.here._replace(extra=(values / units, jacobian / units[:, None]))
+    curvature = direction.measure(search, point, np.zeros(len(values)))
+    return direction.model(curvature, point, np.ones(len(values), bool))
+
+
+def _rounded(problem: Problem, search: Search, step: Array) -> tuple[Search, Array]:
+    """A mask of the equations of which only rounding is left.
+
+    That is so if the unknowns' last digits would cancel one. An error in the last half of them is
+    allowed if, over a sliver back from Newton's `step`, it does not change as its slopes say.
+    """
+    xp, eps, (x, _, _, (values, jacobian)) = problem.xp, problem.eps, search.here
+    errors = eps**0.5 * (search.typical + eps**0.25 * search.largest)
+    digits = CLEAR * eps * (abs(x) + eps * search.typical)
+    sliver = xp.copysign(xp.maximum(xp.minimum(SHORT * abs(step), errors), digits), -step)
+    search, beside = problem.at(search, x + xp.where(problem.blocked(x, sliver), -sliver, sliver))
+    moved, (others, slopes) = beside.x - x, beside.extra
+    # At a pole, a cusp or the edge of the domain, a steep slope does not last.
+    least = xp.minimum(abs(jacobian), abs(slopes)) * xp.isfinite(beside.value)
+    error = abs(others - values - (jacobian + slopes) @ moved / 2)
+    noisy = error > (MISMATCH * abs(jacobian) + abs(slopes - jacobian) / 2) @ abs(moved)
+    return search, abs(values) <= xp.where(noisy, least @ (errors + digits), least @ digits)

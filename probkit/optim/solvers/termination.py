@@ -24,12 +24,12 @@ _DRIFT = 5  # Newton steps that do not shrink, before an unknown counts as runni
 _MOVING = 1e-4  # A step of this share of an unknown's size is more than a last correction.
 _VANISHED = 1e-80  # An objective this small is on its way to underflow.
 SHORT = 1e-3  # Over this share of each unknown, a smooth objective is close to its model:
-_MISMATCH = 0.05  # within this share of its change, as rounding errors seldom are.
+MISMATCH = 0.05  # within this share of its change, as rounding errors seldom are.
 _SHRUNK = 0.1  # Of a typical size. Below, a step that is short beside that may be long.
 _MOST_FLAT_DIRECTIONS = 10
 _CORRECTIONS = 8  # After a probe of a hundredth, each gains two of float64's digits.
 _FURTHER, _ALIKE = 1.125, 0.07  # There a bend's slope has grown by 0.125, and |x|**1.5's by 0.06.
-_CLEAR = 100  # A change of this many rounding errors is measured well within `_MISMATCH`.
+CLEAR = 100  # A change of this many rounding errors is measured well within `MISMATCH`.
 _RUNG = np.exp(2)  # Between the lengths of probes. No round number, at which terms might cancel.
 _MOST_RUNGS = 40  # Of shortening probes. They span twice float64's digits.
 
@@ -118,7 +118,7 @@ def edged_on(problem: Problem, search: Search, model: Quadratic) -> Search:
 
 
 def _matches(seen: Array, expected: Array) -> Array:
-    return abs(seen - expected) < _MISMATCH * abs(expected)
+    return abs(seen - expected) < MISMATCH * abs(expected)
 
 
 def remeasured(problem: Problem, search: Search, model: Quadratic) -> tuple[Search, Array]:
@@ -183,7 +183,7 @@ def _doubted(problem: Problem, search: Search, model: Quadratic) -> tuple[Search
     xp, here = problem.xp, search.here
     reach = norm(model.scale * here.x) + abs(here.value) ** 0.5
     rounding = problem.eps * xp.pick(reach > 0, reach, norm(model.scale))
-    pull = _CLEAR * xp.copysign(abs(model.slopes) + rounding, model.slopes) * ~model.null
+    pull = CLEAR * xp.copysign(abs(model.slopes) + rounding, model.slopes) * ~model.null
     search, trial = problem.at(search, here.x - model.directions @ (pull / model.values))
     expected = model.values * (((trial.x - here.x) * model.scale**2) @ model.directions)
     seen = (trial.gradient - here.gradient) @ model.directions
@@ -234,7 +234,7 @@ def _borne_out(problem: Problem, search: Search, trial: Iterate) -> tuple[Search
     search, beside = problem.at(search, trial.x + SHORT * (here.x - trial.x))
     expected = (trial.gradient + beside.gradient) @ (beside.x - trial.x) / 2
     error, fall = abs(beside.value - trial.value - expected), here.value - trial.value
-    return search, error < _MISMATCH * problem.xp.minimum(abs(expected), fall)
+    return search, error < MISMATCH * problem.xp.minimum(abs(expected), fall)
 
 
 def _to_floor(
