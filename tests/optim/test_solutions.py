@@ -391,6 +391,14 @@ def test_least_squares_sees_the_curvature_of_its_residuals():
     assert trough.success and np.cos(trough.x) == pytest.approx(-1)
 
 
+def test_least_squares_checks_an_answer_that_it_has_moved_to():
+    ridge = lambda b: [2 - (b[0] - b[1]) ** 2, b[0] - b[1], b[0] + b[1] - 2]
+    assert least_squares(ridge, [3, 3]).cost == pytest.approx(7 / 8)
+    bounded = least_squares(lambda b: [b * b - 1, b / 10], 0.0, bounds=(0, None))
+    assert bounded.x == pytest.approx(0.995**0.5)
+    assert least_squares(lambda b: (b - 1e9) ** 2 + 1, 0.0).cost == pytest.approx(0.5)
+
+
 def test_a_root_just_beyond_a_bound_is_not_found():
     assert not root(lambda x: x - 1e9 - 1, 0.0, bounds=(0, 1e9)).success
     assert root(lambda x: x**2 - 2, 1.0, bounds=(0, 2**0.5)).success

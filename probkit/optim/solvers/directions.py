@@ -118,6 +118,27 @@ class GaussNewton:
 
 
 @dataclasses.dataclass(frozen=True)
+class Either:
+    """Newton's model if `whole`, or else Gauss-Newton's: one compiled search then serves both."""
+
+    problem: Problem
+    newton: DenseNewton
+    whole: Array
+    exact = True
+
+    def measure(self, search: Search, point: Iterate, remembered: Array) -> Curvature:
+        linear = lambda: GaussNewton(self.problem).measure(search, point, remembered)
+        blank = lambda: linear()._replace(parts=(np.zeros(2 * point.x.shape),))
+        whole = lambda: self.newton.measure(search, point, remembered)
+        return self.problem.xp.cond(self.whole, whole, blank)
+
+    def model(self, curvature: Curvature, point: Iterate, free: Array) -> Quadratic:
+        linear = lambda: GaussNewton(self.problem).model(curvature, point, free)
+        whole = lambda: self.newton.model(curvature, point, free)
+        return self.problem.xp.cond(self.whole, whole, linear)
+
+
+@dataclasses.dataclass(frozen=True)
 class KrylovNewton:
     """The Hessian within a subspace, for more unknowns than a dense one can have.
 

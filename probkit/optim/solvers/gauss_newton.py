@@ -13,8 +13,17 @@ from probkit.core.tensor import Tensor, as_tensor
 from probkit.optim.solvers.backends import EAGER, TRACED, Array
 from probkit.optim.solvers.directions import GaussNewton
 from probkit.optim.solvers.flat import Flattening
-from probkit.optim.solvers.methods import gauss_newton, least_of_squares
-from probkit.optim.solvers.problem import NO, NONE, YES, Ending, Iterate, Problem, Search
+from probkit.optim.solvers.methods import gauss_newton
+from probkit.optim.solvers.problem import (
+    DENSE_LIMIT,
+    NO,
+    NONE,
+    YES,
+    Ending,
+    Iterate,
+    Problem,
+    Search,
+)
 from probkit.optim.solvers.quadratic import Quadratic
 from probkit.optim.solvers.results import LeastSquaresResult, MinimizeResult, account
 from probkit.optim.solvers.running import SolverCall
@@ -97,8 +106,15 @@ def least_squares(
     """
     flat = Flattening(x0)
     run = SolverCall(_Residuals(residuals, flat), flat, bounds, jit)
+
+    def solve(problem: Problem, search: Search) -> Search:
+        if flat.size > DENSE_LIMIT:
+            return gauss_newton(problem, search)
+        product = run.product(search.here.x, _cost)
+        return gauss_newton(problem, search, checked=True, product=product)
+
     terms = {"maxiter": maxiter, "tol": tol, "least": 0.0}
-    search = run.search(run.derived(_linearised), least_of_squares, callback, **terms)
+    search = run.search(run.derived(_linearised), solve, callback, **terms)
     point, cost, arranged, xp = search.here, search.here.value, flat.arrays, EAGER
     if run.parameters is not None:
         x, cost = run.minimum(search, _cost)

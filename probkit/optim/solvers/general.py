@@ -69,7 +69,7 @@ def minimize(
         if run.parameters is None and (method == "newton" or flat.size <= DENSE_LIMIT):
             search = search._replace(hessian=np.full((flat.size, flat.size), np.nan))
         if method == "lbfgs":
-            return methods.lbfgs(problem, search, product=_product(run, search.here.x))
+            return methods.lbfgs(problem, search, product=run.product(search.here.x))
         return methods.newton(problem, search, second, maxiter or methods.NEWTON_STEPS)
 
     limit = Problem.maxiter if maxiter is None else maxiter
@@ -86,13 +86,3 @@ def minimize(
 
 def _value_and_grad(f: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: [ops.astype(y, "float64").to("cpu") for y in derivatives.value_and_grad(f)(x)]
-
-
-def _product(run: SolverCall, start: Any) -> Callable[[Any, Any], Any] | None:
-    """Products with the Hessian, unless the function has no rule for them."""
-    product = run.derived(lambda f: lambda x, v: derivatives.hvp(f, x, v))
-    try:
-        product(start, np.ones(len(start)))
-    except (TypeError, ValueError, NotImplementedError):
-        return None  # A fault of the objective itself has shown already.
-    return product

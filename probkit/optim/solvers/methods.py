@@ -11,7 +11,7 @@ import numpy as np
 
 from probkit.optim.solvers import directions, kinks, products
 from probkit.optim.solvers.backends import Array
-from probkit.optim.solvers.directions import DenseNewton, GaussNewton, KrylovNewton, Product
+from probkit.optim.solvers.directions import DenseNewton, Either, GaussNewton, KrylovNewton, Product
 from probkit.optim.solvers.problem import (
     DENSE_LIMIT,
     NO,
@@ -25,6 +25,8 @@ from probkit.optim.solvers.problem import (
 from probkit.optim.solvers.quasi_newton import descend
 from probkit.optim.solvers.trust_region import Direction, trust_region
 
+_Exact = Callable[[Array, Array], Array]
+_FIRST, _SHORTER, _WHOLE, _OVER = np.arange(4)  # The stages of a search by residuals.
 NEWTON_STEPS = 1000  # More than this many show that Newton's method is not converging.
 _FIRST_RESTART = 200  # Steps of L-BFGS before the unknowns are first rescaled.
 _LAST_GAIN = 2e-11  # Left to Newton's step, which is then too short to change the Hessian.
@@ -46,10 +48,21 @@ def _finish(
     steps: int = NEWTON_STEPS,
 ) -> Search:
     def smooth(problem: Problem, search: Search) -> Search:
-        limit = problem.xp.minimum(problem.maxiter, search.steps + steps)
-        return trust_region(direction(dataclasses.replace(problem, maxiter=limit)), search)
+        return trust_region(direction(_limited(problem, search, steps)), search)
 
     return kinks.minimum(problem, search, smooth)
+
+
+def _limited(problem: Problem, search: Search, steps: Array) -> Problem:
+    limit = problem.xp.minimum(problem.maxiter, search.steps + steps)
+    return dataclasses.replace(problem, maxiter=limit)
+
+
+def _products(problem: Problem, product: _Exact | None) -> tuple[Product, float]:
+    """Products with the Hessian, by `product(x, v)` or by differences; and their relative error."""
+    if product is None:
+        return directions.by_differences(problem), problem.eps**0.8
+    return lambda _, point, v: product(point.x, v), problem.eps
 
 
 def lbfgs(
@@ -57,7 +70,7 @@ def lbfgs(
     search: Search,
     *,
     hessian: Callable[[Array], Array] | None = None,
-    product: Callable[[Array, Array], Array] | None = None,
+    product: _Exact | None = None,
     whitened: bool = False,
     steps: int = NEWTON_STEPS,
 ) -> Search:
@@ -67,10 +80,7 @@ def lbfgs(
     gradients. If a rough Hessian has `whitened` the unknowns, L-BFGS goes so far that one more
     may do.
     """
-    size, eps = len(search.typical), problem.eps if hessian or product else problem.eps**0.8
-    times: Product = directions.by_differences(problem)
-    if product is not None:
-        times = lambda _, point, v: product(point.x, v)
+    size, (times, eps) = len(search.typical), _products(problem, product)
     if hessian is None and size > DENSE_LIMIT:
         return _by_products(problem, search, times, eps)
     enough, turns = problem.eps ** (1 if whitened else 0.5), 100 + 10 * size
@@ -115,52 +125,69 @@ def _restarted(problem: Problem, search: Search, product: Product) -> tuple[Sear
     return xp.while_loop(lambda state: ~state[4], restart, start)[:2]
 
 
-def gauss_newton(problem: Problem, start: Search) -> Search:
-    """Gauss-Newton in a trust region. After a failure it tries once more, with shorter steps."""
-    xp, direction, first = problem.xp, GaussNewton(problem), start.here
-    lengths, size = direction.lengths(first), abs(first.x)
+def gauss_newton(
+    problem: Problem, start: Search, *, checked: bool = False, product: _Exact | None = None
+) -> Search:
+    """Gauss-Newton in a trust region. After a failure it tries once more, with shorter steps.
+
+    It is blind to the residuals' own curvature, which stalls it at some minima and hides saddles.
+    So the answer may be `checked` on the whole Hessian, and finished by Newton's method.
+    """
+    xp, linear, first = problem.xp, GaussNewton(problem), start.here
+    lengths, size = linear.lengths(first), abs(first.x)
+    times, eps = _products(problem, product)
+    newton = DenseNewton(problem, directions.by_columns(problem, times), eps)
 
     def attempt(state: Any) -> Any:
-        number, best = state
+        stage, best = state
+        whole = stage == _WHOLE
+        origin = xp.cond(whole, lambda: best._replace(ending=Ending.RUNNING.code), lambda: start)
         # On the second try, no unknown is to change by much more than its own size at first.
-        least = (number > 0) * norm(first.extra[0]) / xp.where(size > 0, size, np.inf)
+        least = (stage == _SHORTER) * norm(first.extra[0]) / xp.where(size > 0, size, np.inf)
         # A first step no longer than the start itself respects the user's guess at the magnitudes.
-        radius = norm(direction.measure(start, first, least).scale * size) * 0.1**number
-        search = trust_region(direction, start, radius, least)
-        faded = (direction.lengths(search.here) <= problem.eps * lengths) & (lengths > 0)
+        radius = norm(linear.measure(start, first, least).scale * size) * 0.1**stage * ~whole
+        limited = _limited(problem, origin, xp.pick(whole, NEWTON_STEPS, problem.maxiter))
+        search = trust_region(
+            Either(limited, newton, whole) if checked else linear, origin, radius, least
+        )
+        faded = (linear.lengths(search.here) <= problem.eps * lengths) & (lengths > 0)
         faded &= abs(search.here.x) > size
         lost = search.ended(Ending.FLAT_MINIMUM) & faded.any()
         lost &= search.here.value > problem.eps * first.value
         search = xp.cond(
             lost, lambda: search._replace(ending=Ending.FADED.code, runaway=faded), lambda: search
         )
-        better = (number == 0) | (search.here.value < best.here.value)
-        return number + 1, xp.cond(better, lambda: search, lambda: best)
+        better = search.here.value < best.here.value - xp.pick(whole, _blur(problem, best), 0.0)
+        final = search.ended(Ending.MINIMUM, Ending.STOPPED) | (search.steps >= problem.maxiter)
+        better |= (stage == _FIRST) | (whole & final)
+        best = xp.cond(better, lambda: search, lambda: best)
+        failures = Ending.STALLED, Ending.RUNAWAY, Ending.OVERFLOW, Ending.PLATEAU, Ending.FADED
+        again = (stage == _FIRST) & best.ended(*failures)
+        check = lambda: _in_doubt(newton, best) if checked else NO
+        doubted = xp.cond(~again & ~whole, check, lambda: NO)
+        return xp.pick(again, _SHORTER, xp.pick(doubted, _WHOLE, _OVER)), best
 
-    failures = Ending.STALLED, Ending.RUNAWAY, Ending.OVERFLOW, Ending.PLATEAU, Ending.FADED
-    again = lambda state: (state[0] == 0) | ((state[0] == 1) & state[1].ended(*failures))
-    return xp.while_loop(again, attempt, (NONE, start))[1]
+    return xp.while_loop(lambda state: state[0] != _OVER, attempt, (_FIRST, start))[1]
 
 
-def least_of_squares(problem: Problem, start: Search) -> Search:
-    """Gauss-Newton, and then Newton's method if the residuals' own curvature may matter.
+def _blur(problem: Problem, search: Search) -> Array:
+    """A fall in a sum of squares that `tol` or the rounding of its residuals could explain."""
+    here = search.here
+    length, terms = norm(here.extra[0]), norm(GaussNewton(problem).lengths(here) * here.x)
+    return problem.tol + problem.eps**0.7 * length * (length + terms)
 
-    That stalls the first at a minimum, and hides a saddle on which an unknown has started.
-    """
-    search = gauss_newton(problem, start)
-    unmoved = (search.here.x == start.here.x) & problem.inside(search.here.x)
-    level = search.ended(Ending.MINIMUM, Ending.FLAT_MINIMUM, Ending.PLATEAU)
-    doubted = search.ended(Ending.STALLED) | (level & unmoved.any())
-    rounding = problem.eps**0.7 * norm(GaussNewton(problem).lengths(search.here) * search.here.x)
-    doubted &= (search.here.value > problem.tol + rounding**2) & (len(unmoved) <= DENSE_LIMIT)
 
-    def finished() -> Search:
-        limit = problem.xp.minimum(problem.maxiter, search.steps + NEWTON_STEPS)
-        limited = dataclasses.replace(problem, maxiter=limit)
-        whole = directions.by_columns(problem, directions.by_differences(problem))
-        direction = DenseNewton(limited, whole, problem.eps**0.8)
-        found = trust_region(direction, search._replace(ending=Ending.RUNNING.code))
-        lower = found.here.value < search.here.value - problem.noise(search)
-        return problem.xp.cond(lower | found.ended(Ending.MINIMUM), lambda: found, lambda: search)
+def _in_doubt(newton: DenseNewton, search: Search) -> Array:
+    """Whether Gauss-Newton has ended where Newton's method may go on."""
+    problem, here, blur = newton.problem, search.here, _blur(newton.problem, search)
 
-    return problem.xp.cond(doubted, finished, lambda: search)
+    def unsettled() -> Array:
+        curvature = newton.measure(search, here, np.zeros(len(here.x)))
+        model = newton.model(curvature, here, problem.free(here))
+        return ~model.convex | (model.newton_gain > blur)
+
+    other = search.ended(Ending.STALLED, Ending.FLAT_MINIMUM, Ending.PLATEAU)
+    inexact = here.value > blur
+    return problem.xp.cond(
+        inexact & search.ended(Ending.MINIMUM), unsettled, lambda: inexact & other
+    )

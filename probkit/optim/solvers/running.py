@@ -72,6 +72,17 @@ class SolverCall:
         function = transform(lambda x: self.evaluate(x, *fixed))
         return lambda *vectors: function(*map(as_tensor, vectors))
 
+    def product(
+        self, start: Array, loss: Callable[[Tensor], Tensor] = lambda value: value
+    ) -> Callable[[Array, Array], Array] | None:
+        """Products with the Hessian of the function's `loss`, unless it has no rule for them."""
+        product = self.derived(lambda f: lambda x, v: derivatives.hvp(lambda x: loss(f(x)), x, v))
+        try:
+            product(start, np.ones(len(start)))
+        except (TypeError, ValueError, NotImplementedError):
+            return None  # A fault of the function itself has shown already.
+        return product
+
     def search(
         self,
         objective: Callable[[Array], Any],

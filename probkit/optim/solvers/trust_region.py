@@ -11,11 +11,17 @@ import numpy as np
 
 from probkit.optim.solvers import termination
 from probkit.optim.solvers.backends import Array
-from probkit.optim.solvers.directions import Curvature, DenseNewton, GaussNewton, KrylovNewton
+from probkit.optim.solvers.directions import (
+    Curvature,
+    DenseNewton,
+    Either,
+    GaussNewton,
+    KrylovNewton,
+)
 from probkit.optim.solvers.problem import NO, NONE, ZERO, Ending, Search, norm
 from probkit.optim.solvers.quadratic import Quadratic
 
-Direction = DenseNewton | GaussNewton | KrylovNewton
+Direction = DenseNewton | Either | GaussNewton | KrylovNewton
 _WORST = np.float64(-np.inf)  # A Python float's comparisons could not be negated by `~`.
 _MISSES = 3  # Steps that rounding spoils, before no more precision is to be had.
 _MOST_TRIALS = 200  # Each at least halves the radius.
