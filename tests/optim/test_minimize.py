@@ -184,6 +184,14 @@ def test_degenerate_minima(method, f, offset):
     assert result.fun == pytest.approx(offset, abs=1e-14)
 
 
+@pytest.mark.parametrize("seed", [2, 3, 6])
+def test_a_curved_valley_of_minima_is_not_unique(method, seed):
+    random, t = np.random.default_rng(seed), np.linspace(0, 3, 20)
+    y = 4 * np.exp(-0.8 * t) + random.normal(0, 0.05, 20)
+    misfit = lambda b: pk.sum((b[0] * b[1] * pk.exp(-b[2] * t) - y) ** 2)
+    assert "not be unique" in minimize(misfit, random.uniform(0.3, 3, 3), method=method).message
+
+
 def test_a_predictor_shifted_by_a_million(method):
     random = np.random.default_rng(0)
     t = random.normal(size=50)

@@ -140,6 +140,15 @@ def remeasured(problem: Problem, search: Search, model: Quadratic) -> tuple[Sear
     return xp.cond((search.ending == 0) & matters & shrunk.any(), probe, lambda: (search, NO))
 
 
+class _Probes(NamedTuple):
+    """What values around a stationary point have shown."""
+
+    search: Search
+    risen: Array = NO
+    level: Array = NO  # As in a curved valley of minima, whose Hessian is not quite singular.
+    lower: Array = NO  # Then the search has moved there.
+
+
 def conclude(problem: Problem, search: Search, model: Quadratic) -> Search:
     """End the search at a stationary point, or take a step down from it.
 
@@ -148,30 +157,34 @@ def conclude(problem: Problem, search: Search, model: Quadratic) -> Search:
     """
     xp, here = problem.xp, search.here
     search, doubted = _doubted(problem, search, model)
+    # A valley's bend casts doubt on its sides too, yet they still lead back to its floor.
+    weak = model.null | (doubted & (model.values < problem.eps**0.5 * model.values.max()))
     singles = xp.minimum(doubted.sum(), _MOST_FLAT_DIRECTIONS)
     # A product of three unknowns at zero only changes with all of them, so a blend is tried too.
     count = 2 * (singles + ((singles > 1) & problem.wary))
 
     def probe(state: Any) -> Any:
-        i, search, rises, _ = state
+        i, found = state
         side, single = 1 - i % 2 * 2, i < 2 * singles
-        alone = lambda: side * model.directions[:, xp.argsort(-1 * doubted - model.null)[i // 2]]
 
-        def blend() -> Array:
+        def alone() -> tuple[Array, Array]:
+            k = xp.argsort(xp.where(doubted, model.values, np.inf))[i // 2]
+            return side * model.directions[:, k], weak | (np.arange(len(weak)) == k)
+
+        def blend() -> tuple[Array, Array]:
             v = side * model.directions @ (doubted * scattered(len(doubted), NONE))
-            return xp.where(problem.blocked(here.x, v), -v, v)
+            return xp.where(problem.blocked(here.x, v), -v, v), doubted
 
-        search, risen, lower = _walk(problem, search, xp.cond(single, alone, blend), model, doubted)
-        return i + 1, search, rises | (risen & single), lower
+        new = _walk(problem, found, model, *xp.cond(single, alone, blend))
+        return i + 1, new._replace(risen=xp.pick(single, new.risen, found.risen))
 
-    start = NONE, search, NO, NO
-    _, search, rises, lower = xp.while_loop(lambda s: (s[0] < count) & ~s[3], probe, start)
-    level = (model.null | ~(model.directions != 0).any(axis=0)).all() & model.null.any()
-    plateau = level & ~rises & problem.negligible(search, search.gained)
-    plateau &= here.value > problem.least
-    search = problem.end(search, Ending.PLATEAU, ~lower & plateau)
-    search = problem.end(search, Ending.FLAT_MINIMUM, ~lower & model.null.any())
-    return problem.end(search, Ending.MINIMUM, ~lower)
+    going = lambda state: (state[0] < count) & ~state[1].lower
+    search, risen, level, lower = xp.while_loop(going, probe, (NONE, _Probes(search)))[1]
+    plateau = (model.null | ~(model.directions != 0).any(axis=0)).all() & model.null.any()
+    plateau &= ~risen & problem.negligible(search, search.gained) & (here.value > problem.least)
+    flat = xp.pick(model.null.any() | level, Ending.FLAT_MINIMUM.code, Ending.MINIMUM.code)
+    ending = xp.pick(plateau, Ending.PLATEAU.code, flat)
+    return search._replace(ending=xp.pick(lower, search.ending, ending))
 
 
 def _doubted(problem: Problem, search: Search, model: Quadratic) -> tuple[Search, Array]:
@@ -191,41 +204,42 @@ def _doubted(problem: Problem, search: Search, model: Quadratic) -> tuple[Search
 
 
 def _walk(
-    problem: Problem, search: Search, direction: Array, model: Quadratic, doubted: Array
-) -> tuple[Search, Array, Array]:
-    """The search after probes along `direction`; whether any rose; and whether it moved to one.
+    problem: Problem, found: _Probes, model: Quadratic, direction: Array, along: Array
+) -> _Probes:
+    """What is `found` after probes along one more `direction`, in a valley `along` these.
 
     No one length will do, since a higher power takes over from an inflection's at any distance. So
     probes lengthen while the objective stays level, or else shorten until it is.
     """
-    xp, here = problem.xp, search.here
+    xp, here = problem.xp, found.search.here
     first = direction / abs(direction / xp.where(here.x != 0, here.x, 1.0)).max() / _RUNG**2
-    least = (problem.eps * norm(model.scale * here.x)) ** 2 + problem.tol + _VANISHED
-    hidden = least + problem.eps**0.7 * abs(here.value)
+    least = (problem.eps * norm(model.scale * here.x)) ** 2 + _VANISHED
+    rounding = problem.eps**0.7 * abs(here.value)
+    hidden = least + rounding + problem.tol
 
     def probe(state: Any) -> Any:
-        rung, search, rises, *_ = state
+        rung, (search, risen, level, _), _ = state
         move = first * _RUNG**rung
         search, trial = problem.at(search, here.x + move)
+        finite, whole = xp.isfinite(trial.value), (trial.x == here.x + move).all()
+        risen |= finite & (trial.value > here.value)
         # The model takes a slope along a flat direction for rounding, but values may bear it out.
         expected = -(here.gradient @ move)
         sloping, aside = expected > hidden, (trial.value > here.value + hidden) & problem.wary
-        found = xp.isfinite(trial.value)
-        rises |= found & (trial.value > here.value)
-        back = lambda: _to_floor(problem, search, trial, model, doubted)
-        search, trial = xp.cond(found & (sloping | aside), back, lambda: (search, trial))
+        back = lambda: _to_floor(problem, search, trial, model, along)
+        search, trial = xp.cond(finite & (sloping | aside), back, lambda: (search, trial))
         fall = here.value - trial.value
+        level |= (rung == 0) & whole & (abs(fall) <= CLEAR * least + rounding)
         plain = sloping & _matches(fall, expected)
         plain |= (rung >= 0) & (fall > problem.noise(search))
-        tested = lambda: _borne_out(problem, search, trial)
-        search, lower = xp.cond((fall > least) & ~plain, tested, lambda: (search, plain))
+        slight, tested = fall > least + problem.tol, lambda: _borne_out(problem, search, trial)
+        search, lower = xp.cond(slight & ~plain, tested, lambda: (search, plain))
         search = xp.cond(lower, lambda: problem.move(search, trial), lambda: search)
         up = (rung >= 0) & (fall >= -hidden) & (abs(2 * move) < xp.maximum(abs(here.x), 1.0)).all()
-        down = (rung <= 0) & (abs(fall) > hidden) & ~up & problem.wary
-        return rung + 1 * up - 1 * down, search, rises, lower, (up | down) & ~lower
+        down = (rung <= 0) & (rung > -_MOST_RUNGS) & (abs(fall) > hidden) & ~up & problem.wary
+        return rung + 1 * up - 1 * down, _Probes(search, risen, level, lower), (up | down) & ~lower
 
-    going = lambda s: s[4] & (s[0] > -_MOST_RUNGS)
-    return xp.while_loop(going, probe, (NONE, search, NO, NO, YES))[1:4]
+    return xp.while_loop(lambda state: state[2], probe, (NONE, found, YES))[1]
 
 
 def _borne_out(problem: Problem, search: Search, trial: Iterate) -> tuple[Search, Array]:
