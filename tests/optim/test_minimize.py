@@ -140,6 +140,11 @@ def test_many_unknowns_hide_no_curved_valley(offset):
     assert "not be unique" in minimize(valley, np.ones(210)).message
 
 
+def test_many_unknowns_hide_no_inflection_that_the_search_comes_to():
+    result = minimize(lambda x: hidden(lambda a, b: 1 + a**3 + a**4 + b**2, x), 1.3 * TURN[0])
+    assert TURN[0] @ result.x == pytest.approx(-0.75)
+
+
 def test_many_unknowns_leave_a_saddle_on_their_bounds():
     table = np.outer(np.linspace(1, 2, 200), [1, 2, 3])
     misfit = lambda p: pk.sum((p[0][:, None] * p[1] - table) ** 2)

@@ -11,6 +11,8 @@ from probkit.core.conjugate import VOUCHING, Conjugate
 from probkit.optim.solvers.backends import Array
 from probkit.optim.solvers.directions import Product
 from probkit.optim.solvers.problem import NO, NONE, Ending, Problem, Search, norm, scattered
+from probkit.optim.solvers.quadratic import Quadratic, quadratic
+from probkit.optim.solvers.termination import conclude
 
 _PROBES = np.array([2, 2, 2, 2, 2, 4, 16])  # Rough rescalings fix wild units; the last is fine.
 _POWER_STEPS = 3  # The largest eigenvalue only sets the level of rounding, so it may be rough.
@@ -64,9 +66,11 @@ def examined(
     strict = xp.cond(vouched & (asked == 1), lambda: ~hessian.fades(last.solution), lambda: NO)
     step_down = lambda: _step_down(hessian, xp.pick(saddle, last.direction, flat), saddle)
     judged, lower = xp.cond(asked > 1, step_down, lambda: (search, NO))
-    judged = problem.end(judged, Ending.MINIMUM, strict)
     judged = problem.end(judged, Ending.FLAT_MINIMUM, vouched & ~lower)
-    return problem.end(judged, Ending.UNCONFIRMED, ~lower)
+    judged = problem.end(judged, Ending.UNCONFIRMED, ~lower)
+    # The weakest direction, in which an inflection would lie, may be outside the subspace.
+    weakest = lambda: conclude(problem, search, hessian.model(last.solution))
+    return xp.cond(strict, weakest, lambda: judged)
 
 
 class _Hessian(NamedTuple):
@@ -94,6 +98,12 @@ class _Hessian(NamedTuple):
         xp = self.problem.xp
         power = lambda s: (s[0] + 1, self.times(s[1] / xp.maximum(norm(s[1]), 1e-300)))
         return norm(xp.while_loop(lambda s: s[0] < _POWER_STEPS, power, (NONE, v))[1])
+
+    def model(self, v: Array) -> Quadratic:
+        """The quadratic model along `v` alone."""
+        unit, gradient = v / norm(v), self.search.here.gradient / self.scale
+        bend, vectors = self.times(unit) @ unit[:, None], unit[:, None]
+        return quadratic(self.problem.xp, bend, vectors, gradient @ vectors, self.scale, 0.0, 0.0)
 
     def solved(self, b: Array, goal: Array, shift: Array = 0.0) -> Conjugate:
         """Where conjugate gradients end, with `shift` added to the eigenvalues."""
