@@ -88,8 +88,10 @@ class _ZeroOrOther(_Trials):
         return Level.of_logs(ops.logaddexp(self._log_zero(), share + between), share + above)
 
     def _quantile(self, level: Level) -> Tensor:
-        if self.support.is_discrete:
-            return super()._quantile(level)
+        return super()._quantile(level) if self.support.is_discrete else self._by_base(level)
+
+    def _by_base(self, level: Level) -> Tensor:
+        """The quantile from the base's: quicker, but a count's cdf may not lead back to it."""
         zero = level.log_p <= self._log_zero()
         log_q = ops.where(zero, -1, level.log_q - self._log_share())
         return ops.where(zero, 0, self.base._at(Level.of_log_sf(log_q)))
@@ -168,6 +170,7 @@ class Hurdle(_ZeroOrOther):
         return self.base._has_masses or super()._searches
 
     def _sample(self, shape: Shape, seed: random.Generator) -> Tensor:
-        if self.base._has_masses:  # Its own zeros must be left out.
-            return Univariate._sample(self, shape, seed)
-        return super()._sample(shape, seed)
+        if not self.base._has_masses:  # Else its own zeros must be left out.
+            return super()._sample(shape, seed)
+        x = self._by_base(Level.of_log_sf(-self._noise(random.exponential, shape, seed)))
+        return x if self.support.is_discrete else quantiles.minding_gaps(self, x)
