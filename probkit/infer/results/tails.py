@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from probkit import distributions as dist
-from probkit.core import ops
+from probkit.core import ops, tree
 from probkit.core.options import interval_tails
 from probkit.core.tensor import Tensor
 from probkit.distributions.distribution import LARGEST_COUNT
@@ -43,10 +43,11 @@ def ends_from_tails(
                     found[name] = ops.broadcast_to(ops.astype(ends, float), (2, *site.shape))
         return found
 
-    def averaged(name: str, ends: np.ndarray) -> list[np.ndarray]:
-        each = np.broadcast_to(ends, (len(vectors), *ends.shape))
-        *chances, low, high, whole = over_draws(partial(_at, predictor, name), vectors, keys, each)
-        return [*[x.mean(axis=0) for x in chances], low.min(axis=0), high.max(axis=0), whole[0]]
+    def averaged(name: str, ends: np.ndarray, wanted: np.ndarray) -> list[np.ndarray]:
+        at = partial(_at, predictor, name, ends, wanted)
+        *chances, low, high, whole = over_draws(at, vectors, keys)
+        parts = [*[x.mean(axis=0) for x in chances], low.min(axis=0), high.max(axis=0), whole[0]]
+        return [np.broadcast_to(x, ends.shape).ravel() for x in parts] if wanted.all() else parts
 
     found = evaluate(starts, vectors.mean(axis=0))
     lost: dict[str, Any] = {}
@@ -57,33 +58,41 @@ def ends_from_tails(
     return found, lost
 
 
-def _at(predictor: Predictor, name: str, vector: Tensor, key: Tensor, x: Tensor) -> list[Any]:
+def _at(
+    predictor: Predictor, name: str, x: np.ndarray, wanted: np.ndarray, vector: Tensor, key: Tensor
+) -> list[Tensor]:
     """A site's cdf, density and mass at `x`, its support's ends, and whether that is discrete."""
     law = entry_law(predictor.run(vector, key).observations[name])._as_drawn()
-    support, density = law.support, law.prob(x)
-    mass = ops.where(law._at_mass(x) | support.is_discrete, density, 0) if law._has_masses else 0.0
+    if not wanted.all():
+        law, x = tree.map(lambda part: part[wanted.nonzero()], law._expand(x.shape)), x[wanted]
+    support, density, value = law.support, law.prob(x), ops.asarray(x, device=law._device)
+    mass = (
+        ops.where(law._at_mass(value) | support.is_discrete, density, 0) if law._has_masses else 0
+    )
     return [*map(ops.asarray, [law.cdf(x), density, mass, *support.ends, support.is_discrete])]
 
 
 @np.errstate(all="ignore")
-def _solve(averaged: Any, ends: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+def _solve(averaged: Any, start: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
     """Steps are in normal scores, and on the scale of a Wald interval: both straighten a cdf."""
     from scipy.special import ndtri
 
-    reach, settled = critical_value(level), np.zeros(ends.shape, bool)
-    target = np.reshape([-reach, reach], (2, *[1] * (ends.ndim - 1)))
+    reach, ends, settled = critical_value(level), np.array(start), np.zeros(start.shape, bool)
     for _ in range(_MOST_STEPS):
-        cdf, density, mass, low, high, whole = averaged(ends)
+        wanted = ~settled
+        cdf, density, mass, low, high, whole = averaged(ends, wanted)
+        x, target = ends[wanted], np.where(wanted.nonzero()[0], reach, -reach)
         score = target.clip(ndtri(np.maximum(cdf - mass, 0)), ndtri(cdf))  # A jump may span it.
         slope = density * np.sqrt(2 * np.pi) * np.exp(score**2 / 2)
-        step = np.where(settled | (score == target), 0, (target - score) / slope)
-        if whole:
-            moved = np.clip(ends + np.sign(step) * np.ceil(abs(step)), low, high)
+        step = np.where(score == target, 0, (target - score) / slope)
+        if whole.any():
+            moved = np.clip(x + np.sign(step) * np.ceil(abs(step)), low, high)
         else:
-            moved = wald(ends, step / reach, (low, high), level)[1]
-        small = abs(moved - ends) <= _CLOSE * (ends[1] - ends[0])
-        settled |= (score == target) | small & (abs(target - score) < _CLOSE)
-        ends = moved
+            moved = wald(x, step / reach, (low, high), level)[1]
+        # The score alone would pass a long step across a valley between two modes.
+        short = abs(moved - x) <= _CLOSE * abs(ends - ends[::-1])[wanted]
+        settled[wanted] = (score == target) | short & (abs(target - score) < _CLOSE)
+        ends[wanted] = moved
         if (settled | ~np.isfinite(ends)).all():
             break
-    return np.minimum(ends, LARGEST_COUNT).astype(np.int64) if whole else ends, settled
+    return np.minimum(ends, LARGEST_COUNT).astype(np.int64) if whole.any() else ends, settled
