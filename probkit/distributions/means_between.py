@@ -40,12 +40,16 @@ def _size_biased(base: Any) -> tuple[Tensor, Any, Callable[[Tensor], Tensor]] | 
     family, same, below = type(base), lambda x: x, lambda k: k - 1
     if family in (Gamma, Exponential):
         shape = base.concentration if family is Gamma else 1.0
-        return ops.log(shape / base.rate), Gamma(shape + 1, base.rate), same
+        return ops.log(shape / base.rate), Gamma(shape + 1, base.rate, validate_args=False), same
     if family is LogNormal:
         return base.loc + base.scale**2 / 2, base._replace(loc=base.loc + base.scale**2), same
     if family is Weibull:
         shape = 1 + 1 / base.concentration
-        return ops.log(base.scale) + special.gammaln(shape), Gamma(shape), lambda x: -base.log_sf(x)
+        return (
+            ops.log(base.scale) + special.gammaln(shape),
+            Gamma(shape, validate_args=False),
+            lambda x: -base.log_sf(x),
+        )
     if family is Poisson:
         return base.log_rate, base, below
     if family is NegativeBinomial:

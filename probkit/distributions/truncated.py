@@ -191,6 +191,7 @@ class Truncated(Univariate):
         low, high = (ops.astype(x, float64) for x in self.support.ends)
         whole, base = ops.isinf(low) | ops.isinf(high), self.base._replace(allow_nan_stats=True)
         heavy = patch(whole, lambda: whole & ~ops.isfinite(getattr(base, statistic)()), whole)
+        heavy = patch(heavy, lambda: ~ops.isnan(self._log_total()), heavy)  # Not merely invalid.
         if statistic == "mean" and (value := mean_between(self)) is not None:
             value = overwrite(value, ops.clip(value, low, high))
         else:

@@ -155,3 +155,13 @@ def test_a_heavy_tail_counts_all_the_way_to_a_far_bound():
     assert_allclose(law.variance(), (high - low) / angle - 1 - mean**2, rtol=1e-10)
     twice = dist.Truncated(dist.Truncated(dist.Cauchy(), high=1e300), low=0)
     assert_allclose(twice.mean(), np.log(1e300) / (np.pi / 2), rtol=1e-10)
+
+
+def test_a_count_too_large_for_its_dtype_is_drawn_at_the_edge():
+    law = dist.Truncated(dist.NegativeBinomial(1e25, 5), 1)
+    assert (law.sample(3, seed=0).numpy() > 9e18).all()
+
+
+def test_an_invalid_base_is_not_taken_for_a_heavy_tail():
+    law = dist.Truncated(dist.Gamma(1.0, [2.0, -1.0], validate_args=False), 1.0)
+    assert_allclose(law.mean(), [1.5, np.nan])

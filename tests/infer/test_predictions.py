@@ -51,7 +51,11 @@ NESTED = {  # Each law, which of the times it observes, and its mean as a multip
 }
 
 
-@pytest.mark.parametrize("kind", NESTED)
+def mostly_slow(cases, quick):
+    return [k if k in quick else pytest.param(k, marks=pytest.mark.slow) for k in cases]
+
+
+@pytest.mark.parametrize("kind", mostly_slow(NESTED, ["pairs"]))
 def test_new_rows_need_no_flags_for_censoring_inside_another_law(kind, tmp_path):
     law, which, share = NESTED[kind]
     fit, eta = fitted(law, TIMES[:, which], lost=LOST[:, which])
@@ -100,6 +104,7 @@ def test_a_symmetric_law_with_no_mean_gives_its_centre_at_any_depth(law, which, 
     assert_allclose((found.high - found.mean)[-1], 2 * 1.959964 * fit.stderr["b"], 1e-6)
 
 
+@pytest.mark.slow
 def test_a_truncated_cauchy_keeps_its_own_mean():
     fit, eta = fitted(lambda eta: dist.Truncated(dist.Cauchy(eta), 0, 30), TIMES[:, 0])
     expected = [stats.cauchy(x).expect(lb=0, ub=30, conditional=True) for x in eta]
@@ -158,7 +163,7 @@ def posterior_of(law, y):
     return pk.Posterior.from_vectors(model, b[None, :, None], method="a grid"), np.outer(b, NEW)
 
 
-@pytest.mark.parametrize("kind", SEARCHED)
+@pytest.mark.parametrize("kind", mostly_slow(SEARCHED, ["own", "hurdle"]))
 def test_an_interval_from_the_tails_has_the_chances_that_it_claims(kind, monkeypatch):
     law, cdf = SEARCHED[kind]
     posterior, eta = posterior_of(law, np.ceil(TIMES[:, 0]))
@@ -236,8 +241,3 @@ def test_residuals_are_normal_though_the_data_came_from_their_seed():
     for data in y, dist.Bernoulli(probs=0.5).sample(2000, seed=0):
         found = pk.Model(model, {"y": data}).fit().residuals(seed=0)["y"]
         assert stats.kstest(found, "norm").pvalue > 0.01
-
-
-def test_a_count_too_large_for_its_dtype_is_drawn_at_the_edge():
-    law = dist.Truncated(dist.NegativeBinomial(1e25, 5), 1)
-    assert (law.sample(3, seed=0).numpy() > 9e18).all()
