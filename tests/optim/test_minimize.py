@@ -88,6 +88,11 @@ def test_leaves_an_inflection_of_any_width(method, steep, origin, start, offset)
     assert (result.x - origin) * steep == pytest.approx(-0.75, rel=1e-5)
 
 
+def test_a_lower_power_under_a_parabola_is_seen(method):
+    result = minimize(lambda x: 1e3 * x * x - abs(x) ** 1.5, 0.0, method=method)
+    assert abs(result.x) == pytest.approx(7.5e-4**2)
+
+
 @pytest.mark.parametrize(("power", "start"), [(2, [0, 1e9]), (4, [1, 1])])
 def test_another_unknown_hides_no_inflection(method, power, start):
     result = minimize(lambda x: x[0] ** 3 + x[0] ** 4 + (x[1] - 3) ** power, start, method=method)

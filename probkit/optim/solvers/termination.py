@@ -182,8 +182,8 @@ def conclude(problem: Problem, search: Search, model: Quadratic) -> Search:
     search, risen, level, lower = xp.while_loop(going, probe, (NONE, _Probes(search)))[1]
     plateau = (model.null | ~(model.directions != 0).any(axis=0)).all() & model.null.any()
     plateau &= ~risen & problem.negligible(search, search.gained) & (here.value > problem.least)
-    flat = xp.pick(model.null.any() | level, Ending.FLAT_MINIMUM.code, Ending.MINIMUM.code)
-    ending = xp.pick(plateau, Ending.PLATEAU.code, flat)
+    kind = xp.pick(model.null.any() | level, Ending.FLAT_MINIMUM.code, Ending.MINIMUM.code)
+    ending = xp.pick(plateau, Ending.PLATEAU.code, kind)
     return search._replace(ending=xp.pick(lower, search.ending, ending))
 
 
@@ -209,12 +209,12 @@ def _walk(
     """What is `found` after probes along one more `direction`, in a valley `along` these.
 
     No one length will do, since a higher power takes over from an inflection's at any distance. So
-    probes lengthen while the objective stays level, or else shorten until it is.
+    probes lengthen while the objective stays level, or else shorten until it is, or is as modelled.
     """
     xp, here = problem.xp, found.search.here
     first = direction / abs(direction / xp.where(here.x != 0, here.x, 1.0)).max() / _RUNG**2
-    least = (problem.eps * norm(model.scale * here.x)) ** 2 + _VANISHED
-    rounding = problem.eps**0.7 * abs(here.value)
+    length, rounding = norm(model.scale * here.x), problem.eps**0.7 * abs(here.value)
+    least = (problem.eps * length) ** 2 + _VANISHED  # What the unknowns' own rounding leaves.
     hidden = least + rounding + problem.tol
 
     def probe(state: Any) -> Any:
@@ -226,10 +226,14 @@ def _walk(
         # The model takes a slope along a flat direction for rounding, but values may bear it out.
         expected = -(here.gradient @ move)
         sloping, aside = expected > hidden, (trial.value > here.value + hidden) & problem.wary
+        foreseen = aside & (abs(here.value - trial.value - model.gain(move)) <= hidden)
         back = lambda: _to_floor(problem, search, trial, model, along)
-        search, trial = xp.cond(finite & (sloping | aside), back, lambda: (search, trial))
+        search, trial = xp.cond(
+            finite & ~foreseen & (sloping | aside), back, lambda: (search, trial)
+        )
         fall = here.value - trial.value
-        level |= (rung == 0) & whole & (abs(fall) <= CLEAR * least + rounding)
+        wide = whole & (norm(model.scale * move) > SHORT * length)
+        level |= wide & (rung >= 0) & (abs(fall) <= CLEAR * least + rounding)
         plain = sloping & _matches(fall, expected)
         plain |= (rung >= 0) & (fall > problem.noise(search))
         slight, tested = fall > least + problem.tol, lambda: _borne_out(problem, search, trial)
@@ -237,7 +241,8 @@ def _walk(
         search = xp.cond(lower, lambda: problem.move(search, trial), lambda: search)
         up = (rung >= 0) & (fall >= -hidden) & (abs(2 * move) < xp.maximum(abs(here.x), 1.0)).all()
         down = (rung <= 0) & (rung > -_MOST_RUNGS) & (abs(fall) > hidden) & ~up & problem.wary
-        return rung + 1 * up - 1 * down, _Probes(search, risen, level, lower), (up | down) & ~lower
+        onward = (up | down) & ~lower & ~foreseen
+        return rung + 1 * up - 1 * down, _Probes(search, risen, level, lower), onward
 
     return xp.while_loop(lambda state: state[2], probe, (NONE, found, YES))[1]
 
