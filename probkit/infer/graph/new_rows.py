@@ -17,7 +17,6 @@ from probkit.infer.data.levels import as_time
 from probkit.infer.data.reading import Column
 from probkit.infer.data.tables import Table
 from probkit.infer.graph.links import sharing
-from probkit.infer.graph.predictor import unobserved
 from probkit.infer.graph.structure import structure_of
 from probkit.infer.graph.trace import ModelGraph
 from probkit.infer.messages import listed, warn
@@ -67,7 +66,7 @@ def read_new(model: ModelGraph, data: Any, *, responses: bool = False) -> Data:
 def _predictors(model: ModelGraph) -> set[str]:
     """The columns that a prediction may read. The others, such as a response, may have gaps."""
     run = model.sites
-    parts = [*map(unobserved, run.observations.values())], run.sites, run.deriveds
+    parts = [o.unobserved() for o in run.observations.values()], run.sites, run.deriveds
     read = model.slicer.upstream(model.substitute.tensors(parts))
     grouping = {site.by for site in run.sites.values() if site.by}
     return {name for name, x in model.columns.items() if x in read} | model.released | grouping

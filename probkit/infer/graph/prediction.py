@@ -26,7 +26,6 @@ from probkit.infer.graph.predictor import (
     Predictor,
     is_process,
     is_uncertain,
-    unobserved,
 )
 from probkit.infer.graph.sites import Run, Site
 from probkit.infer.graph.structure import agree, is_foreign, structure_of
@@ -59,7 +58,7 @@ def predictor_for(
         return Fitted(model, what)
     try:
         try:
-            found: Predictor = _NewRows(model, new, what)
+            found: Predictor = ByRow(model, new, what)
         except NotByRow as reason:
             found = Retraced(
                 model, new, what, vector, reason.across and model.definition.missing != "impute"
@@ -82,20 +81,13 @@ def predictor_for(
     return found
 
 
-class _NewRows(ByRow):
-    """`ByRow`, whose laws read no masks, so that new rows need none."""
-
-    def _part(self, site: Any) -> Any:
-        return unobserved(site) if self.what == "laws" else site
-
-
 def _part(run: Run, what: str) -> Run:
     """As much of a run as a prediction needs."""
     if what == "derived":
         return Run(deriveds=run.deriveds, derived_supports=run.derived_supports)
     if what == "densities":
         return Run(observations=run.observations, factors=run.factors)
-    return Run(observations={name: unobserved(o) for name, o in run.observations.items()})
+    return Run(observations={name: o.unobserved() for name, o in run.observations.items()})
 
 
 def _outputs(model: ModelGraph, what: str) -> list[Tensor]:

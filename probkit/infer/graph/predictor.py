@@ -66,19 +66,12 @@ class Predictor:
         return fold_in(key, _FIRST_SITE + [*run.sites, *run.observations].index(site.name))
 
 
-def unobserved(site: Observation) -> Observation:
-    """A site as a prediction needs it: without its data, weights, or censoring at any depth."""
-    law = site.distribution
-    law = law._uncensored() if isinstance(law, dist.Distribution) else law
-    return Observation(site.name, law, None, None, site.shape)
-
-
 def entry_law(site: Observation) -> Any:
     """The law of each of a site's outcomes, if those are independent, and else of them together."""
     law = site.distribution
     while isinstance(law, dist.Independent):
         law = law.base
-    return unobserved(replace(site, distribution=law)).distribution
+    return replace(site, distribution=law).uncensored
 
 
 def is_process(site: Site) -> bool:

@@ -113,7 +113,7 @@ class Observation:
     def uncensored(self) -> Any:
         """The distribution of the outcome itself, whether or not it was seen in full."""
         law = self.distribution
-        return law.parameters["base"] if isinstance(law, dist.Censored) else law
+        return law._uncensored() if isinstance(law, dist.Distribution) else law
 
     @property
     def censoring(self) -> dict[str, Tensor]:

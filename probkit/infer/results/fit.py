@@ -274,7 +274,7 @@ class Fit(PointEstimate):
         A Cox regression's "response" residuals are its martingale residuals, and a category's are
         each level's indicator less its probability, along a last axis.
         """
-        from probkit.infer.results.predictions import residuals
+        from probkit.infer.results.residuals import residuals
         from probkit.infer.results.survival import cox_residuals
 
         return (cox_residuals if is_cox(self.fitted("residuals")) else residuals)(self, kind, seed)

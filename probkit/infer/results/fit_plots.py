@@ -12,7 +12,7 @@ import numpy as np
 
 from probkit.infer.graph.observed import is_cox
 from probkit.infer.messages import listed
-from probkit.infer.results import predictions
+from probkit.infer.results import predictions, residuals
 from probkit.infer.results.base import Names
 from probkit.infer.results.figures import literal, panels
 from probkit.infer.results.point import PointEstimate
@@ -43,12 +43,12 @@ def plot(fit: PointEstimate, kind: str | None, names: Names) -> Any:
         painters += [partial(_profile, fit, i) for i in entries]
     if kind in ("residuals", "qq") or (kind is None and fit.model is not None):
         with contextlib.suppress(*[NotImplementedError] * (kind is None)):
-            find = cox_residuals if is_cox(fit.fitted("residuals")) else predictions.residuals
-            residuals, means = (
+            find = cox_residuals if is_cox(fit.fitted("residuals")) else residuals.residuals
+            found, means = (
                 find(fit, "quantile", 0),
                 predictions.predict(fit, None, None, 0.95, 0, False),
             )
-            for name, values in residuals.items():
+            for name, values in found.items():
                 if kind != "qq" and means[name].shape == values.shape:
                     painters.append(partial(_residuals, name, means[name].ravel(), values.ravel()))
                 if kind != "residuals":

@@ -36,7 +36,6 @@ from probkit.infer.results.bands import (
     outcomes,
 )
 from probkit.infer.results.point import PointEstimate
-from probkit.infer.results.residuals import residuals as residuals
 from probkit.infer.results.wald import critical_value, satterthwaite, wald
 
 _FEWEST_OUTCOMES = 4  # For each draw of the unknowns. A few rows get more, up to a total of:
