@@ -121,3 +121,12 @@ def test_no_success_without_a_minimum(residuals):
 def test_a_missing_value_is_named():
     with pytest.raises(ValueError, match="residual 1 is nan"):
         least_squares(lambda b: b - np.array([1.0, np.nan]), 0.0)
+
+
+def test_a_broken_stick_whose_knot_ends_on_a_data_point():
+    t = np.linspace(0, 10, 30)
+    y = 2 * np.maximum(t - 4, 0) + np.random.default_rng(0).normal(size=30)
+    result = least_squares(lambda p: p[0] * pk.maximum(t - p[1], 0) - y, [1.0, 3.0])
+    column = np.maximum(t - t[12], 0)
+    assert result.success and "kink" in result.message
+    np.testing.assert_allclose(result.x, [column @ y / (column @ column), t[12]], 1e-7)

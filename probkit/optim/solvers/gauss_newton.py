@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from probkit.core import derivatives, ops, tree
 from probkit.core.flat import Packing
 from probkit.core.tensor import Tensor, as_tensor
+from probkit.optim.solvers import kinks
 from probkit.optim.solvers.backends import EAGER, TRACED, Array
 from probkit.optim.solvers.directions import GaussNewton
 from probkit.optim.solvers.flat import Flattening
@@ -111,7 +113,7 @@ def least_squares(
         if flat.size > DENSE_LIMIT:
             return gauss_newton(problem, search)
         product = run.product(search.here.x, _cost)
-        return gauss_newton(problem, search, checked=True, product=product)
+        return kinks.minimum(problem, search, partial(gauss_newton, checked=True, product=product))
 
     terms = {"maxiter": maxiter, "tol": tol, "least": 0.0}
     search = run.search(run.derived(_linearised), solve, callback, **terms)
