@@ -16,8 +16,9 @@ from tests.distributions.families import CASES, SCALAR
 STATISTICS = ("mean", "variance", "stddev", "mode", "entropy", "covariance")
 
 
-def on(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+def on(cases, slow=()):
+    marked = [pytest.param(case, marks=[pytest.mark.slow] * (case.name in slow)) for case in cases]
+    return pytest.mark.parametrize("case", marked, ids=lambda case: case.name)
 
 
 def continuous(cases):
@@ -116,7 +117,7 @@ def test_draws_fit(case):
         assert d.log_prob(found["mode"]) >= log_prob.max() - 1e-12
 
 
-@on(CASES)
+@on(CASES, slow=["LinearGaussianStateSpace"])
 def test_batches_act_as_their_members(case):
     rng = np.random.default_rng(4)
     batch = (2, 1)
@@ -172,7 +173,7 @@ def arguments(case):
     return tuple(pk.asarray(x) for x in case.args)
 
 
-@on(CASES)
+@on(CASES, slow=["LinearGaussianStateSpace"])
 def test_derivatives_of_log_prob(case):
     d = case.build()
     x = d.sample(3, seed=7)
@@ -228,7 +229,7 @@ def test_pathwise_gradients_are_unbiased(case):
     assert abs(difference.mean()) <= 4.5 * difference.std() / count**0.5 + 1e-5
 
 
-@on(CASES)
+@on(CASES, slow=["LinearGaussianStateSpace"])
 def test_fisher_information_is_the_covariance_of_the_score(case):
     d, args, count = case.build(), arguments(case), 20_000
     if not case.has_fisher:

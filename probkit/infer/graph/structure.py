@@ -307,7 +307,9 @@ class Structure:
             return "its discrete unknowns are not one group a row, so their sum is one density"
         for name, term in self.terms.items():
             if not term.ndim:
-                return f"site {name!r} has one joint density, and none for each row"
+                cure = "; if it is a sum over them, give m.factor the terms instead"
+                cure *= name in self.model.sites.factors
+                return f"site {name!r} has one joint density, and none for each row{cure}"
         for (x, along), node in self.reach.blocked.items():
             if along.count > 1 and x in self.from_rows and not is_foreign(node):
                 return f"a row's density depends on other rows, through {node.primitive.name}"
