@@ -191,7 +191,7 @@ def test_folds_that_go_together_are_the_cpus(device, monkeypatch):
 def test_fits_by_group_are_the_cpus(device, monkeypatch):
     monkeypatch.setattr(subsets, "FEWEST_TOGETHER", 2)
     further, solved = subsets.many.from_further_starts, []
-    noting = lambda *args: solved.append(further(*args)) or solved[-1]
+    noting = lambda found, *args: solved.append(found) or further(found, *args)
     monkeypatch.setattr(subsets.many, "from_further_starts", noting)
     found, expected = (
         pk.Model(line, DATA, device=place).fit_by("g", progress=False) for place in (device, "cpu")

@@ -125,6 +125,7 @@ def test_a_likelihood_that_is_written_as_a_factor(none_alone):
     assert_allclose(frame["observations"], by.size())
 
 
+@pytest.mark.slow
 def test_a_factor_with_several_maxima_is_searched_from_each_groups_own_data():
     narrow = lambda y, centre: -pk.log1p(((y - centre) / 0.05) ** 2)
     table = TABLE[G < 8]
@@ -132,3 +133,46 @@ def test_a_factor_with_several_maxima_is_searched_from_each_groups_own_data():
     for level in (0, 4, 7):
         alone = fits[level].model.fit()
         assert fits[level].log_likelihood == pytest.approx(alone.log_likelihood)
+
+
+@pytest.mark.slow
+def test_each_group_finds_its_own_narrow_peak():
+    def peak(m, x, y):
+        width, s = (m.param(name, support=dist.positive) for name in ("width", "s"))
+        mean = m.param("height") * pk.exp(-((x - m.param("centre")) ** 2) / 2 / width**2)
+        m.observe("y", dist.Normal(mean, s), y - y.min())
+
+    rng, g = np.random.default_rng(1), np.repeat(np.arange(10), 100)
+    x, centres = np.tile(np.linspace(0, 100, 100), 10), rng.uniform(10, 90, 10)
+    y = 5 * np.exp(-((x - centres[g]) ** 2) / 8) + rng.normal(0, 0.2, len(g))
+    frame = pk.Model(peak, {"g": g, "x": x, "y": y}).fit_by("g").to_frame()
+    assert_allclose(frame["centre"], centres, atol=0.3)
+
+
+def test_a_bound_that_is_a_number_from_a_groups_rows():
+    def bounded(m, y):
+        m.observe("y", dist.Normal(m.param("a", support=dist.interval(-9, len(y))), 1.0), y)
+
+    fit = pk.Model(bounded, TABLE).fit_by("g")[0]
+    assert_allclose(fit.interval()["a"], fit.model.fit().interval()["a"], 1e-6)
+
+
+def test_a_model_that_differs_for_odd_sizes():
+    def by_parity(m, y):
+        m.observe("y", dist.Normal(m.param("a") + len(y) % 2, 1.0), y)
+
+    table = TABLE.drop(TABLE.index[G == 1][0])  # The ends and the whole are then even.
+    frame, by = pk.Model(by_parity, table).fit_by("g").to_frame(), table.groupby("g")
+    assert_allclose(frame["a"], by.y.mean() - by.size() % 2, atol=1e-7)
+
+
+def test_a_group_whose_weights_come_out_negative_fails():
+    def weighted(m, w, y):
+        m.observe("y", dist.Normal(m.param("a"), 1.0), y, weights=w - w[0] + 1)
+
+    w = np.ones(len(G))
+    w[np.flatnonzero(G == 6)[0]] = 2.5
+    w[np.flatnonzero(G == 6)[1:-1]] = 3
+    with pytest.warns(pk.FitWarning, match="fits for 6 found no.*weight -0.5"):
+        fits = pk.Model(weighted, TABLE.assign(w=w)).fit_by("g")
+    assert sum(fit.converged for fit in fits.values()) == 8

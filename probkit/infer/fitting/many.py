@@ -6,7 +6,7 @@ left to the ordinary search, which can say what is amiss.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from probkit.compiler.llvm.threads import thread_count
 from probkit.core import ops
 from probkit.core.batching import vmap
 from probkit.core.context import eagerly
-from probkit.core.control import scan
+from probkit.core.control import cond, scan
 from probkit.core.derivatives import Linearization, value_and_grad
 from probkit.core.devices import CPU
 from probkit.core.stopping import stoppable_threads
@@ -38,11 +38,13 @@ _GPU_CELLS = 2**25  # Blocks times rows times parameters in one call on a GPU: 2
 _BATCH_CELLS = 2**18  # Fits times rows whose weights are held at once: 2 MB, within the cache.
 _GPU_BATCH_CELLS = 2**22  # Enough to fill a GPU, in 32 MB.
 _STEPS = 40  # A sound fit takes under ten, and some more if steps have to be halved.
+_REACH = 2  # Of a step, beside 1, the coordinate and its error. A log rate then stays in range.
 _QUADRATIC = 1e-2  # The last step cuts the gain by this. Towards infinity each cuts it by 1 / e.
 _CONDITION = 1e-7  # The least eigenvalue of a Hessian with unit diagonal that counts as regular.
 _FEWEST_STARTS, _MOST_STARTS = 3, 30  # Further ones, as in a single fit.
-_DISTINCT = 1e-2  # Optima this far apart in log likelihood are not the same one.
-_SCOUTED = _DISTINCT / 10  # A gain that is small enough for such a comparison.
+DISTINCT = 1e-2  # Optima this far apart in log likelihood are not the same one.
+_COMMON = 0.02  # If a larger share of fits show several optima, any may have one that was missed.
+_SCOUTED = DISTINCT / 10  # A gain that is small enough for such a comparison.
 
 
 class Solutions(NamedTuple):
@@ -72,9 +74,12 @@ def _second_order(terms: Function, x: Tensor, *block: Tensor) -> Tensor:
     return ops.concat([ops.stack(linear.aux or ()), linear.value, hessian.ravel()])
 
 
-def _second_orders(terms: Function, *jobs: Tensor) -> Tensor:
-    """One job after another, so that each works within the CPU's cache."""
-    return scan(lambda _, job: (None, _second_order(terms, *job)), None, jobs)[1]
+def _second_orders(terms: Function, wanted: Tensor, *jobs: Tensor) -> Tensor:
+    """One `wanted` job after another, so that each works within the CPU's cache."""
+    size = jobs[0].shape[1]
+    skipped = lambda: ops.zeros(2 + size + size * size)
+    one = lambda _, job: (None, cond(job[0], lambda: _second_order(terms, *job[1:]), skipped))
+    return scan(one, None, (wanted, *jobs))[1]
 
 
 def _second_orders_at_once(
@@ -110,12 +115,16 @@ def in_batches(work: Callable[[slice], T], count: int, rows: int, device: str) -
 
 
 def _evaluator(blocks: Blocks, problems: Packed, size: int) -> tuple[int, Callable[..., Any]]:
-    """How many jobs go in a call, and a function of their numbers, points and two weights."""
+    """How many jobs go in a call, and what evaluates them.
+
+    That takes their numbers, how many of those are wanted, their points and their two weights.
+    """
     if blocks.device == CPU:
         in_turn = blocks.program.compiled(_second_orders, patient=False)
 
-        def on_cpu(numbers: np.ndarray, *args: np.ndarray) -> Any:
-            return in_turn(*map(wrap, [*args, *[_of_jobs(x, numbers) for x in problems.arrays]]))
+        def on_cpu(numbers: np.ndarray, wanted: int, *args: np.ndarray) -> Any:
+            parts = [_of_jobs(x, numbers) for x in problems.arrays]
+            return in_turn(*map(wrap, [np.arange(_TOGETHER) < wanted, *args, *parts]))
 
         return _TOGETHER, on_cpu
     with eagerly():
@@ -123,7 +132,8 @@ def _evaluator(blocks: Blocks, problems: Packed, size: int) -> tuple[int, Callab
     # A power of two, so that few sizes are compiled.
     jobs = 1 << (len(problems.owners) - 1).bit_length()
     at_once = blocks.program.compiled(_second_orders_at_once, patient=False)
-    return min(jobs, _GPU_CELLS // (blocks.length * size)), partial(at_once, arrays)
+    on_gpu = lambda numbers, _, *args: at_once(arrays, numbers, *args)
+    return min(jobs, _GPU_CELLS // (blocks.length * size)), on_gpu
 
 
 def _second_order_of(blocks: Blocks, problems: Packed, size: int) -> Callable[..., np.ndarray]:
@@ -138,7 +148,7 @@ def _second_order_of(blocks: Blocks, problems: Packed, size: int) -> Callable[..
             own = jobs[first : first + together]
             some = np.resize(own, together)
             args = [points[problems.owners[some]], problems.weights[some], once[some]]
-            parts[first : first + together] = code(some, *args)[: len(own)]
+            parts[first : first + together] = code(some, len(own), *args)[: len(own)]
         return np.add.reduceat(parts, np.flatnonzero(once[jobs]))
 
     return evaluate
@@ -163,8 +173,11 @@ def solve(
     `basis` roughly whitens them.
     """
     count, size = int(problems.owners.max()) + 1, len(basis)
-    evaluate = _second_order_of(blocks, problems, size)
     x, step = start + np.zeros((count, size)), np.zeros((count, size))
+    evaluate, errors = (
+        _second_order_of(blocks, problems, size),
+        np.linalg.norm(basis, axis=1),
+    )
     found = np.full((count, 2 + size + size * size), np.inf)
     gain, active, solved = np.full(count, np.inf), np.ones(count, bool), np.zeros(count, bool)
     with np.errstate(all="ignore"):
@@ -180,6 +193,8 @@ def solve(
             gradient = found[moved, 2 : 2 + size] @ basis
             direction, regular = _newton(hessian, gradient)
             step[moved], gain[moved] = direction @ basis.T, -np.sum(direction * gradient, axis=1)
+            reach = _REACH * (1 + abs(x[moved]) + errors)
+            step[moved] /= np.max(abs(step[moved]) / reach, axis=1, keepdims=True, initial=1)
             ended = gain[moved] < tol
             active[moved] = ~ended
             solved[moved] = ended & regular & (gain[moved] <= _QUADRATIC * before)
@@ -191,47 +206,41 @@ def solve(
 
 
 @np.errstate(invalid="ignore")  # A fit that cannot start has an infinite value.
-def has_others(found: Solutions, solve_from: Solver, starts: Iterable[np.ndarray]) -> bool:
-    """Whether any of some `starts` leads a fit that was solved lower, or to another optimum."""
-
-    def disagrees(other: Solutions) -> bool:
-        gain = found.value - other.value
-        return (found.solved & ((gain > _DISTINCT) | (other.solved & (gain < -_DISTINCT)))).any()
-
-    return any(disagrees(solve_from(x, _SCOUTED)) for x in starts)
+def _disagree(found: Solutions, other: Solutions) -> np.ndarray:
+    """Which of the solved fits an `other` search has led lower, or to another optimum."""
+    gain = found.value - other.value
+    return found.solved & ((gain > DISTINCT) | (other.solved & (gain < -DISTINCT)))
 
 
-@np.errstate(invalid="ignore")
-def from_further_starts(found: Solutions, solve_from: Solver, tol: float) -> Solutions:
-    """The best of each fit's optima, where it has several. The others' optima serve as starts.
+def from_further_starts(found: Solutions, solve_from: Solver, tol: float) -> np.ndarray:
+    """Move each fit to the best optimum that the others' lead to, and mask those with several.
 
     As for a single fit, few starts are tried if they agree, and many if they do not.
     """
-    if not found.solved.any():
-        return found
+    several = np.zeros_like(found.solved)
 
-    def starts(turn: int) -> np.ndarray:
+    def from_donors(turn: int, tol: float) -> Solutions:
         donors = found.x[found.solved]
-        shift = int(turn * GOLDEN % 1 * len(donors))
-        return donors[(np.arange(len(found.x)) + shift) % len(donors)]
+        shift = int((1 + turn) * GOLDEN % 1 * len(donors))
+        return solve_from(donors[(np.arange(len(found.x)) + shift) % len(donors)], tol)
 
-    if not has_others(found, solve_from, map(starts, range(1, 1 + _FEWEST_STARTS))):
-        return found
-    for turn in range(_MOST_STARTS):
-        other = solve_from(starts(1 + turn), tol)
-        better = other.value < found.value - _DISTINCT
+    scouts = (from_donors(turn, _SCOUTED) for turn in range(_FEWEST_STARTS))
+    is_mixed = found.solved.any() and any(_disagree(found, other).any() for other in scouts)
+    for turn in range(_MOST_STARTS * is_mixed):
+        several |= _disagree(found, other := from_donors(turn, tol))
+        better = other.value < found.value - DISTINCT
         for best, new in zip(found, other):
             best[better] = new[better]
         if not found.solved.any():
             break
-    return found
+    return several | (several.mean() > _COMMON)
 
 
 @np.errstate(all="ignore")
 def reached_from(found: Solutions, solve_from: Solver, starts: Iterator[np.ndarray]) -> bool:
     """Whether the first few of some `starts` all lead each fit to the optimum that was found."""
     ends = (solve_from(x, _SCOUTED) for x in islice(starts, 1 + _FEWEST_STARTS))
-    return all((abs(end.value - found.value)[found.solved] < _DISTINCT).all() for end in ends)
+    return all((abs(end.value - found.value)[found.solved] < DISTINCT).all() for end in ends)
 
 
 def _of_jobs(array: np.ndarray, numbers: np.ndarray) -> np.ndarray:

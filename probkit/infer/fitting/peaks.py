@@ -70,6 +70,11 @@ def _shifts(model: ModelGraph) -> Iterator[tuple[np.ndarray, np.ndarray, list[st
                 yield from [(values.ravel(), y, names)] * centre.size
 
 
+def has_centres(model: ModelGraph) -> bool:
+    """Whether a response depends on a predictor's distance from an unknown."""
+    return next(_shifts(model), None) is not None
+
+
 def at_peaks(
     model: ModelGraph,
     x: np.ndarray,

@@ -19,7 +19,6 @@ from probkit.infer.graph.values import no_finite_start, starting_point
 Descent = Callable[..., Optimum]
 Score = Callable[[np.ndarray], float]
 _WORK = 4e6  # Rows times unknowns times starts, beyond which extra starts need a reason.
-MIXTURE_STARTS = 8  # Further ones that must agree, for a model that may well have other optima.
 _MOST_TURNS = 32  # Sites. More come from a loop, which makes them alike.
 
 
@@ -217,7 +216,7 @@ def _look_further(starts: Starts, first: np.ndarray, best: Optimum, descend: Des
     work = max(starts.model.data.length, 100) * max(objective.size, 1)
     work *= 200 if objective.costly else 1
     allowed = int(np.clip(_WORK // work, 4 if mixture or not best.settled else 0, 30))
-    patience = MIXTURE_STARTS if mixture or not best.proper else 3
+    patience = 8 if mixture or not best.proper else 3
     if objective.costly and not mixture:
         allowed = patience = 0 if best.proper else min(allowed, 2)
     for count, start in zip(range(allowed), starts.others(first) if allowed else ()):

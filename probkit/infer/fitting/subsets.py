@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,25 +15,31 @@ from probkit.core.tensor import Tensor
 from probkit.infer.fitting import many, steps
 from probkit.infer.fitting.blocks import SMALL_BLOCK, Blocks, Packed, fitting_length
 from probkit.infer.fitting.guesses import has_components, has_mixture
+from probkit.infer.fitting.peaks import has_centres
 from probkit.infer.fitting.search import Optimum
 from probkit.infer.fitting.sources import RowSource
-from probkit.infer.fitting.starts import MIXTURE_STARTS, Starts
+from probkit.infer.fitting.starts import Starts
 from probkit.infer.graph import variants
 from probkit.infer.graph.evaluation import over_draws
 from probkit.infer.graph.subsets import Rows, Subsets, as_rows
 
 FEWEST_TOGETHER = 8  # Fewer subsets are fitted sooner one by one than their kernel compiles.
 _POOLED_ROWS = 512  # For each parameter. More would hardly shorten the way to a subset's optimum.
+_RECHECKED = 8  # Groups, which alone take about as long as two thousand do together.
 _TOLERANCE = 1e-15  # As for a single fit.
 
 
 class SubsetFits(NamedTuple):
-    """What was `found` for each of the `subsets`, starting from the `pooled` fit."""
+    """What was `found` for each of the `subsets`, starting from the `pooled` fit.
+
+    The `doubted` may have a better optimum, which only starts from their own data would find.
+    """
 
     subsets: Subsets
     found: many.Solutions
     pooled: Optimum
     blocks: Blocks
+    doubted: np.ndarray
 
     def log_densities(self, solved: np.ndarray, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Those of each subset's other `rows`, under its fit, end to end."""
@@ -101,24 +107,36 @@ def fitted_together(
         """Such a subset is then fitted alone, which says what is amiss."""
         if len(own := every[some][found.solved[some]]):
             evaluate = many.first_order_of(blocks, jobs(own), len(pooled.x))
-            bases = SubsetFits(subsets, found, pooled, blocks).bases(own)
+            bases = SubsetFits(subsets, found, pooled, blocks, doubted).bases(own)
             found.solved[own] = ~steps.jumps(model, name, evaluate, found.x[own], bases)
 
     def in_batches(work: Callable[[slice], Any]) -> list[Any]:
         return [*many.in_batches(work, len(every), math.ceil(sizes.mean()), model.device)]
 
-    found = solve_from(pooled.x, _TOLERANCE)
+    found, doubted = solve_from(pooled.x, _TOLERANCE), np.zeros(len(every), bool)
     if model.definition.recipe is None:  # A formula's single fit has one start too, and no jumps.
-        scattered = islice(_own_starts(source), MIXTURE_STARTS * has_components(model))
-        if many.has_others(found, solve_from, scattered):
-            return None  # A factor that is a mixture needs starts from each subset's own data.
         if not are_folds:
-            found = many.from_further_starts(found, solve_from, _TOLERANCE)
+            doubted = many.from_further_starts(found, solve_from, _TOLERANCE)
+            if not doubted.all() and (has_components(model) or has_centres(model)):
+                doubted |= _beaten_alone(source, subsets, found, sizes, rows)
         elif not many.reached_from(found, solve_from, _own_starts(source)):
             return None  # Among several optima, the pooled start would let held-out rows choose.
         for name in steps.unknowns_behind(model, steps.is_step):
             in_batches(partial(leave_if_jumping, name))
-    return SubsetFits(subsets, found, pooled, blocks)
+    return SubsetFits(subsets, found, pooled, blocks, doubted)
+
+
+def _beaten_alone(
+    source: RowSource, subsets: Subsets, found: many.Solutions, sizes: np.ndarray, rows: Rows
+) -> bool:
+    """Whether one of the groups that fit worst does better from starts in its own data."""
+    solved = np.flatnonzero(found.solved)
+    worst = solved[np.argsort(-found.value[solved] / sizes[subsets.numbers[solved]])[:_RECHECKED]]
+    for i, value in zip(subsets.numbers[worst], found.value[worst]):
+        with suppress(ValueError, IndexError):
+            if of_rows(source, rows(i)).find_optimum(None).value < value - many.DISTINCT:
+                return True
+    return False
 
 
 def _own_starts(source: RowSource) -> Iterator[np.ndarray]:

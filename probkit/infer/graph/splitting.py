@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from probkit.core import ops
 from probkit.core.structure.replay import Replay
 from probkit.core.tensor import Tensor, peek
 from probkit.core.variable import Variable
@@ -68,7 +69,13 @@ class Split:
             for k, (x, axis) in enumerate(zip(self._values, self.axes)):
                 value = statistics[k].value if axis is None else _swapped(own[str(k)], axis)
                 replay.known[x, None] = value
-            return model.substitute(model.sites, replay)
+            run = model.substitute(model.sites, replay)
+            for name, site in run.observations.items():
+                if (weights := site.weights) is not None:  # Tracing has checked one subset's only.
+                    run.observations[name] = replace(
+                        site, weights=ops.where(weights < 0, np.nan, weights)
+                    )
+            return run
 
         found = variants.replayed(model, change, replace(model.data, columns=columns))
         return found, [*statistics.values()]

@@ -25,6 +25,7 @@ from probkit.infer.graph.trace import ModelGraph
 
 Rows = Callable[[int], np.ndarray]
 _MOST_STATISTICS = 1024  # Entries, since each block of rows gets a copy of its subset's.
+_SMALLEST_TRIED = 4  # Sizes, odd and even as a rule. Tracing all would outlast the fits.
 _FEWEST_WHOLE = 32  # Groups. Fewer are fitted one by one before the Hessian of a series compiles.
 _MOST_ENTRIES = 1024  # In any value of a series. Beyond, arithmetic outweighs a fit's overheads.
 _MOST_ARRAYS = 64  # Of a whole group. More come from a Python loop, which only packing makes quick.
@@ -75,12 +76,13 @@ def as_rows(model: ModelGraph, length: int, sizes: np.ndarray, rows: Rows) -> Su
 
 
 def _keeps_form(model: ModelGraph, sizes: np.ndarray, rows: Rows) -> bool:
-    """Whether the smallest and the largest subset have the priors and constants of the table."""
+    """Whether subsets of a few sizes, which span all, have the table's priors and constants."""
     if model.definition.fixed:
         return True
-    least = np.where(sizes > 1, sizes, sizes.max()).argmin()  # One row would broadcast.
-    form, ends = variants.forms(model), [rows(int(i)) for i in (least, sizes.argmax())]
-    return all(variants.forms(variants.on_rows(model, end)) == form for end in ends)
+    distinct, firsts = np.unique(sizes, return_index=True)
+    *smaller, largest = firsts[distinct >= min(2, distinct[-1])]  # One row would broadcast.
+    form, tried = variants.forms(model), [*smaller[:_SMALLEST_TRIED], largest]
+    return all(variants.forms(variants.on_rows(model, rows(i))) == form for i in tried)
 
 
 def _complete(model: ModelGraph, rows: Rows, count: int) -> np.ndarray:

@@ -256,9 +256,11 @@ def forms(model: ModelGraph) -> dict[str, str | None]:
 
     def shared(vector: Tensor) -> dict[str, Tensor]:
         run = model.run(vector)
-        return {repr(name): x for name, x in run.values().items()} | {
-            "a prior": run.fitting_prior()
-        }
+        supports = [*[site.support for site in run.sites.values()], *run.derived_supports.values()]
+        ends = [ops.asarray(x, float) for s in supports if not s.event_ndims for x in s.ends]
+        found = {repr(name): x for name, x in run.values().items()}
+        bounds = ops.concat([ops.zeros(0), *[x.ravel().to("cpu") for x in ends]])
+        return found | {"a prior": run.fitting_prior(), "a support": bounds}
 
     def by_row(vector: Tensor, *rows: Tensor) -> dict[str, Tensor]:
         known = structure.model.inputs(vector) | dict(zip(columns, rows))

@@ -17,6 +17,7 @@ from probkit.core.tensor import Tensor
 from probkit.infer.data.columns import read_groups
 from probkit.infer.data.levels import as_time, find_levels
 from probkit.infer.data.reading import Column
+from probkit.infer.fitting.many import DISTINCT
 from probkit.infer.fitting.sources import RowSource
 from probkit.infer.fitting.subsets import SubsetFits, fitted_together, of_rows
 from probkit.infer.graph import pairing
@@ -44,6 +45,14 @@ class _Stack(NamedTuple):
     groups: np.ndarray
     shared: dict[str, Any]
     own: dict[str, Any]
+    doubted: np.ndarray
+
+    def beats(self, group: int, fit: Fit) -> bool:
+        """Whether it has a higher maximum for a group than that group's `fit` by itself."""
+        height = lambda fit: fit.log_likelihood + fit.log_prior
+        if group not in self.groups:
+            return False
+        return not fit.converged or height(self.fit(group)) > height(fit) + DISTINCT
 
     def fit(self, group: int) -> Fit:
         """One of them. Making thousands beforehand would take a tenth as long as fitting them."""
@@ -177,10 +186,11 @@ def fit_by(
             None if executor else fitted_together(source, len(order), sizes, groups.__getitem__)
         )
         stack = together and _stacked(model, together, found.values)
-        rest = np.delete(np.arange(len(groups)), stack.groups if stack else []).tolist()
+        sure = stack.groups[~stack.doubted] if stack else []
+        rest = np.delete(np.arange(len(groups)), sure).tolist()
         bar.update(len(groups) - len(rest))
         fits = each(partial(_alone, source), [groups[i] for i in rest], executor, bar)
-    alone = dict(zip(rest, fits))
+    alone = {i: fit for i, fit in zip(rest, fits) if not (stack and stack.beats(i, fit))}
     result = GroupFits(found, alone, stack, partial(_model_of, owner, source, groups))
     if failed := [(found.levels or ())[i] for i, fit in alone.items() if not fit.converged]:
         warn(
@@ -213,7 +223,7 @@ def _alone(source: RowSource, rows: np.ndarray) -> Fit:
 
 def _stacked(model: ModelGraph, fits: SubsetFits, codes: np.ndarray) -> _Stack | None:
     """The fits that were solved, unless a derived value has left its support."""
-    subsets, found, pooled, _ = fits
+    subsets, found, pooled, *_ = fits
     if not len(solved := np.flatnonzero(found.solved)):
         return None
     x, bases = found.x[solved], fits.bases(solved)
@@ -249,7 +259,8 @@ def _stacked(model: ModelGraph, fits: SubsetFits, codes: np.ndarray) -> _Stack |
         "observed_total": totals,
         "notes": _notes(model, codes, groups, counts),
     }
-    return _Stack(groups[inside], shared, {name: x[inside] for name, x in own.items()})
+    own = {name: x[inside] for name, x in own.items()}
+    return _Stack(groups[inside], shared, own, fits.doubted[solved][inside])
 
 
 def _notes(model: ModelGraph, codes: np.ndarray, groups: Any, counts: np.ndarray) -> np.ndarray:
