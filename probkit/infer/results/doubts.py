@@ -25,6 +25,10 @@ _FEW_COUNTS = 2  # In all, a group. With one, a deviation comes out up to a sixt
 ROUNDING = 1e-5  # A direction's effect, as a share of the coordinates', that is only its error.
 _PERFECT = 1e-7  # From 1 or -1. A search that runs a correlation there stops nearer than this.
 _CERTAIN = 1e-6  # A log probability this near zero is below what a settled search leaves to gain.
+_RISE = 1e-4  # In the objective: far above an inner search's noise, and below any test's notice.
+_HALVINGS = 60  # Of a step. They exhaust its digits.
+_TANGENTS = 4  # Of a rise's own length. That far back, a power up to the fourth has ended,
+_LEFT = 1e-3  # while a tail has well over this share left: an exponential has 2%.
 SMALL_SAMPLE = "In a sample this small, variances and errors are too low; see fit(reml=True)."
 
 
@@ -175,6 +179,22 @@ def separating_directions(
     return (slopes(doubtful) > ROUNDING * slopes(steps).max(axis=0)).any(axis=1)
 
 
+def _is_level_up_to_an_edge(objective: Objective, optimum: Optimum, step: np.ndarray) -> bool:
+    """Whether the rise along a step starts at a point, as where a knot meets the first row.
+
+    From a limit at infinity it has no start, but fades away.
+    """
+    low, high = 0.0, 1.0
+    for _ in range(_HALVINGS):
+        share = (low + high) / 2
+        value, gradient = objective.value_and_grad(optimum.x + share * step)
+        if _RISE / 2 < (rise := value - optimum.value) < 2 * _RISE and gradient @ step > 0:
+            back = optimum.x + (share - _TANGENTS * rise / (gradient @ step)) * step
+            return objective.value(back) - optimum.value < _LEFT * rise
+        low, high = (share, high) if rise < _RISE else (low, share)
+    return False
+
+
 def shortfalls(
     objective: Objective,
     optimum: Optimum,
@@ -202,7 +222,10 @@ def shortfalls(
         ) - optimum.value
 
     def rises(step: np.ndarray) -> list[bool]:
-        return [not change(s * step) < 1e-4 for s in (1, -1)]
+        ahead, behind = (not change(s * step) < _RISE for s in (1, -1))
+        if ahead != behind and _is_level_up_to_an_edge(objective, optimum, step * (ahead - behind)):
+            return [False, False]  # A ridge with an end is still a ridge.
+        return [ahead, behind]
 
     # Under complete separation no one direction leads onwards, but all of them together do.
     onwards = (
