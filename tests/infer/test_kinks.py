@@ -4,6 +4,7 @@ import scipy.optimize
 
 import probkit as pk
 from probkit import distributions as dist
+from probkit.infer.fitting.kinked import kinked_effects
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=2000)
@@ -177,3 +178,49 @@ def test_random_effects_that_meet_a_kink_are_named():
 
     with pytest.warns(pk.FitWarning, match="'own' can meet a kink"):
         assert not pk.Model(robust, {"g": np.arange(20) // 5, "y": Y[:20]}).fit().converged
+
+
+def with_wide_tails(centre, scale=0.5):
+    return dist.Mixture([0.5, 0.5], [dist.Normal(centre, 2.0), dist.Laplace(centre, scale)])
+
+
+@pytest.mark.parametrize(
+    ("law", "named"),
+    [
+        (with_wide_tails, ["u"]),
+        (lambda u: dist.Truncated(dist.Laplace(u, 1.0), low=-5.0), ["u"]),
+        (lambda u: with_wide_tails(0.0, pk.exp(u)), []),
+    ],
+)
+def test_a_kink_is_seen_inside_other_distributions_but_not_in_a_scale(law, named):
+    def model(m, y):
+        m.observe("y", law(m.latent("u", dist.Normal(m.param("a"), 1))), y)
+
+    assert kinked_effects(pk.Model(model, {"y": [1.0, 2.0]}).source().objective) == named
+
+
+@pytest.mark.slow
+def test_a_kink_that_leaves_no_start_is_named():
+    def robust(m, g, y):
+        own = m.latent("own", dist.Normal(m.param("a"), 1), by="g")
+        m.observe("y", with_wide_tails(own[g]), y)
+
+    with pytest.raises(ValueError, match=r"no mode at any start.*'own' can meet a kink"):
+        pk.Model(robust, {"g": np.arange(600) // 15, "y": Y[:600]}).fit()
+
+
+@pytest.mark.parametrize("first", [1.0, -11.0])
+@pytest.mark.parametrize("hinge", [lambda d: pk.maximum(d, 0), lambda d: pk.where(d > 0, d, 0)])
+def test_a_knot_below_all_the_data_is_a_ridge_and_no_separation(hinge, first):
+    def model(m, x, y):
+        m.observe("y", dist.Normal(m.param("a") + m.param("b") * hinge(x - m.param("c")), 0.3), y)
+
+    x = np.linspace(0, 9, 30)
+    y = 2 * np.sqrt(1 + x)
+    with pytest.warns(pk.FitWarning, match="not identified in 'a' and 'c':") as caught:
+        fit = pk.Model(model, {"x": first + x, "y": y}).fit(
+            init={"a": 2.0, "b": 0.5, "c": first - 0.1}
+        )
+    assert len(caught) == 1
+    line = [np.polyfit(x, y, 1)[0], 0.3 / np.sqrt(30 * x.var())]
+    np.testing.assert_allclose([fit.params["b"], fit.stderr["b"]], line, 1e-6)

@@ -17,12 +17,11 @@ from scipy.linalg import cho_factor, cho_solve, null_space
 from probkit import distributions as dist
 from probkit.infer.fitting.differences import Differenced
 from probkit.infer.fitting.integrated import Integrated
-from probkit.infer.fitting.kinked import judged_at_kink, kinked_effects, may_peak_at_kink
+from probkit.infer.fitting.kinked import blame_for_kinks, judged_at_kink, may_peak_at_kink
 from probkit.infer.fitting.plateaus import descend_holding, with_held
 from probkit.infer.fitting.roles import effect_scales
 from probkit.infer.fitting.search import EXACT, NoStart, Optimum, whiten
 from probkit.infer.graph.sites import per_entry
-from probkit.infer.messages import listed
 
 _FLOOR = 1e-5  # Of a scale's starting value. Below, the objective is continued as a parabola.
 _ZERO = 1e-7  # What stands for zero: its square is lost in the likelihood, but it has a log.
@@ -41,11 +40,6 @@ _SPIKE = (
     "The fit did not converge: Laplace's approximation breaks down, where a random effect's "
     "density is flat on top and about to have two modes. Heavy tails or zero inflation can do "
     "that. Use quadrature=, sample(), simpler random effects, or other values of init=."
-)
-_KINKED = (
-    "The fit did not converge: Laplace's approximation needs a density that is smooth in what it "
-    "integrates out, and {} can meet a kink, as abs, maximum or dist.Laplace makes. Smooth "
-    "it, as pk.special.softplus does a hinge, or use sample()."
 )
 # Times the gentlest slope so far. On the way to a minimum, slopes seldom grow fiftyfold.
 _STEEPER = 1e3
@@ -235,9 +229,9 @@ def descend_to_boundary(marginal: Integrated, x: np.ndarray, **_: Any) -> Optimu
     if (
         not found.settled
         and found.reason not in (_SPIKE, EXACT)
-        and (inner := kinked_effects(marginal))
+        and (why := blame_for_kinks(marginal))
     ):
-        found.reason = _KINKED.format(listed(inner))
+        found.reason = f"The fit did not converge: {why}"
     return found
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from functools import reduce
 from itertools import filterfalse
 from operator import or_
+from typing import Any
 
 import numpy as np
 
@@ -21,12 +22,18 @@ from probkit.infer.fitting.objective import Objective
 from probkit.infer.fitting.search import PROBE, Optimum
 from probkit.infer.fitting.secants import across_kinks
 from probkit.infer.fitting.steps import densities, is_step, unknowns_behind
+from probkit.infer.messages import listed
 
 _ASIDE = 1e-5  # In standard errors: clear of an inner search's noise, and short of the next kink.
 _SHARP = (
     30.0  # Over that way, a kink seems 300 times as curved as over a `PROBE`, and a curve once.
 )
 _BALANCED = 1e-4  # What may be left to gain: the estimates are then within 0.014 standard errors.
+_KINKED = (
+    "Laplace's approximation needs a density that is smooth in what it integrates out, and {} can "
+    "meet a kink, as abs, maximum or dist.Laplace makes. Smooth it, as pk.special.softplus does a "
+    "hinge and dist.Logistic does dist.Laplace, or use sample()."
+)
 _AT_KINK = (
     "The fit did not converge: the search ended at a kink of the likelihood, as abs, maximum or "
     "where makes, and found no standard errors there. Smooth the kink, as pk.special.softplus "
@@ -54,6 +61,14 @@ def may_peak_at_kink(marginal: Integrated) -> bool:
     return bool(names) and not _integrated(marginal, names) and not kinked_effects(marginal)
 
 
+def _pointed(law: Any, value: Any) -> list[Any]:
+    """What moves the point of a Laplace density, in a distribution or in any that is inside it."""
+    if isinstance(law, dist.Laplace):
+        return [law.loc, value]
+    parts = law if isinstance(law, tuple) else getattr(law, "parameters", {}).values()
+    return [_pointed(x, value) for x in parts if isinstance(x, dist.Distribution | tuple)]
+
+
 def kinked_effects(marginal: Integrated) -> list[str]:
     """The unknowns that are integrated out, although the density surely has a corner in them."""
     if (model := marginal.model).definition.recipe:
@@ -61,7 +76,7 @@ def kinked_effects(marginal: Integrated) -> list[str]:
     run = model.sites
     terms = [(site.prior, site.value) for site in run.sites.values()]
     terms += [(site.distribution, site.value) for site in run.observations.values()]
-    pointed = [term for term in terms if isinstance(term[0], dist.Laplace)]
+    pointed = [_pointed(*term) for term in terms]
     used = model.slicer.upstream(model.substitute.tensors(pointed))
     names = [name for name, site in run.sites.items() if site.free in used]
     # A corner that only chooses between formulas, as in `abs(x) < 1`, passes on no slope.
@@ -72,6 +87,12 @@ def kinked_effects(marginal: Integrated) -> list[str]:
     felt = {x for i, x in enumerate(corners) if mask >> i & 1}
     names += unknowns_behind(model, lambda node: not felt.isdisjoint(node.outputs))
     return _integrated(marginal, [*dict.fromkeys(names)])
+
+
+def blame_for_kinks(marginal: Integrated) -> str:
+    """What to say of the `kinked_effects`, if there are any."""
+    names = kinked_effects(marginal)
+    return _KINKED.format(listed(names)) if names else ""
 
 
 class _Along(Objective):

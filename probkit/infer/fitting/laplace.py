@@ -126,9 +126,13 @@ class Marginal(Integrated):
         mode = mode or (self._best and self._newton(x, self._chord(x, self._best)))
         return mode or self._newton(x, self._start(x))
 
-    def insist(self, x: np.ndarray) -> None:
-        """Look for the mode at a start for longer than a point that can be rejected is worth."""
-        self._best = self._newton(x, self._start(x), _INSISTENCE) or self._best
+    def insist(self, x: np.ndarray) -> bool:
+        """Look for the mode at a start for longer than a point that can be rejected is worth.
+
+        It is True if there is none to be found, although the density is finite.
+        """
+        self._best = (mode := self._newton(x, self._start(x), _INSISTENCE)) or self._best
+        return not mode and self._expand(x, self._start(x))[0] < math.inf
 
     def has_other_modes(self, x: np.ndarray) -> bool:
         """They are sought from the centre, and from either side of it and of the mode."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,6 +20,9 @@ Descent = Callable[..., Optimum]
 Score = Callable[[np.ndarray], float]
 _WORK = 4e6  # Rows times unknowns times starts, beyond which extra starts need a reason.
 _MOST_TURNS = 32  # Sites. More come from a loop, which makes them alike.
+_ATTEMPTS = 200  # At random, over six orders of magnitude, where no guess has a finite density.
+_KINKED_ATTEMPTS = 10  # Each is a whole search for a mode, and most meet a kink again.
+_NO_MODE = "Their density is finite, but may rise without limit or peak at an edge; use sample()."
 
 
 def _remembered(function: Score) -> Score:
@@ -95,13 +98,18 @@ class Starts:
             for option in sorted(options, key=self._value):
                 if self.usable(option):
                     return option
-        if insist := getattr(self.objective, "insist", None):
-            insist(self.given)
+        attempts, modeless, kinks = _ATTEMPTS, False, ""
+        if hasattr(marginal := cast(Any, self.objective), "insist"):
+            from probkit.infer.fitting.kinked import blame_for_kinks
+
+            modeless = marginal.insist(self.given)
             if self.usable(self.given):
                 return self.given
+            if modeless and (kinks := blame_for_kinks(marginal)):
+                attempts = _KINKED_ATTEMPTS
         if self._inherited and self.usable(zeros := np.zeros_like(self.given)):
             return zeros
-        for attempt in range(200 if self.spans else 0):
+        for attempt in range(attempts if self.spans else 0):
             reach, values = 1 + attempt / 30, {}
             for name, span in self.spans.items():
                 values[name] = self.random.normal(0, reach, len(span))
@@ -112,6 +120,8 @@ class Starts:
             if self.usable(trial):
                 better = self._improve(trial, choices, self._value)
                 return better if self.usable(better) else trial
+        if modeless:
+            raise ValueError(f"the random effects have no mode at any start. {kinks or _NO_MODE}")
         raise no_finite_start(self.model, self.vector)
 
     def others(self, first: np.ndarray) -> Iterator[np.ndarray]:
