@@ -265,3 +265,27 @@ def test_centred_effects_start_at_their_mean_where_zero_is_ruled_out():
     table = {"g": g, "y": rng.normal(100 / rng.normal(30, 5, 15)[g], 0.1)}
     standard = pk.Model(lambda m, g, y: diluted(m, g, y, False), table).fit()
     assert_allclose(pk.Model(diluted, table).fit().log_likelihood, standard.log_likelihood)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "init"), [(3, None), (150, None), (150, {"step": 1e-6})])
+def test_a_walk_that_stands_still_is_singular_and_has_the_constant_models_likelihood(rate, init):
+    def counts(m, time, y):
+        steps = m.param("step", support=dist.positive)
+        walk = dist.RandomWalk(steps, drift=m.param("drift"), initial=dist.Normal(0, 5))
+        m.observe("y", dist.Poisson(pk.exp(m.latent("level", walk, by="time")[time])), y)
+
+    time = np.arange(100) // 5
+    y = np.random.default_rng(1).binomial(2 * rate, 0.5, 100)  # Steadier than a Poisson's.
+    with pytest.warns(pk.FitWarning, match="singular") as caught:
+        fit = pk.Model(counts, {"time": time, "y": y}).fit(init=init)
+    assert len(caught) == 1 and fit.converged and fit.params["step"] == 0
+
+    def laplace(drift):
+        means = lambda level: np.exp(level + drift * time)
+        level = optimize.brentq(lambda u: np.sum(y - means(u)) - u / 25, -9, 9, xtol=1e-14)
+        joint = stats.poisson.logpmf(y, means(level)).sum() - level**2 / 50
+        return joint - np.log1p(25 * means(level).sum()) / 2
+
+    best = optimize.minimize_scalar(lambda drift: -laplace(drift), (-0.01, 0.01))
+    assert_allclose([fit.log_likelihood, fit.params["drift"]], [-best.fun, best.x], atol=1e-4)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from probkit.infer.graph.sites import per_entry
 
 _FLOOR = 1e-5  # Of a scale's starting value. Below, the objective is continued as a parabola.
 _ZERO = 1e-7  # What stands for zero: its square is lost in the likelihood, but it has a log.
+_CANCELLED = 1e6  # In factorising the effects' Hessian at a floor. Zero then has six digits left.
+_LEVEL = 1e-3  # A slope in the log of a scale: it is then 0.03 standard errors from zero.
 _NEGLIGIBLE = 1e-3  # In standard errors: a scale this small is at zero.
 _APPROACHES = 6  # Steps of `_approach`, each of which changes a scale by a factor of e at most.
 _SCORINGS = 10  # Steps of `_scoring`, which needs about five.
@@ -32,6 +35,8 @@ _SCORED = 1e-5  # A gain from which one quasi-Newton step does the rest.
 _FARTHEST = 1.0  # In the log of a scale. The information holds no further than that.
 _LEAST_INFORMATION = 1e-6  # Beside its diagonal, as for a search's first basis.
 _INSIDE = 0.3  # A scale that is well clear of zero.
+_CLEAR = 100.0  # Lifted floors: the same, at a few standard errors.
+_NEXT_TO = 9e-6  # Of that: the largest scale, so the least rounding, that is reported as zero.
 _LOST = (
     "The fit did not converge: the search went where the random effects' mode is lost in rounding. "
     "Use simpler random effects, priors, or other values of init=."
@@ -92,6 +97,7 @@ class _OverFactors(Differenced):
             self.own[block.places] = self.diagonal[block.places[: block.size]] = True
         self.linear, self.variances = marginal.linear & ~self.own, marginal.variances | self.own
         self.one_sided, self.has_information = marginal.one_sided, marginal.has_information
+        self.floor = np.full(self.size, _FLOOR)
         self._lowest = self._gentlest = np.inf
         self._charted = (np.full(self.size, np.nan),) * 2  # The last `t`, and its `x`.
 
@@ -107,7 +113,35 @@ class _OverFactors(Differenced):
         return x, slopes
 
     def _raised(self, t: np.ndarray) -> np.ndarray:
-        return np.where(self.diagonal & (abs(t) < _FLOOR), np.copysign(_FLOOR, t), t)
+        return np.where(self.diagonal & (abs(t) < self.floor), np.copysign(self.floor, t), t)
+
+    def lift_floors(self, t: np.ndarray) -> bool:
+        """If rounding swamps the objective at `t`, lift floors as far as it is level; and say so.
+
+        A narrow prior that links effects, as a walk's does, swamps the data in their Hessian.
+        """
+        t = self._raised(t)
+        if self.marginal.cancellation(self.chart(t)[0]) < _CANCELLED:
+            return False
+        for i in np.flatnonzero(self.diagonal).tolist():
+            self.floor[i] = self._level_below(t, i)
+        return bool((self.floor > _FLOOR).any())
+
+    def _level_below(self, t: np.ndarray, index: int) -> float:
+        """How far above `t` the objective stays level in one scale, or else the first floor."""
+
+        @cache
+        def slope(scale: float) -> float:
+            at = np.where(np.arange(self.size) == index, scale, t)
+            return abs(self.value_and_grad(at)[1][index] * scale)
+
+        scale = max(abs(t[index]), 1.0)
+        while scale < 1 / _FLOOR and slope(scale) < _LEVEL:  # The start itself may be that low.
+            scale *= 2
+        while (scale := scale / 2) > abs(t[index]):
+            if max(slope(scale), slope(2 * scale) / 4) < _LEVEL:  # A minimum is level just once.
+                return scale
+        return _FLOOR
 
     def value_and_grad(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         raised = self._raised(x)
@@ -122,7 +156,7 @@ class _OverFactors(Differenced):
         gradient, low = gradient @ slopes, raised != x
         curvature = gradient[low] / raised[low]
         gradient[low] = curvature * x[low]
-        return value + curvature @ (x[low] ** 2 - _FLOOR**2) / 2, gradient
+        return value + curvature @ (x**2 - raised**2)[low] / 2, gradient
 
     def is_exact(self, x: np.ndarray) -> bool:
         t, at = self._charted
@@ -266,13 +300,17 @@ def _over_factors(marginal: Integrated, x: np.ndarray) -> tuple[Optimum, np.ndar
     for block in blocks:
         t[block.places] = block.start(x)
     found, held = objective.descend(t)
+    if found.reason != EXACT and objective.lift_floors(found.x):
+        found, held = objective.descend(found.x)
     t, errors = found.x.copy(), np.linalg.norm(np.hstack([found.basis, found.doubtful]), axis=1)
-    small = abs(t) < _NEGLIGIBLE * np.minimum(errors, 1)
+    clear = np.maximum(_INSIDE, _CLEAR * objective.floor)
+    small = abs(t) < _NEGLIGIBLE * np.minimum(errors, clear / _INSIDE)
     pinned = objective.diagonal & small
     for block in blocks:  # The correlations of an effect that has vanished mean nothing.
         vanished = ~np.asarray(block.matrix(~small).any(axis=1))
         pinned[block.places[block.size :]] = vanished[block.below[0]]
-    t[pinned] = _ZERO * objective.diagonal[pinned]
+    zero = np.where(objective.floor > _FLOOR, _NEXT_TO * clear, _ZERO)
+    t[pinned] = (zero * objective.diagonal)[pinned]
     x, slopes = objective.chart(t)
     # Below a zero on its diagonal, a factor's columns can turn without changing the covariance.
     turning = abs(found.doubtful[~objective.own] * found.scale[~objective.own, None]) < 1e-3
@@ -291,7 +329,7 @@ def _over_factors(marginal: Integrated, x: np.ndarray) -> tuple[Optimum, np.ndar
     scale = 1 / np.maximum(np.linalg.norm(basis, axis=1), 1e-150)
     if not pinned.any():
         return replace(found, x=x, basis=basis, scale=scale), held
-    inside = objective.chart(np.where(pinned & objective.diagonal, _INSIDE, t))[0]
+    inside = objective.chart(np.where(pinned & objective.diagonal, clear, t))[0]
     away = slopes[:, pinned & objective.diagonal]
     away = away / np.linalg.norm(away, axis=0)
     return Optimum(
@@ -303,9 +341,8 @@ def _diagnosed(
     marginal: Integrated, objective: _OverFactors, found: Optimum, pinned: np.ndarray
 ) -> tuple[Optimum, np.ndarray]:
     """Something else is amiss, which the search in the model's own coordinates can name."""
-    x = objective.chart(np.where(pinned & objective.diagonal, _FLOOR, objective._raised(found.x)))[
-        0
-    ]
+    t = np.where(pinned & objective.diagonal, objective.floor, objective._raised(found.x))
+    x = objective.chart(t)[0]
     return _OverFactors(marginal, []).descend(
         x if np.isfinite(marginal.value(x)) else objective.chart(found.x)[0],
     )

@@ -147,6 +147,11 @@ class Integrated(Differenced):
                 return back
         return x
 
+    def cancellation(self, x: np.ndarray) -> float:
+        if (mode := self._mode(x)) is None:
+            return math.inf
+        return float((mode.entries * mode.factor.inverse())[self._diagonal].max(initial=1))
+
     def _sharpness(self, mode: Mode) -> float:
         """How far a site's effects usually are from the next, in standard errors, squared."""
         variances = 1 / mode.entries[self._diagonal]

@@ -112,6 +112,10 @@ class Objective:
         """Whether the density is narrower at `x` than the data's rounding."""
         return False
 
+    def cancellation(self, x: np.ndarray) -> float:
+        """By what factor the rounding of its effects' Hessian grows as that is factorised."""
+        return 1.0
+
     def has_other_modes(self, x: np.ndarray) -> bool:
         """Whether its random effects are found to have a second mode that matters."""
         return False
