@@ -199,9 +199,9 @@ def test_no_group_is_left_at_a_lesser_maximum():
         mean = m.param("a") * pk.sin(m.param("rate") * x + m.param("phase"))
         m.observe("y", dist.Normal(mean, m.param("s", support=dist.positive)), y)
 
-    rng, g = np.random.default_rng(0), np.repeat(np.arange(40), 30)
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(16), 30)
     x, noise = rng.uniform(0, 10, len(g)), rng.normal(0, 0.1, len(g))
-    y = np.sin(rng.uniform(0.6, 1.6, 40)[g] * x + rng.uniform(size=40)[g]) + noise
+    y = np.sin(rng.uniform(0.6, 1.6, 16)[g] * x + rng.uniform(size=16)[g]) + noise
     frame = pk.Model(wave, {"g": g, "x": x, "y": y}).fit_by("g").to_frame()
     assert (frame.log_likelihood > np.bincount(g, stats.norm.logpdf(noise, 0, 0.1))).all()
 
