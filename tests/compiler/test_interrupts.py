@@ -84,6 +84,7 @@ def test_short_rows_are_shared_out_by_row(longest, monkeypatch):
         assert_allclose(found, wanted, rtol=1e-11)
 
 
+@pytest.mark.slow
 def test_no_finaliser_of_llvms_runs_where_signals_arrive(monkeypatch):
     """Python prints an exception that is raised in one, and carries on."""
     gc.collect()

@@ -160,6 +160,7 @@ def test_compiling_at_a_hard_limit_on_memory_raises(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_the_self_test_runs_once_for_an_installation(tmp_path):
     assert run(WORK, tmp_path).returncode == 0
     done = run("import probkit.compiler.calling.selftest as s; s.run = None" + WORK, tmp_path)

@@ -97,6 +97,7 @@ def counts(m, x, y):
     m.observe("y", dist.Poisson(log_rate=m.param("mean") + x @ effects), y)
 
 
+@pytest.mark.slow
 def test_a_sparse_matrix_is_data_by_row(tmp_path):
     x = RNG.normal(size=(60, 8)) * (RNG.random((60, 8)) < 0.2)
     y = RNG.poisson(np.exp(1 + x @ np.linspace(-0.7, 0.7, 8))).astype(float)

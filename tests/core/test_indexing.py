@@ -39,6 +39,7 @@ def arrays_and_keys(draw):
     return rng.normal(size=shape), tuple(key)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(arrays_and_keys())
 def test_reading_writing_and_gradients_match_numpy(example):

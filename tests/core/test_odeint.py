@@ -89,6 +89,7 @@ def dosed_exactly(theta):
     return first * pk.exp(-k * t) + curve(t) + dose * curve(t - when)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "count"),
     [

@@ -185,6 +185,7 @@ def source(name):
     return SOURCES[name]()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in SOURCES]
 )

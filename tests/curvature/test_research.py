@@ -181,6 +181,7 @@ def test_a_convolution_read_in_place_is_still_a_layer():
     close(op.to_dense(), normal_fisher(layer, layer.variables, x))
 
 
+@pytest.mark.slow
 def test_padding_stays_out_of_the_factors_behind_attention():
     block, x = nn.TransformerBlock(4, 2, causal=True, dtype="float64", seed=0), normal(5, 4, 4)
     predict, real = lambda x: dist.Normal(block(x)), np.tile(np.arange(4) < 2, (5, 1))

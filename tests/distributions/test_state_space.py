@@ -70,6 +70,7 @@ def block(moments, start, size):
     return moments[0][start : start + size], moments[1][start : start + size, start : start + size]
 
 
+@pytest.mark.slow
 def test_against_a_dense_normal(maybe_jit):
     g, y = general()
     d, m = build(g), g["measurements"]
@@ -155,6 +156,7 @@ def test_derivatives():
     pk.testing.check_grads(f, (0.9, np.array([0.3, 0.1]), 0.5))
 
 
+@pytest.mark.slow
 def test_covariances_stay_positive_in_float32():
     single = np.float32
     d = StateSpace(
@@ -203,6 +205,7 @@ def test_the_nile(reference):
     assert_allclose(fit.log_likelihood, -632.54563, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_fit_with_missing_observations():
     from statsmodels.tsa.statespace.structural import UnobservedComponents
 
@@ -348,6 +351,7 @@ def test_a_diffuse_start_that_has_no_digits_left_is_refused(period, count):
     assert np.isinf(d.filter(y).stddev).all()
 
 
+@pytest.mark.slow
 def test_a_model_with_no_noise_at_all():
     (transition, _, seen), first = seasons(12), np.random.default_rng(0).normal(size=13)
     states = np.array([np.linalg.matrix_power(transition, t) @ first for t in range(60)])
@@ -453,6 +457,7 @@ def test_a_gap_before_a_damped_trend_adds_only_the_volume_that_it_loses(gap, may
     assert_allclose(maybe_jit(f)(0.5, after_a_gap(gap)), expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_smoothed_states_that_overflow_in_a_gap_are_nan():
     smoothed = lambda y: StateSpace(len(y), damped(0.5), 1, [1, 0], 1).smooth(y).mean.numpy()
     late = smoothed(after_a_gap(2000))
@@ -460,6 +465,7 @@ def test_smoothed_states_that_overflow_in_a_gap_are_nan():
     assert np.isnan(late[:1400]).all()
 
 
+@pytest.mark.slow
 def test_a_batch_in_which_only_some_states_decay():
     y, transitions = after_a_gap(40), np.array([damped(0.5), damped(1)])
     d = StateSpace(len(y), transitions, 1, [1, 0], 1)
@@ -471,6 +477,7 @@ def test_a_batch_in_which_only_some_states_decay():
         assert_allclose(smoothed, expected[2][:, 0])
 
 
+@pytest.mark.slow
 def test_states_that_decay_over_a_gap_and_are_never_told_apart():
     y, share = after_a_gap(40), 1 + 3**2
     d = StateSpace(len(y), np.diag([1, 0.5, 0.5]), 1, [1, 1, 3], 1)
@@ -560,6 +567,7 @@ def test_smoothing_where_the_filter_is_far_less_certain(prior, gap, error):
     assert_allclose(smoothed.stddev**2, expected[:, 1], rtol=error)
 
 
+@pytest.mark.slow
 def test_a_known_state_that_would_explode_leaves_the_others_smoothed():
     y, level = with_gaps(1200), StateSpace(1200, 1, 0.3, 1, 0.7, initial_covariance=1)
     both = StateSpace(1200, [1, 2], [0.3, 0], [1, 1], 0.7, initial_covariance=[1, 0])
@@ -567,6 +575,7 @@ def test_a_known_state_that_would_explode_leaves_the_others_smoothed():
         assert_allclose(ours, theirs * np.array([1, 0]))
 
 
+@pytest.mark.slow
 def test_a_long_straight_line_is_smoothed_as_a_regression():
     y, design = np.sin(np.arange(10_000.0)), np.c_[np.ones(10_000), np.arange(10_000)]
     smoothed = pk.jit(StateSpace(len(y), TREND, 0, [1, 0], 1).smooth)(y)
@@ -594,6 +603,7 @@ def test_derivatives_of_smoothed_states(prior, gap):
     assert_allclose(pk.jit(pk.grad(first))(at), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("period", "count"), [(52, 3), (365, 1), (365, 2)])
 def test_harmonics_with_no_noise_at_all(period, count):
     transition, _, seen = harmonics(period, count)
@@ -744,6 +754,7 @@ def test_derivatives_with_wide_variances(scatter):
         assert_allclose(gradient(at, weights), expected @ weights, rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_derivatives_of_states_in_an_observation_noise_that_has_all_but_vanished():
     y, model = with_gaps(12), lambda scatter: (TREND, [0.3, 0.1], [1, 0], scatter)
     slope = lambda h: StateSpace(12, *model(h), initial_covariance=1).filter(y).mean[-1, 1]
@@ -796,6 +807,7 @@ def test_a_diffuse_start_that_a_wide_break_would_hide_is_refused():
         d.log_prob(np.cos(np.arange(6.0)))
 
 
+@pytest.mark.slow
 def test_a_start_of_any_width_is_kept_where_the_series_reveals_it():
     model, y = WIDE_MODELS["trend"], with_gaps(9)
     d = StateSpace(9, *model, initial_covariance=1e150)

@@ -136,6 +136,7 @@ def mixed(m, y):
     m.observe("y", dist.Mixture(pk.stack([1 - weight, weight]), dist.Normal(means)), y)
 
 
+@pytest.mark.slow
 def test_labels_by_row_are_a_mixture(tmp_path):
     data = {"y": RNG.normal(size=200) + 4 * (np.arange(200) % 4 == 0)}
     model, expected = (

@@ -97,6 +97,7 @@ def regressor():
     return GaussianProcessRegressor(kernel).fit(X[:, None] / 2, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the model computes across its rows")
 @pytest.mark.parametrize("model", [curve(), curve(200), marginal, by_distinct_values])
 def test_a_fit_is_scikit_learns(model, regressor):

@@ -80,6 +80,7 @@ def test_a_short_broken_stick_that_peaks_at_a_row_is_no_ridge(seed):
     np.testing.assert_allclose(fit.errors[:3], smooth, 0.5)  # Gauss-Newton's, which miss the kink.
 
 
+@pytest.mark.slow
 def test_laplace_errors_with_a_coefficient_for_each_of_many_levels():
     def model(m, x, g, y):
         mean = m.param("b") * x + m.param("e", by="g")[g]

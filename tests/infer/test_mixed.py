@@ -149,6 +149,7 @@ def binary(groups=25):
     return table.assign(y=1 * (table.y > 1))
 
 
+@pytest.mark.slow
 def test_quadrature_against_integration():
     table = binary()
     fit = pk.regression("y ~ x + (1 | g)", table, family="bernoulli").fit(quadrature=40)
@@ -170,6 +171,7 @@ def test_quadrature_against_integration():
     assert_allclose([exact(point + h) - exact(point - h) for h in 1e-3 * np.eye(3)], 0, atol=2e-7)
 
 
+@pytest.mark.slow
 def test_quadrature_is_exact_for_normal_groups_of_any_size_and_its_gradient_is_too():
     def fn(m, g, x, y):
         u, v = m.latent("u", dist.Normal(), by="g"), m.latent("v", dist.Normal(0, 0.5), by="g")
@@ -270,6 +272,7 @@ def test_sleepstudy_and_dyestuff(answers):
     agrees(fit, answers["singular_reml"], "observed")
 
 
+@pytest.mark.slow
 def test_cbpp(answers):
     model = pk.regression(
         "incidence ~ C(period) + (1 | herd)",

@@ -64,6 +64,7 @@ def test_a_response_that_blocks_cannot_cut_is_drawn_afresh_all_the_same(model, a
     assert_allclose([found["a"], found["b"]], [expected["a"], expected["b"]], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_each_drawn_series_of_counts_is_fitted_whole(alone):
     def chain(m, count):

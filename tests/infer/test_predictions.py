@@ -218,6 +218,7 @@ def test_a_normal_site_has_its_own_degrees_of_freedom(tmp_path):
     assert_allclose(np.array(found["many"])[1:, :, 1], least_squares(X, TIMES[:, 1], NEW), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_support_that_is_estimated_does_not_bound_a_confidence_interval():
     fit, _ = fitted(lambda eta: dist.VonMises(eta, 2), X + np.log(TIMES[:, 0]) / 2)
     found = fit.predict({"x": [30.0]}, "confidence")["y"]

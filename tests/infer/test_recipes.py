@@ -23,6 +23,7 @@ def run_example(heading):
     return names
 
 
+@pytest.mark.slow
 def test_zero_inflated_counts():
     fit, table = (
         run_example("Zero-inflated counts")["inflated"],

@@ -204,6 +204,7 @@ def test_smooths_find_their_curves(term, truth):
     assert_allclose(again["smooth0"], model.data.columns["smooth0"])
 
 
+@pytest.mark.slow
 def test_ar1_with_gaps_against_a_dense_covariance(tmp_path):
     def covariance(a, b, sd, rho):
         steps = abs(np.subtract.outer(a.t.values, b.t.values))

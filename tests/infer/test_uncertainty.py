@@ -217,6 +217,7 @@ def test_residuals(linear):
     assert stats.kstest(fit.residuals()["k"], "norm").pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_labels_stay_text():
     odd = r"<script>$\undefined$"
     fit = pk.regression("y ~ g", {"g": [odd, "0a", odd, "0a"], "y": [1, 2, 4, 3]}).fit()

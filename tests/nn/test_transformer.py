@@ -103,6 +103,7 @@ def test_a_checkpoint_differentiates_to_any_order():
     pk.testing.check_grads(f, (X[0, 0], 0.7), order=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, pk.jit])
 def test_checkpoints_save_memory(wrap):
     def peak(around):

@@ -55,6 +55,7 @@ def test_log_tails(name):
     compare(name, (), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TAILS)
 def test_first_derivatives(name):
     for i in range(len(TAILS[name][2][0])):

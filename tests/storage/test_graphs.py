@@ -40,6 +40,7 @@ def assert_survives(path, function, *args, run=True):
     return loaded
 
 
+@pytest.mark.slow
 def test_every_primitive_and_its_gradient(path, monkeypatch):
     monkeypatch.setenv("PROBKIT_JIT", "0")
     for case in CASES:

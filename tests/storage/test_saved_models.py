@@ -49,6 +49,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_loaded_fit_predicts_as_the_fit_does(path, name):
     fit = MODELS[name]().fit()
@@ -64,6 +65,7 @@ def test_a_loaded_fit_predicts_as_the_fit_does(path, name):
         loaded.predict()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::probkit.SamplingWarning")
 def test_a_loaded_posterior_predicts_in_another_process(path):
     posterior = pk.Model(hierarchical, TABLE).sample(chains=1, warmup=50, draws=20, seed=0)

@@ -42,6 +42,7 @@ def resume(folder, names):
         pk.save(f"{folder}/{name}", state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [["Adam", "KFAC"], pytest.param(["Shampoo", "SOAP", "HessianFree"], marks=pytest.mark.slow)],

@@ -98,6 +98,7 @@ def test_what_has_no_guide_stays_as_written():
     assert "with 'size' reparameterised" in with_parents(others).explain()
 
 
+@pytest.mark.slow
 def test_centred_eight_schools_has_no_divergence():
     model = pk.Model(schools, {"y": Y, "s": S})
     for seed in range(3):
@@ -291,6 +292,7 @@ def test_the_weights_of_collinear_columns_take_few_steps():
     np.testing.assert_allclose(posterior.draws["curve"].mean(axis=(0, 1)), expected, atol=0.01)
 
 
+@pytest.mark.slow
 def test_well_measured_correlated_slopes_take_few_steps():
     rng, g, x = np.random.default_rng(0), np.repeat(np.arange(20), 10), np.tile(np.arange(10.0), 20)
     y = 250 + 25 * rng.normal(size=20)[g] + (10 + 6 * rng.normal(size=20)[g]) * x

@@ -59,6 +59,7 @@ def test_the_thread_count_changes_nothing(model, posterior, threads):
         assert_same(model.sample(seed=1, executor=pool), posterior)
 
 
+@pytest.mark.slow
 def test_processes_give_the_same_draws(model, posterior):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         assert_same(model.sample(seed=1, executor=pool), posterior)
@@ -143,6 +144,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a timer's signal")
 @pytest.mark.parametrize("in_blocks", [True, False])
 def test_ctrl_c_stops_threads_in_an_endless_gradient(in_blocks):
@@ -218,6 +220,7 @@ def test_units_do_not_matter(posterior, shift, unit):
     assert other.stats["n_steps"].mean() < 10
 
 
+@pytest.mark.slow
 def test_an_improper_posterior_warns():
     def improper(m):
         m.factor("edge", pk.special.log_expit(2 * m.param("x")))
