@@ -3,7 +3,8 @@
 A script is a new process that imports its library, reads 500 rows, fits a logistic regression from
 a formula and prints the summary; its time is the median of five, taken in alternation. The other
 times are within one process, after a first call. A further fit is on a number of rows that no
-earlier one had; a mixed one has a new number of levels too. statsmodels' refits use its matrix
+earlier one had; a mixed one has a new number of levels too. On an empty cache its time is the
+median of the second fit to the 21st, which are interpreted. statsmodels' refits use its matrix
 interface and start from the first estimates, as ours do; its loops are timed whole. The answers are
 checked to agree.
 """
@@ -64,11 +65,14 @@ def scripts(table):
 
 def further_fits(table):
     own, other = itertools.count(400), itertools.count(400)
-    ours, theirs = race(
+    fits = (
         lambda: model(table[: next(own)]).fit().stderr,
         lambda: smf.logit(FORMULA, table[: next(other)]).fit(disp=0).bse,
     )
-    yield Comparison("A further fit, on another number of rows", "statsmodels", ours, theirs, 1)
+    name = "A further fit, on another number of rows"
+    early = [[once(fit) for fit in fits] for _ in range(100)][1:21]  # The rest warm the cache.
+    yield Comparison(name, "statsmodels", *np.median(early, axis=0).tolist(), 1, cache="empty")
+    yield Comparison(name, "statsmodels", *race(*fits), 1)
 
 
 def further_mixed_fits(table):
