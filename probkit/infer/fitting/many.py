@@ -174,10 +174,7 @@ def solve(
     """
     count, size = int(problems.owners.max()) + 1, len(basis)
     x, step = start + np.zeros((count, size)), np.zeros((count, size))
-    evaluate, errors = (
-        _second_order_of(blocks, problems, size),
-        np.linalg.norm(basis, axis=1),
-    )
+    evaluate, errors = _second_order_of(blocks, problems, size), np.linalg.norm(basis, axis=1)
     found = np.full((count, 2 + size + size * size), np.inf)
     gain, active, solved = np.full(count, np.inf), np.ones(count, bool), np.zeros(count, bool)
     with np.errstate(all="ignore"):

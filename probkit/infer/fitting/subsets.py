@@ -91,9 +91,8 @@ def fitted_together(
     every = np.arange(len(subsets.numbers))
 
     def jobs(some: np.ndarray) -> Packed:
-        return blocks.packed([*map(subsets.rows, some.tolist())]).with_own(
-            subsets.statistics_of(some)
-        )
+        packed = blocks.packed([*map(subsets.rows, some.tolist())])
+        return packed.with_own(subsets.statistics_of(some))
 
     def solve_from(starts: np.ndarray, tol: float) -> many.Solutions:
         starts = np.broadcast_to(starts, (len(every), len(pooled.x)))

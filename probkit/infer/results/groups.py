@@ -50,9 +50,7 @@ class _Stack(NamedTuple):
     def beats(self, group: int, fit: Fit) -> bool:
         """Whether it has a higher maximum for a group than that group's `fit` by itself."""
         height = lambda fit: fit.log_likelihood + fit.log_prior
-        if group not in self.groups:
-            return False
-        return not fit.converged or height(self.fit(group)) > height(fit) + DISTINCT
+        return group in self.groups and height(self.fit(group)) > height(fit) + DISTINCT
 
     def fit(self, group: int) -> Fit:
         """One of them. Making thousands beforehand would take a tenth as long as fitting them."""
