@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise, product
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 from scipy import integrate, linalg, special, stats
@@ -282,3 +283,22 @@ CASES = [
 ]
 # fmt: on
 SCALAR = [case for case in CASES if case.scalar]
+
+
+class Rayleigh(dist.Univariate):
+    """A family of a user's own, with neither a quantile nor a way to draw."""
+
+    constraints: ClassVar = {"scale": dist.positive}
+    support = dist.positive
+
+    def __init__(self, scale, **options):
+        super().__init__({"scale": scale}, **options)
+
+    def _log_prob(self, x):
+        return pk.log(x / self.scale**2) + self._log_sf(x)
+
+    def _log_sf(self, x):
+        return -0.5 * (x / self.scale) ** 2
+
+    def _log_cdf(self, x):
+        return pk.special.log1mexp(self._log_sf(x))

@@ -1,7 +1,6 @@
 """Bad input, dtypes, undefined statistics, and families of one's own."""
 
 import pickle
-from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import probkit as pk
 from probkit import distributions as dist
 from probkit.core import tree
-from tests.distributions.families import CASES
+from tests.distributions.families import CASES, Rayleigh
 
 INF, NAN = np.inf, np.nan
 NORMAL = dist.Normal()
@@ -183,22 +182,6 @@ def test_mixtures_of_other_kinds():
 
 
 def test_a_family_of_ones_own():
-    class Rayleigh(dist.Univariate):
-        constraints: ClassVar = {"scale": dist.positive}
-        support = dist.positive
-
-        def __init__(self, scale, **options):
-            super().__init__({"scale": scale}, **options)
-
-        def _log_prob(self, x):
-            return pk.log(x / self.scale**2) + self._log_sf(x)
-
-        def _log_sf(self, x):
-            return -0.5 * (x / self.scale) ** 2
-
-        def _log_cdf(self, x):
-            return pk.special.log1mexp(self._log_sf(x))
-
     assert len(tree.leaves(Rayleigh(2))) == 1
     median = np.sqrt(2 * np.log(2))
     assert_allclose(

@@ -8,6 +8,7 @@ from scipy import special, stats
 import probkit as pk
 from probkit import distributions as dist
 from probkit.infer.results import tails
+from tests.distributions.families import Rayleigh
 
 pytestmark = pytest.mark.filterwarnings("error")
 RNG = np.random.default_rng(0)
@@ -117,25 +118,6 @@ def test_independent_values_have_residuals_of_their_own():
     found = fit.residuals()["y"]
     assert_allclose(found[~LOST], exact[~LOST])
     assert (found[LOST] > exact[LOST]).all()
-
-
-class Rayleigh(dist.Univariate):
-    """A family of a user's own, with neither a quantile nor a way to draw."""
-
-    constraints = {"scale": dist.positive}  # noqa: RUF012
-    support = dist.positive
-
-    def __init__(self, scale):
-        super().__init__({"scale": scale})
-
-    def _log_prob(self, x):
-        return pk.log(x / self.scale**2) + self._log_sf(x)
-
-    def _log_sf(self, x):
-        return -0.5 * (x / self.scale) ** 2
-
-    def _log_cdf(self, x):
-        return pk.special.log1mexp(self._log_sf(x))
 
 
 def hurdle_cdf(k, eta):

@@ -65,8 +65,7 @@ def _pointed(law: Any, value: Any) -> list[Any]:
     """What moves the point of a Laplace density, in a distribution or in any that is inside it."""
     if isinstance(law, dist.Laplace):
         return [law.loc, value]
-    parts = law if isinstance(law, tuple) else getattr(law, "parameters", {}).values()
-    return [_pointed(x, value) for x in parts if isinstance(x, dist.Distribution | tuple)]
+    return [_pointed(x, value) for x in law._nested()] if isinstance(law, dist.Distribution) else []
 
 
 def kinked_effects(marginal: Integrated) -> list[str]:

@@ -21,12 +21,7 @@ from probkit.infer.graph.by_row import ByRow, NotByRow
 from probkit.infer.graph.evaluation import evaluate
 from probkit.infer.graph.new_rows import open_ended, read_new
 from probkit.infer.graph.observed import is_cox
-from probkit.infer.graph.predictor import (
-    OwnUnknowns,
-    Predictor,
-    is_process,
-    is_uncertain,
-)
+from probkit.infer.graph.predictor import OwnUnknowns, Predictor, is_process, is_uncertain
 from probkit.infer.graph.sites import Run, Site
 from probkit.infer.graph.structure import agree, is_foreign, structure_of
 from probkit.infer.graph.trace import ModelGraph, trace_model

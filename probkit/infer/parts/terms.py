@@ -20,7 +20,7 @@ from probkit.infer.graph.layout import Layout
 from probkit.infer.graph.observed import Digest, Tally, digest, flag_counts, tally
 from probkit.infer.graph.programs import Function, ModelProgram
 from probkit.infer.graph.trace import ModelGraph
-from probkit.infer.graph.variants import forms, on_data, rows_of, without_priors
+from probkit.infer.graph.variants import forms, on_rows, without_priors
 from probkit.infer.parts.runners import each_batch
 
 
@@ -88,9 +88,7 @@ class _Batch:
     @cached_property
     def own(self) -> ModelGraph:
         graph = self.graph
-        return (
-            on_data(graph, rows_of(graph, np.arange(graph.data.length))) if self.groups else graph
-        )
+        return on_rows(graph, np.arange(graph.data.length)) if self.groups else graph
 
     @cached_property
     def objective(self) -> Objective:

@@ -104,7 +104,7 @@ def _reweighted(model: ModelGraph, weights: Weighting, key: Any) -> ModelGraph:
 
 def _repeated(model: ModelGraph, counts: Weighting, key: Any) -> ModelGraph:
     rows = np.repeat(np.arange(model.data.length), counts(np.array([key]))[0].astype(int))
-    return variants.on_data(model, variants.rows_of(model, rows))
+    return variants.on_rows(model, rows)
 
 
 def _weighted_batches(model: ModelGraph, weights: Weighting) -> Batches | None:
